@@ -1,0 +1,87 @@
+//! Why a call on a session or a runtime failed.
+
+/// Why a call failed. A call that fails leaves its session as it was.
+#[derive(Debug, Clone, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// Another operation is running on the session.
+    #[error("the session is busy; wait for its operation to end, or drop that reply")]
+    Busy,
+    /// The session was closed.
+    #[error("the session is closed; spawn a new one")]
+    Closed,
+    /// The runtime was shut down.
+    #[error("the runtime has shut down; start a new one")]
+    ShutDown,
+    /// The runtime is at its session limit.
+    #[error("the runtime has its {limit} sessions; close one or raise --max-sessions")]
+    TooManySessions {
+        /// The most sessions.
+        limit: usize,
+    },
+    /// There is nothing to append or to continue from.
+    #[error("the prompt is empty; give at least one token")]
+    EmptyPrompt,
+    /// A token id that the model does not have.
+    #[error("the token id {token} is outside the vocabulary; use ids below {vocab_size}")]
+    UnknownToken {
+        /// The id.
+        token: u32,
+        /// The number of ids.
+        vocab_size: usize,
+    },
+    /// The history would be longer than the context.
+    #[error(
+        "this needs {got} tokens of context but there are {limit}; shorten the prompt or raise --max-context"
+    )]
+    ContextOverflow {
+        /// Tokens needed, counting the first of a reply.
+        got: usize,
+        /// The context.
+        limit: usize,
+    },
+    /// The history would not fit even with the KV budget to itself.
+    #[error(
+        "this needs KV for {got} tokens but the whole budget holds {limit}; shorten the prompt or raise --kv-budget"
+    )]
+    KvOverflow {
+        /// Tokens needed, counting the first of a reply.
+        got: usize,
+        /// The longest history that fits.
+        limit: usize,
+    },
+    /// A setting is out of range.
+    #[error("{name} is {got}; it must be {allowed}")]
+    InvalidValue {
+        /// The setting.
+        name: &'static str,
+        /// Its value.
+        got: String,
+        /// What it may be.
+        allowed: String,
+    },
+    /// The model's output for this session was NaN or infinite.
+    #[error("the model's logits are not finite; check that its weights are intact")]
+    NonFiniteLogits,
+    /// Text could not be turned into tokens or back.
+    #[error("{0}")]
+    Text(String),
+    /// The model could not be fetched from the hub.
+    #[error("{0}")]
+    Download(String),
+    /// The model's files, its configuration or the device.
+    #[error(transparent)]
+    Model(#[from] actorlm_backends::Error),
+}
+
+impl Error {
+    /// An [`Error::InvalidValue`].
+    #[doc(hidden)]
+    pub fn invalid(name: &'static str, got: impl std::fmt::Debug, allowed: impl ToString) -> Self {
+        Self::InvalidValue {
+            name,
+            got: format!("{got:?}"),
+            allowed: allowed.to_string(),
+        }
+    }
+}

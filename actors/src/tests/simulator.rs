@@ -1,0 +1,169 @@
+//! A back end with no model. Its KV is a hash of the tokens so far, and a draw hashes every
+//! position in sight, so any wrong, stale or shared page changes the output.
+
+use std::collections::HashMap;
+use std::hash::{DefaultHasher, Hash, Hasher};
+
+use actorlm_backends::{
+    Backend, Capacity, Dispatch, Error, Finished, Input, KvLayout, LaneId, LaneShape, Logprob,
+    PAGE_TOKENS, PageId, PageSpan, Sampled, Step, StreamId,
+};
+
+/// Tokens below this are ordinary.
+pub const PLAIN: u32 = 1000;
+/// Makes its row's logits NaN.
+pub const POISON: u32 = PLAIN;
+/// Makes the device fail.
+pub const FATAL: u32 = PLAIN + 1;
+const WINDOWS: [Option<usize>; 2] = [None, Some(20)];
+
+fn hash(value: impl Hash) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    value.hash(&mut hasher);
+    hasher.finish()
+}
+
+/// The digest after `len` positions, where `kv(group, position)` reads the cache.
+fn digest(len: usize, kv: impl Fn(usize, usize) -> u64) -> u64 {
+    let visible = |(group, &window)| {
+        (KvLayout::first_visible(window, len - 1)..len).map(move |at| (group, at))
+    };
+    let visible = WINDOWS.iter().enumerate().flat_map(visible);
+    visible.fold(0, |sum, (group, at)| sum.rotate_left(1) ^ kv(group, at))
+}
+
+/// The digest that a correct runtime gives after `history`.
+pub fn expected_digest(history: &[u32]) -> u64 {
+    digest(history.len(), |group, at| hash((group, at, history[at])))
+}
+
+struct Row {
+    stream: StreamId,
+    start: usize,
+    tokens: Option<Vec<u32>>,
+    tables: Vec<(usize, Vec<PageId>)>,
+    draws: bool,
+}
+
+/// Steps run only when they are collected, as late as a real device could run them.
+pub struct Simulator {
+    capacity: Capacity,
+    kv: Vec<u64>,
+    last_sampled: HashMap<StreamId, u32>,
+    queue: Vec<(LaneId, Dispatch, Vec<Row>)>,
+    random: fastrand::Rng,
+}
+
+impl Simulator {
+    pub fn new(pages: usize, streams: usize) -> Self {
+        let capacity = Capacity {
+            device: "simulator".into(),
+            vocab_size: FATAL as usize + 1,
+            max_context: 4096,
+            kv: KvLayout::simulated(WINDOWS.into()),
+            pages,
+            streams,
+            lanes: vec![
+                LaneShape {
+                    rows: 5,
+                    prefill_tokens: 24
+                };
+                4
+            ],
+        };
+        let (kv, random) = (vec![0; pages * PAGE_TOKENS], fastrand::Rng::with_seed(1));
+        Self {
+            capacity,
+            kv,
+            last_sampled: HashMap::new(),
+            queue: Vec::new(),
+            random,
+        }
+    }
+
+    fn run(&mut self, row: &Row) -> Result<Option<Sampled>, Error> {
+        let slot = |group: usize, at: usize| {
+            let (first, pages) = &row.tables[group];
+            PageSpan {
+                first: *first,
+                pages,
+            }
+            .page_of(at)
+            .0 as usize
+                * PAGE_TOKENS
+                + at % PAGE_TOKENS
+        };
+        let tokens = row
+            .tokens
+            .clone()
+            .unwrap_or_else(|| vec![self.last_sampled[&row.stream]]);
+        if tokens.contains(&FATAL) {
+            return Err(Error::DeviceFailed("as asked".into()));
+        }
+        for (at, token) in (row.start..).zip(&tokens) {
+            (0..WINDOWS.len())
+                .for_each(|group| self.kv[slot(group, at)] = hash((group, at, token)));
+        }
+        let logits_digest = digest(row.start + tokens.len(), |group, at| {
+            self.kv[slot(group, at)]
+        });
+        let token = (logits_digest % u64::from(PLAIN)) as u32;
+        if row.draws {
+            self.last_sampled.insert(row.stream, token);
+        }
+        let sampled = Sampled {
+            chosen: Logprob {
+                token,
+                logprob: 0.0,
+            },
+            top: Vec::new(),
+            logits_digest,
+        };
+        Ok((!tokens.contains(&POISON)).then_some(sampled))
+    }
+}
+
+impl Backend for Simulator {
+    fn capacity(&self) -> &Capacity {
+        &self.capacity
+    }
+
+    fn submit(&mut self, step: &Step<'_>) -> Result<(), Error> {
+        self.capacity.assert_fits(step);
+        assert!(self.queue.iter().all(|(lane, ..)| *lane != step.lane));
+        let rows = step.rows.iter().map(|row| Row {
+            stream: row.stream,
+            start: row.start,
+            tokens: if let Input::Tokens(tokens) = row.input {
+                Some(tokens.to_vec())
+            } else {
+                None
+            },
+            tables: row
+                .tables
+                .iter()
+                .map(|span| (span.first, span.pages.to_vec()))
+                .collect(),
+            draws: row.draw.is_some(),
+        });
+        self.queue.push((step.lane, step.dispatch, rows.collect()));
+        Ok(())
+    }
+
+    fn collect(&mut self) -> Result<Finished, Error> {
+        // Steps on different streams end in any order.
+        let (_, dispatch, rows) = &self.queue[self.random.usize(..self.queue.len())];
+        let is_next = |(_, _, other): &(_, _, Vec<Row>)| {
+            *dispatch != Dispatch::Streams || other[0].stream == rows[0].stream
+        };
+        let (lane, _, rows) = self
+            .queue
+            .remove(self.queue.iter().position(is_next).unwrap());
+        let mut sampled = Vec::new();
+        for row in &rows {
+            let result = self.run(row)?;
+            sampled.extend(row.draws.then_some(result));
+        }
+        Ok(Finished { lane, sampled })
+    }
+}

@@ -1,0 +1,128 @@
+//! The forward pass is right, and its bits depend on the token history alone.
+
+use super::rig::Rig;
+use super::{Open, twin};
+use crate::sampling::hash;
+use crate::{Input, Sampled, Sampler};
+
+/// Long enough for three splits of attention, and to leave both windows.
+const LEN: usize = 600;
+
+fn sampler() -> Sampler {
+    Sampler {
+        temperature: 0.8,
+        top_p: 0.9,
+        seed: 7,
+        top_logprobs: 3,
+        ..Sampler::default()
+    }
+}
+
+/// The draw after each chunk, with the length of the history by then.
+fn run_alone(
+    rig: &mut Rig,
+    tokens: &[u32],
+    chunk: impl Fn(usize) -> usize,
+) -> Vec<(usize, Sampled)> {
+    let (seat, sampler) = (rig.seat(0, tokens.len()), sampler());
+    let (mut done, mut draws) = (0, Vec::new());
+    while done < tokens.len() {
+        let end = tokens.len().min(done + chunk(done));
+        let row = seat.row(done, Input::Tokens(&tokens[done..end]), &sampler, &[]);
+        draws.push((end, rig.step(vec![row]).remove(0).expect("finite logits")));
+        done = end;
+    }
+    draws
+}
+
+pub(super) fn agrees_with_the_plain_burn_twin(open: Open) {
+    let mut rig = Rig::new(open);
+    let (tokens, vocab_size) = (rig.tokens(1, LEN), rig.model.program.vocab_size);
+    let expected = twin::logprobs(&rig.model, &tokens);
+    let mut errors = Vec::new();
+    for (len, sampled) in run_alone(&mut rig, &tokens, |done| 1 + done % 11) {
+        for got in sampled.top.iter().chain([&sampled.chosen]) {
+            errors
+                .push((got.logprob - expected[(len - 1) * vocab_size + got.token as usize]).abs());
+        }
+    }
+    // Activations and KV are rounded to bf16; a wrong mask or rotation is off by whole nats.
+    let mean = errors.iter().sum::<f32>() / errors.len() as f32;
+    let worst = errors.iter().copied().fold(0.0, f32::max);
+    assert!(
+        mean < 0.05 && worst < 0.3,
+        "mean error {mean}, worst {worst}"
+    );
+}
+
+pub(super) fn chunks_do_not_change_a_bit(open: Open) {
+    let mut rig = Rig::new(open);
+    let tokens = rig.tokens(2, LEN);
+    let decoded = run_alone(&mut rig, &tokens, |_| 1);
+    let cuts: [&dyn Fn(usize) -> usize; 5] = [
+        &|_| LEN,
+        &|_| 257,
+        &|_| 64,
+        &|done| 1 + hash(1, done as u64) as usize % 9,
+        &|done| 1 + hash(2, done as u64) as usize % 100,
+    ];
+    for (cut, chunk) in cuts.into_iter().enumerate() {
+        for (len, sampled) in run_alone(&mut rig, &tokens, chunk) {
+            assert_eq!(sampled, decoded[len - 1].1, "cut {cut}, after {len} tokens");
+        }
+    }
+}
+
+pub(super) fn company_does_not_change_a_bit(open: Open) {
+    let mut rig = Rig::new(open);
+    let (tokens, sampler) = (rig.tokens(3, 300), sampler());
+    let alone = run_alone(&mut rig, &tokens, |_| 1);
+    // Everyone reads the same text at their own pace, so every row of every step is checked.
+    let rows = rig.backend.capacity().lanes[0].rows.min(100);
+    let lens: Vec<_> = (0..rows).map(|index| 300 - index * index % 280).collect();
+    let seats: Vec<_> = lens
+        .iter()
+        .enumerate()
+        .map(|(index, &len)| rig.seat(index, len))
+        .collect();
+    let mut done = vec![0; rows];
+    for step in 0.. {
+        let (mut rows, mut ends) = (Vec::new(), Vec::new());
+        for (index, (seat, done)) in seats.iter().zip(&mut done).enumerate() {
+            let chunk = if step % 3 == 0 {
+                1 + hash(step, index as u64) as usize % 10
+            } else {
+                1
+            };
+            let end = lens[index].min(*done + chunk);
+            if end > *done {
+                rows.push(seat.row(*done, Input::Tokens(&tokens[*done..end]), &sampler, &[]));
+                ends.push(end);
+                *done = end;
+            }
+        }
+        if rows.is_empty() {
+            break;
+        }
+        for (sampled, end) in rig.step(rows).iter().zip(&ends) {
+            assert_eq!(
+                sampled.as_ref(),
+                Some(&alone[end - 1].1),
+                "among {} rows",
+                ends.len()
+            );
+        }
+    }
+}
+
+pub(super) fn a_row_that_reads_nan_fails_alone(open: Open) {
+    let mut rig = Rig::new(open);
+    let (tokens, sampler) = (rig.tokens(4, 5), sampler());
+    let alone = run_alone(&mut rig, &tokens, |_| 5).remove(0).1;
+    let (unwritten, sound) = (rig.seat(0, 20), rig.seat(1, 5));
+    let rows = vec![
+        unwritten.row(10, Input::Tokens(&tokens), &sampler, &[]),
+        sound.row(0, Input::Tokens(&tokens), &sampler, &[]),
+    ];
+    assert_eq!(rig.step(rows), [None, Some(alone)]);
+}

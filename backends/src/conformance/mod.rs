@@ -1,0 +1,93 @@
+//! What every back end must do, checked on each of them with the same code.
+
+mod forward;
+mod rig;
+mod sampling;
+mod twin;
+
+use crate::cpu::{CpuBackend, Isa};
+use crate::families::llama::Shape;
+use crate::model::{Attention, Heads, Rope};
+use crate::{Backend, LoadOptions, Model, Program};
+
+/// Opens a model on the back end under test.
+type Open<'a> = &'a dyn Fn(&Model) -> Box<dyn Backend>;
+
+const OPTIONS: LoadOptions = LoadOptions {
+    kv_budget: Some(192 << 20),
+    max_context: 2048,
+    max_sessions: 256,
+    prefill_chunk: Some(700),
+    threads: Some(3),
+};
+
+/// Layers that differ in every way they can, with sizes that end in the middle of tiles.
+pub(crate) fn mixed_program() -> Program {
+    let layer = |query, kv, dim, window, rope| Attention {
+        heads: Heads { query, kv, dim },
+        window,
+        scale: 3.0 / (dim as f32).sqrt(),
+        rope,
+    };
+    let shape = Shape {
+        vocab_size: 6401,
+        max_context: OPTIONS.max_context,
+        hidden_size: 48,
+        gated_size: 560,
+        eps: 1e-5,
+        tied: false,
+        ropes: vec![Rope::new(16, 1e4), Rope::new(64, 1e5), Rope::new(128, 1e6)],
+        layers: vec![
+            layer(18, 1, 16, Some(70), 0),
+            layer(6, 2, 64, None, 1),
+            layer(1, 1, 128, None, 2),
+            layer(2, 2, 64, Some(300), 1),
+        ],
+    };
+    shape.forward_pass()
+}
+
+macro_rules! on_every_backend {
+    ($($module:ident::$check:ident),+ $(,)?) => {
+        mod cpu {
+            use super::*;
+            $(#[test]
+            fn $check() {
+                $module::$check(&|model| open_cpu(Isa::available()[0], model));
+            })+
+        }
+
+        #[cfg(feature = "cuda")]
+        mod cuda {
+            use super::*;
+            $(#[test]
+            #[ignore = "needs an NVIDIA GPU"]
+            fn $check() {
+                let device = crate::Device::Cuda(0);
+                $module::$check(&|model| crate::open(device, model, &OPTIONS, &|_, _| ()).unwrap());
+            })+
+        }
+    };
+}
+
+on_every_backend!(
+    forward::agrees_with_the_plain_burn_twin,
+    forward::chunks_do_not_change_a_bit,
+    forward::company_does_not_change_a_bit,
+    forward::a_row_that_reads_nan_fails_alone,
+    sampling::draws_follow_the_definition,
+    sampling::draws_are_as_frequent_as_they_are_likely,
+    sampling::a_fed_token_counts_like_a_known_one,
+);
+
+fn open_cpu(isa: Isa, model: &Model) -> Box<dyn Backend> {
+    Box::new(CpuBackend::open(isa, model, &OPTIONS, &|_, _| ()).unwrap())
+}
+
+#[test]
+fn slower_instruction_sets_are_right_and_exact_too() {
+    for isa in Isa::available().into_iter().skip(1) {
+        forward::agrees_with_the_plain_burn_twin(&|model| open_cpu(isa, model));
+        forward::chunks_do_not_change_a_bit(&|model| open_cpu(isa, model));
+    }
+}

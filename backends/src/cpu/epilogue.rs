@@ -1,0 +1,124 @@
+//! What becomes of a linear's outputs on the CPU.
+
+use half::bf16;
+
+use super::attention::LayerPages;
+use super::batch::Batch;
+use super::linear::{PANEL, Sink};
+use super::memory::Disjoint;
+use super::simd::{LANES, exp};
+
+/// A register of `width` values for each token. Writes past the width, which come from a matrix's
+/// padding, are dropped.
+pub(super) struct Register<'a> {
+    values: Disjoint<'a, f32>,
+    width: usize,
+}
+
+impl<'a> Register<'a> {
+    pub fn new(values: &'a mut [f32], width: usize) -> Self {
+        let values = Disjoint::new(values);
+        Self { values, width }
+    }
+
+    /// # Safety
+    /// Nothing else may use these columns of this token meanwhile.
+    #[inline(always)]
+    #[expect(clippy::mut_from_ref, reason = "tasks write disjoint columns")]
+    unsafe fn columns(&self, token: usize, first: usize, len: usize) -> &mut [f32] {
+        let first = first.min(self.width);
+        let len = len.min(self.width - first);
+        // SAFETY: passed on to the caller.
+        unsafe { self.values.write(token * self.width + first, len) }
+    }
+}
+
+pub(super) struct Store<'a>(pub Register<'a>);
+
+impl Sink for Store<'_> {
+    #[inline(always)]
+    unsafe fn put(&self, token: usize, feature: usize, values: &[f32; PANEL]) {
+        // SAFETY: only this call has this token's panel.
+        let out = unsafe { self.0.columns(token, feature, PANEL) };
+        out.iter_mut()
+            .zip(values)
+            .for_each(|(out, value)| *out = *value);
+    }
+}
+
+pub(super) struct Add<'a>(pub Register<'a>);
+
+impl Sink for Add<'_> {
+    #[inline(always)]
+    unsafe fn put(&self, token: usize, feature: usize, values: &[f32; PANEL]) {
+        // SAFETY: only this call has this token's panel.
+        let out = unsafe { self.0.columns(token, feature, PANEL) };
+        out.iter_mut()
+            .zip(values)
+            .for_each(|(out, value)| *out += value);
+    }
+}
+
+pub(super) struct SiluGate<'a>(pub Register<'a>);
+
+impl Sink for SiluGate<'_> {
+    #[inline(always)]
+    unsafe fn put(&self, token: usize, feature: usize, values: &[f32; PANEL]) {
+        let mut gated = [0.0; LANES];
+        for (gated, [gate, up]) in gated.iter_mut().zip(values.as_chunks().0) {
+            *gated = gate / (1.0 + exp(-gate)) * up;
+        }
+        // SAFETY: only this call has this token's panel.
+        let out = unsafe { self.0.columns(token, feature / 2, LANES) };
+        out.iter_mut()
+            .zip(gated)
+            .for_each(|(out, value)| *out = value);
+    }
+}
+
+pub(super) struct Qkv<'a> {
+    pub queries: Register<'a>,
+    pub pages: LayerPages<'a>,
+    pub batch: &'a Batch,
+    /// `[tokens, head_dim / 2, (cos, sin)]`
+    pub turns: &'a [f32],
+}
+
+impl Sink for Qkv<'_> {
+    #[inline(always)]
+    unsafe fn put(&self, token: usize, feature: usize, values: &[f32; PANEL]) {
+        let heads = self.pages.heads;
+        let position = self.batch.tokens[token].position;
+        let page = self.batch.table(token, self.pages.group).page_of(position);
+        // A head is a whole number of vectors, so each half of the panel lies in one head.
+        for (half, values) in values.as_chunks::<LANES>().0.iter().enumerate() {
+            let feature = feature + half * LANES;
+            let (head, at) = (feature / heads.dim, feature % heads.dim);
+            let turns = &self.turns[token * heads.dim + at..][..LANES];
+            // SAFETY: only this call has this token's panel, and no other token has its position.
+            unsafe {
+                if head < heads.query {
+                    let out = self.queries.columns(token, feature, LANES);
+                    out.copy_from_slice(&rotate(values, turns));
+                } else if head < heads.query + heads.kv {
+                    let key = rotate(values, turns).map(bf16::from_f32);
+                    self.pages
+                        .write_key(page, head - heads.query, position, at, &key);
+                } else if head < heads.query + 2 * heads.kv {
+                    let (head, value) = (head - heads.query - heads.kv, values.map(bf16::from_f32));
+                    self.pages.write_value(page, head, position, at, &value);
+                }
+            }
+        }
+    }
+}
+
+#[inline(always)]
+fn rotate(values: &[f32; LANES], turns: &[f32]) -> [f32; LANES] {
+    let mut out = [0.0; LANES];
+    for pair in (0..LANES).step_by(2) {
+        let (x, y, cos, sin) = (values[pair], values[pair + 1], turns[pair], turns[pair + 1]);
+        (out[pair], out[pair + 1]) = (x * cos - y * sin, y * cos + x * sin);
+    }
+    out
+}

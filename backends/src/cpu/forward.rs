@@ -1,0 +1,212 @@
+//! Runs a program over one batch, on the thread pool that calls it.
+
+use std::sync::atomic::{AtomicU32, Ordering};
+
+use rayon::prelude::*;
+
+use super::attention::{Attend, LayerPages};
+use super::batch::Batch;
+use super::epilogue::{Add, Qkv, Register, SiluGate, Store};
+use super::linear::{PackInput, Packed, input_stride, multiply};
+use super::memory::Buffer;
+use super::sample::Sample;
+use super::simd::Isa;
+use crate::model::{Epilogue, Linear, Op, Prologue};
+use crate::{KvLayout, LaneShape, Program, Sampled};
+
+/// Fewer tokens than this are packed sooner than another thread can be asked to.
+const PACK_TOKENS: usize = 16;
+
+/// All that steps share.
+pub(super) struct Loaded {
+    pub isa: Isa,
+    pub program: Program,
+    pub matrices: Vec<Packed>,
+    pub gains: Vec<f32>,
+    pub kv_buffers: Vec<Buffer>,
+    /// One for each stream. The order of a stream's jobs orders the accesses.
+    pub last_sampled: Vec<AtomicU32>,
+}
+
+/// One lane's registers, each `[tokens, width]`. They are rounded to bf16 when they are read.
+pub(super) struct Scratch {
+    residual: Vec<f32>,
+    queries: Vec<f32>,
+    attended: Vec<f32>,
+    gated: Vec<f32>,
+    logits: Vec<f32>,
+    inputs: Vec<u32>,
+    /// One for each rope.
+    turns: Vec<Vec<f32>>,
+}
+
+impl Scratch {
+    pub fn new(program: &Program, lane: LaneShape) -> Self {
+        let register = || vec![0.0; lane.tokens() * program.register_width()];
+        Self {
+            residual: register(),
+            queries: register(),
+            attended: register(),
+            gated: register(),
+            logits: vec![0.0; lane.rows * program.vocab_size],
+            inputs: vec![0; lane.tokens() * input_stride(program.register_width())],
+            turns: vec![Vec::new(); program.ropes.len()],
+        }
+    }
+}
+
+impl Loaded {
+    pub fn forward(&self, batch: &Batch, scratch: &mut Scratch) -> Vec<Option<Sampled>> {
+        for (rope, turns) in self.program.ropes.iter().zip(&mut scratch.turns) {
+            turns.clear();
+            for token in &batch.tokens {
+                rope.extend_turns(token.position, turns);
+            }
+        }
+        for op in &self.program.ops {
+            match op {
+                Op::Embed(table) => {
+                    let rows = scratch.residual.chunks_mut(self.program.hidden_size);
+                    for (token, row) in rows.take(batch.tokens.len()).enumerate() {
+                        self.matrices[table.0].read_row(self.token_id(batch, token) as usize, row);
+                    }
+                }
+                Op::Linear(linear) => self.linear(linear, batch, scratch),
+                Op::Attention { layer } => self.attention(*layer, batch, scratch),
+            }
+        }
+        self.sample(batch, scratch)
+    }
+
+    fn last_sampled(&self, batch: &Batch, token: usize) -> &AtomicU32 {
+        &self.last_sampled[batch.stream(token).0 as usize]
+    }
+
+    fn token_id(&self, batch: &Batch, token: usize) -> u32 {
+        let fed = || self.last_sampled(batch, token).load(Ordering::Relaxed);
+        batch.tokens[token].id.unwrap_or_else(fed)
+    }
+
+    fn pages(&self, layer: usize) -> LayerPages<'_> {
+        let site = self.program.kv.sites[layer];
+        LayerPages {
+            buffer: self.kv_buffers[site.buffer].shared(),
+            slot_len: self.program.kv.slot_len,
+            heads: self.program.layers[layer].heads,
+            group: site.group,
+        }
+    }
+
+    /// Runs a linear's prologue into `scratch.inputs`, and returns how many tokens that holds.
+    fn pack_inputs(&self, linear: &Linear, batch: &Batch, scratch: &mut Scratch) -> usize {
+        let cols = self.program.matrices[linear.weight.0].cols;
+        let (register, norm) = match linear.prologue {
+            Prologue::Normed(norm) => {
+                let gain = &self.gains[norm.gain * cols..][..cols];
+                (&scratch.residual, Some((gain, norm.eps)))
+            }
+            Prologue::Attended => (&scratch.attended, None),
+            Prologue::Gated => (&scratch.gated, None),
+        };
+        let draws_only = matches!(linear.epilogue, Epilogue::Logits);
+        let count = if draws_only {
+            batch.draws.len()
+        } else {
+            batch.tokens.len()
+        };
+        let inputs = scratch
+            .inputs
+            .par_chunks_mut(input_stride(cols))
+            .take(count);
+        inputs
+            .enumerate()
+            .with_min_len(PACK_TOKENS)
+            .for_each(|(index, words)| {
+                let token = if draws_only {
+                    batch.draws[index].token
+                } else {
+                    index
+                };
+                let values = &register[token * cols..][..cols];
+                self.isa.run(PackInput {
+                    values,
+                    norm,
+                    words,
+                });
+            });
+        count
+    }
+
+    fn linear(&self, linear: &Linear, batch: &Batch, scratch: &mut Scratch) {
+        let tokens = self.pack_inputs(linear, batch, scratch);
+        let (isa, weight, inputs) = (self.isa, &self.matrices[linear.weight.0], &scratch.inputs);
+        let rows = self.program.matrices[linear.weight.0].rows();
+        match linear.epilogue {
+            Epilogue::Qkv { layer } => {
+                let pages = self.pages(layer);
+                let sink = Qkv {
+                    queries: Register::new(&mut scratch.queries, pages.heads.query_width()),
+                    pages,
+                    batch,
+                    turns: &scratch.turns[self.program.layers[layer].rope],
+                };
+                multiply(isa, weight, inputs, tokens, &sink);
+            }
+            Epilogue::Residual => {
+                let sink = Add(Register::new(&mut scratch.residual, rows));
+                multiply(isa, weight, inputs, tokens, &sink);
+            }
+            Epilogue::SiluGate => {
+                let sink = SiluGate(Register::new(&mut scratch.gated, rows / 2));
+                multiply(isa, weight, inputs, tokens, &sink);
+            }
+            Epilogue::Logits => {
+                let sink = Store(Register::new(&mut scratch.logits, rows));
+                multiply(isa, weight, inputs, tokens, &sink);
+            }
+        }
+    }
+
+    fn attention(&self, layer: usize, batch: &Batch, scratch: &mut Scratch) {
+        let (attention, pages) = (self.program.layers[layer], self.pages(layer));
+        let heads = attention.heads;
+        let (width, len) = (
+            heads.group() * heads.dim,
+            batch.tokens.len() * heads.query_width(),
+        );
+        let queries = scratch.queries[..len].par_chunks(width);
+        let tasks = queries.zip(scratch.attended[..len].par_chunks_mut(width));
+        tasks.enumerate().for_each(|(task, (queries, out))| {
+            let token = task / heads.kv;
+            let position = batch.tokens[token].position;
+            self.isa.run(Attend {
+                pages,
+                table: batch.table(token, pages.group),
+                kv_head: task % heads.kv,
+                visible: KvLayout::first_visible(attention.window, position)..position + 1,
+                scale: attention.scale,
+                queries,
+                out,
+            });
+        });
+    }
+
+    fn sample(&self, batch: &Batch, scratch: &mut Scratch) -> Vec<Option<Sampled>> {
+        let logits = scratch.logits.par_chunks(self.program.vocab_size);
+        let sampled = batch.draws.par_iter().zip(logits).map(|(draw, logits)| {
+            let input = &batch.tokens[draw.token];
+            let sampled = self.isa.run(Sample {
+                logits,
+                sampler: &draw.sampler,
+                adjustments: &draw.adjustments,
+                uncounted: input.id.is_none().then(|| self.token_id(batch, draw.token)),
+                position: input.position + 1,
+            });
+            let token = sampled.as_ref().map_or(0, |sampled| sampled.chosen.token);
+            self.last_sampled(batch, draw.token)
+                .store(token, Ordering::Relaxed);
+            sampled
+        });
+        sampled.collect()
+    }
+}

@@ -1,0 +1,219 @@
+//! Matrix products over packed bf16 weights.
+//!
+//! Weights lie in panels of 32 output features, as `[cols / 2, 32, 2]`, and each vector lane owns
+//! one output. So an output is a single chain of additions over ascending pairs of columns,
+//! whatever the tile and whichever tokens are beside it.
+
+use std::ops::Range;
+
+use half::bf16;
+use rayon::prelude::*;
+
+use super::memory::Buffer;
+use super::simd::{Isa, Kernel, LANES, Simd, fold, prefetch};
+use crate::Error;
+
+/// The output features in one panel.
+pub(super) const PANEL: usize = 2 * LANES;
+/// A task's inputs should stay in the second-level cache while its panels stream past.
+const TASK_TOKENS: usize = 128;
+const TASK_WEIGHTS: usize = 32 * 1024;
+/// How far ahead to ask for weights, in values.
+const PREFETCH: usize = 1024;
+
+/// A weight matrix in panels.
+pub(super) struct Packed {
+    values: Buffer,
+    panels: usize,
+    cols: usize,
+}
+
+impl Packed {
+    pub fn new(rows: &[bf16], cols: usize) -> Result<Self, Error> {
+        let mut values = Buffer::zeroed(rows.len())?;
+        let panels = values.as_mut_slice().par_chunks_mut(PANEL * cols);
+        panels
+            .zip(rows.par_chunks(PANEL * cols))
+            .for_each(|(panel, rows)| {
+                let panel = panel.as_chunks_mut::<2>().0;
+                for (feature, row) in rows.chunks(cols).enumerate() {
+                    for (pair, values) in row.as_chunks().0.iter().enumerate() {
+                        panel[pair * PANEL + feature] = *values;
+                    }
+                }
+            });
+        let panels = rows.len() / cols / PANEL;
+        Ok(Self {
+            values,
+            panels,
+            cols,
+        })
+    }
+
+    #[inline(always)]
+    fn panel(&self, index: usize) -> &[bf16] {
+        let len = PANEL * self.cols;
+        // SAFETY: weights are never written after `new`.
+        unsafe { self.values.shared().read(index * len, len) }
+    }
+
+    /// Copies out one row, which is how an embedding shares its memory with the logits' linear.
+    pub fn read_row(&self, row: usize, out: &mut [f32]) {
+        let pairs = self.panel(row / PANEL).as_chunks::<2>().0;
+        let pairs = pairs[row % PANEL..].iter().step_by(PANEL);
+        for (out, pair) in out.as_chunks_mut().0.iter_mut().zip(pairs) {
+            *out = pair.map(f32::from);
+        }
+    }
+}
+
+/// The words between two tokens' packed inputs. The padding keeps them in different cache sets.
+pub(super) fn input_stride(cols: usize) -> usize {
+    cols + LANES
+}
+
+/// Turns one token's values into a linear's input, normalising them if there is a gain.
+pub(super) struct PackInput<'a> {
+    pub values: &'a [f32],
+    /// The gain and the epsilon.
+    pub norm: Option<(&'a [f32], f32)>,
+    pub words: &'a mut [u32],
+}
+
+impl Kernel for PackInput<'_> {
+    type Output = ();
+
+    #[inline(always)]
+    fn run<S: Simd>(self, _: S) {
+        let pairs = self.values.as_chunks::<2>().0;
+        let Some((gain, eps)) = self.norm else {
+            for (pair, words) in pairs.iter().zip(self.words.chunks_exact_mut(S::PAIR_WORDS)) {
+                S::pack_pair(*pair, words);
+            }
+            return;
+        };
+        let squares: &mut [f32] = bytemuck::cast_slice_mut(&mut self.words[..self.values.len()]);
+        for (square, value) in squares.iter_mut().zip(self.values) {
+            *square = value * value;
+        }
+        let mean = fold(squares, 0.0, |a, b| a + b) / self.values.len() as f32;
+        let scale = 1.0 / (mean + eps).sqrt();
+        let words = self.words.chunks_exact_mut(S::PAIR_WORDS);
+        for ((pair, gain), words) in pairs.iter().zip(gain.as_chunks::<2>().0).zip(words) {
+            S::pack_pair(
+                [pair[0] * scale * gain[0], pair[1] * scale * gain[1]],
+                words,
+            );
+        }
+    }
+}
+
+/// Takes a linear's outputs.
+pub(super) trait Sink: Sync {
+    /// # Safety
+    /// No other call may have the same `token` and `feature`, which is a multiple of [`PANEL`].
+    unsafe fn put(&self, token: usize, feature: usize, values: &[f32; PANEL]);
+}
+
+/// Multiplies `tokens` packed inputs by `weight`, on the current thread pool.
+pub(super) fn multiply(isa: Isa, weight: &Packed, inputs: &[u32], tokens: usize, sink: &impl Sink) {
+    let task_panels = TASK_WEIGHTS.div_ceil(PANEL * weight.cols);
+    let strips = weight.panels.div_ceil(task_panels);
+    let tasks = strips * tokens.div_ceil(TASK_TOKENS);
+    (0..tasks).into_par_iter().for_each(|task| {
+        let (token, panel) = (task / strips * TASK_TOKENS, task % strips * task_panels);
+        isa.run(Task {
+            weight,
+            inputs,
+            tokens: token..tokens.min(token + TASK_TOKENS),
+            panels: panel..weight.panels.min(panel + task_panels),
+            sink,
+        });
+    });
+}
+
+struct Task<'a, K> {
+    weight: &'a Packed,
+    inputs: &'a [u32],
+    tokens: Range<usize>,
+    panels: Range<usize>,
+    sink: &'a K,
+}
+
+impl<K: Sink> Kernel for Task<'_, K> {
+    type Output = ();
+
+    #[inline(always)]
+    fn run<S: Simd>(self, simd: S) {
+        for panel in self.panels.clone() {
+            let mut token = self.tokens.start;
+            while token < self.tokens.end {
+                token += match self.tokens.end - token {
+                    8.. if S::ROOMY => self.tile::<S, 8>(simd, panel, token),
+                    4.. => self.tile::<S, 4>(simd, panel, token),
+                    3 => self.tile::<S, 3>(simd, panel, token),
+                    2 => self.tile::<S, 2>(simd, panel, token),
+                    _ => self.tile::<S, 1>(simd, panel, token),
+                };
+            }
+        }
+    }
+}
+
+impl<K: Sink> Task<'_, K> {
+    /// Computes one panel for `T` tokens, and returns `T`.
+    #[inline(always)]
+    fn tile<S: Simd, const T: usize>(&self, simd: S, panel: usize, token: usize) -> usize {
+        let stride = input_stride(self.weight.cols);
+        let inputs = &self.inputs[token * stride..][..T * stride];
+        let weights = self.weight.panel(panel);
+        let mut out = [[[0.0; LANES]; 2]; T];
+        if S::ROOMY || T == 1 {
+            chains::<S, T, 2>(simd, weights, inputs, 0, &mut out);
+        } else {
+            chains::<S, T, 1>(simd, weights, inputs, 0, &mut out);
+            chains::<S, T, 1>(simd, weights, inputs, 1, &mut out);
+        }
+        for (offset, values) in out.iter().enumerate() {
+            let values = bytemuck::must_cast_ref(values);
+            // SAFETY: tasks and their tiles do not overlap.
+            unsafe { self.sink.put(token + offset, panel * PANEL, values) };
+        }
+        T
+    }
+}
+
+/// Runs the sums of `V` vectors of a panel, from vector `first` on, for `T` tokens.
+#[inline(always)]
+fn chains<S: Simd, const T: usize, const V: usize>(
+    simd: S,
+    panel: &[bf16],
+    inputs: &[u32],
+    first: usize,
+    out: &mut [[[f32; LANES]; 2]; T],
+) {
+    let stride = inputs.len() / T;
+    let steps = panel.as_chunks::<{ 2 * LANES }>().0.as_chunks::<2>().0;
+    assert!(steps.len() * S::PAIR_WORDS <= stride);
+    let mut sums = [[simd.splat(0.0); V]; T];
+    for (pair, step) in steps.iter().enumerate() {
+        let mut weights = [simd.load_pairs(&step[first]); V];
+        for (vector, weights) in weights.iter_mut().enumerate() {
+            prefetch(step[first + vector].as_ptr().wrapping_add(PREFETCH));
+            *weights = simd.load_pairs(&step[first + vector]);
+        }
+        for (token, sums) in sums.iter_mut().enumerate() {
+            let at = token * stride + pair * S::PAIR_WORDS;
+            // SAFETY: `token < T`, and the assertion keeps every pair inside the token's stride.
+            let input = simd.splat_pair(unsafe { inputs.get_unchecked(at..at + S::PAIR_WORDS) });
+            for vector in 0..V {
+                sums[vector] = simd.dot(sums[vector], weights[vector], input);
+            }
+        }
+    }
+    for (out, sums) in out.iter_mut().zip(sums) {
+        for vector in 0..V {
+            out[first + vector] = simd.to_array(sums[vector]);
+        }
+    }
+}

@@ -1,0 +1,157 @@
+//! The CPU back end: vectorised kernels over bf16 weights in Flex tensors, on one thread pool.
+
+mod attention;
+mod batch;
+mod epilogue;
+mod forward;
+mod linear;
+mod memory;
+mod order;
+mod sample;
+mod simd;
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+use std::sync::mpsc::{Receiver, Sender, channel};
+
+use crate::threads::Threads;
+use crate::{
+    Backend, Capacity, Dispatch, Error, Finished, LaneId, LaneShape, LoadOptions, Model, Sampled,
+    Step,
+};
+use batch::Batch;
+use forward::{Loaded, Scratch};
+use linear::Packed;
+use memory::Buffer;
+use order::{Event, spawn_after};
+pub(crate) use simd::Isa;
+
+const MAX_ROWS: usize = 64;
+const PREFILL_TOKENS: usize = 256;
+const NARROW_LANES: usize = 2;
+
+/// A lane, its scratch, and what the step sampled unless a kernel panicked.
+type Ended = (LaneId, Scratch, Option<Vec<Option<Sampled>>>);
+
+pub(crate) struct CpuBackend {
+    capacity: Capacity,
+    loaded: Arc<Loaded>,
+    /// `None` while a step has it.
+    lanes: Vec<Option<Scratch>>,
+    streams: Vec<Event>,
+    /// The latest step that had the device to itself.
+    exclusive: Event,
+    /// Holds at most one message for each lane.
+    ended: (Sender<Ended>, Receiver<Ended>),
+    threads: Threads,
+}
+
+impl CpuBackend {
+    pub fn open(
+        isa: Isa,
+        model: &Model,
+        options: &LoadOptions,
+        progress: &dyn Fn(u64, u64),
+    ) -> Result<Self, Error> {
+        let program = &model.program;
+        let pages = options.pool_pages(
+            program,
+            program.room_beside_weights(memory::available_bytes())?,
+        )?;
+        let threads = Threads::start(options.threads)?;
+        let matrices = model.load_matrices(&threads.pool, progress, |matrix, values| {
+            threads.pool.install(|| Packed::new(&values, matrix.cols))
+        })?;
+        let kv_buffers = (0..program.kv.depth).map(|_| Buffer::zeroed(pages * program.kv.slot_len));
+        let widest = LaneShape {
+            rows: MAX_ROWS,
+            prefill_tokens: options.prefill_chunk.unwrap_or(PREFILL_TOKENS),
+        };
+        let capacity = Capacity {
+            device: format!(
+                "cpu ({}, {} threads)",
+                isa.name(),
+                threads.pool.current_num_threads()
+            ),
+            vocab_size: program.vocab_size,
+            max_context: options.max_context,
+            kv: program.kv.clone(),
+            pages,
+            streams: options.max_sessions.min(pages),
+            lanes: widest.with_narrow_lanes(NARROW_LANES),
+        };
+        let loaded = Loaded {
+            isa,
+            program: program.clone(),
+            matrices,
+            gains: model.load_gains()?,
+            kv_buffers: kv_buffers.collect::<Result<_, _>>()?,
+            last_sampled: (0..capacity.streams).map(|_| 0.into()).collect(),
+        };
+        let lanes = capacity
+            .lanes
+            .iter()
+            .map(|&lane| Some(Scratch::new(program, lane)));
+        Ok(Self {
+            loaded: Arc::new(loaded),
+            lanes: lanes.collect(),
+            streams: vec![Event::default(); capacity.streams],
+            exclusive: Event::default(),
+            ended: channel(),
+            threads,
+            capacity,
+        })
+    }
+}
+
+impl Backend for CpuBackend {
+    fn capacity(&self) -> &Capacity {
+        &self.capacity
+    }
+
+    fn submit(&mut self, step: &Step<'_>) -> Result<(), Error> {
+        self.capacity.assert_fits(step);
+        let (lane, batch) = (step.lane, Batch::new(step));
+        let mut scratch = self.lanes[lane.0].take().expect("the lane is free");
+        let (loaded, ended) = (self.loaded.clone(), self.ended.0.clone());
+        let job = move || {
+            let forward = AssertUnwindSafe(|| loaded.forward(&batch, &mut scratch));
+            let sampled = catch_unwind(forward).ok();
+            let _ = ended.send((lane, scratch, sampled));
+        };
+
+        let members = || step.rows.iter().map(|row| row.stream.0 as usize);
+        let exclusive = step.dispatch != Dispatch::Streams;
+        let after = members().map(|stream| &self.streams[stream]);
+        let after = after.chain(exclusive.then_some(&self.exclusive));
+        let event = spawn_after(&self.threads.pool, after, job);
+        for stream in members() {
+            self.streams[stream] = event.clone();
+        }
+        if exclusive {
+            self.exclusive = event;
+        }
+        Ok(())
+    }
+
+    fn collect(&mut self) -> Result<Finished, Error> {
+        assert!(
+            self.lanes.iter().any(Option::is_none),
+            "no step is in flight"
+        );
+        let (lane, scratch, sampled) = self.ended.1.recv().expect("this holds a sender");
+        self.lanes[lane.0] = Some(scratch);
+        let sampled = sampled.ok_or_else(|| Error::DeviceFailed("a CPU kernel panicked".into()))?;
+        Ok(Finished { lane, sampled })
+    }
+
+    #[cfg(test)]
+    fn poison(&mut self) {
+        let len = self.capacity.pages * self.capacity.kv.slot_len;
+        assert!(self.lanes.iter().all(Option::is_some));
+        for buffer in &self.loaded.kv_buffers {
+            // SAFETY: no step is in flight.
+            unsafe { buffer.shared().write(0, len) }.fill(half::bf16::NAN);
+        }
+    }
+}

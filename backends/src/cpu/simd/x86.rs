@@ -1,0 +1,181 @@
+//! AVX-512 and AVX2. Each type is made only by its `detect`, which is what makes it sound.
+
+use std::arch::x86_64::*;
+
+use bytemuck::{must_cast, pod_read_unaligned};
+use half::bf16;
+
+use super::{Kernel, LANES, Simd};
+
+macro_rules! instruction_set {
+    ($name:ident: $($feature:tt),+) => {
+        #[derive(Debug, Clone, Copy)]
+        pub(crate) struct $name(());
+
+        impl $name {
+            pub(super) fn detect() -> Option<Self> {
+                ($(is_x86_feature_detected!($feature))&&+).then_some(Self(()))
+            }
+
+            pub(super) fn run<K: Kernel>(self, kernel: K) -> K::Output {
+                #[target_feature($(enable = $feature),+)]
+                fn enabled<K: Kernel>(simd: $name, kernel: K) -> K::Output {
+                    kernel.run(simd)
+                }
+                // SAFETY: `self` exists, so `detect` found these features.
+                unsafe { enabled(self, kernel) }
+            }
+        }
+    };
+}
+
+instruction_set!(Avx512Bf16: "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512bf16");
+instruction_set!(Avx512: "avx512f", "avx512bw", "avx512dq", "avx512vl");
+instruction_set!(Avx2: "avx2", "fma");
+
+#[inline(always)]
+fn load<V: bytemuck::Pod>(values: &[bf16]) -> V {
+    pod_read_unaligned(bytemuck::cast_slice(values))
+}
+
+impl Simd for Avx512 {
+    type Floats = __m512;
+    const ROOMY: bool = true;
+    pairs_as_floats!();
+
+    #[inline(always)]
+    fn splat(self, value: f32) -> __m512 {
+        // SAFETY: `self` proves AVX-512.
+        unsafe { _mm512_set1_ps(value) }
+    }
+
+    #[inline(always)]
+    fn to_array(self, floats: __m512) -> [f32; LANES] {
+        must_cast(floats)
+    }
+
+    #[inline(always)]
+    fn widen(self, values: &[bf16; LANES]) -> __m512 {
+        // SAFETY: `self` proves AVX-512.
+        must_cast(unsafe { _mm512_slli_epi32::<16>(_mm512_cvtepu16_epi32(load(values))) })
+    }
+
+    #[inline(always)]
+    fn fma(self, sum: __m512, a: __m512, b: __m512) -> __m512 {
+        // SAFETY: `self` proves AVX-512.
+        unsafe { _mm512_fmadd_ps(a, b, sum) }
+    }
+
+    #[inline(always)]
+    fn load_pairs(self, values: &[bf16; 2 * LANES]) -> Self::Pairs {
+        let words = load(values);
+        // SAFETY: `self` proves AVX-512.
+        must_cast(unsafe {
+            let upper = _mm512_set1_epi32(!0xffff);
+            [
+                _mm512_slli_epi32::<16>(words),
+                _mm512_and_si512(words, upper),
+            ]
+        })
+    }
+}
+
+impl Simd for Avx512Bf16 {
+    type Floats = __m512;
+    type Pairs = __m512i;
+    const ROOMY: bool = true;
+    const PAIR_WORDS: usize = 1;
+
+    #[inline(always)]
+    fn splat(self, value: f32) -> __m512 {
+        Avx512(()).splat(value)
+    }
+
+    #[inline(always)]
+    fn to_array(self, floats: __m512) -> [f32; LANES] {
+        must_cast(floats)
+    }
+
+    #[inline(always)]
+    fn widen(self, values: &[bf16; LANES]) -> __m512 {
+        Avx512(()).widen(values)
+    }
+
+    #[inline(always)]
+    fn fma(self, sum: __m512, a: __m512, b: __m512) -> __m512 {
+        Avx512(()).fma(sum, a, b)
+    }
+
+    #[inline(always)]
+    fn load_pairs(self, values: &[bf16; 2 * LANES]) -> __m512i {
+        load(values)
+    }
+
+    #[inline(always)]
+    fn splat_pair(self, words: &[u32]) -> __m512i {
+        // SAFETY: `self` proves AVX-512.
+        unsafe { _mm512_set1_epi32(words[0] as i32) }
+    }
+
+    #[inline(always)]
+    fn dot(self, sum: __m512, a: __m512i, b: __m512i) -> __m512 {
+        // SAFETY: `self` proves AVX-512 BF16, and both types are 64 plain bytes.
+        unsafe {
+            let [a, b] = std::mem::transmute::<[__m512i; 2], [__m512bh; 2]>([a, b]);
+            _mm512_dpbf16_ps(sum, a, b)
+        }
+    }
+}
+
+impl Simd for Avx2 {
+    type Floats = [__m256; 2];
+    const ROOMY: bool = false;
+    pairs_as_floats!();
+
+    #[inline(always)]
+    fn splat(self, value: f32) -> Self::Floats {
+        // SAFETY: `self` proves AVX2.
+        [unsafe { _mm256_set1_ps(value) }; 2]
+    }
+
+    #[inline(always)]
+    fn to_array(self, floats: Self::Floats) -> [f32; LANES] {
+        must_cast(floats)
+    }
+
+    #[inline(always)]
+    fn widen(self, values: &[bf16; LANES]) -> Self::Floats {
+        let [low, high]: [__m128i; 2] = load(values);
+        // SAFETY: `self` proves AVX2.
+        must_cast(unsafe {
+            [
+                _mm256_slli_epi32::<16>(_mm256_cvtepu16_epi32(low)),
+                _mm256_slli_epi32::<16>(_mm256_cvtepu16_epi32(high)),
+            ]
+        })
+    }
+
+    #[inline(always)]
+    fn fma(self, sum: Self::Floats, a: Self::Floats, b: Self::Floats) -> Self::Floats {
+        // SAFETY: `self` proves FMA.
+        unsafe {
+            [
+                _mm256_fmadd_ps(a[0], b[0], sum[0]),
+                _mm256_fmadd_ps(a[1], b[1], sum[1]),
+            ]
+        }
+    }
+
+    #[inline(always)]
+    fn load_pairs(self, values: &[bf16; 2 * LANES]) -> Self::Pairs {
+        let [low, high]: [__m256i; 2] = load(values);
+        // SAFETY: `self` proves AVX2.
+        must_cast(unsafe {
+            let upper = _mm256_set1_epi32(!0xffff);
+            [
+                [_mm256_slli_epi32::<16>(low), _mm256_slli_epi32::<16>(high)],
+                [_mm256_and_si256(low, upper), _mm256_and_si256(high, upper)],
+            ]
+        })
+    }
+}

@@ -1,0 +1,160 @@
+//! Builds and loads every kernel that a program needs.
+
+use std::collections::{HashMap, HashSet};
+
+use rayon::prelude::*;
+
+use super::compile::{Unit, cache_folder};
+use super::driver::{Chip, Kernel, Module};
+use super::tiling::{AttentionTile, LinearTile, Phase, padded_sizes};
+use crate::{Error, Program};
+
+/// The threads in a block of rows.cu, of audit.cu and of `summarise`.
+pub(super) const BLOCK: usize = 256;
+/// The logits that one block of `summarise` reads.
+pub(super) const SUMMARY_CHUNK: usize = 4096;
+
+pub(super) struct Kernels {
+    pub stage: Kernel,
+    pub embed: Kernel,
+    pub rope_turns: Kernel,
+    pub rms_norm: Kernel,
+    pub finish: Kernel,
+    pub summarise: Kernel,
+    pub draw: Kernel,
+    pub fill: Kernel,
+    pub compare: Kernel,
+    pub linear: HashMap<LinearTile, Kernel>,
+    pub attention: HashMap<AttentionTile, Kernel>,
+    _modules: HashMap<Unit, Module>,
+}
+
+/// The builds that one program needs on one chip.
+struct Builds {
+    rows: Unit,
+    sample: Unit,
+    audit: Unit,
+    linear: HashSet<LinearTile>,
+    attention: HashSet<AttentionTile>,
+}
+
+impl Builds {
+    fn new(program: &Program, chip: Chip, max_tokens: usize) -> Self {
+        let plain = |name, source| Unit {
+            name,
+            source,
+            defines: Vec::new(),
+        };
+        let linear = program.matrices.iter().flat_map(|matrix| {
+            let rows = matrix.padded_rows();
+            padded_sizes(max_tokens).map(move |tokens| LinearTile::choose(chip, rows, tokens))
+        });
+        let attention = program.layers.iter().flat_map(|layer| {
+            [Phase::Decode, Phase::Prefill]
+                .map(|phase| AttentionTile::choose(chip, layer.heads.dim, phase))
+        });
+        Self {
+            rows: plain("rows", include_str!("kernels/rows.cu")),
+            sample: plain("sample", include_str!("kernels/sample.cu")),
+            audit: plain("audit", include_str!("kernels/audit.cu")),
+            linear: linear.collect(),
+            attention: attention.collect(),
+        }
+    }
+
+    fn units(&self) -> Vec<Unit> {
+        let attention = self.attention.iter().map(|tile| tile.unit());
+        let plain = [&self.sample, &self.rows, &self.audit].map(Unit::clone);
+        attention
+            .chain(plain)
+            .chain(self.linear.iter().map(|tile| tile.unit()))
+            .collect()
+    }
+}
+
+impl Kernels {
+    pub fn load(
+        program: &Program,
+        chip: Chip,
+        max_tokens: usize,
+        threads: &rayon::ThreadPool,
+    ) -> Result<Self, Error> {
+        let (builds, cache) = (Builds::new(program, chip, max_tokens), cache_folder());
+        let build = |unit: Unit| Ok((unit.cubin(chip.arch, cache.as_deref())?, unit));
+        let units = builds.units().into_par_iter().with_max_len(1);
+        let cubins: Result<Vec<_>, Error> = threads.install(|| units.map(build).collect());
+        let mut modules = HashMap::new();
+        for (cubin, unit) in cubins? {
+            modules.insert(unit, Module::load(&cubin, chip)?);
+        }
+
+        let (mut linear, mut attention) = (HashMap::new(), HashMap::new());
+        for tile in builds.linear {
+            let kernel = modules[&tile.unit()].kernel(c"linear", tile.threads())?;
+            linear.insert(
+                tile,
+                kernel.with_shared_bytes(tile.shared_bytes(usize::MAX))?,
+            );
+        }
+        for tile in builds.attention {
+            let kernel = modules[&tile.unit()].kernel(c"attention", tile.threads())?;
+            attention.insert(tile, kernel.with_shared_bytes(tile.shared_bytes())?);
+        }
+        let [rows, sample, audit] =
+            [builds.rows, builds.sample, builds.audit].map(|unit| &modules[&unit]);
+        Ok(Self {
+            // Later kernels read the step's inputs before they wait, so these two fence them off.
+            stage: rows.kernel(c"stage", BLOCK)?.in_turn(),
+            embed: rows.kernel(c"embed", BLOCK)?.in_turn(),
+            rope_turns: rows.kernel(c"rope_turns", BLOCK)?,
+            rms_norm: rows.kernel(c"rms_norm", BLOCK)?,
+            finish: rows.kernel(c"finish", BLOCK)?,
+            summarise: sample.kernel(c"summarise", BLOCK)?,
+            draw: sample.kernel(c"draw", 1024)?,
+            fill: audit.kernel(c"fill", BLOCK)?.in_turn(),
+            compare: audit.kernel(c"compare", BLOCK)?.in_turn(),
+            linear,
+            attention,
+            _modules: modules,
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    #[ignore = "needs NVRTC"]
+    fn nvrtc_builds_every_kernel_for_ampere_and_hopper() {
+        let program = crate::conformance::mixed_program();
+        for (arch, multiprocessors, shared_bytes) in
+            [(80, 108, 166_912), (86, 2, 101_376), (90, 132, 232_448)]
+        {
+            let builds = Builds::new(
+                &program,
+                Chip {
+                    arch,
+                    multiprocessors,
+                    shared_bytes,
+                },
+                2048,
+            );
+            assert!(
+                builds
+                    .linear
+                    .iter()
+                    .all(|tile| tile.shared_bytes(usize::MAX) <= shared_bytes)
+            );
+            assert!(
+                builds
+                    .attention
+                    .iter()
+                    .all(|tile| tile.shared_bytes() <= shared_bytes)
+            );
+            builds.units().par_iter().for_each(|unit| {
+                assert!(unit.cubin(arch, None).unwrap().starts_with(b"\x7fELF"));
+            });
+        }
+    }
+}

@@ -1,0 +1,329 @@
+// Paged causal attention on tensor cores. Prefill and decode are this one source, built with
+// different WARPS.
+//
+// Tiling: a warp owns 16 queries, each a (token, head) of one KV head. A block walks tiles of 64
+// keys through STAGES buffers. Four tiles make a split. Tiles and splits lie at absolute positions.
+//
+// Order of summation: within a split, an online softmax over ascending tiles; then `merge` folds
+// the splits in ascending order. A tile or split that a query cannot see leaves its sums exactly
+// as they were. So it does not matter which queries share a block, nor whether one block walks all
+// splits or, for a decoding row, several blocks take them and the last to finish merges.
+
+constexpr u32 TILE = 64, SPLIT = 256;
+constexpr u32 THREADS = 32 * WARPS;
+constexpr u32 LINE_BYTES = 2 * HEAD_DIM + 16;  // The padding spreads eight lines over all banks.
+constexpr u32 STAGE_BYTES = 2 * TILE * LINE_BYTES;
+constexpr u32 PARTIAL_LEN = HEAD_DIM + 4;  // The sums, the peak, the total, and padding.
+// The peak before any key. It is finite, so that the difference of two peaks is never NaN.
+constexpr float NO_PEAK = -1e30f;
+
+// Up to 64 consecutive tokens of one row.
+struct Span {
+    u32 token, count, position, row;
+    u32 partials;  // The row's first slot for partial results, or NONE to walk in one block.
+};
+
+struct Attention {
+    const bf16* queries;  // [tokens, query_heads, HEAD_DIM], like out
+    bf16* out;
+    const bf16* pages;  // [pages, kv_heads, (key, value), 16, HEAD_DIM]
+    const Span* spans;
+    const u32* span_count;
+    const int* tables;  // [rows, groups] of where each table would start, then the tables
+    float* partials;    // [slots, query_heads, PARTIAL_LEN]
+    u32* arrivals;      // [spans, grid.y], zero between kernels
+    u32 query_heads, kv_heads, slot_len, groups, group, window;
+    float scale_log2;
+    u32 padding;
+};
+
+// A lane's share of two queries: rows lane / 4 and lane / 4 + 8 of the warp's sixteen.
+struct Sums {
+    float out[HEAD_DIM / 8][4];
+    float peak[2], total[2];
+};
+
+DEVICE void clear(Sums& sums) {
+    sums = {};
+    sums.peak[0] = sums.peak[1] = NO_PEAK;
+}
+
+DEVICE float weight(float score, float peak, float scale_log2) {
+    float result;
+    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"((score - peak) * scale_log2));
+    return result;
+}
+
+// Raises `peak` to cover `other`, and gives the factors for the sums under each.
+DEVICE float2 merge_peaks(float& peak, float other, float scale_log2) {
+    const float old = peak;
+    peak = fmaxf(old, other);
+    return make_float2(weight(old, peak, scale_log2), weight(other, peak, scale_log2));
+}
+
+DEVICE float merge(float sum, float other, float2 factors) {
+    return fmaf(sum, factors.x, other * factors.y);
+}
+
+DEVICE u32 normalised(float first, float second, float total) {
+    const float inverse = __frcp_rn(total);
+    return pack(first * inverse, second * inverse);
+}
+
+DEVICE u32 first_visible(u32 position, u32 window) {
+    return position + 1 - min(position + 1, window);
+}
+
+// One block's queries, and the keys that any of them sees.
+struct Walk {
+    const Attention& args;
+    const bf16* head_pages;
+    const int* table;
+    u32 stages;
+    u32 first_key, end_key;
+    u32 first_new_key;  // Keys from here on are written by this step.
+    u32 positions[2];
+    u32 last_position;  // Of the whole warp.
+    u64 offsets[2];     // Into the queries and the output.
+    bool live[2];
+};
+
+// Keys outside the walk become zeros without being read: a recycled page may hold NaN.
+DEVICE void load_tile(const Walk& walk, u32 first, u32 stage) {
+    constexpr u32 ACROSS = HEAD_DIM / 8;
+    if (first + TILE > walk.first_new_key) await_inputs();
+    int pages[TILE / PAGE_TOKENS];
+#pragma unroll
+    for (u32 page = 0; page < TILE / PAGE_TOKENS; page++) {
+        const u32 key = min(max(first + page * PAGE_TOKENS, walk.first_key), walk.end_key - 1);
+        pages[page] = walk.table[key / PAGE_TOKENS];
+    }
+#pragma unroll
+    for (u32 page = 0; page < TILE / PAGE_TOKENS; page++) {
+        const bf16* keys = walk.head_pages + (u64)pages[page] * walk.args.slot_len;
+#pragma unroll
+        for (u32 done = 0; done < PAGE_TOKENS * ACROSS; done += THREADS) {
+            const u32 piece = done + threadIdx.x, line = page * PAGE_TOKENS + piece / ACROSS;
+            if (PAGE_TOKENS * ACROSS % THREADS != 0 && piece >= PAGE_TOKENS * ACROSS) break;
+            const bool present = first + line >= walk.first_key && first + line < walk.end_key;
+            const u32 to = stage + line * LINE_BYTES + piece % ACROSS * 16;
+            copy_async(to, keys + piece * 8, present);
+            copy_async(to + TILE * LINE_BYTES, keys + PAGE_TOKENS * HEAD_DIM + piece * 8, present);
+        }
+    }
+}
+
+DEVICE void add_tile(const Walk& walk, const u32 (&queries)[HEAD_DIM / 16][4], u32 first, u32 stage,
+                     Sums& sums) {
+    const u32 lane = threadIdx.x % 32;
+    float scores[TILE / 8][4] = {};
+    const u32 keys = stage + (lane % 8 + lane / 16 * 8) * LINE_BYTES + lane / 8 % 2 * 16;
+#pragma unroll
+    for (u32 dim = 0; dim < HEAD_DIM / 16; dim++) {
+#pragma unroll
+        for (u32 key = 0; key < TILE / 16; key++) {
+            u32 loaded[4];
+            load_matrices(loaded, keys + key * 16 * LINE_BYTES + dim * 32);
+            mma(scores[2 * key], queries[dim], loaded[0], loaded[1]);
+            mma(scores[2 * key + 1], queries[dim], loaded[2], loaded[3]);
+        }
+    }
+
+    u32 weights[TILE / 16][4];
+#pragma unroll
+    for (u32 half = 0; half < 2; half++) {
+        const u32 last = walk.positions[half], oldest = first_visible(last, walk.args.window);
+        if (first < oldest || first + TILE - 1 > last) {
+#pragma unroll
+            for (u32 i = 0; i < TILE / 4; i++) {
+                const u32 key = first + i / 2 * 8 + lane % 4 * 2 + i % 2;
+                if (key < oldest || key > last) scores[i / 2][2 * half + i % 2] = -INFINITY;
+            }
+        }
+        float peak = NO_PEAK;
+#pragma unroll
+        for (u32 i = 0; i < TILE / 4; i++) peak = fmaxf(peak, scores[i / 2][2 * half + i % 2]);
+        const float scale = walk.args.scale_log2;
+        const float shrink = merge_peaks(sums.peak[half], across_lanes<4>(peak, Max()), scale).x;
+        float total = 0.0f;
+#pragma unroll
+        for (u32 i = 0; i < TILE / 8; i++) {
+            const float a = weight(scores[i][2 * half], sums.peak[half], scale);
+            const float b = weight(scores[i][2 * half + 1], sums.peak[half], scale);
+            weights[i / 2][i % 2 * 2 + half] = pack(a, b);
+            total += a + b;
+        }
+        sums.total[half] = fmaf(sums.total[half], shrink, total);
+#pragma unroll
+        for (u32 i = 0; i < HEAD_DIM / 4; i++) sums.out[i / 2][2 * half + i % 2] *= shrink;
+    }
+
+    const u32 values = stage + (TILE + lane % 16) * LINE_BYTES + lane / 16 * 16;
+#pragma unroll
+    for (u32 key = 0; key < TILE / 16; key++) {
+#pragma unroll
+        for (u32 dim = 0; dim < HEAD_DIM / 16; dim++) {
+            u32 loaded[4];
+            load_matrices_transposed(loaded, values + key * 16 * LINE_BYTES + dim * 32);
+            mma(sums.out[2 * dim], weights[key], loaded[0], loaded[1]);
+            mma(sums.out[2 * dim + 1], weights[key], loaded[2], loaded[3]);
+        }
+    }
+}
+
+// Walks the keys from `begin` to `end`, and hands each split's sums to `keep`.
+template <typename Keep>
+DEVICE void walk_keys(const Walk& walk, u32 begin, u32 end, Keep keep) {
+    begin = max(begin, walk.first_key / TILE * TILE);
+    end = min(end, walk.end_key);
+#pragma unroll 1
+    for (u32 stage = 0; stage < STAGES; stage++) {
+        const u32 first = begin + stage * TILE;
+        if (first < end) load_tile(walk, first, walk.stages + stage * STAGE_BYTES);
+        commit_copies();
+    }
+    await_inputs();
+    u32 queries[HEAD_DIM / 16][4];
+#pragma unroll
+    for (u32 i = 0; i < HEAD_DIM / 4; i++) {
+        const bf16* pair = walk.args.queries + walk.offsets[i % 2] + i / 2 * 8 + threadIdx.x % 4 * 2;
+        queries[i / 4][i % 4] = *(const u32*)pair;
+    }
+
+    Sums sums;
+    clear(sums);
+#pragma unroll 1
+    for (u32 first = begin, stage = 0; first < end; first += TILE, stage = (stage + 1) % STAGES) {
+        const u32 buffer = walk.stages + stage * STAGE_BYTES;
+        await_copies<STAGES - 1>();
+        __syncthreads();
+        if (first <= walk.last_position) add_tile(walk, queries, first, buffer, sums);
+        __syncthreads();
+        if (first + STAGES * TILE < end) load_tile(walk, first + STAGES * TILE, buffer);
+        commit_copies();
+        if ((first + TILE) % SPLIT == 0 || first + TILE >= end) {
+            sums.total[0] = across_lanes<4>(sums.total[0], Sum());
+            sums.total[1] = across_lanes<4>(sums.total[1], Sum());
+            keep(sums);
+            clear(sums);
+        }
+    }
+}
+
+DEVICE void attend_alone(const Walk& walk) {
+    Sums all;
+    clear(all);
+    walk_keys(walk, 0, walk.end_key, [&](const Sums& split) {
+#pragma unroll
+        for (u32 half = 0; half < 2; half++) {
+            const float2 factors = merge_peaks(all.peak[half], split.peak[half], walk.args.scale_log2);
+            all.total[half] = merge(all.total[half], split.total[half], factors);
+#pragma unroll
+            for (u32 i = 0; i < HEAD_DIM / 4; i++) {
+                float& sum = all.out[i / 2][2 * half + i % 2];
+                sum = merge(sum, split.out[i / 2][2 * half + i % 2], factors);
+            }
+        }
+    });
+#pragma unroll
+    for (u32 i = 0; i < HEAD_DIM / 4; i++) {
+        const u32 half = i % 2;
+        const float* pair = all.out[i / 2] + 2 * half;
+        bf16* to = walk.args.out + walk.offsets[half] + i / 2 * 8 + threadIdx.x % 4 * 2;
+        if (walk.live[half]) *(u32*)to = normalised(pair[0], pair[1], all.total[half]);
+    }
+}
+
+// Folds the partial results of `heads` heads, four dimensions to a lane.
+DEVICE void merge_partials(const Attention& args, const float* partials, u32 splits, u32 heads,
+                           bf16* out) {
+    for (u32 piece = threadIdx.x; piece < heads * (HEAD_DIM / 4); piece += THREADS) {
+        float peak = NO_PEAK, total = 0.0f;
+        float4 sum = {};
+#pragma unroll 4
+        for (u32 split = 0; split < splits; split++) {
+            const u32 head = split * args.query_heads + piece / (HEAD_DIM / 4);
+            const float* partial = partials + (u64)head * PARTIAL_LEN;
+            const float4 other = __ldcg((const float4*)partial + piece % (HEAD_DIM / 4));
+            const float2 peak_and_total = __ldcg((const float2*)(partial + HEAD_DIM));
+            const float2 factors = merge_peaks(peak, peak_and_total.x, args.scale_log2);
+            total = merge(total, peak_and_total.y, factors);
+            sum = make_float4(merge(sum.x, other.x, factors), merge(sum.y, other.y, factors),
+                              merge(sum.z, other.z, factors), merge(sum.w, other.w, factors));
+        }
+        ((uint2*)out)[piece] = make_uint2(normalised(sum.x, sum.y, total), normalised(sum.z, sum.w, total));
+    }
+}
+
+// Takes every gridDim.x-th split of a single token's keys, for `heads` heads from `first_head` on.
+DEVICE void attend_shared(const Walk& walk, const Span& span, u32 first_head, u32 heads) {
+    const Attention& args = walk.args;
+    const u32 first_split = walk.first_key / SPLIT, splits = (walk.end_key - 1) / SPLIT + 1 - first_split;
+    if (blockIdx.x >= splits) return;
+    float* partials = args.partials + ((u64)span.partials * args.query_heads + first_head) * PARTIAL_LEN;
+    for (u32 split = blockIdx.x; split < splits; split += gridDim.x) {
+        const u32 begin = (first_split + split) * SPLIT;
+        walk_keys(walk, begin, begin + SPLIT, [&](const Sums& sums) {
+#pragma unroll
+            for (u32 half = 0; half < 2; half++) {
+                if (!walk.live[half]) continue;
+                const u32 head = split * args.query_heads + threadIdx.x / 4 + half * 8;
+                float2* to = (float2*)(partials + (u64)head * PARTIAL_LEN);
+#pragma unroll
+                for (u32 i = 0; i < HEAD_DIM / 8; i++) {
+                    const float* pair = sums.out[i] + 2 * half;
+                    to[i * 4 + threadIdx.x % 4] = make_float2(pair[0], pair[1]);
+                }
+                if (threadIdx.x % 4 == 0) to[HEAD_DIM / 2] = make_float2(sums.peak[half], sums.total[half]);
+            }
+        });
+    }
+    __threadfence();
+    __syncwarp();
+    const u32 others = min(splits, gridDim.x) - 1;
+    u32 earlier = 0;
+    // The last arrival wraps the counter back to zero.
+    if (threadIdx.x == 0) earlier = atomicInc(args.arrivals + blockIdx.z * gridDim.y + blockIdx.y, others);
+    if (__shfl_sync(WHOLE_WARP, earlier, 0) != others) return;
+    __threadfence();
+    const u64 offset = ((u64)span.token * args.query_heads + first_head) * HEAD_DIM;
+    merge_partials(args, partials, splits, heads, args.out + offset);
+}
+
+// Grid: (blocks that share a decoding row's splits, kv_heads * blocks of queries in a span, spans).
+extern "C" __global__ void __launch_bounds__(THREADS)
+attention(const __grid_constant__ Attention args) {
+    extern __shared__ __align__(16) char stages[];
+    release_next_kernel();
+    if (blockIdx.z >= *args.span_count) return;
+    const Span span = args.spans[blockIdx.z];
+    const u32 group = args.query_heads / args.kv_heads, kv_head = blockIdx.y % args.kv_heads;
+    const u32 first_query = blockIdx.y / args.kv_heads * 16 * WARPS;
+    const u32 end_query = min(first_query + 16 * WARPS, span.count * group);
+    if (first_query >= end_query) return;
+
+    Walk walk = {args};
+    walk.head_pages = args.pages + kv_head * 2 * PAGE_TOKENS * HEAD_DIM;
+    walk.table = args.tables + args.tables[span.row * args.groups + args.group];
+    walk.stages = shared_address(stages);
+    walk.first_key = first_visible(span.position + first_query / group, args.window);
+    walk.end_key = span.position + (end_query - 1) / group + 1;
+    walk.first_new_key = WARPS == 1 ? span.position : 0;
+    const u32 warp_query = first_query + threadIdx.x / 32 * 16;
+    walk.last_position = span.position + min(warp_query + 15, end_query - 1) / group;
+#pragma unroll
+    for (u32 half = 0; half < 2; half++) {
+        // Spare rows repeat the block's last query, and are not stored.
+        const u32 wanted = warp_query + threadIdx.x % 32 / 4 + half * 8, query = min(wanted, end_query - 1);
+        const u64 token = span.token + query / group;
+        walk.live[half] = wanted < end_query;
+        walk.positions[half] = span.position + query / group;
+        walk.offsets[half] = (token * args.query_heads + kv_head * group + query % group) * HEAD_DIM;
+    }
+
+    if (WARPS == 1 && span.partials != NONE) {
+        attend_shared(walk, span, kv_head * group + first_query, end_query - first_query);
+    } else if (blockIdx.x == 0) {
+        attend_alone(walk);
+    }
+}

@@ -1,0 +1,146 @@
+// Types and instructions that all kernels share. No CUDA header is needed, so NVRTC alone compiles
+// them. They are built with --fmad=false: an operation is fused only where fmaf says so.
+
+typedef unsigned int u32;
+typedef unsigned long long u64;
+typedef unsigned short bf16;
+
+#define DEVICE static __device__ __forceinline__
+
+constexpr u32 PAGE_TOKENS = 16;
+constexpr u32 NONE = 0xffffffffu;
+constexpr u32 WHOLE_WARP = 0xffffffffu;
+#define INFINITY __int_as_float(0x7f800000)
+
+// The step's inputs, as inputs.rs writes them.
+struct Token {
+    u32 id;  // NONE stands for the token last sampled for the stream.
+    u32 stream;
+    u32 position;
+};
+
+struct Penalties {
+    float repetition, presence, frequency;
+};
+
+struct Adjustment {
+    u32 token, in_prompt, generated;
+    float bias;
+};
+
+struct Draw {
+    u64 noise_key;
+    Adjustment* adjustments;  // In host memory.
+    u32 adjustment_count;
+    u32 token;
+    u32 top_k, top_logprobs;
+    float temperature, top_p, min_p;
+    Penalties penalties;
+    u32 padding[2];
+};
+
+// From sm_90 on, a kernel may start while earlier ones still run. Until await_inputs it may read
+// only weights, the step's inputs and the KV of earlier steps, and may write nothing. Some thread
+// of every kernel must call it, so that a kernel's end implies the end of all before it.
+DEVICE void release_next_kernel() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+DEVICE void await_inputs() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+DEVICE u32 pack(float first, float second) {
+    u32 pair;
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(second), "f"(first));
+    return pair;
+}
+
+DEVICE float2 unpack(u32 pair) {
+    return make_float2(__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000u));
+}
+
+DEVICE u32 shared_address(const void* pointer) {
+    return (u32)__cvta_generic_to_shared(pointer);
+}
+
+// Starts copying 16 bytes, or zeroing them without a read when `present` is false.
+DEVICE void copy_async(u32 to, const void* from, bool present = true) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
+                 :: "r"(to), "l"(from), "r"(present ? 16 : 0) : "memory");
+}
+
+DEVICE void commit_copies() {
+    asm volatile("cp.async.commit_group;" ::: "memory");
+}
+
+template <int STILL_PENDING>
+DEVICE void await_copies() {
+    asm volatile("cp.async.wait_group %0;" :: "n"(STILL_PENDING) : "memory");
+}
+
+// Loads four 8x8 matrices; lanes 8i to 8i+7 give the rows of matrix i.
+DEVICE void load_matrices(u32 (&to)[4], u32 row) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "r"(row) : "memory");
+}
+
+DEVICE void load_matrices_transposed(u32 (&to)[4], u32 row) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "r"(row) : "memory");
+}
+
+// sum[16x8] += a[16x16] * b[16x8]. Lane l holds columns 2(l%4) and 2(l%4)+1 of rows l/4 and l/4+8.
+DEVICE void mma(float (&sum)[4], const u32 (&a)[4], u32 b0, u32 b1) {
+    asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 "
+        "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+        : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
+// Combines a value across LANES neighbouring lanes in a fixed tree. All of them get the result.
+template <int LANES = 32, typename T, typename Combine>
+DEVICE T across_lanes(T value, Combine combine) {
+#pragma unroll
+    for (int distance = 1; distance < LANES; distance *= 2) {
+        value = combine(value, __shfl_xor_sync(WHOLE_WARP, value, distance));
+    }
+    return value;
+}
+
+struct Sum {
+    template <typename T>
+    __device__ T operator()(T a, T b) const { return a + b; }
+};
+
+struct Max {
+    template <typename T>
+    __device__ T operator()(T a, T b) const { return max(a, b); }
+};
+
+// The same across a block of BLOCK_WARPS warps, a power of two.
+template <int BLOCK_WARPS, typename T, typename Combine>
+DEVICE T across_block(T value, Combine combine) {
+    __shared__ T of_warp[BLOCK_WARPS];
+    value = across_lanes(value, combine);
+    if (threadIdx.x % 32 == 0) of_warp[threadIdx.x / 32] = value;
+    __syncthreads();
+    value = across_lanes<BLOCK_WARPS>(of_warp[threadIdx.x % BLOCK_WARPS], combine);
+    __syncthreads();
+    return value;
+}
+
+// The same as sampling.rs's functions of these names.
+DEVICE u64 mix(u64 x) {
+    x = (x ^ (x >> 30)) * 0xbf58476d1ce4e5b9ull;
+    x = (x ^ (x >> 27)) * 0x94d049bb133111ebull;
+    return x ^ (x >> 31);
+}
+
+DEVICE u64 hash(u64 key, u64 counter) {
+    return mix(key + (counter + 1) * 0x9e3779b97f4a7c15ull);
+}

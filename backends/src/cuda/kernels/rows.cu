@@ -1,0 +1,122 @@
+// The small operations, which work on each token's row alone.
+//
+// Order of summation (norm): each of 256 threads sums every 256th group of four values in
+// ascending order, and the threads' sums meet in a fixed tree.
+
+constexpr u32 THREADS = 256;
+constexpr u32 SECTIONS = 7;
+
+struct Sections {
+    u32 starts[SECTIONS];  // In units of 16 bytes.
+};
+
+// Copies the live part of each section of the step's inputs from host memory. As a kernel it can
+// be part of a graph, whatever the lengths. Grid: (any, SECTIONS).
+extern "C" __global__ void __launch_bounds__(THREADS)
+stage(const uint4* host, uint4* device, const u32* lengths, Sections sections) {
+    const u32 start = sections.starts[blockIdx.y], length = lengths[blockIdx.y];
+    for (u32 i = blockIdx.x * THREADS + threadIdx.x; i < length; i += gridDim.x * THREADS) {
+        device[start + i] = host[start + i];
+    }
+}
+
+// residual: [tokens, cols]. Grid: (tokens).
+extern "C" __global__ void __launch_bounds__(THREADS)
+embed(const bf16* table, const Token* tokens, const u32* count, const u32* last_sampled,
+      float2* residual, u32 cols) {
+    release_next_kernel();
+    await_inputs();
+    if (blockIdx.x >= *count) return;
+    const Token token = tokens[blockIdx.x];
+    const u32 id = token.id == NONE ? last_sampled[token.stream] : token.id;
+    const u32* row = (const u32*)(table + (u64)id * cols);
+#pragma unroll 4
+    for (u32 pair = threadIdx.x; pair < cols / 2; pair += THREADS) {
+        residual[(u64)blockIdx.x * (cols / 2) + pair] = unpack(row[pair]);
+    }
+}
+
+// turns: [tokens, pairs] of (cos, sin). Grid: (tokens), with a thread for each pair.
+extern "C" __global__ void
+rope_turns(const float* frequencies, const Token* tokens, const u32* count, float2* turns) {
+    release_next_kernel();
+    await_inputs();
+    if (blockIdx.x >= *count) return;
+    float2 turn;
+    sincosf((float)tokens[blockIdx.x].position * frequencies[threadIdx.x], &turn.y, &turn.x);
+    turns[blockIdx.x * blockDim.x + threadIdx.x] = turn;
+}
+
+// RMS norm of each token, or with `draws` of each token that samples. Grid: (rows of out).
+extern "C" __global__ void __launch_bounds__(THREADS)
+rms_norm(const float4* residual, const float4* gain, const Draw* draws, const u32* count,
+         uint2* out, u32 cols, float eps) {
+    // This many groups stay in registers, with their gains fetched before the wait.
+    constexpr u32 KEPT = 4;
+    release_next_kernel();
+    if (blockIdx.x >= *count) return;
+    const u32 groups = cols / 4;
+    residual += (u64)(draws ? draws[blockIdx.x].token : blockIdx.x) * groups;
+    out += (u64)blockIdx.x * groups;
+    float4 gains[KEPT] = {}, values[KEPT] = {};
+#pragma unroll
+    for (u32 i = 0, group = threadIdx.x; i < KEPT; i++, group += THREADS) {
+        if (group < groups) gains[i] = gain[group];
+    }
+    await_inputs();
+
+    float sum = 0.0f;
+    auto add = [&](float4 v) { sum += fmaf(v.x, v.x, v.y * v.y) + fmaf(v.z, v.z, v.w * v.w); };
+#pragma unroll
+    for (u32 i = 0, group = threadIdx.x; i < KEPT; i++, group += THREADS) {
+        if (group < groups) values[i] = residual[group];
+    }
+#pragma unroll
+    for (u32 i = 0; i < KEPT; i++) add(values[i]);
+    for (u32 group = KEPT * THREADS + threadIdx.x; group < groups; group += THREADS) {
+        add(residual[group]);
+    }
+    const float scale = rsqrtf(across_block<THREADS / 32>(sum, Sum()) / cols + eps);
+
+    auto scaled = [&](float4 v, float4 g) {
+        return make_uint2(pack(v.x * scale * g.x, v.y * scale * g.y),
+                          pack(v.z * scale * g.z, v.w * scale * g.w));
+    };
+#pragma unroll
+    for (u32 i = 0, group = threadIdx.x; i < KEPT; i++, group += THREADS) {
+        if (group < groups) out[group] = scaled(values[i], gains[i]);
+    }
+    for (u32 group = KEPT * THREADS + threadIdx.x; group < groups; group += THREADS) {
+        out[group] = scaled(residual[group], gain[group]);
+    }
+}
+
+// The epilogue of a product that cuBLASLt computed, eight features to a thread.
+// products: [tokens, stride]. Grid: (tokens, features / 8 / THREADS).
+extern "C" __global__ void __launch_bounds__(THREADS)
+finish(const uint4* products, const u32* count, u32 stride, Epilogue e) {
+    release_next_kernel();
+    const u32 token = blockIdx.x, feature = (blockIdx.y * THREADS + threadIdx.x) * 8;
+    if (token >= *count || feature >= e.features) return;
+    await_inputs();
+    const uint4 eight = products[((u64)token * stride + feature) / 8];
+    const float2 pairs[4] = {unpack(eight.x), unpack(eight.y), unpack(eight.z), unpack(eight.w)};
+    const u64 row = (u64)token * e.width;
+    // The two largest outputs are written as whole vectors, with finish_pair's arithmetic.
+    if (e.kind == SILU_GATE) {
+        *(uint2*)((bf16*)e.out + row + feature / 2) =
+            make_uint2(pack(silu_gate(pairs[0]), silu_gate(pairs[1])),
+                       pack(silu_gate(pairs[2]), silu_gate(pairs[3])));
+    } else if (e.kind == RESIDUAL) {
+        float4* sums = (float4*)((float*)e.out + row + feature);
+        const float4 a = sums[0], b = sums[1];
+        sums[0] = make_float4(a.x + pairs[0].x, a.y + pairs[0].y, a.z + pairs[1].x, a.w + pairs[1].y);
+        sums[1] = make_float4(b.x + pairs[2].x, b.y + pairs[2].y, b.z + pairs[3].x, b.w + pairs[3].y);
+    } else {
+        Fetched fetched[4];
+#pragma unroll
+        for (u32 i = 0; i < 4; i++) fetched[i] = fetch(e, token, feature + 2 * i);
+#pragma unroll
+        for (u32 i = 0; i < 4; i++) finish_qkv(e, token, feature + 2 * i, pairs[i], fetched[i]);
+    }
+}

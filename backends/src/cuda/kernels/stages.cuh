@@ -1,0 +1,111 @@
+// How linear.cu's rows reach shared memory: chunks of CHUNK columns pass through STAGES buffers.
+// The copying warps call stream_rows, and the summing warps await_chunk and leave_chunk.
+//
+// With BULK, which needs sm_90, the copy engine moves a row's chunk in one request. Without it,
+// threads copy 16 bytes each, which is faster for short chunks.
+
+constexpr u32 FEATURES = 16 * FEATURE_WARPS;
+constexpr u32 TOKENS = 8 * TOKEN_TILES * TOKEN_WARPS;
+constexpr u32 SUMMING = 32 * FEATURE_WARPS * TOKEN_WARPS;
+constexpr u32 COPYING = BULK ? 32 : 64;  // Threads for the weights, and as many for the inputs.
+constexpr u32 THREADS = SUMMING + 2 * COPYING;
+constexpr u32 LINE_BYTES = 2 * CHUNK + 16;  // The padding spreads eight lines over all banks.
+constexpr u32 STAGE_BYTES = (FEATURES + TOKENS) * LINE_BYTES;
+
+// Weight rows 2i and 2i+1 of each sixteen become lines i and i+8, which puts both outputs of a pair
+// in one lane.
+template <bool WEIGHTS>
+DEVICE u32 line_offset(u32 row) {
+    return (WEIGHTS ? row / 16 * 16 + row % 2 * 8 + row % 16 / 2 : row) * LINE_BYTES;
+}
+
+#if BULK
+
+// A stage is `filled` by both copying warps and their bytes, and `drained` by the summing warps.
+__shared__ u64 filled[STAGES], drained[STAGES];
+
+DEVICE void await_barrier(const u64* barrier, u32 round) {
+    asm volatile("{ .reg .pred p; again: mbarrier.try_wait.parity.shared.b64 p, [%0], %1; @!p bra again; }"
+                 :: "r"(shared_address(barrier)), "r"(round % 2) : "memory");
+}
+
+DEVICE void open_stages() {
+    if (threadIdx.x < STAGES) {
+        asm volatile("mbarrier.init.shared.b64 [%0], 2;" :: "r"(shared_address(filled + threadIdx.x)));
+        asm volatile("mbarrier.init.shared.b64 [%0], %1;"
+                     :: "r"(shared_address(drained + threadIdx.x)), "n"(SUMMING / 32));
+        asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+    }
+    __syncthreads();
+}
+
+DEVICE void await_chunk(u32 chunk) {
+    await_barrier(filled + chunk % STAGES, chunk / STAGES);
+}
+
+DEVICE void leave_chunk(u32 chunk) {
+    __syncwarp();
+    if (threadIdx.x % 32 != 0) return;
+    asm volatile("mbarrier.arrive.shared.b64 _, [%0];" :: "r"(shared_address(drained + chunk % STAGES)) : "memory");
+}
+
+template <u32 ROWS, bool WEIGHTS>
+DEVICE void stream_rows(u32 lines, const bf16* from, u32 live, u32 cols) {
+    // Weights are read once, and must not push activations out of L2.
+    u64 policy;
+    if (WEIGHTS) asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+    else asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
+    const u32 lane = threadIdx.x % 32, rows = min(live, ROWS);
+    for (u32 chunk = 0, col = 0; col < cols; chunk++, col += CHUNK) {
+        const u32 stage = chunk % STAGES, bytes = 2 * min(cols - col, CHUNK);
+        const u32 barrier = shared_address(filled + stage);
+        if (chunk >= STAGES) await_barrier(drained + stage, chunk / STAGES - 1);
+        if (lane == 0) {
+            asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;"
+                         :: "r"(barrier), "r"(rows * bytes) : "memory");
+        }
+        __syncwarp();
+        for (u32 row = lane; row < rows; row += 32) {
+            const u32 to = lines + stage * STAGE_BYTES + line_offset<WEIGHTS>(row);
+            asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
+                         "[%0], [%1], %2, [%3], %4;"
+                         :: "r"(to), "l"(from + (u64)row * cols + col), "r"(bytes), "r"(barrier), "l"(policy)
+                         : "memory");
+        }
+    }
+}
+
+#else
+
+DEVICE void open_stages() {}
+
+// Each role has its own loop, so this is a barrier that warps may reach in different places.
+DEVICE void await_chunk(u32) {
+    asm volatile("barrier.sync 1, %0;" :: "n"(THREADS) : "memory");
+}
+
+DEVICE void leave_chunk(u32) {}
+
+template <u32 ROWS, bool WEIGHTS>
+DEVICE void stream_rows(u32 lines, const bf16* from, u32 live, u32 cols) {
+    constexpr u32 ACROSS = CHUNK / 8, DOWN = COPYING / ACROSS;
+    const u32 thread = (threadIdx.x - SUMMING) % COPYING, chunks = (cols + CHUNK - 1) / CHUNK;
+    for (u32 chunk = 0; chunk < chunks + STAGES - 1; chunk++) {
+        if (chunk >= STAGES - 1) {
+            await_copies<STAGES - 2>();
+            await_chunk(chunk - (STAGES - 1));
+        }
+        const u32 col = chunk * CHUNK + thread % ACROSS * 8;
+        const u32 to = lines + chunk % STAGES * STAGE_BYTES + thread % ACROSS * 16;
+        if (col < cols) {
+#pragma unroll
+            for (u32 first = 0; first < ROWS; first += DOWN) {
+                const u32 row = first + thread / ACROSS;
+                if (row < live) copy_async(to + line_offset<WEIGHTS>(row), from + (u64)row * cols + col);
+            }
+        }
+        commit_copies();
+    }
+}
+
+#endif

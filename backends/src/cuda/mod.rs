@@ -1,0 +1,142 @@
+//! The CUDA back end: burn-cuda owns the memory, and kernels built with NVRTC run on it.
+//!
+//! A step that only decodes is one graph launch. Its sampled tokens land in mapped host memory and
+//! also stay on the device, where the next step picks them up.
+
+mod blas;
+mod compile;
+mod driver;
+mod forward;
+mod inputs;
+mod kernels;
+mod lane;
+mod load;
+mod memory;
+mod products;
+mod tiling;
+mod wire;
+
+use std::collections::hash_map::Entry;
+use std::time::{Duration, Instant};
+
+use crate::{Backend, Capacity, Dispatch, Error, Finished, LaneId, Step};
+use driver::Stream;
+use forward::{Loaded, Pass};
+use lane::Lane;
+pub(crate) use load::probe;
+use memory::Allocator;
+
+/// How long to poll for a step's end before dozing between polls.
+const SPIN: Duration = Duration::from_millis(2);
+const DOZE: Duration = Duration::from_micros(50);
+
+/// Fields drop in order: streams wait for their work, then memory goes, and the context last.
+pub(crate) struct CudaBackend {
+    capacity: Capacity,
+    step_stream: Stream,
+    /// Each is created when a session first runs with it, and reused after that.
+    session_streams: Vec<Option<Stream>>,
+    /// In the order of submission.
+    in_flight: Vec<InFlight>,
+    lanes: Vec<Lane>,
+    loaded: Loaded,
+    _allocator: Allocator,
+}
+
+struct InFlight {
+    lane: LaneId,
+    draws: usize,
+}
+
+impl CudaBackend {
+    /// The earliest step that has ended.
+    fn first_ended(&self) -> Result<Option<usize>, Error> {
+        let mut found = None;
+        // A later step's end implies that of earlier ones on its stream, so look at those after it.
+        for (index, step) in self.in_flight.iter().enumerate().rev() {
+            if self.lanes[step.lane.0].ended.has_happened()? {
+                found = Some(index);
+            }
+        }
+        Ok(found)
+    }
+}
+
+impl Backend for CudaBackend {
+    fn capacity(&self) -> &Capacity {
+        &self.capacity
+    }
+
+    fn submit(&mut self, step: &Step<'_>) -> Result<(), Error> {
+        self.capacity.assert_fits(step);
+        assert!(self.in_flight.iter().all(|other| other.lane != step.lane));
+        for row in &step.rows {
+            if let vacant @ None = &mut self.session_streams[row.stream.0 as usize] {
+                *vacant = Some(Stream::new()?);
+            }
+        }
+        let own = self.session_streams[step.rows[0].stream.0 as usize].as_ref();
+        let stream = match step.dispatch {
+            Dispatch::Batched => &self.step_stream,
+            Dispatch::Serial | Dispatch::Streams => own.expect("created above"),
+        };
+        if let (Dispatch::Serial, Some(previous)) = (step.dispatch, self.in_flight.last()) {
+            stream.wait_for(&self.lanes[previous.lane.0].ended)?;
+        }
+
+        let lane = &mut self.lanes[step.lane.0];
+        let extent = lane.scratch.inputs.write(&step.rows, &self.capacity.kv)?;
+        // SAFETY: the step fits, the lane was free and now holds it, and a graph is replayed only
+        // for steps of its own extent. Streams are drained before any memory is dropped.
+        unsafe {
+            let pass = Pass::new(&self.loaded, &lane.scratch, stream, extent);
+            if extent.prefill_spans == 0
+                && extent.draws == extent.tokens
+                && let Entry::Vacant(entry) = lane.graphs.entry(extent)
+            {
+                // Another thread that synchronises the whole device spoils a capture. A real fault
+                // shows again in the plain launch.
+                match stream.capture(|| pass.launch()) {
+                    Ok(graph) => drop(entry.insert(graph)),
+                    Err(cause) => tracing::debug!(%cause, "a graph capture failed"),
+                }
+            }
+            match lane.graphs.get(&extent) {
+                Some(graph) => graph.launch(stream)?,
+                None => pass.launch()?,
+            }
+        }
+        lane.ended.record(stream)?;
+        let draws = step.rows.iter().filter(|row| row.draw.is_some()).count();
+        self.in_flight.push(InFlight {
+            lane: step.lane,
+            draws,
+        });
+        Ok(())
+    }
+
+    fn collect(&mut self) -> Result<Finished, Error> {
+        assert!(!self.in_flight.is_empty(), "no step is in flight");
+        let started = Instant::now();
+        loop {
+            if let Some(index) = self.first_ended()? {
+                let InFlight { lane, draws } = self.in_flight.remove(index);
+                return Ok(Finished {
+                    lane,
+                    sampled: self.lanes[lane.0].sampled(draws),
+                });
+            } else if started.elapsed() < SPIN {
+                std::thread::yield_now();
+            } else {
+                std::thread::sleep(DOZE);
+            }
+        }
+    }
+
+    #[cfg(test)]
+    fn poison(&mut self) {
+        for buffer in &self.loaded.kv_buffers {
+            self._allocator.fill(buffer, 0xff).unwrap();
+        }
+    }
+}

@@ -1,0 +1,260 @@
+//! Runs each linear with the fused kernel or with cuBLASLt, whichever suits its size.
+//!
+//! NVIDIA does not promise an order of summation. So at start-up every cuBLASLt algorithm that
+//! would be used must reproduce the fused kernel's bits; one that does not is never used.
+
+use std::collections::{HashMap, HashSet};
+
+use super::blas::{Blas, Operands, Plan, Precision, Product};
+use super::driver::{Address, Chip, Mapped, Stream};
+use super::kernels::{BLOCK, Kernels};
+use super::memory::{Allocator, Buffer};
+use super::tiling::{LinearTile, max_fused_tokens, padded_sizes, padded_tokens};
+use super::wire::{Epilogue, EpilogueKind};
+use crate::{Error, LaneShape, Program, model};
+
+pub(super) struct Products {
+    plans: HashMap<Product, Plan>,
+    blas: Option<Blas>,
+    chip: Chip,
+}
+
+/// One linear of one step.
+#[derive(Clone, Copy)]
+pub(super) struct Call {
+    pub product: Product,
+    /// `out` is scratch space for cuBLASLt.
+    pub operands: Operands,
+    /// Where the number of live tokens is.
+    pub count: Address,
+    pub epilogue: Epilogue,
+}
+
+impl Product {
+    /// The product of `linear` in a step with these padded numbers of tokens and draws.
+    pub fn of(program: &Program, linear: &model::Linear, tokens: usize, draws: usize) -> Self {
+        let matrix = &program.matrices[linear.weight.0];
+        let (tokens, output) = match linear.epilogue {
+            model::Epilogue::Logits => (draws, Precision::F32),
+            _ => (tokens, Precision::Bf16),
+        };
+        Self {
+            rows: matrix.padded_rows(),
+            cols: matrix.cols,
+            tokens,
+            output,
+        }
+    }
+}
+
+impl Products {
+    pub fn new(
+        program: &Program,
+        widest: LaneShape,
+        allocator: &Allocator,
+        kernels: &Kernels,
+    ) -> Result<Self, Error> {
+        let mut products = Self {
+            plans: HashMap::new(),
+            blas: Blas::new()?,
+            chip: allocator.context.chip,
+        };
+        let Some(blas) = &products.blas else {
+            tracing::warn!("cuBLASLt is not installed, so prompts and large batches will be slow");
+            return Ok(products);
+        };
+        let (tokens, draws) = (padded_tokens(widest.tokens()), padded_tokens(widest.rows));
+        let largest: HashSet<_> = program
+            .linears()
+            .map(|linear| Product::of(program, linear, tokens, draws))
+            .collect();
+        let (mut plans, mut refused) = (HashMap::new(), 0);
+        for largest in largest {
+            let mut audit = Audit::new(&products, largest, allocator, kernels)?;
+            for tokens in padded_sizes(largest.tokens)
+                .filter(|&tokens| tokens > max_fused_tokens(largest.rows, largest.cols))
+            {
+                let product = Product { tokens, ..largest };
+                match audit.first_exact(blas, product)? {
+                    Some(plan) => drop(plans.insert(product, plan)),
+                    None => refused += 1,
+                }
+            }
+            drop(audit);
+            allocator.trim()?;
+        }
+        tracing::debug!(
+            exact = plans.len(),
+            refused,
+            "checked cuBLASLt's algorithms"
+        );
+        products.plans = plans;
+        Ok(products)
+    }
+
+    /// # Safety
+    /// Every address in `call` must be of a buffer that is large enough for the product, and that
+    /// stays allocated until the launches have ended.
+    pub unsafe fn launch(
+        &self,
+        kernels: &Kernels,
+        stream: &Stream,
+        call: &Call,
+    ) -> Result<(), Error> {
+        let Call {
+            product,
+            operands,
+            count,
+            epilogue,
+        } = *call;
+        // SAFETY: the arguments are those of `linear` and `finish`; the sizes are the caller's.
+        unsafe {
+            let (Some(blas), Some(plan)) = (&self.blas, self.plans.get(&product)) else {
+                let tile = LinearTile::choose(self.chip, product.rows, product.tokens);
+                let mut kernel = kernels.linear[&tile];
+                kernel.shared_bytes = tile.shared_bytes(product.cols);
+                let grid = [
+                    product.tokens.div_ceil(tile.tokens()),
+                    product.rows / tile.features(),
+                    1,
+                ];
+                let cols = product.cols as u32;
+                return kernel.launch(
+                    stream,
+                    grid,
+                    &[&operands.weight, &operands.input, &count, &cols, &epilogue],
+                );
+            };
+            if product.output == Precision::F32 {
+                return blas.multiply(
+                    plan,
+                    Operands {
+                        out: epilogue.out,
+                        ..operands
+                    },
+                    stream,
+                );
+            }
+            blas.multiply(plan, operands, stream)?;
+            let grid = [product.tokens, product.rows.div_ceil(8 * BLOCK), 1];
+            kernels.finish.launch(
+                stream,
+                grid,
+                &[&operands.out, &count, &(product.rows as u32), &epilogue],
+            )
+        }
+    }
+}
+
+/// Made-up operands for one matrix shape, and what the fused kernel makes of them.
+struct Audit<'a> {
+    kernels: &'a Kernels,
+    stream: &'a Stream,
+    weight: Buffer,
+    /// Inputs and their expected results: one plain, and one that cancels to rounding error.
+    cases: Vec<(Buffer, Buffer)>,
+    got: Buffer,
+    differs: Mapped<u32>,
+}
+
+impl<'a> Audit<'a> {
+    const GRID: [usize; 3] = [1024, 1, 1];
+
+    fn new(
+        fused: &Products,
+        product: Product,
+        allocator: &'a Allocator,
+        kernels: &'a Kernels,
+    ) -> Result<Self, Error> {
+        let (
+            Product {
+                rows, cols, tokens, ..
+            },
+            stream,
+        ) = (product, &allocator.stream);
+        let random = |count: usize, seed: u32, mirror: f32| -> Result<Buffer, Error> {
+            let (buffer, len) = (allocator.reserve(count * cols * 2)?, (count * cols) as u64);
+            // SAFETY: these are the arguments of `fill`, and the buffer holds `len` values.
+            unsafe {
+                kernels.fill.launch(
+                    stream,
+                    Self::GRID,
+                    &[&buffer.address, &len, &(cols as u32), &seed, &mirror],
+                )
+            }?;
+            stream.synchronize().map(|()| buffer)
+        };
+        let (weight, count) = (random(rows, 1, 1.0)?, allocator.upload(&[tokens as u32])?);
+        let mut cases = Vec::new();
+        for (seed, mirror) in [(2, 0.0), (3, -1.0)] {
+            let (input, expected) = (
+                random(tokens, seed, mirror)?,
+                allocator.reserve(tokens * rows * 4)?,
+            );
+            let call = Call {
+                product,
+                operands: Operands {
+                    weight: weight.address,
+                    input: input.address,
+                    out: 0,
+                },
+                count: count.address,
+                epilogue: Epilogue::new(EpilogueKind::Logits, expected.address, rows, rows),
+            };
+            // SAFETY: the buffers were sized for this product, and with no plans `out` is unused.
+            unsafe { fused.launch(kernels, stream, &call) }?;
+            stream.synchronize()?;
+            cases.push((input, expected));
+        }
+        let (got, differs) = (allocator.reserve(tokens * rows * 4)?, Mapped::zeroed(1)?);
+        Ok(Self {
+            kernels,
+            stream,
+            weight,
+            cases,
+            got,
+            differs,
+        })
+    }
+
+    /// The first of cuBLASLt's suggestions that gives the expected bits in every case.
+    fn first_exact(&mut self, blas: &Blas, product: Product) -> Result<Option<Plan>, Error> {
+        let (len, rounded) = (
+            (product.tokens * product.rows) as u64,
+            u32::from(product.output == Precision::Bf16),
+        );
+        for plan in blas.candidates(product)? {
+            self.differs.values()[0] = 0;
+            let (weight, out, differs) = (
+                self.weight.address,
+                self.got.address,
+                self.differs.address(),
+            );
+            for (input, expected) in &self.cases {
+                // SAFETY: the buffers were sized for at least this many tokens, and these are the
+                // arguments of `compare`.
+                unsafe {
+                    blas.multiply(
+                        &plan,
+                        Operands {
+                            weight,
+                            input: input.address,
+                            out,
+                        },
+                        self.stream,
+                    )?;
+                    self.kernels.compare.launch(
+                        self.stream,
+                        Self::GRID,
+                        &[&expected.address, &out, &len, &rounded, &differs],
+                    )?;
+                }
+            }
+            self.stream.synchronize()?;
+            if self.differs.values()[0] == 0 {
+                return Ok(Some(plan));
+            }
+        }
+        Ok(None)
+    }
+}

@@ -1,0 +1,180 @@
+//! Which build of each kernel serves which size of work. No choice here changes a bit of output.
+
+use super::compile::Unit;
+use super::driver::Chip;
+
+/// The keys in one split; `SPLIT` in attention.cu.
+pub(super) const SPLIT_KEYS: usize = 256;
+/// The most tokens in one span of a prefilling row.
+pub(super) const SPAN_TOKENS: usize = 64;
+
+/// Room for linear.cu's barriers.
+const STATIC_SHARED_BYTES: usize = 256;
+
+/// Up to this many tokens, the fused linear is faster than cuBLASLt with a separate epilogue.
+pub(super) fn max_fused_tokens(rows: usize, cols: usize) -> usize {
+    if rows * cols <= 2 << 20 { 64 } else { 16 }
+}
+
+/// Whether a decoding row's splits go to separate blocks. Many short rows fill the chip without.
+pub(super) fn shares_splits(rows: usize, splits: usize) -> bool {
+    splits > if rows <= 48 { 1 } else { 4 }
+}
+
+/// The size that a count of tokens is padded to, which bounds how many graphs and cuBLASLt
+/// algorithms there are.
+pub(super) fn padded_tokens(tokens: usize) -> usize {
+    let step = match tokens {
+        0..=16 => 8,
+        17..=64 => 16,
+        65..=256 => 32,
+        257..=1024 => 64,
+        1025..=4096 => 128,
+        _ => 1024,
+    };
+    tokens.next_multiple_of(step)
+}
+
+/// Every padded size up to that of `tokens`.
+pub(super) fn padded_sizes(tokens: usize) -> impl Iterator<Item = usize> {
+    let sizes = std::iter::successors(Some(padded_tokens(1)), |size| Some(padded_tokens(size + 1)));
+    sizes.take_while(move |&size| size <= padded_tokens(tokens))
+}
+
+/// The parameters of linear.cu.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub(super) struct LinearTile {
+    feature_warps: usize,
+    token_warps: usize,
+    token_tiles: usize,
+    chunk: usize,
+    stages: usize,
+    bulk: bool,
+}
+
+impl LinearTile {
+    /// A matrix with few rows needs a block for every 16 of them to occupy the chip, and a deep
+    /// pipeline in each. Blocks leave room for the next kernel's, which start early.
+    pub fn choose(chip: Chip, rows: usize, tokens: usize) -> Self {
+        let tall = rows >= 48 * chip.multiprocessors;
+        let [feature_warps, token_warps, token_tiles, chunk, stages] = match (tall, tokens) {
+            (false, 0..=8) => [1, 1, 1, 512, 6],
+            (false, 9..=16) => [2, 2, 1, 512, 4],
+            (false, 17..=64) => [2, 2, 1, 256, 4],
+            (true, 0..=8) => [4, 1, 1, 256, 3],
+            (true, 9..=16) => [4, 2, 2, 128, 4],
+            _ => [4, 1, 8, 64, 4],
+        };
+        let tile = Self {
+            feature_warps,
+            token_warps,
+            token_tiles,
+            chunk,
+            stages,
+            bulk: chip.arch >= 90 && tokens <= 8,
+        };
+        Self {
+            stages: stages.min((chip.shared_bytes - STATIC_SHARED_BYTES) / tile.stage_bytes()),
+            ..tile
+        }
+    }
+
+    pub fn features(self) -> usize {
+        16 * self.feature_warps
+    }
+
+    pub fn tokens(self) -> usize {
+        8 * self.token_tiles * self.token_warps
+    }
+
+    pub fn threads(self) -> usize {
+        32 * self.feature_warps * self.token_warps + if self.bulk { 64 } else { 128 }
+    }
+
+    fn stage_bytes(self) -> usize {
+        (self.features() + self.tokens()) * (2 * self.chunk + 16)
+    }
+
+    /// A short row fills only the first stages.
+    pub fn shared_bytes(self, cols: usize) -> usize {
+        self.stages.min(cols.div_ceil(self.chunk)) * self.stage_bytes()
+    }
+
+    pub fn unit(self) -> Unit {
+        Unit {
+            name: "linear",
+            source: concat!(
+                include_str!("kernels/stages.cuh"),
+                "#line 1\n",
+                include_str!("kernels/linear.cu")
+            ),
+            defines: vec![
+                ("FEATURE_WARPS", self.feature_warps),
+                ("TOKEN_WARPS", self.token_warps),
+                ("TOKEN_TILES", self.token_tiles),
+                ("CHUNK", self.chunk),
+                ("BULK", self.bulk.into()),
+                ("STAGES", self.stages),
+            ],
+        }
+    }
+}
+
+/// The two kinds of span, each with its own build of attention.cu.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub(super) enum Phase {
+    /// A row of one token.
+    Decode,
+    Prefill,
+}
+
+/// The parameters of attention.cu.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub(super) struct AttentionTile {
+    head_dim: usize,
+    warps: usize,
+    stages: usize,
+}
+
+impl AttentionTile {
+    pub fn choose(chip: Chip, head_dim: usize, phase: Phase) -> Self {
+        let warps = match phase {
+            Phase::Decode => 1,
+            Phase::Prefill => 4,
+        };
+        let single = Self {
+            head_dim,
+            warps,
+            stages: 1,
+        };
+        Self {
+            stages: (chip.shared_bytes / single.shared_bytes()).min(2),
+            ..single
+        }
+    }
+
+    /// The queries, each a token's head, that one block takes.
+    pub fn queries(self) -> usize {
+        16 * self.warps
+    }
+
+    pub fn threads(self) -> usize {
+        32 * self.warps
+    }
+
+    pub fn shared_bytes(self) -> usize {
+        self.stages * 2 * 64 * (2 * self.head_dim + 16)
+    }
+
+    pub fn unit(self) -> Unit {
+        Unit {
+            name: "attention",
+            source: include_str!("kernels/attention.cu"),
+            defines: vec![
+                ("HEAD_DIM", self.head_dim),
+                ("WARPS", self.warps),
+                ("STAGES", self.stages),
+            ],
+        }
+    }
+}

@@ -1,0 +1,29 @@
+//! Everything in actorlm that touches a tensor: model families, checkpoints and device kernels.
+//!
+//! A family turns a `config.json` into a [`Program`]. A [`Backend`] runs that program over
+//! [`Step`]s. Nothing here knows of sessions, text or async, and this is the only crate with
+//! `unsafe` code.
+
+mod backend;
+mod cpu;
+#[cfg(feature = "cuda")]
+mod cuda;
+mod device;
+mod error;
+mod families;
+mod model;
+mod sampling;
+mod step;
+mod threads;
+
+#[cfg(test)]
+mod conformance;
+
+pub use backend::{Backend, Capacity, Finished, LaneShape, LoadOptions};
+pub use device::{Device, open};
+pub use error::Error;
+pub use model::{
+    KvLayout, Model, PAGE_TOKENS, Program, SHARD_INDEX, read_json, read_text, weight_files,
+};
+pub use sampling::{Adjustment, Draw, Logprob, MAX_TOP_LOGPROBS, Penalties, Sampled, Sampler};
+pub use step::{Dispatch, Input, LaneId, PageId, PageSpan, Row, Step, StreamId};

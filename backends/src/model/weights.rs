@@ -1,0 +1,98 @@
+//! Builds the matrices and gains that a program names, in bf16 and f32, one at a time.
+
+use half::bf16;
+use rayon::prelude::*;
+
+use super::checkpoint::Checkpoint;
+use super::{Matrix, Model};
+use crate::Error;
+use crate::sampling::hash;
+
+#[derive(Debug)]
+pub(super) enum Source {
+    Stored(Checkpoint),
+    Random,
+}
+
+impl Model {
+    /// Hands each matrix to `keep` as `[padded_rows, cols]`, and reports bytes done and in all.
+    pub(crate) fn load_matrices<T>(
+        &self,
+        threads: &rayon::ThreadPool,
+        progress: &dyn Fn(u64, u64),
+        mut keep: impl FnMut(&Matrix, Vec<bf16>) -> Result<T, Error>,
+    ) -> Result<Vec<T>, Error> {
+        let total = self.program.weight_bytes();
+        let mut done = 0;
+        let matrices = self.program.matrices.iter().enumerate();
+        let load = |(index, matrix): (usize, &Matrix)| {
+            let mut values = bytemuck::zeroed_vec(matrix.padded_rows() * matrix.cols);
+            let live = &mut values[..matrix.rows() * matrix.cols];
+            threads.install(|| match &self.source {
+                Source::Stored(checkpoint) => read_matrix(checkpoint, matrix, live),
+                Source::Random => {
+                    fill_randomly(index as u64, (3.0 / matrix.cols as f32).sqrt(), live);
+                    Ok(())
+                }
+            })?;
+            done += size_of_val(values.as_slice()) as u64;
+            let kept = keep(matrix, values)?;
+            progress(done, total);
+            Ok(kept)
+        };
+        matrices.map(load).collect()
+    }
+
+    /// All gains, as `[gains, hidden_size]`.
+    pub(crate) fn load_gains(&self) -> Result<Vec<f32>, Error> {
+        let (names, hidden_size) = (&self.program.gains, self.program.hidden_size);
+        let mut gains = vec![0.0; names.len() * hidden_size];
+        match &self.source {
+            Source::Stored(checkpoint) => {
+                for (name, gain) in names.iter().zip(gains.chunks_mut(hidden_size)) {
+                    checkpoint.tensor(name)?.read(0, gain, |value| value);
+                }
+            }
+            Source::Random => {
+                for (index, gain) in gains.iter_mut().enumerate() {
+                    *gain = 1.0 + 0.25 * signed_unit(hash(u64::MAX, index as u64));
+                }
+            }
+        }
+        Ok(gains)
+    }
+}
+
+fn read_matrix(checkpoint: &Checkpoint, matrix: &Matrix, out: &mut [bf16]) -> Result<(), Error> {
+    let mut out_rows = out.chunks_mut(matrix.cols);
+    for part in &matrix.parts {
+        let (names, rows) = part.tensors();
+        let tensors = names.iter().map(|name| checkpoint.tensor(name));
+        let tensors = tensors.collect::<Result<Vec<_>, _>>()?;
+        let mut origins = vec![(0, 0); names.len() * rows];
+        for tensor in 0..names.len() {
+            for row in 0..rows {
+                origins[part.place(tensor, row)] = (tensor, row);
+            }
+        }
+        let work: Vec<_> = origins.into_iter().zip(out_rows.by_ref()).collect();
+        work.into_par_iter().for_each(|((tensor, row), out)| {
+            tensors[tensor].read(row * matrix.cols, out, bf16::from_f32);
+        });
+    }
+    Ok(())
+}
+
+/// Uniform values within `±bound`.
+fn fill_randomly(seed: u64, bound: f32, out: &mut [bf16]) {
+    let key = hash(0, seed);
+    let fours = out.as_chunks_mut::<4>().0.par_iter_mut().enumerate();
+    fours.with_min_len(4096).for_each(|(index, four)| {
+        let bits = hash(key, index as u64);
+        *four = [0, 16, 32, 48].map(|shift| bf16::from_f32(bound * signed_unit(bits >> shift)));
+    });
+}
+
+fn signed_unit(bits: u64) -> f32 {
+    f32::from(bits as i16) / 32768.0
+}

@@ -1,0 +1,43 @@
+//! The harness, as a script runs it.
+
+use std::process::Command;
+
+#[test]
+fn a_short_soak_under_a_tight_budget_finds_no_violation() {
+    for dispatch in ["batched", "serial", "streams"] {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_actorlm-soak"));
+        command.args([
+            "--model",
+            "../tests/fixtures/tiny-bf16",
+            "--device",
+            "cpu",
+            "--dispatch",
+            dispatch,
+        ]);
+        let output = command
+            .args([
+                "--duration",
+                "2s",
+                "--sessions",
+                "16",
+                "--kv-budget",
+                "1MiB",
+                "--json",
+            ])
+            .output()
+            .unwrap();
+        assert!(
+            output.status.success(),
+            "{}",
+            String::from_utf8_lossy(&output.stderr)
+        );
+        let summary: serde_json::Value = serde_json::from_slice(&output.stdout).unwrap();
+        assert_eq!(summary["violations"], 0);
+        assert!(
+            ["operations", "faults", "compared"]
+                .iter()
+                .all(|key| summary[key].as_u64() > Some(0)),
+            "{summary}"
+        );
+    }
+}

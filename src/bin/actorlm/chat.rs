@@ -1,0 +1,141 @@
+//! `actorlm chat`: one answer, or a conversation at the terminal.
+
+use std::io::{self, IsTerminal, Write};
+
+use actorlm::{FinishReason, ModelFlags, Sampling, Session, SessionOptions};
+use rustyline::error::ReadlineError;
+
+use crate::{Failure, with_runtime};
+
+#[derive(clap::Args)]
+#[command(allow_negative_numbers = true)]
+pub struct Flags {
+    /// What to ask; without it, each line of standard input is a turn
+    prompt: Option<String>,
+    /// The system prompt
+    #[arg(long, value_name = "TEXT")]
+    system: Option<String>,
+    /// The longest answer
+    #[arg(long, value_name = "N", default_value_t = 1024)]
+    max_tokens: usize,
+    /// 0 always takes the best token
+    #[arg(long, default_value_t = 0.0)]
+    temperature: f32,
+    /// Draw from this many of the best tokens; 0 means all
+    #[arg(long, default_value_t = 0)]
+    top_k: u32,
+    /// Draw from the best tokens that make up this probability
+    #[arg(long, default_value_t = 1.0)]
+    top_p: f32,
+    /// Draw from tokens at least this share as likely as the best
+    #[arg(long, default_value_t = 0.0)]
+    min_p: f32,
+    /// Above 1, discourage tokens that the conversation already has
+    #[arg(long, default_value_t = 1.0)]
+    repetition_penalty: f32,
+    /// Discourage tokens that the answer already has
+    #[arg(long, default_value_t = 0.0)]
+    presence_penalty: f32,
+    /// Discourage tokens by how often the answer has them
+    #[arg(long, default_value_t = 0.0)]
+    frequency_penalty: f32,
+    /// Fix the random draws
+    #[arg(long)]
+    seed: Option<u64>,
+    /// End an answer at this text; may be given several times
+    #[arg(long, value_name = "TEXT")]
+    stop: Vec<String>,
+    #[command(flatten)]
+    model: ModelFlags,
+}
+
+impl Flags {
+    fn sampling(&self) -> Sampling {
+        let sampling = Sampling::with_temperature(self.temperature)
+            .max_tokens(self.max_tokens)
+            .top_k(self.top_k)
+            .top_p(self.top_p)
+            .min_p(self.min_p)
+            .repetition_penalty(self.repetition_penalty)
+            .presence_penalty(self.presence_penalty)
+            .frequency_penalty(self.frequency_penalty);
+        let sampling = self.seed.into_iter().fold(sampling, Sampling::seed);
+        self.stop.iter().fold(sampling, Sampling::stop)
+    }
+}
+
+pub async fn run(flags: Flags) -> Result<(), Failure> {
+    let sampling = flags.sampling();
+    sampling.check()?;
+    if flags
+        .prompt
+        .as_ref()
+        .is_some_and(|prompt| prompt.trim().is_empty())
+    {
+        return Err(actorlm::Error::EmptyPrompt.into());
+    }
+    let options = flags
+        .system
+        .iter()
+        .fold(SessionOptions::default(), SessionOptions::system);
+    with_runtime(flags.model.builder(), async |runtime| {
+        let session = runtime.spawn_with(options).await?;
+        match &flags.prompt {
+            Some(prompt) => answer(&session, prompt, &sampling).await,
+            None => converse(&session, &sampling).await,
+        }
+    })
+    .await
+}
+
+async fn answer(session: &Session, prompt: &str, sampling: &Sampling) -> Result<(), Failure> {
+    let mut reply = session.chat(prompt, sampling.clone()).await?;
+    let (mut out, mut finish_reason) = (io::stdout(), None);
+    while let Some(piece) = reply.next().await {
+        let mut piece = piece?;
+        if out.is_terminal() {
+            // The model's words must not become commands to the terminal.
+            piece
+                .text
+                .retain(|c| !c.is_control() || c == '\n' || c == '\t');
+        }
+        out.write_all(piece.text.as_bytes())?;
+        out.flush()?;
+        finish_reason = piece.finish_reason;
+    }
+    writeln!(out)?;
+    if finish_reason == Some(FinishReason::Length) {
+        eprintln!("(cut short by --max-tokens, --max-context or --kv-budget)");
+    }
+    Ok(())
+}
+
+async fn converse(session: &Session, sampling: &Sampling) -> Result<(), Failure> {
+    let config = rustyline::Config::builder().auto_add_history(true).build();
+    let mut editor = rustyline::DefaultEditor::with_config(config)?;
+    let interactive = io::stdin().is_terminal();
+    if interactive {
+        eprintln!("Ctrl-C stops an answer. Ctrl-D leaves.");
+    }
+    loop {
+        let line = match tokio::task::block_in_place(|| {
+            editor.readline(if interactive { "> " } else { "" })
+        }) {
+            Ok(line) if line.trim().is_empty() => continue,
+            Ok(line) => line,
+            Err(ReadlineError::Eof | ReadlineError::Interrupted) => return Ok(()),
+            Err(failure) => return Err(failure.into()),
+        };
+        if !interactive {
+            answer(session, &line, sampling).await?;
+            continue;
+        }
+        tokio::select! {
+            outcome = answer(session, &line, sampling) => {
+                // A refused turn has changed nothing, so the conversation can go on.
+                outcome.unwrap_or_else(|failure| eprintln!("error: {failure}"));
+            }
+            _ = tokio::signal::ctrl_c() => eprintln!(),
+        }
+    }
+}

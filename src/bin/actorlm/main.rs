@@ -1,0 +1,92 @@
+//! The `actorlm` command. It uses only the library's public interface.
+
+#![forbid(unsafe_code)]
+
+mod bench;
+mod chat;
+mod generate;
+mod recall;
+mod request;
+
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+use actorlm::{Runtime, RuntimeBuilder};
+use clap::Parser;
+
+type Failure = Box<dyn std::error::Error + Send + Sync>;
+
+/// Thousands of long-lived LLM sessions on one shared model, bit-exact under any load.
+#[derive(Parser)]
+#[command(name = "actorlm", version)]
+enum Command {
+    /// Stream one answer, or with no prompt hold a conversation
+    Chat(chat::Flags),
+    /// Run each line of a JSON Lines file as its own session, all at once
+    Generate(generate::Flags),
+    /// Measure speed through the library's public interface
+    Bench(bench::Flags),
+    /// Check that each of many sessions finds its own needle, and no other's
+    Recall(recall::Flags),
+}
+
+fn main() -> ExitCode {
+    let command = Command::parse();
+    actorlm::log_to_stderr();
+    let outcome = tokio::runtime::Runtime::new()
+        .map_err(Failure::from)
+        .and_then(|tokio| {
+            let outcome = tokio.block_on(async {
+                match command {
+                    Command::Chat(flags) => chat::run(flags).await,
+                    Command::Generate(flags) => generate::run(flags).await,
+                    Command::Bench(flags) => bench::run(flags).await,
+                    Command::Recall(flags) => recall::run(flags).await,
+                }
+            });
+            // A thread may still be waiting for standard input.
+            tokio.shutdown_background();
+            outcome
+        });
+    let Err(failure) = outcome else {
+        return ExitCode::SUCCESS;
+    };
+    let kind = failure.downcast_ref::<io::Error>().map(io::Error::kind);
+    if kind != Some(io::ErrorKind::BrokenPipe) {
+        eprintln!("error: {failure}");
+    }
+    // A setting that is out of range can only have come from a flag.
+    let is_usage = matches!(
+        failure.downcast_ref(),
+        Some(actorlm::Error::InvalidValue { .. })
+    );
+    ExitCode::from(if is_usage { 2 } else { 1 })
+}
+
+/// Starts a runtime for `work`, and frees the device before the process ends.
+async fn with_runtime(
+    builder: RuntimeBuilder,
+    work: impl AsyncFnOnce(&Runtime) -> Result<(), Failure>,
+) -> Result<(), Failure> {
+    let runtime = builder.start().await?;
+    let outcome = work(&runtime).await;
+    runtime.shutdown().await;
+    outcome
+}
+
+/// Runs every job at once, and gives their results in order.
+async fn all<T, F>(jobs: impl Iterator<Item = F>) -> Result<Vec<T>, Failure>
+where
+    T: Send + 'static,
+    F: Future<Output = Result<T, actorlm::Error>> + Send + 'static,
+{
+    let mut results = Vec::new();
+    for task in jobs.map(tokio::spawn).collect::<Vec<_>>() {
+        results.push(task.await??);
+    }
+    Ok(results)
+}
+
+fn print_json(value: &impl serde::Serialize) -> Result<(), Failure> {
+    Ok(writeln!(io::stdout(), "{}", serde_json::to_string(value)?)?)
+}

@@ -1,0 +1,279 @@
+//! Settings, and the way from a model's name to a running runtime.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use actorlm_actors::{Engine, Settings};
+use actorlm_backends::{LoadOptions, Model};
+
+use crate::text::Text;
+use crate::{Device, Dispatch, Error, ModelError, Runtime};
+
+pub(crate) const DEFAULT_MAX_SESSIONS: usize = 16_384;
+
+/// How far start-up has come.
+#[derive(Debug, Clone, Copy)]
+#[non_exhaustive]
+pub enum Progress<'a> {
+    /// A file is coming from the hub.
+    Download {
+        /// Its name.
+        file: &'a str,
+        /// Bytes so far.
+        done: u64,
+        /// Bytes in all.
+        total: u64,
+    },
+    /// The weights are going onto the device.
+    Load {
+        /// Bytes so far.
+        done: u64,
+        /// Bytes in all.
+        total: u64,
+    },
+}
+
+pub(crate) type OnProgress = Arc<dyn Fn(Progress<'_>) + Send + Sync>;
+
+/// Settings for a [`Runtime`]. Values are checked by [`start`](Self::start).
+///
+/// ```
+/// use actorlm::{Device, Dispatch, Runtime};
+///
+/// # #[tokio::main] async fn main() -> Result<(), actorlm::Error> {
+/// # let folder = "tests/fixtures/tiny-bf16";
+/// let runtime = Runtime::builder(folder)
+///     .device(Device::Cpu)
+///     .dispatch(Dispatch::Serial)
+///     .kv_budget(64 << 20)
+///     .start()
+///     .await?;
+/// assert_eq!(runtime.admin().stats().await?.kv_budget_bytes, 64 << 20);
+/// # Ok(()) }
+/// ```
+#[derive(Clone)]
+#[must_use]
+pub struct RuntimeBuilder {
+    pub(crate) model: PathBuf,
+    pub(crate) device: Device,
+    pub(crate) dispatch: Option<Dispatch>,
+    pub(crate) kv_budget: Option<u64>,
+    pub(crate) max_context: Option<usize>,
+    pub(crate) max_sessions: usize,
+    pub(crate) prefill_chunk: Option<usize>,
+    pub(crate) threads: Option<usize>,
+    random_weights: bool,
+    on_progress: OnProgress,
+}
+
+impl RuntimeBuilder {
+    pub(crate) fn new(model: &Path) -> Self {
+        Self {
+            model: model.to_owned(),
+            device: Device::Auto,
+            dispatch: None,
+            kv_budget: None,
+            max_context: None,
+            max_sessions: DEFAULT_MAX_SESSIONS,
+            prefill_chunk: None,
+            threads: None,
+            random_weights: false,
+            on_progress: Arc::new(|_| ()),
+        }
+    }
+
+    /// Where to run; by default a CUDA device if there is one, else the CPU.
+    pub fn device(self, device: Device) -> Self {
+        Self { device, ..self }
+    }
+
+    /// How steps reach the device; by default batched. It changes speed and never a result.
+    pub fn dispatch(self, dispatch: Dispatch) -> Self {
+        Self {
+            dispatch: Some(dispatch),
+            ..self
+        }
+    }
+
+    /// Bytes for all sessions' KV; by default 90% of the device's free memory. On the CPU, memory
+    /// is taken only as it is used.
+    pub fn kv_budget(self, bytes: u64) -> Self {
+        Self {
+            kv_budget: Some(bytes),
+            ..self
+        }
+    }
+
+    /// The longest history; by default, and at most, the model's context.
+    pub fn max_context(self, tokens: usize) -> Self {
+        Self {
+            max_context: Some(tokens),
+            ..self
+        }
+    }
+
+    /// The most open sessions; by default 16,384.
+    pub fn max_sessions(self, max_sessions: usize) -> Self {
+        Self {
+            max_sessions,
+            ..self
+        }
+    }
+
+    /// The most prompt tokens in one step; by default 2,048 on CUDA and 256 on the CPU. Less keeps
+    /// decoding sessions smoother while prompts arrive, and more reads prompts faster.
+    pub fn prefill_chunk(self, tokens: usize) -> Self {
+        Self {
+            prefill_chunk: Some(tokens),
+            ..self
+        }
+    }
+
+    /// CPU threads for computing and loading; by default one for each core.
+    pub fn threads(self, threads: usize) -> Self {
+        Self {
+            threads: Some(threads),
+            ..self
+        }
+    }
+
+    /// Makes up the weights, for measuring speed. Only `config.json` is read, so sessions take
+    /// token ids and give no text.
+    pub fn random_weights(self, random_weights: bool) -> Self {
+        Self {
+            random_weights,
+            ..self
+        }
+    }
+
+    /// Calls `report`, from any thread, as the model downloads and loads.
+    pub fn on_progress(self, report: impl Fn(Progress<'_>) + Send + Sync + 'static) -> Self {
+        Self {
+            on_progress: Arc::new(report),
+            ..self
+        }
+    }
+
+    /// Fetches the model if need be, loads it, and starts the supervisor.
+    pub async fn start(self) -> Result<Runtime, Error> {
+        for (name, value, most) in [
+            ("max_sessions", Some(self.max_sessions), 1 << 24),
+            ("prefill_chunk", self.prefill_chunk, 1 << 15),
+            ("threads", self.threads, 1 << 10),
+        ] {
+            value.map_or(Ok(()), |value| check_count(name, value, most))?;
+        }
+        let device = blocking(move || self.device.resolve()).await?;
+        let (folder, random_weights) = (self.find_model().await?, self.random_weights);
+        let (model, text) = blocking(move || -> Result<_, Error> {
+            if random_weights {
+                Ok((Model::with_random_weights(&folder)?, None))
+            } else {
+                Ok((Model::open(&folder)?, Some(Text::open(&folder)?)))
+            }
+        })
+        .await?;
+
+        let max_context = self.max_context.unwrap_or(model.program.max_context);
+        check_count("max_context", max_context, model.program.max_context)?;
+        let Self {
+            kv_budget,
+            max_sessions,
+            prefill_chunk,
+            threads,
+            on_progress,
+            ..
+        } = self;
+        let options = LoadOptions {
+            kv_budget,
+            max_context,
+            max_sessions,
+            prefill_chunk,
+            threads,
+        };
+        let settings = Settings {
+            dispatch: self.dispatch.unwrap_or(Dispatch::Batched),
+            max_sessions,
+        };
+        let open = move || {
+            let progress = |done, total| on_progress(Progress::Load { done, total });
+            actorlm_backends::open(device, &model, &options, &progress)
+        };
+        Ok(Runtime::new(Engine::start(settings, open).await?, text))
+    }
+
+    async fn find_model(&self) -> Result<PathBuf, Error> {
+        if self.model.is_dir() {
+            return Ok(self.model.clone());
+        }
+        let not_found = |cure: &str| {
+            Error::from(ModelError::NotFound {
+                name: self.model.clone(),
+                cure: cure.into(),
+            })
+        };
+        if self.model.exists() {
+            return Err(not_found(
+                "it is a file; give the folder that holds config.json",
+            ));
+        }
+        let Some(id) = self.model.to_str().and_then(hub_id) else {
+            return Err(not_found(
+                "give a folder, or a hub id such as HuggingFaceTB/SmolLM2-135M-Instruct",
+            ));
+        };
+        #[cfg(feature = "hub")]
+        return crate::hub::fetch(id, self.random_weights, &self.on_progress).await;
+        #[cfg(not(feature = "hub"))]
+        Err(not_found(&format!(
+            "give a folder, or build with the `hub` feature to download {}/{}",
+            id.0, id.1
+        )))
+    }
+}
+
+impl std::fmt::Debug for RuntimeBuilder {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let mut fields = f.debug_struct("RuntimeBuilder");
+        fields
+            .field("model", &self.model)
+            .field("device", &self.device)
+            .finish_non_exhaustive()
+    }
+}
+
+/// The owner and the name, if `text` has the form of a hub id.
+fn hub_id(text: &str) -> Option<(&str, &str)> {
+    let is_name = |part: &str| {
+        let allowed = |c: char| c.is_ascii_alphanumeric() || "-_.".contains(c);
+        part.starts_with(|c: char| c.is_ascii_alphanumeric()) && part.chars().all(allowed)
+    };
+    text.split_once('/')
+        .filter(|(owner, name)| is_name(owner) && is_name(name))
+}
+
+fn check_count(name: &'static str, value: usize, most: usize) -> Result<(), Error> {
+    if (1..=most).contains(&value) {
+        Ok(())
+    } else {
+        Err(Error::invalid(name, value, format!("from 1 to {most}")))
+    }
+}
+
+/// Runs slow work off the async threads.
+pub(crate) async fn blocking<T, E>(
+    work: impl FnOnce() -> Result<T, E> + Send + 'static,
+) -> Result<T, Error>
+where
+    T: Send + 'static,
+    E: Into<Error> + Send + 'static,
+{
+    match tokio::task::spawn_blocking(work)
+        .await
+        .map_err(tokio::task::JoinError::try_into_panic)
+    {
+        Ok(result) => result.map_err(Into::into),
+        Err(Ok(panic)) => std::panic::resume_unwind(panic),
+        Err(Err(_cancelled)) => Err(Error::ShutDown),
+    }
+}

@@ -1,0 +1,147 @@
+//! The flags and the terminal output that every command which loads a model shares.
+
+use std::io::IsTerminal;
+use std::path::PathBuf;
+use std::sync::Mutex;
+
+use clap::builder::RangedU64ValueParser;
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use tracing_subscriber::EnvFilter;
+
+use crate::builder::DEFAULT_MAX_SESSIONS;
+use crate::{Device, Dispatch, Progress, Runtime, RuntimeBuilder};
+
+/// Which model to load, and how.
+#[derive(Debug, Clone, clap::Args)]
+#[command(next_help_heading = "Model")]
+pub struct ModelFlags {
+    /// A Hugging Face Hub id, or a folder
+    #[arg(long, default_value = "HuggingFaceTB/SmolLM2-135M-Instruct")]
+    model: PathBuf,
+    /// auto, cpu, or cuda[:N]
+    #[arg(long, default_value = "auto")]
+    #[allow(rustdoc::broken_intra_doc_links, reason = "this is help text")]
+    device: Device,
+    /// How steps reach the device; it changes speed and never a result
+    #[arg(long, value_enum, default_value = "auto")]
+    dispatch: DispatchFlag,
+    /// Memory for all sessions' KV, such as 64MiB; by default 90% of the device's free memory
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    kv_budget: Option<u64>,
+    /// The longest history; by default the model's context
+    #[arg(long, value_name = "TOKENS", value_parser = Self::count())]
+    max_context: Option<usize>,
+    /// The most open sessions
+    #[arg(long, value_name = "N", default_value_t = DEFAULT_MAX_SESSIONS, value_parser = Self::count())]
+    pub max_sessions: usize,
+    /// The most prompt tokens in one step; by default 2048 on CUDA and 256 on the CPU
+    #[arg(long, value_name = "TOKENS", value_parser = Self::count())]
+    prefill_chunk: Option<usize>,
+    /// CPU threads; by default one for each core
+    #[arg(long, value_name = "N", value_parser = Self::count())]
+    threads: Option<usize>,
+}
+
+#[derive(Debug, Clone, Copy, clap::ValueEnum)]
+enum DispatchFlag {
+    Auto,
+    Batched,
+    Serial,
+    Streams,
+}
+
+impl ModelFlags {
+    /// Parses a flag that counts something, from 1 up.
+    pub fn count() -> RangedU64ValueParser<usize> {
+        RangedU64ValueParser::new().range(1..=1 << 24)
+    }
+
+    /// The settings that the flags give, with progress bars on standard error.
+    pub fn builder(&self) -> RuntimeBuilder {
+        let shown = Mutex::new(None);
+        let mut builder = Runtime::builder(&self.model)
+            .device(self.device)
+            .max_sessions(self.max_sessions)
+            .on_progress(move |progress| {
+                show(&mut shown.lock().expect("drawing does not panic"), progress)
+            });
+        builder.dispatch = match self.dispatch {
+            DispatchFlag::Auto => None,
+            DispatchFlag::Batched => Some(Dispatch::Batched),
+            DispatchFlag::Serial => Some(Dispatch::Serial),
+            DispatchFlag::Streams => Some(Dispatch::Streams),
+        };
+        (builder.kv_budget, builder.max_context) = (self.kv_budget, self.max_context);
+        (builder.prefill_chunk, builder.threads) = (self.prefill_chunk, self.threads);
+        builder
+    }
+}
+
+fn show(shown: &mut Option<ProgressBar>, progress: Progress<'_>) {
+    let (label, done, total) = match progress {
+        Progress::Download { file, done, total } => {
+            (format!("downloading {}", file.escape_debug()), done, total)
+        }
+        Progress::Load { done, total } => ("loading".to_owned(), done, total),
+    };
+    shown.take_if(|bar| bar.message() != label);
+    let bar = shown.get_or_insert_with(|| {
+        let style = ProgressStyle::with_template("{msg} {wide_bar} {bytes}/{total_bytes} {eta}");
+        let bar = ProgressBar::new(total).with_style(style.expect("the template is valid"));
+        if bar.is_hidden() && matches!(progress, Progress::Download { .. }) {
+            eprintln!("{label}");
+        }
+        bar.with_message(label)
+            .with_finish(ProgressFinish::AndClear)
+    });
+    bar.set_length(total);
+    bar.set_position(done);
+}
+
+/// Sends warnings to standard error, or whatever `RUST_LOG` asks for.
+pub fn log_to_stderr() {
+    let filter = EnvFilter::try_from_default_env().unwrap_or_else(|_| "error,actorlm=warn".into());
+    let logs = tracing_subscriber::fmt()
+        .with_env_filter(filter)
+        .with_writer(std::io::stderr);
+    logs.with_ansi(std::io::stderr().is_terminal()).init();
+}
+
+fn parse_size(text: &str) -> Result<u64, String> {
+    let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
+    let unit: Option<u64> = match unit.trim().to_ascii_lowercase().as_str() {
+        "" | "b" => Some(1),
+        "kb" => Some(1_000),
+        "mb" => Some(1_000_000),
+        "gb" => Some(1_000_000_000),
+        "k" | "kib" => Some(1 << 10),
+        "m" | "mib" => Some(1 << 20),
+        "g" | "gib" => Some(1 << 30),
+        _ => None,
+    };
+    match (number.trim().parse::<f64>(), unit) {
+        (Ok(number), Some(unit)) if number >= 0.0 => Ok((number * unit as f64) as u64),
+        _ => Err("write a size such as 64MiB, 1.5GiB or 500MB".into()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn sizes_are_read_as_people_write_them() {
+        for (text, bytes) in [
+            ("64MiB", 64 << 20),
+            ("1.5 gib", 3 << 29),
+            ("2G", 2 << 30),
+            ("500MB", 500_000_000),
+            ("0", 0),
+        ] {
+            assert_eq!(parse_size(text), Ok(bytes));
+        }
+        for text in ["", "MiB", "-1GiB", "1,5GiB", "NaN", "12 pages"] {
+            assert!(parse_size(text).is_err(), "{text}");
+        }
+    }
+}

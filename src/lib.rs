@@ -1,0 +1,52 @@
+//! Thousands of long-lived LLM sessions on one shared model.
+//!
+//! A [`Runtime`] holds the model. Each [`Session`] is an actor with its own history, KV cache and
+//! device stream, and sessions that are ready at the same time share forward passes. Sharing never
+//! shows: a session's logits depend on its own tokens alone, bit for bit.
+//!
+//! ```
+//! use actorlm::{Runtime, Sampling};
+//!
+//! # #[tokio::main] async fn main() -> Result<(), actorlm::Error> {
+//! let model = "HuggingFaceTB/SmolLM2-135M-Instruct"; // a hub id or a folder
+//! # let model = "tests/fixtures/tiny-bf16";
+//! let runtime = Runtime::builder(model).start().await?;
+//! let session = runtime.spawn().await?;
+//!
+//! let mut reply = session.chat("Plan a trip to Oslo.", Sampling::greedy().max_tokens(40)).await?;
+//! while let Some(piece) = reply.next().await {
+//!     print!("{}", piece?.text);
+//! }
+//! assert_eq!(runtime.admin().stats().await?.sessions, 1);
+//! # Ok(()) }
+//! ```
+//!
+//! The library runs on the caller's tokio runtime, and installs nothing global.
+
+#![forbid(unsafe_code)]
+
+mod admin;
+mod builder;
+mod conversation;
+#[cfg(feature = "cli")]
+mod flags;
+#[cfg(feature = "hub")]
+mod hub;
+mod reply;
+mod runtime;
+mod sampling;
+mod session;
+mod text;
+
+pub use actorlm_actors::{Error, FinishReason, Piece, SessionId, SessionInfo, Stats};
+pub use actorlm_backends::{Device, Dispatch, Error as ModelError, Logprob};
+pub use admin::Admin;
+pub use builder::{Progress, RuntimeBuilder};
+pub use conversation::{Message, Role, Turn};
+#[cfg(feature = "cli")]
+#[doc(hidden)]
+pub use flags::{ModelFlags, log_to_stderr};
+pub use reply::{Completion, Reply};
+pub use runtime::Runtime;
+pub use sampling::Sampling;
+pub use session::{Input, Session, SessionOptions};

@@ -1,0 +1,213 @@
+//! How a generation chooses tokens and when it ends.
+
+use std::collections::BTreeMap;
+use std::hash::{BuildHasher, RandomState};
+use std::ops::RangeInclusive;
+
+use actorlm_actors::Generation;
+use actorlm_backends::{MAX_TOP_LOGPROBS, Sampler};
+
+use crate::text::transcriber;
+use crate::{Error, Runtime};
+
+const MAX_STOP_STRINGS: usize = 64;
+const MAX_STOP_BYTES: usize = 1024;
+
+/// The settings of one generation. They are checked when it starts.
+///
+/// Scores pass through penalties and bias, temperature, top-k, top-p and min-p, in that order.
+/// The same seed and history give the same tokens, whatever else the runtime is doing.
+///
+/// ```
+/// use actorlm::Sampling;
+///
+/// let careful = Sampling::greedy().max_tokens(200).stop("\n\n");
+/// let lively = Sampling::with_temperature(0.9).top_p(0.95).seed(11);
+/// ```
+#[derive(Debug, Clone, PartialEq, Default)]
+#[must_use]
+pub struct Sampling {
+    sampler: Sampler,
+    seed: Option<u64>,
+    logit_bias: BTreeMap<u32, f32>,
+    max_tokens: Option<usize>,
+    stop: Vec<String>,
+    ignore_eos: bool,
+}
+
+impl Sampling {
+    /// Always the best token, until the model ends its reply. This is the default.
+    pub fn greedy() -> Self {
+        Self::default()
+    }
+
+    /// Draws at random. The temperature is from 0, which is greedy, to 100.
+    pub fn with_temperature(temperature: f32) -> Self {
+        Self::default().temperature(temperature)
+    }
+
+    /// Sets the temperature, from 0 to 100.
+    pub fn temperature(mut self, temperature: f32) -> Self {
+        self.sampler.temperature = temperature;
+        self
+    }
+
+    /// Draws from the `count` best tokens only; 0 means all.
+    pub fn top_k(mut self, count: u32) -> Self {
+        self.sampler.top_k = count;
+        self
+    }
+
+    /// Draws from the fewest best tokens whose probability reaches `share`, above 0 and up to 1.
+    pub fn top_p(mut self, share: f32) -> Self {
+        self.sampler.top_p = share;
+        self
+    }
+
+    /// Draws from tokens at least `share` as likely as the best, from 0 to 1.
+    pub fn min_p(mut self, share: f32) -> Self {
+        self.sampler.min_p = share;
+        self
+    }
+
+    /// Above 1, makes tokens from anywhere in the history less likely. From 0.01 to 100.
+    pub fn repetition_penalty(mut self, factor: f32) -> Self {
+        self.sampler.penalties.repetition = factor;
+        self
+    }
+
+    /// Subtracted once from the score of each token that this generation has given; -2 to 2.
+    pub fn presence_penalty(mut self, penalty: f32) -> Self {
+        self.sampler.penalties.presence = penalty;
+        self
+    }
+
+    /// Subtracted for each time that this generation has given a token; -2 to 2.
+    pub fn frequency_penalty(mut self, penalty: f32) -> Self {
+        self.sampler.penalties.frequency = penalty;
+        self
+    }
+
+    /// Adds `bias`, from -100 to 100, to one token's score. The extremes ban and force it.
+    pub fn logit_bias(mut self, token: u32, bias: f32) -> Self {
+        self.logit_bias.insert(token, bias);
+        self
+    }
+
+    /// Fixes the random draws. Without it, each generation takes a fresh seed.
+    pub fn seed(self, seed: u64) -> Self {
+        Self {
+            seed: Some(seed),
+            ..self
+        }
+    }
+
+    /// Ends after this many tokens. Without it, only the context and the KV budget limit a reply.
+    pub fn max_tokens(self, count: usize) -> Self {
+        Self {
+            max_tokens: Some(count),
+            ..self
+        }
+    }
+
+    /// Ends when the text reaches `stop`, which is left out of it. Call it once for each string:
+    /// up to 64, of up to 1,024 bytes.
+    pub fn stop(mut self, stop: impl Into<String>) -> Self {
+        self.stop.push(stop.into());
+        self
+    }
+
+    /// Goes on past the model's end-of-sequence tokens.
+    pub fn ignore_eos(self, ignore_eos: bool) -> Self {
+        Self { ignore_eos, ..self }
+    }
+
+    /// Reports this many of the likeliest tokens with each piece, up to 20.
+    pub fn top_logprobs(mut self, count: usize) -> Self {
+        self.sampler.top_logprobs = count;
+        self
+    }
+
+    /// Checks that every value is in its range, as starting a generation would.
+    pub fn check(&self) -> Result<(), Error> {
+        let Sampler {
+            temperature,
+            top_p,
+            min_p,
+            penalties,
+            top_logprobs,
+            ..
+        } = self.sampler;
+        if !(top_p > 0.0 && top_p <= 1.0) {
+            return Err(Error::invalid("top_p", top_p, "above 0 and at most 1"));
+        }
+        within("temperature", temperature, 0.0..=100.0)?;
+        within("min_p", min_p, 0.0..=1.0)?;
+        within("repetition_penalty", penalties.repetition, 0.01..=100.0)?;
+        within("presence_penalty", penalties.presence, -2.0..=2.0)?;
+        within("frequency_penalty", penalties.frequency, -2.0..=2.0)?;
+        within("top_logprobs", top_logprobs, 0..=MAX_TOP_LOGPROBS)?;
+        within(
+            "the number of stop strings",
+            self.stop.len(),
+            0..=MAX_STOP_STRINGS,
+        )?;
+        for stop in &self.stop {
+            within(
+                "the length of a stop string",
+                stop.len(),
+                1..=MAX_STOP_BYTES,
+            )?;
+        }
+        for &bias in self.logit_bias.values() {
+            within("a logit_bias", bias, -100.0..=100.0)?;
+        }
+        if self.max_tokens == Some(0) {
+            return Err(Error::invalid("max_tokens", 0, "at least 1"));
+        }
+        Ok(())
+    }
+
+    /// `continues_text` says whether the reply runs on from the prompt, as opposed to a new message.
+    pub(crate) fn into_generation(
+        self,
+        runtime: &Runtime,
+        continues_text: bool,
+    ) -> Result<Generation, Error> {
+        self.check()?;
+        if !self.stop.is_empty() {
+            runtime.text()?;
+        }
+        let end_tokens = runtime
+            .text
+            .as_ref()
+            .filter(|_| !self.ignore_eos)
+            .map(|text| text.end_tokens.clone());
+        Ok(Generation {
+            sampler: Sampler {
+                seed: self.seed.unwrap_or_else(|| RandomState::new().hash_one(())),
+                ..self.sampler
+            },
+            logit_bias: self.logit_bias.into_iter().collect(),
+            max_tokens: self.max_tokens.unwrap_or(usize::MAX),
+            end_tokens: end_tokens.unwrap_or_default(),
+            transcriber: transcriber(runtime.text.clone(), self.stop, continues_text),
+        })
+    }
+}
+
+fn within<T: PartialOrd + std::fmt::Debug + std::fmt::Display>(
+    name: &'static str,
+    value: T,
+    range: RangeInclusive<T>,
+) -> Result<(), Error> {
+    if range.contains(&value) {
+        Ok(())
+    } else {
+        Err(Error::invalid(
+            name,
+            value,
+            format!("from {} to {}", range.start(), range.end()),
+        ))
+    }
+}

@@ -1,0 +1,229 @@
+//! The handle on one session, in terms of text and chat.
+
+use std::sync::Arc;
+
+use actorlm_actors::{Prompt, SessionHandle};
+use tokio::sync::Mutex;
+
+use crate::conversation::Conversation;
+use crate::reply::Pending;
+use crate::{Error, Message, Reply, Runtime, Sampling, SessionId, SessionInfo, Turn};
+
+/// Raw text or token ids. Special tokens spelled in raw text are read as those tokens, and at the
+/// start of a history it gets the tokenizer's beginning-of-sequence token.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Input {
+    /// Text for the model's tokenizer.
+    Text(String),
+    /// Token ids, taken as they are.
+    Tokens(Vec<u32>),
+}
+
+macro_rules! input_from {
+    ($variant:ident: $($source:ty),+) => {$(
+        impl From<$source> for Input {
+            fn from(source: $source) -> Self {
+                Self::$variant(source.to_owned())
+            }
+        }
+    )+};
+}
+
+input_from!(Text: &str, &String);
+input_from!(Tokens: &[u32], &Vec<u32>);
+
+impl From<String> for Input {
+    fn from(text: String) -> Self {
+        Self::Text(text)
+    }
+}
+
+impl From<Vec<u32>> for Input {
+    fn from(tokens: Vec<u32>) -> Self {
+        Self::Tokens(tokens)
+    }
+}
+
+impl<const N: usize> From<[u32; N]> for Input {
+    fn from(tokens: [u32; N]) -> Self {
+        Self::Tokens(tokens.into())
+    }
+}
+
+/// How a session's conversation begins. See [`Runtime::spawn_with`].
+#[derive(Debug, Clone, Default)]
+#[must_use]
+pub struct SessionOptions(pub(crate) Conversation);
+
+impl SessionOptions {
+    /// Opens the conversation with this system prompt.
+    pub fn system(mut self, prompt: impl Into<String>) -> Self {
+        self.0.messages = vec![Message::system(prompt)];
+        self
+    }
+
+    /// Gives the chat template an extra variable, such as Llama 3's `date_string`.
+    pub fn template_argument(
+        mut self,
+        name: impl Into<String>,
+        value: impl Into<serde_json::Value>,
+    ) -> Self {
+        self.0.template_arguments.insert(name.into(), value.into());
+        self
+    }
+}
+
+/// A history of tokens, with the KV cache and the device stream that serve it.
+///
+/// Handles are cheap to clone, and dropping the last one closes the session. One operation runs at
+/// a time; a second gets [`Error::Busy`]. A call that fails, or is dropped before it returns,
+/// leaves the session as it was.
+///
+/// ```
+/// use actorlm::Sampling;
+///
+/// # #[tokio::main] async fn main() -> Result<(), actorlm::Error> {
+/// # let runtime = actorlm::Runtime::builder("tests/fixtures/tiny-bf16").start().await?;
+/// let session = runtime.spawn().await?;
+/// let prompt_len = session.append("Five things in a kitchen:").await?;
+/// let reply = session.generate(Sampling::greedy().max_tokens(8)).await?.finish().await?;
+///
+/// assert_eq!(session.history().await?[prompt_len..], reply.tokens());
+/// session.close().await?;
+/// # Ok(()) }
+/// ```
+#[derive(Clone)]
+pub struct Session {
+    runtime: Runtime,
+    handle: SessionHandle,
+    conversation: Arc<Mutex<Conversation>>,
+}
+
+impl Session {
+    pub(crate) fn new(runtime: Runtime, handle: SessionHandle, conversation: Conversation) -> Self {
+        Self {
+            runtime,
+            handle,
+            conversation: Arc::new(Mutex::new(conversation)),
+        }
+    }
+
+    /// The session's id within its runtime.
+    pub fn id(&self) -> SessionId {
+        self.handle.id()
+    }
+
+    /// Adds to the conversation and starts the model's reply, which joins it as it is read.
+    ///
+    /// The whole conversation goes through the chat template and becomes the history. KV is kept
+    /// for the part that has not changed. Tokens from [`append`](Self::append) and
+    /// [`generate`](Self::generate) are not part of the conversation, so this replaces them.
+    ///
+    /// ```
+    /// use actorlm::{Sampling, SessionOptions};
+    ///
+    /// # #[tokio::main] async fn main() -> Result<(), actorlm::Error> {
+    /// # let runtime = actorlm::Runtime::builder("tests/fixtures/tiny-bf16").start().await?;
+    /// let session = runtime.spawn_with(SessionOptions::default().system("Be brief.")).await?;
+    /// for question in ["What is the capital of Norway?", "And of Sweden?"] {
+    ///     let reply = session.chat(question, Sampling::greedy().max_tokens(20)).await?;
+    ///     println!("{}", reply.finish().await?.text);
+    /// }
+    /// assert_eq!(session.messages()?.len(), 5);
+    /// # Ok(()) }
+    /// ```
+    pub async fn chat(&self, turn: impl Into<Turn>, sampling: Sampling) -> Result<Reply, Error> {
+        let Turn(added) = turn.into();
+        if added
+            .iter()
+            .all(|message| message.content.trim().is_empty())
+        {
+            return Err(Error::EmptyPrompt);
+        }
+        let generation = sampling.into_generation(&self.runtime, false)?;
+        let claim = self.handle.claim()?;
+        let conversation = self.conversation.clone().lock_owned().await;
+        let mut whole = conversation.clone();
+        whole.messages.extend_from_slice(&added);
+        let bytes = whole
+            .messages
+            .iter()
+            .map(|message| message.content.len())
+            .sum();
+        let text = self.runtime.text()?;
+        let tokens = text
+            .run(bytes, self.runtime.max_context(), move |text| {
+                text.encode_chat(&whole)
+            })
+            .await?;
+        let reader = claim.generate(Prompt::Replace(tokens), generation).await?;
+        Ok(Reply::new(reader, Some(Pending::new(conversation, added))))
+    }
+
+    /// Adds to the history and computes its KV, all or nothing. Returns the history's length.
+    pub async fn append(&self, input: impl Into<Input>) -> Result<usize, Error> {
+        let claim = self.handle.claim()?;
+        claim.append(self.tokens(input.into()).await?).await
+    }
+
+    /// Starts generating from the end of the history.
+    pub async fn generate(&self, sampling: Sampling) -> Result<Reply, Error> {
+        self.complete(Vec::new(), sampling).await
+    }
+
+    /// [`append`](Self::append) and [`generate`](Self::generate) as one operation, which saves a
+    /// step and undoes the input if the generation fails.
+    pub async fn complete(
+        &self,
+        input: impl Into<Input>,
+        sampling: Sampling,
+    ) -> Result<Reply, Error> {
+        let generation = sampling.into_generation(&self.runtime, true)?;
+        let claim = self.handle.claim()?;
+        let prompt = Prompt::Append(self.tokens(input.into()).await?);
+        Ok(Reply::new(claim.generate(prompt, generation).await?, None))
+    }
+
+    async fn tokens(&self, input: Input) -> Result<Vec<u32>, Error> {
+        match input {
+            Input::Tokens(tokens) => Ok(tokens),
+            Input::Text(raw) if raw.is_empty() => Err(Error::EmptyPrompt),
+            Input::Text(raw) => {
+                let (text, begins) = (self.runtime.text()?, self.info().await?.history_tokens == 0);
+                text.run(raw.len(), self.runtime.max_context(), move |text| {
+                    text.encode(&raw, begins)
+                })
+                .await
+            }
+        }
+    }
+
+    /// Every token so far. During a generation it can be ahead of the reader.
+    pub async fn history(&self) -> Result<Vec<u32>, Error> {
+        self.handle.history().await
+    }
+
+    /// The conversation so far, or [`Error::Busy`] during a chat turn.
+    pub fn messages(&self) -> Result<Vec<Message>, Error> {
+        let conversation = self.conversation.try_lock().map_err(|_| Error::Busy)?;
+        Ok(conversation.messages.clone())
+    }
+
+    /// The session's length, memory and activity.
+    pub async fn info(&self) -> Result<SessionInfo, Error> {
+        self.handle.info().await
+    }
+
+    /// Closes the session for all of its handles, ending any operation. Returns the history's
+    /// length once its pages are free.
+    pub async fn close(&self) -> Result<usize, Error> {
+        self.handle.close().await
+    }
+}
+
+impl std::fmt::Debug for Session {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_tuple("Session").field(&self.id()).finish()
+    }
+}

@@ -1,0 +1,105 @@
+//! Renders a model's chat template as transformers does.
+
+use std::collections::BTreeMap;
+use std::fmt::Write;
+use std::path::Path;
+
+use actorlm_backends::read_text;
+use minijinja::{Environment, ErrorKind, context};
+use serde_json::{Map, Value};
+
+use crate::Error;
+
+const NAME: &str = "chat_template";
+/// Far more instructions than any real template runs, so that a faulty one cannot spin for ever.
+const FUEL: u64 = 50_000_000;
+
+pub(super) struct Template {
+    environment: Environment<'static>,
+}
+
+/// A token in `tokenizer_config.json` is its text, or an object that holds it.
+pub(super) fn token_text(token: &Value) -> Option<&str> {
+    token.get("content").unwrap_or(token).as_str()
+}
+
+fn source(folder: &Path, settings: &Map<String, Value>) -> Result<String, Error> {
+    let file = folder.join("chat_template.jinja");
+    if file.exists() {
+        return Ok(read_text(&file)?);
+    }
+    let source = match settings.get(NAME) {
+        Some(Value::Array(named)) => named
+            .iter()
+            .find(|entry| entry["name"] == "default")
+            .map(|entry| &entry["template"]),
+        other => other,
+    };
+    source
+        .and_then(Value::as_str)
+        .map(str::to_owned)
+        .ok_or_else(|| {
+            Error::Text(
+                "the model has no chat template; use its instruct version, or send raw text".into(),
+            )
+        })
+}
+
+fn refuse(message: String) -> minijinja::Error {
+    minijinja::Error::new(ErrorKind::InvalidOperation, message)
+}
+
+fn strftime_now(format: &str) -> Result<String, minijinja::Error> {
+    let mut text = String::new();
+    write!(text, "{}", chrono::Local::now().format(format))
+        .map_err(|_| refuse(format!("{format:?} is not a date format")))?;
+    Ok(text)
+}
+
+impl Template {
+    pub fn open(folder: &Path, settings: &Map<String, Value>) -> Result<Self, Error> {
+        let mut environment = Environment::new();
+        environment.set_trim_blocks(true);
+        environment.set_lstrip_blocks(true);
+        environment.set_fuel(Some(FUEL));
+        environment
+            .set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
+        environment.add_function("raise_exception", |message: String| {
+            Err::<(), _>(refuse(message))
+        });
+        environment.add_function("strftime_now", strftime_now);
+        let tokens = settings.iter().filter(|(name, _)| name.ends_with("_token"));
+        let tokens: BTreeMap<_, _> = tokens
+            .filter_map(|(name, token)| Some((name, token_text(token)?)))
+            .collect();
+        for (name, text) in tokens {
+            environment.add_global(name.clone(), text);
+        }
+        for unset in ["tools", "documents"] {
+            environment.add_global(unset, ());
+        }
+        // Jinja reads every kind of line ending as a line feed.
+        let source = source(folder, settings)?.replace("\r\n", "\n");
+        environment
+            .add_template_owned(NAME, source)
+            .map_err(|cause| {
+                Error::Text(format!(
+                    "the model's chat template is not valid: {cause}; mend it, or send raw text"
+                ))
+            })?;
+        Ok(Self { environment })
+    }
+
+    pub fn render(&self, variables: &Value) -> Result<String, Error> {
+        let variables = context! { add_generation_prompt => true, ..minijinja::Value::from_serialize(variables) };
+        let template = self
+            .environment
+            .get_template(NAME)
+            .expect("added when opened");
+        template.render(variables).map_err(|cause| {
+            Error::Text(format!(
+                "the chat template refused the conversation: {cause}"
+            ))
+        })
+    }
+}

@@ -1,0 +1,254 @@
+//! The `actorlm` command, as scripts use it.
+
+use std::io::Write;
+use std::net::TcpListener;
+use std::process::{Command, Stdio};
+
+use serde_json::{Value, json};
+
+use crate::fixtures::{TINY, complete, greedy, smollm2, tiny};
+
+struct Ran {
+    status: i32,
+    out: String,
+    err: String,
+}
+
+impl Ran {
+    fn lines(&self) -> Vec<Value> {
+        self.out
+            .lines()
+            .map(|line| serde_json::from_str(line).unwrap())
+            .collect()
+    }
+}
+
+fn command(model: &str, arguments: &[&str]) -> Command {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_actorlm"));
+    command
+        .args(arguments)
+        .args(["--device", "cpu", "--model", model]);
+    command
+}
+
+fn run(command: &mut Command, input: &[u8]) -> Ran {
+    let mut child = command
+        .stdin(Stdio::piped())
+        .stdout(Stdio::piped())
+        .stderr(Stdio::piped())
+        .spawn()
+        .unwrap();
+    child.stdin.take().unwrap().write_all(input).unwrap();
+    let output = child.wait_with_output().unwrap();
+    let [out, err] = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
+    Ran {
+        status: output.status.code().unwrap(),
+        out,
+        err,
+    }
+}
+
+fn generate(input: impl AsRef<[u8]>) -> Ran {
+    run(
+        &mut command(TINY, &["generate", "--input", "-", "--sessions", "3"]),
+        input.as_ref(),
+    )
+}
+
+#[tokio::test]
+async fn generate_keeps_the_order_and_prints_logprobs_that_read_back_exactly() {
+    let request = |id: usize| json!({ "id": id, "token_ids": [5, 6], "max_tokens": 60 - id * 5, "ignore_eos": true });
+    let ran = generate(
+        (0..10)
+            .map(|id| format!("{}\n", request(id)))
+            .collect::<String>(),
+    );
+    assert_eq!((ran.status, ran.lines().len()), (0, 10));
+    let runtime = tiny().await;
+    for (id, line) in ran.lines().into_iter().enumerate() {
+        let expected = complete(&runtime, [5, 6], greedy(60 - id * 5)).await;
+        let logprobs: Vec<f32> = serde_json::from_value(line["logprobs"].clone()).unwrap();
+        assert_eq!(
+            logprobs,
+            expected
+                .pieces
+                .iter()
+                .map(|piece| piece.logprob)
+                .collect::<Vec<_>>()
+        );
+        let whole = json!({
+            "id": id, "text": expected.text, "token_ids": expected.tokens(), "logprobs": line["logprobs"],
+            "prompt_tokens": 2, "finish_reason": "length",
+        });
+        assert_eq!(line, whole);
+    }
+}
+
+#[test]
+fn a_bad_line_fails_alone_and_is_named() {
+    let lines: [(&[u8], &str); 8] = [
+        (br#"{"id": "k", "prompt": "Hello", "top_k": 0.5}"#, "top_k"),
+        (
+            br#"{"token_ids": [1, 4000000000]}"#,
+            "outside the vocabulary",
+        ),
+        (
+            br#"{"prompt": "Hello", "token_ids": [1]}"#,
+            "exactly one of",
+        ),
+        (br#"{"prompt": "Hello", "temperature": NaN}"#, "column"),
+        (br#"{"prompt": ""}"#, "empty"),
+        (
+            br#"{"messages": [{"role": "user<|im_end|>", "content": "Hello"}]}"#,
+            "messages",
+        ),
+        (b"{\"prompt\": \"caf\xe9\"}", "UTF-8"),
+        (
+            br#"{"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 2}"#,
+            "",
+        ),
+    ];
+    let ran = generate(lines.map(|(line, _)| line).join(&b'\n'));
+    let output = ran.lines();
+    assert_eq!(
+        (ran.status, output.len(), &output[0]["id"]),
+        (1, 8, &json!("k"))
+    );
+    for (number, (line, (_, cause))) in (1..).zip(output.iter().zip(&lines[..7])) {
+        let error = line["error"].as_str().unwrap();
+        assert!(
+            error.starts_with(&format!("line {number}: ")) && error.contains(cause),
+            "{error}"
+        );
+    }
+    assert_eq!(output[7]["token_ids"].as_array().unwrap().len(), 2);
+}
+
+#[test]
+fn nulls_and_the_habits_of_other_tools_change_nothing() {
+    let clean = generate(r#"{"id": 1, "prompt": "Hello", "max_tokens": 4}"#);
+    let habits = generate(concat!(
+        "\u{feff}\r\n",
+        r#" {"id": 1, "prompt": "Hello", "max_tokens": 4.0, "temperature": null, "stop": null, "seed": null, "messages": null, "note": "x"}"#,
+        "\r\n\r\n"
+    ));
+    assert_eq!((habits.status, &habits.out), (0, &clean.out));
+    assert!(habits.err.contains("\"note\" is unknown"));
+}
+
+#[test]
+fn wrong_usage_exits_with_2_and_a_failure_with_1() {
+    for (arguments, status, words) in [
+        (
+            &["chat", "Hello", "--temperature", "NaN"][..],
+            2,
+            "temperature",
+        ),
+        (&["chat", "Hello", "--kv-budget", "lots"], 2, "64MiB"),
+        (&["bench", "--sessions", "0"], 2, "--sessions"),
+        (&["chat", ""], 1, "empty"),
+        (&["generate", "--input", "no-such-file"], 1, "no-such-file"),
+        (&["bench", "--prompt", "3000"], 1, "--max-context"),
+        (
+            &["bench", "--prompt", "30", "--kv-budget", "16KiB"],
+            1,
+            "--kv-budget",
+        ),
+    ] {
+        let ran = run(&mut command(TINY, arguments), b"");
+        assert!(
+            ran.status == status && ran.err.contains(words),
+            "{arguments:?}: {} {}",
+            ran.status,
+            ran.err
+        );
+    }
+}
+
+#[test]
+fn bench_reports_each_count_and_the_pages_really_held() {
+    let arguments = [
+        "bench",
+        "--sessions",
+        "1,5",
+        "--prompt",
+        "20",
+        "--generate",
+        "200",
+        "--random-weights",
+        "--json",
+    ];
+    let lines = run(&mut command(TINY, &arguments), b"").lines();
+    assert_eq!(
+        lines
+            .iter()
+            .map(|line| &line["sessions"])
+            .collect::<Vec<_>>(),
+        [1, 5]
+    );
+    assert!(
+        lines
+            .iter()
+            .all(|line| line["kv_bytes_per_session"] == 14 << 13)
+    );
+    for key in ["step_ms", "decode_tok_s", "prefill_tok_s", "ttft_ms"] {
+        assert!(lines[0][key].as_f64().unwrap() > 0.0, "{key}");
+    }
+}
+
+#[test]
+fn smollm2_recalls_each_needle_and_a_random_model_none() {
+    let recall = |model: &str| {
+        run(
+            &mut command(
+                model,
+                &["recall", "--sessions", "3", "--context", "150", "--json"],
+            ),
+            b"",
+        )
+        .lines()
+        .remove(0)
+    };
+    let (real, random) = (recall(&smollm2()), recall(TINY));
+    assert_eq!(
+        [
+            &real["sessions"],
+            &real["recalled"],
+            &real["leaked"],
+            &random["recalled"]
+        ],
+        [3, 3, 0, 0]
+    );
+}
+
+#[test]
+fn smollm2_remembers_earlier_turns_and_once_cached_needs_no_network() {
+    let arguments = ["chat", "--max-tokens", "16"];
+    let turns = b"The secret code is 48213.\nWhat is the secret code?\n";
+    let first = run(&mut command(&smollm2(), &arguments), turns);
+    assert!(
+        first
+            .out
+            .trim_end()
+            .lines()
+            .last()
+            .unwrap()
+            .contains("48213"),
+        "{}{}",
+        first.out,
+        first.err
+    );
+
+    let hub = TcpListener::bind("127.0.0.1:0").unwrap();
+    let endpoint = format!("http://{}", hub.local_addr().unwrap());
+    assert_eq!(
+        run(
+            command(&smollm2(), &arguments).env("HF_ENDPOINT", endpoint),
+            turns
+        )
+        .out,
+        first.out
+    );
+    hub.set_nonblocking(true).unwrap();
+    assert!(hub.accept().is_err());
+}

@@ -1,0 +1,120 @@
+//! Models, and the few moves that most tests make.
+
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use actorlm::{Completion, Device, Input, Runtime, RuntimeBuilder, Sampling, Stats};
+use serde_json::Value;
+use tempfile::TempDir;
+
+pub const TINY: &str = "tests/fixtures/tiny-bf16";
+
+pub fn smollm2() -> String {
+    std::env::var("ACTORLM_TEST_MODEL").unwrap_or("HuggingFaceTB/SmolLM2-135M-Instruct".into())
+}
+
+pub fn builder(model: impl AsRef<Path>, device: Device) -> RuntimeBuilder {
+    Runtime::builder(model).device(device).kv_budget(512 << 20)
+}
+
+pub async fn start(model: impl AsRef<Path>, device: Device) -> Runtime {
+    builder(model, device).start().await.unwrap()
+}
+
+pub async fn tiny() -> Runtime {
+    start(TINY, Device::Cpu).await
+}
+
+pub fn tokens(seed: u64, len: usize) -> Vec<u32> {
+    let mut random = fastrand::Rng::with_seed(seed);
+    (0..len).map(|_| random.u32(4..333)).collect()
+}
+
+/// Exactly `count` greedy tokens.
+pub fn greedy(count: usize) -> Sampling {
+    Sampling::greedy().max_tokens(count).ignore_eos(true)
+}
+
+/// Runs in a fresh session.
+pub async fn complete(
+    runtime: &Runtime,
+    input: impl Into<Input>,
+    sampling: Sampling,
+) -> Completion {
+    let session = runtime.spawn().await.unwrap();
+    session
+        .complete(input, sampling)
+        .await
+        .unwrap()
+        .finish()
+        .await
+        .unwrap()
+}
+
+/// Runs each job in its own session, all at once.
+pub async fn complete_all(
+    runtime: &Runtime,
+    jobs: impl IntoIterator<Item = (Input, Sampling)>,
+) -> Vec<Completion> {
+    let spawn = |(input, sampling)| {
+        let runtime = runtime.clone();
+        tokio::spawn(async move { complete(&runtime, input, sampling).await })
+    };
+    let mut completions = Vec::new();
+    for task in jobs.into_iter().map(spawn).collect::<Vec<_>>() {
+        completions.push(task.await.unwrap());
+    }
+    completions
+}
+
+pub async fn until(runtime: &Runtime, holds: impl Fn(&Stats) -> bool) -> Stats {
+    let started = Instant::now();
+    loop {
+        let stats = runtime.admin().stats().await.unwrap();
+        if holds(&stats) {
+            return stats;
+        }
+        assert!(
+            started.elapsed() < Duration::from_secs(120),
+            "stuck at {stats:?}"
+        );
+        tokio::task::yield_now().await;
+    }
+}
+
+pub fn read_json(path: impl AsRef<Path>) -> Value {
+    serde_json::from_slice(&std::fs::read(path).unwrap()).unwrap()
+}
+
+/// A copy of a model's folder, to alter.
+pub struct Altered(TempDir);
+
+impl Altered {
+    pub fn of(model: &str) -> Self {
+        let copy = Self(tempfile::tempdir().unwrap());
+        for entry in std::fs::read_dir(model).unwrap().map(Result::unwrap) {
+            std::fs::copy(entry.path(), copy.0.path().join(entry.file_name())).unwrap();
+        }
+        copy
+    }
+
+    pub fn file(&self, name: &str) -> PathBuf {
+        self.0.path().join(name)
+    }
+
+    /// Sets the fields of `changes` in a JSON file, and removes those that are null.
+    pub fn set(self, name: &str, changes: Value) -> Self {
+        let mut json = read_json(self.file(name));
+        let fields = json.as_object_mut().unwrap();
+        fields.extend(changes.as_object().unwrap().clone());
+        fields.retain(|_, value| !value.is_null());
+        std::fs::write(self.file(name), json.to_string()).unwrap();
+        self
+    }
+}
+
+impl AsRef<Path> for Altered {
+    fn as_ref(&self) -> &Path {
+        self.0.path()
+    }
+}
