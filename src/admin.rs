@@ -1,28 +1,179 @@
 //! The operator's view of a runtime.
 
-use actorlm_actors::Engine;
+use std::time::Duration;
 
-use crate::{Error, Stats};
+use ractor::DerivedActorRef;
 
-/// A handle for asking the supervisor about the runtime. Get one from [`crate::Runtime::admin`].
+use crate::{
+    AdminMessage, Audit, Dispatch, Error, Events, LengthLimits, ReplyTo, Runtime, SessionInfo,
+    SortBy, Stats, Target,
+};
+
+/// A handle that sends the supervisor [`AdminMessage`]s and waits for the answers. Get one from
+/// [`Runtime::admin`]. A session is named by its id or its label.
+///
+/// ```
+/// use actorlm::{SessionOptions, SortBy};
+///
+/// # #[tokio::main] async fn main() -> Result<(), actorlm::Error> {
+/// # let runtime = actorlm::Runtime::builder("tests/fixtures/tiny-bf16").start().await?;
+/// let session = runtime.spawn_with(SessionOptions::default().label("scout")).await?;
+/// session.append("The river was calm.").await?;
+///
+/// let admin = runtime.admin();
+/// let fastest = &admin.list(SortBy::TokensPerSecond).await?[0];
+/// admin.set_token_rate(fastest.id, Some(5.0)).await?;
+/// admin.park("scout").await?;
+/// assert_eq!(admin.stats().await?.kv_bytes, 0);
+/// # Ok(()) }
+/// ```
 #[derive(Clone)]
-pub struct Admin(pub(crate) Engine);
+pub struct Admin(pub(crate) Runtime);
 
 impl Admin {
-    /// Sessions, memory and work done. The answer never waits for a step.
-    ///
-    /// ```
-    /// # #[tokio::main] async fn main() -> Result<(), actorlm::Error> {
-    /// # let runtime = actorlm::Runtime::builder("tests/fixtures/tiny-bf16").start().await?;
-    /// let session = runtime.spawn().await?;
-    /// session.append("The river was calm.").await?;
-    ///
-    /// let stats = runtime.admin().stats().await?;
-    /// assert_eq!(stats.kv_bytes, session.info().await?.kv_bytes);
-    /// # Ok(()) }
-    /// ```
+    async fn ask<T>(&self, message: impl FnOnce(ReplyTo<T>) -> AdminMessage) -> Result<T, Error> {
+        self.0.engine.admin(message).await
+    }
+
+    /// For messages that change what a state folder holds.
+    async fn ask_and_store<T>(
+        &self,
+        message: impl FnOnce(ReplyTo<T>) -> AdminMessage,
+    ) -> Result<T, Error> {
+        let answer = self.ask(message).await?;
+        self.0.flush().await;
+        Ok(answer)
+    }
+
+    /// The supervisor itself, for actors that would rather send it messages. Its mailbox is
+    /// unbounded, so wait for answers before sending many more. This does not keep the runtime alive.
+    pub fn supervisor(&self) -> DerivedActorRef<AdminMessage> {
+        self.0.engine.supervisor()
+    }
+
+    /// Sessions, memory and work done.
     pub async fn stats(&self) -> Result<Stats, Error> {
-        self.0.stats().await
+        self.ask(AdminMessage::Stats).await
+    }
+
+    /// Every open session.
+    pub async fn list(&self, order: SortBy) -> Result<Vec<SessionInfo>, Error> {
+        self.ask(|reply| AdminMessage::List(order, reply)).await
+    }
+
+    /// One session.
+    pub async fn inspect(&self, session: impl Into<Target>) -> Result<SessionInfo, Error> {
+        self.ask(|reply| AdminMessage::Inspect(session.into(), reply))
+            .await
+    }
+
+    /// Ends a session's operation; see [`AdminMessage::Cancel`].
+    pub async fn cancel(&self, session: impl Into<Target>) -> Result<(), Error> {
+        self.ask(|reply| AdminMessage::Cancel(session.into(), reply))
+            .await
+    }
+
+    /// Keeps a session out of steps. Its calls are accepted, and wait.
+    pub async fn pause(&self, session: impl Into<Target>) -> Result<(), Error> {
+        self.ask(|reply| AdminMessage::Pause(session.into(), reply))
+            .await
+    }
+
+    /// Undoes [`pause`](Self::pause), though not [`pause_all`](Self::pause_all).
+    pub async fn resume(&self, session: impl Into<Target>) -> Result<(), Error> {
+        self.ask(|reply| AdminMessage::Resume(session.into(), reply))
+            .await
+    }
+
+    /// Keeps all sessions out of steps, later ones too.
+    pub async fn pause_all(&self) -> Result<(), Error> {
+        self.ask(AdminMessage::PauseAll).await
+    }
+
+    /// Undoes every pause, and a drain.
+    pub async fn resume_all(&self) -> Result<(), Error> {
+        self.ask(AdminMessage::ResumeAll).await
+    }
+
+    /// Sets a session's [priority](crate::Policy::priority).
+    pub async fn set_priority(
+        &self,
+        session: impl Into<Target>,
+        priority: u32,
+    ) -> Result<(), Error> {
+        self.ask_and_store(|reply| AdminMessage::SetPriority(session.into(), priority, reply))
+            .await
+    }
+
+    /// Holds a session to so many tokens a second, or with `None`, lets it run freely.
+    pub async fn set_token_rate(
+        &self,
+        session: impl Into<Target>,
+        rate: Option<f64>,
+    ) -> Result<(), Error> {
+        self.ask_and_store(|reply| AdminMessage::SetTokenRate(session.into(), rate, reply))
+            .await
+    }
+
+    /// Limits a session's replies and history.
+    pub async fn set_length_limits(
+        &self,
+        session: impl Into<Target>,
+        limits: LengthLimits,
+    ) -> Result<(), Error> {
+        self.ask_and_store(|reply| AdminMessage::SetLengthLimits(session.into(), limits, reply))
+            .await
+    }
+
+    /// Changes the dispatch mode, as soon as the steps in flight have ended.
+    pub async fn set_dispatch(&self, dispatch: Dispatch) -> Result<(), Error> {
+        self.ask(|reply| AdminMessage::SetDispatch(dispatch, reply))
+            .await
+    }
+
+    /// Moves a session's KV to the host; see [`AdminMessage::Park`].
+    pub async fn park(&self, session: impl Into<Target>) -> Result<(), Error> {
+        self.ask(|reply| AdminMessage::Park(session.into(), reply))
+            .await
+    }
+
+    /// Kills a session's actor, and returns when another has started from its log.
+    pub async fn restart(&self, session: impl Into<Target>) -> Result<(), Error> {
+        self.ask(|reply| AdminMessage::Restart(session.into(), reply))
+            .await
+    }
+
+    /// Like [`restart`](Self::restart), but the actor panics. This is for testing supervision.
+    pub async fn crash(&self, session: impl Into<Target>) -> Result<(), Error> {
+        self.ask(|reply| AdminMessage::Crash(session.into(), reply))
+            .await
+    }
+
+    /// Closes a session, and returns the length of its history once its pages are free.
+    pub async fn close(&self, session: impl Into<Target>) -> Result<usize, Error> {
+        self.ask_and_store(|reply| AdminMessage::Close(session.into(), reply))
+            .await
+    }
+
+    /// Recounts every page and stream.
+    pub async fn audit(&self) -> Result<Audit, Error> {
+        self.ask(AdminMessage::Audit).await
+    }
+
+    /// Refuses new work and waits for what is in progress. Returns how many operations had to be
+    /// cancelled because they outlasted `deadline`.
+    pub async fn drain(&self, deadline: Duration) -> Result<usize, Error> {
+        self.ask(|reply| AdminMessage::Drain(deadline, reply)).await
+    }
+
+    /// The same as [`Runtime::shutdown`].
+    pub async fn shutdown(&self) {
+        self.0.shutdown().await;
+    }
+
+    /// The events from now on.
+    pub async fn subscribe(&self) -> Result<Events, Error> {
+        self.ask(AdminMessage::Subscribe).await
     }
 }
 

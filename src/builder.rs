@@ -2,10 +2,13 @@
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::Duration;
 
-use actorlm_actors::{Engine, Settings};
+use actorlm_actors::{Engine, Seed, Settings};
 use actorlm_backends::{LoadOptions, Model};
 
+use crate::lasting::seed;
+use crate::storage::StateFolder;
 use crate::text::Text;
 use crate::{Device, Dispatch, Error, ModelError, Runtime};
 
@@ -58,6 +61,12 @@ pub struct RuntimeBuilder {
     pub(crate) device: Device,
     pub(crate) dispatch: Option<Dispatch>,
     pub(crate) kv_budget: Option<u64>,
+    pub(crate) host_budget: Option<u64>,
+    pub(crate) park_after: Option<Duration>,
+    expire_after: Option<Duration>,
+    prefix_sharing: bool,
+    state_dir: Option<PathBuf>,
+    parent: Option<ractor::ActorCell>,
     pub(crate) max_context: Option<usize>,
     pub(crate) max_sessions: usize,
     pub(crate) prefill_chunk: Option<usize>,
@@ -73,6 +82,12 @@ impl RuntimeBuilder {
             device: Device::Auto,
             dispatch: None,
             kv_budget: None,
+            host_budget: None,
+            park_after: None,
+            expire_after: None,
+            prefix_sharing: true,
+            state_dir: None,
+            parent: None,
             max_context: None,
             max_sessions: DEFAULT_MAX_SESSIONS,
             prefill_chunk: None,
@@ -100,6 +115,58 @@ impl RuntimeBuilder {
     pub fn kv_budget(self, bytes: u64) -> Self {
         Self {
             kv_budget: Some(bytes),
+            ..self
+        }
+    }
+
+    /// Bytes of host memory for parked sessions' KV; by default a quarter of RAM. It is taken only as
+    /// it is used. Past it, and with 0, KV is dropped and computed again on use.
+    pub fn host_budget(self, bytes: u64) -> Self {
+        Self {
+            host_budget: Some(bytes),
+            ..self
+        }
+    }
+
+    /// Parks a session that has been idle this long, even with memory to spare. By default that is a
+    /// minute on CUDA, and never on the CPU.
+    pub fn park_after(self, idle: Duration) -> Self {
+        Self {
+            park_after: Some(idle),
+            ..self
+        }
+    }
+
+    /// Closes a session that has been idle this long, labelled or not; by default never.
+    pub fn expire_after(self, idle: Duration) -> Self {
+        Self {
+            expire_after: Some(idle),
+            ..self
+        }
+    }
+
+    /// Whether sessions that begin alike share KV; by default they do. It never changes a result,
+    /// but the time to a first token can tell one session that another began the same way.
+    pub fn prefix_sharing(self, prefix_sharing: bool) -> Self {
+        Self {
+            prefix_sharing,
+            ..self
+        }
+    }
+
+    /// Keeps labelled sessions in this folder, and starts with those that it holds.
+    pub fn state_dir(self, folder: impl Into<PathBuf>) -> Self {
+        Self {
+            state_dir: Some(folder.into()),
+            ..self
+        }
+    }
+
+    /// Links the runtime's supervisor under one of your actors. That actor is told when the runtime
+    /// ends, and its own end shuts the runtime down.
+    pub fn supervised_by(self, parent: impl Into<ractor::ActorCell>) -> Self {
+        Self {
+            parent: Some(parent.into()),
             ..self
         }
     }
@@ -165,41 +232,60 @@ impl RuntimeBuilder {
         }
         let device = blocking(move || self.device.resolve()).await?;
         let (folder, random_weights) = (self.find_model().await?, self.random_weights);
-        let (model, text) = blocking(move || -> Result<_, Error> {
-            if random_weights {
-                Ok((Model::with_random_weights(&folder)?, None))
+        let (model, fingerprint, text) = blocking(move || -> Result<_, Error> {
+            let (model, text) = if random_weights {
+                (Model::with_random_weights(&folder)?, None)
             } else {
-                Ok((Model::open(&folder)?, Some(Text::open(&folder)?)))
-            }
+                (Model::open(&folder)?, Some(Text::open(&folder)?))
+            };
+            let fingerprint = model.fingerprint()?;
+            Ok((model, fingerprint, text))
         })
         .await?;
-
         let max_context = self.max_context.unwrap_or(model.program.max_context);
         check_count("max_context", max_context, model.program.max_context)?;
-        let Self {
-            kv_budget,
-            max_sessions,
-            prefill_chunk,
-            threads,
-            on_progress,
-            ..
-        } = self;
+
+        let (folder, of_model) = (self.state_dir, fingerprint.clone());
+        let opened = blocking(move || {
+            folder
+                .map(|folder| StateFolder::open(&folder, &of_model))
+                .transpose()
+        });
+        let (state, stored) = opened.await?.unzip();
         let options = LoadOptions {
-            kv_budget,
+            kv_budget: self.kv_budget,
+            host_budget: self.host_budget,
             max_context,
-            max_sessions,
-            prefill_chunk,
-            threads,
+            max_sessions: self.max_sessions,
+            prefill_chunk: self.prefill_chunk,
+            threads: self.threads,
         };
         let settings = Settings {
             dispatch: self.dispatch.unwrap_or(Dispatch::Batched),
-            max_sessions,
+            max_sessions: self.max_sessions,
+            prefix_sharing: self.prefix_sharing,
+            park_after: self.park_after,
+            expire_after: self.expire_after,
+            parent: self.parent,
+            observer: state.as_ref().map(StateFolder::observer),
         };
         let open = move || {
-            let progress = |done, total| on_progress(Progress::Load { done, total });
+            let progress = |done, total| (self.on_progress)(Progress::Load { done, total });
             actorlm_backends::open(device, &model, &options, &progress)
         };
-        Ok(Runtime::new(Engine::start(settings, open).await?, text))
+        let engine = Engine::start(settings, open).await?;
+        for (label, stored) in stored.into_iter().flatten() {
+            let seed = Seed {
+                policy: stored.policy,
+                ..seed(Some(label.clone()), stored.conversation, stored.tokens)
+            };
+            let session = engine.spawn(seed).await?.establish();
+            state
+                .as_ref()
+                .expect("it held the session")
+                .adopt(session.id(), label);
+        }
+        Ok(Runtime::new(engine, text, fingerprint, state))
     }
 
     async fn find_model(&self) -> Result<PathBuf, Error> {

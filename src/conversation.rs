@@ -80,9 +80,38 @@ impl<T: AsRef<str> + ?Sized> From<&T> for Turn {
     }
 }
 
-/// All that a chat template is given.
-#[derive(Debug, Clone, Default)]
+/// All that a chat template is given. Snapshots and state folders hold it as JSON.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub(crate) struct Conversation {
     pub messages: Vec<Message>,
     pub template_arguments: Map<String, Value>,
+    turns: Vec<TurnMark>,
+}
+
+/// Where a chat turn lies.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+struct TurnMark {
+    first_message: usize,
+    /// The length of the history when it ended.
+    history_tokens: usize,
+}
+
+impl Conversation {
+    pub fn add_turn(&mut self, messages: Vec<Message>, history_tokens: usize) {
+        self.turns.push(TurnMark {
+            first_message: self.messages.len(),
+            history_tokens,
+        });
+        self.messages.extend(messages);
+    }
+
+    /// Drops the turns that ended after this many tokens.
+    pub fn rewind(&mut self, history_tokens: usize) {
+        while let Some(turn) = self
+            .turns
+            .pop_if(|turn| turn.history_tokens > history_tokens)
+        {
+            self.messages.truncate(turn.first_message);
+        }
+    }
 }

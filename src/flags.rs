@@ -3,6 +3,7 @@
 use std::io::IsTerminal;
 use std::path::PathBuf;
 use std::sync::Mutex;
+use std::time::Duration;
 
 use clap::builder::RangedU64ValueParser;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
@@ -28,6 +29,15 @@ pub struct ModelFlags {
     /// Memory for all sessions' KV, such as 64MiB; by default 90% of the device's free memory
     #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     kv_budget: Option<u64>,
+    /// Host memory for parked sessions' KV; by default a quarter of RAM
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    host_budget: Option<u64>,
+    /// Park a session that has been idle this long, such as 30s; by default 1m on CUDA
+    #[arg(long, value_name = "TIME", value_parser = humantime::parse_duration)]
+    park_after: Option<Duration>,
+    /// Do not share KV between sessions that begin alike
+    #[arg(long)]
+    no_prefix_sharing: bool,
     /// The longest history; by default the model's context
     #[arg(long, value_name = "TOKENS", value_parser = Self::count())]
     max_context: Option<usize>,
@@ -62,6 +72,7 @@ impl ModelFlags {
         let mut builder = Runtime::builder(&self.model)
             .device(self.device)
             .max_sessions(self.max_sessions)
+            .prefix_sharing(!self.no_prefix_sharing)
             .on_progress(move |progress| {
                 show(&mut shown.lock().expect("drawing does not panic"), progress)
             });
@@ -72,6 +83,7 @@ impl ModelFlags {
             DispatchFlag::Streams => Some(Dispatch::Streams),
         };
         (builder.kv_budget, builder.max_context) = (self.kv_budget, self.max_context);
+        (builder.host_budget, builder.park_after) = (self.host_budget, self.park_after);
         (builder.prefill_chunk, builder.threads) = (self.prefill_chunk, self.threads);
         builder
     }

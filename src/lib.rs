@@ -27,18 +27,25 @@
 
 mod admin;
 mod builder;
+mod change;
 mod conversation;
 #[cfg(feature = "cli")]
 mod flags;
+mod forward;
 #[cfg(feature = "hub")]
 mod hub;
+mod lasting;
 mod reply;
 mod runtime;
 mod sampling;
 mod session;
+mod storage;
 mod text;
 
-pub use actorlm_actors::{Error, FinishReason, Piece, SessionId, SessionInfo, Stats};
+pub use actorlm_actors::{
+    Activity, AdminMessage, Audit, Error, Event, Events, FinishReason, LengthLimits, Piece, Policy,
+    ReplyTo, SessionId, SessionInfo, SortBy, Stats, Target,
+};
 pub use actorlm_backends::{Device, Dispatch, Error as ModelError, Logprob};
 pub use admin::Admin;
 pub use builder::{Progress, RuntimeBuilder};
@@ -46,6 +53,9 @@ pub use conversation::{Message, Role, Turn};
 #[cfg(feature = "cli")]
 #[doc(hidden)]
 pub use flags::{ModelFlags, log_to_stderr};
+pub use forward::{Delivery, ReplyMessage};
+/// The version of ractor whose types this crate uses.
+pub use ractor;
 pub use reply::{Completion, Reply};
 pub use runtime::Runtime;
 pub use sampling::Sampling;

@@ -4,9 +4,9 @@ use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
 use actorlm_actors::Reader;
-use tokio::sync::OwnedMutexGuard;
 
-use crate::conversation::Conversation;
+use crate::change::Change;
+use crate::storage::Receipt;
 use crate::{Error, FinishReason, Message, Piece};
 
 /// A generation in progress: a stream with one [`Piece`] for each token.
@@ -28,39 +28,20 @@ use crate::{Error, FinishReason, Message, Piece};
 /// ```
 #[must_use = "dropping a reply cancels it"]
 pub struct Reply {
-    /// Declared first, so that the conversation is whole before the session is free.
-    pending: Option<Pending>,
     reader: Reader,
+    /// `None` once the generation has ended.
+    change: Option<Change>,
+    /// A chat turn's messages, ending with as much of the reply as was read.
+    turn: Option<Vec<Message>>,
+    /// The last piece waits for this, so that a reply that was read to its end is on the disk.
+    receipt: Option<Receipt>,
 }
 
-/// A chat turn. It joins the conversation when dropped, with as much of the reply as was read.
-pub(crate) struct Pending {
-    conversation: OwnedMutexGuard<Conversation>,
-    /// Ends with the reply, or is empty if the turn failed.
-    added: Vec<Message>,
-}
-
-impl Pending {
-    pub fn new(conversation: OwnedMutexGuard<Conversation>, mut added: Vec<Message>) -> Self {
-        added.push(Message::assistant(""));
-        Self {
-            conversation,
-            added,
-        }
-    }
-
-    fn record(&mut self, piece: &Result<Piece, Error>) {
-        match (piece, self.added.last_mut()) {
-            (Ok(piece), Some(reply)) => reply.content.push_str(&piece.text),
-            _ => self.added.clear(),
-        }
-    }
-}
-
-impl Drop for Pending {
-    fn drop(&mut self) {
-        self.conversation.messages.append(&mut self.added);
-    }
+fn extend_reply(turn: &mut [Message], text: &str) {
+    turn.last_mut()
+        .expect("a turn ends with its reply")
+        .content
+        .push_str(text);
 }
 
 /// A whole reply.
@@ -85,8 +66,58 @@ impl Completion {
 }
 
 impl Reply {
-    pub(crate) fn new(reader: Reader, pending: Option<Pending>) -> Self {
-        Self { pending, reader }
+    pub(crate) fn new(reader: Reader, mut change: Change, mut turn: Option<Vec<Message>>) -> Self {
+        change.may_differ = true;
+        turn.iter_mut()
+            .for_each(|turn| turn.push(Message::assistant("")));
+        Self {
+            reader,
+            change: Some(change),
+            turn,
+            receipt: None,
+        }
+    }
+
+    /// Has the state folder take a generation that is about to end, or else makes it fail.
+    fn poll_stored(&mut self, context: &mut Context<'_>) -> Poll<()> {
+        let (Some(change), Some(text)) =
+            (&mut self.change, ready!(self.reader.poll_ending(context)))
+        else {
+            return Poll::Ready(());
+        };
+        if self.receipt.is_none() {
+            let len = change.session.handle.history_len();
+            self.receipt = change.store(|conversation| {
+                if let Some(mut turn) = self.turn.clone() {
+                    extend_reply(&mut turn, text);
+                    conversation.add_turn(turn, len);
+                }
+            });
+        }
+        if let Some(receipt) = &mut self.receipt {
+            match ready!(receipt.as_mut().poll(context)) {
+                Ok(()) => change.may_differ = false,
+                Err(failure) => self.reader.fail(failure),
+            }
+        }
+        Poll::Ready(())
+    }
+
+    /// Settles the history, then the conversation, and only then frees the session.
+    fn end(&mut self) {
+        self.reader.cancel();
+        if let (Some(change), Some(turn)) = (self.change.take(), self.turn.take()) {
+            let session = &change.session;
+            session
+                .conversation
+                .lock()
+                .add_turn(turn, session.handle.history_len());
+        }
+    }
+
+    /// How many of the prompt's tokens needed no computing. It is known once a piece has been read.
+    pub fn cached_tokens(&self) -> usize {
+        self.reader.cached_tokens()
     }
 
     /// The length of the history before the reply.
@@ -106,6 +137,11 @@ impl Reply {
         while let Some(piece) = self.next().await {
             pieces.push(piece?);
         }
+        self.completion(pieces)
+    }
+
+    /// Only for a reply that has ended.
+    pub(crate) fn completion(&self, pieces: Vec<Piece>) -> Result<Completion, Error> {
         Ok(Completion {
             text: pieces.iter().map(|piece| piece.text.as_str()).collect(),
             prompt_tokens: self.prompt_tokens(),
@@ -119,14 +155,23 @@ impl futures_core::Stream for Reply {
     type Item = Result<Piece, Error>;
 
     fn poll_next(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Self::Item>> {
+        ready!(self.poll_stored(context));
         let piece = ready!(self.reader.poll_next(context));
-        if let (Some(pending), Some(piece)) = (&mut self.pending, &piece) {
-            pending.record(piece);
+        match (&piece, &mut self.turn) {
+            (Some(Ok(piece)), Some(turn)) => extend_reply(turn, &piece.text),
+            (Some(Err(_)), turn) => *turn = None,
+            _ => {}
         }
         if self.reader.outcome().is_some() {
-            self.pending = None;
+            self.end();
         }
         Poll::Ready(piece)
+    }
+}
+
+impl Drop for Reply {
+    fn drop(&mut self) {
+        self.end();
     }
 }
 

@@ -4,9 +4,16 @@ use std::path::Path;
 use std::sync::Arc;
 
 use actorlm_actors::Engine;
+use tokio::sync::Semaphore;
 
+use crate::builder::blocking;
+use crate::lasting::seed;
+use crate::storage::StateFolder;
 use crate::text::Text;
 use crate::{Admin, Error, RuntimeBuilder, Session, SessionOptions};
+
+/// A snapshot's KV passes through memory whole, so only this many are saved or loaded at once.
+const CONCURRENT_SNAPSHOTS: usize = 2;
 
 /// One model on one device, with the supervisor that runs its sessions.
 ///
@@ -17,6 +24,10 @@ pub struct Runtime {
     pub(crate) engine: Engine,
     /// `None` with random weights.
     pub(crate) text: Option<Arc<Text>>,
+    /// Tells this model from others.
+    pub(crate) fingerprint: Arc<str>,
+    pub(crate) state: Option<Arc<StateFolder>>,
+    pub(crate) snapshots: Arc<Semaphore>,
 }
 
 impl Runtime {
@@ -25,10 +36,18 @@ impl Runtime {
         RuntimeBuilder::new(model.as_ref())
     }
 
-    pub(crate) fn new(engine: Engine, text: Option<Text>) -> Self {
+    pub(crate) fn new(
+        engine: Engine,
+        text: Option<Text>,
+        fingerprint: String,
+        state: Option<StateFolder>,
+    ) -> Self {
         Self {
             engine,
             text: text.map(Arc::new),
+            fingerprint: fingerprint.into(),
+            state: state.map(Arc::new),
+            snapshots: Arc::new(Semaphore::new(CONCURRENT_SNAPSHOTS)),
         }
     }
 
@@ -37,18 +56,15 @@ impl Runtime {
         self.spawn_with(SessionOptions::default()).await
     }
 
-    /// Spawns a session with a system prompt or template arguments.
+    /// Spawns a session with a label, a system prompt or template arguments.
     pub async fn spawn_with(&self, options: SessionOptions) -> Result<Session, Error> {
-        Ok(Session::new(
-            self.clone(),
-            self.engine.spawn().await?,
-            options.0,
-        ))
+        let seed = seed(options.label, options.conversation, Vec::new());
+        self.establish(self.engine.spawn(seed).await?).await
     }
 
     /// A handle for admin messages.
     pub fn admin(&self) -> Admin {
-        Admin(self.engine.clone())
+        Admin(self.clone())
     }
 
     /// Token ids are below this.
@@ -72,9 +88,24 @@ impl Runtime {
     }
 
     /// Ends every session now, and returns when the device's memory is free. Calls on any handle
-    /// then fail with [`Error::ShutDown`].
+    /// then fail with [`Error::ShutDown`]. A state folder keeps its sessions, and can be opened again.
     pub async fn shutdown(&self) {
         self.engine.shutdown().await;
+        if let Some(state) = self.state.clone() {
+            let _ = blocking(move || {
+                state.close();
+                Ok::<_, Error>(())
+            })
+            .await;
+        }
+    }
+
+    /// Waits for the state folder to take a change that has already happened. If it cannot, the
+    /// failure is logged, and the change goes out with the next one.
+    pub(crate) async fn flush(&self) {
+        if let Some(state) = &self.state {
+            let _ = state.flush().await;
+        }
     }
 
     pub(crate) fn text(&self) -> Result<&Arc<Text>, Error> {

@@ -3,10 +3,10 @@
 use std::sync::Arc;
 
 use actorlm_actors::{Prompt, SessionHandle};
-use tokio::sync::Mutex;
+use parking_lot::Mutex;
 
+use crate::change::Change;
 use crate::conversation::Conversation;
-use crate::reply::Pending;
 use crate::{Error, Message, Reply, Runtime, Sampling, SessionId, SessionInfo, Turn};
 
 /// Raw text or token ids. Special tokens spelled in raw text are read as those tokens, and at the
@@ -51,15 +51,25 @@ impl<const N: usize> From<[u32; N]> for Input {
     }
 }
 
-/// How a session's conversation begins. See [`Runtime::spawn_with`].
+/// How a session begins. See [`Runtime::spawn_with`].
 #[derive(Debug, Clone, Default)]
 #[must_use]
-pub struct SessionOptions(pub(crate) Conversation);
+pub struct SessionOptions {
+    pub(crate) label: Option<String>,
+    pub(crate) conversation: Conversation,
+}
 
 impl SessionOptions {
+    /// Names the session, with up to 256 bytes. It then stays open without any handle, is found by
+    /// [`Runtime::session`], and is kept in the runtime's state folder if there is one.
+    pub fn label(mut self, label: impl Into<String>) -> Self {
+        self.label = Some(label.into());
+        self
+    }
+
     /// Opens the conversation with this system prompt.
     pub fn system(mut self, prompt: impl Into<String>) -> Self {
-        self.0.messages = vec![Message::system(prompt)];
+        self.conversation.messages = vec![Message::system(prompt)];
         self
     }
 
@@ -69,16 +79,18 @@ impl SessionOptions {
         name: impl Into<String>,
         value: impl Into<serde_json::Value>,
     ) -> Self {
-        self.0.template_arguments.insert(name.into(), value.into());
+        self.conversation
+            .template_arguments
+            .insert(name.into(), value.into());
         self
     }
 }
 
 /// A history of tokens, with the KV cache and the device stream that serve it.
 ///
-/// Handles are cheap to clone, and dropping the last one closes the session. One operation runs at
-/// a time; a second gets [`Error::Busy`]. A call that fails, or is dropped before it returns,
-/// leaves the session as it was.
+/// Handles are cheap to clone, and dropping the last one closes a session that has no label. One
+/// operation runs at a time; a second gets [`Error::Busy`]. A call that fails, or is dropped before
+/// it returns, leaves the session as it was.
 ///
 /// ```
 /// use actorlm::Sampling;
@@ -95,18 +107,31 @@ impl SessionOptions {
 /// ```
 #[derive(Clone)]
 pub struct Session {
-    runtime: Runtime,
-    handle: SessionHandle,
-    conversation: Arc<Mutex<Conversation>>,
+    pub(crate) runtime: Runtime,
+    pub(crate) handle: SessionHandle,
+    pub(crate) conversation: Arc<Mutex<Conversation>>,
 }
 
 impl Session {
-    pub(crate) fn new(runtime: Runtime, handle: SessionHandle, conversation: Conversation) -> Self {
+    pub(crate) fn new(runtime: Runtime, handle: SessionHandle) -> Self {
+        let conversation = handle
+            .attachment()
+            .downcast()
+            .expect("every seed attaches one");
         Self {
             runtime,
             handle,
-            conversation: Arc::new(Mutex::new(conversation)),
+            conversation,
         }
+    }
+
+    pub(crate) fn change(&self) -> Result<Change, Error> {
+        Ok(Change::new(self.clone(), self.handle.claim()?))
+    }
+
+    /// The session's label.
+    pub fn label(&self) -> Option<&str> {
+        self.handle.label()
     }
 
     /// The session's id within its runtime.
@@ -130,7 +155,7 @@ impl Session {
     ///     let reply = session.chat(question, Sampling::greedy().max_tokens(20)).await?;
     ///     println!("{}", reply.finish().await?.text);
     /// }
-    /// assert_eq!(session.messages()?.len(), 5);
+    /// assert_eq!(session.messages().len(), 5);
     /// # Ok(()) }
     /// ```
     pub async fn chat(&self, turn: impl Into<Turn>, sampling: Sampling) -> Result<Reply, Error> {
@@ -142,9 +167,8 @@ impl Session {
             return Err(Error::EmptyPrompt);
         }
         let generation = sampling.into_generation(&self.runtime, false)?;
-        let claim = self.handle.claim()?;
-        let conversation = self.conversation.clone().lock_owned().await;
-        let mut whole = conversation.clone();
+        let change = self.change()?;
+        let mut whole = self.conversation.lock().clone();
         whole.messages.extend_from_slice(&added);
         let bytes = whole
             .messages
@@ -157,14 +181,22 @@ impl Session {
                 text.encode_chat(&whole)
             })
             .await?;
-        let reader = claim.generate(Prompt::Replace(tokens), generation).await?;
-        Ok(Reply::new(reader, Some(Pending::new(conversation, added))))
+        let reader = change
+            .claim
+            .generate(Prompt::Replace(tokens), generation)
+            .await?;
+        Ok(Reply::new(reader, change, Some(added)))
     }
 
     /// Adds to the history and computes its KV, all or nothing. Returns the history's length.
     pub async fn append(&self, input: impl Into<Input>) -> Result<usize, Error> {
-        let claim = self.handle.claim()?;
-        claim.append(self.tokens(input.into()).await?).await
+        let mut change = self.change()?;
+        let edit = change
+            .claim
+            .append(self.tokens(input.into()).await?)
+            .await?;
+        change.commit(Some(edit), |_| ()).await?;
+        Ok(self.handle.history_len())
     }
 
     /// Starts generating from the end of the history.
@@ -180,9 +212,13 @@ impl Session {
         sampling: Sampling,
     ) -> Result<Reply, Error> {
         let generation = sampling.into_generation(&self.runtime, true)?;
-        let claim = self.handle.claim()?;
+        let change = self.change()?;
         let prompt = Prompt::Append(self.tokens(input.into()).await?);
-        Ok(Reply::new(claim.generate(prompt, generation).await?, None))
+        Ok(Reply::new(
+            change.claim.generate(prompt, generation).await?,
+            change,
+            None,
+        ))
     }
 
     async fn tokens(&self, input: Input) -> Result<Vec<u32>, Error> {
@@ -190,7 +226,7 @@ impl Session {
             Input::Tokens(tokens) => Ok(tokens),
             Input::Text(raw) if raw.is_empty() => Err(Error::EmptyPrompt),
             Input::Text(raw) => {
-                let (text, begins) = (self.runtime.text()?, self.info().await?.history_tokens == 0);
+                let (text, begins) = (self.runtime.text()?, self.handle.history_len() == 0);
                 text.run(raw.len(), self.runtime.max_context(), move |text| {
                     text.encode(&raw, begins)
                 })
@@ -201,13 +237,12 @@ impl Session {
 
     /// Every token so far. During a generation it can be ahead of the reader.
     pub async fn history(&self) -> Result<Vec<u32>, Error> {
-        self.handle.history().await
+        self.handle.check_open().map(|()| self.handle.history())
     }
 
-    /// The conversation so far, or [`Error::Busy`] during a chat turn.
-    pub fn messages(&self) -> Result<Vec<Message>, Error> {
-        let conversation = self.conversation.try_lock().map_err(|_| Error::Busy)?;
-        Ok(conversation.messages.clone())
+    /// The conversation so far. A chat turn joins it when its reply ends.
+    pub fn messages(&self) -> Vec<Message> {
+        self.conversation.lock().messages.clone()
     }
 
     /// The session's length, memory and activity.
@@ -215,10 +250,12 @@ impl Session {
         self.handle.info().await
     }
 
-    /// Closes the session for all of its handles, ending any operation. Returns the history's
-    /// length once its pages are free.
+    /// Closes the session for all of its handles, ending any operation and removing it from the
+    /// state folder. Returns the history's length once its pages are free.
     pub async fn close(&self) -> Result<usize, Error> {
-        self.handle.close().await
+        let len = self.handle.close().await?;
+        self.runtime.flush().await;
+        Ok(len)
     }
 }
 

@@ -1,60 +1,80 @@
 //! Starts the step thread and the supervisor, and keeps them for as long as any handle lives.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
 
 use actorlm_backends::{self as backends, Backend, Capacity, Dispatch};
-use ractor::{Actor, ActorRef, ActorStatus};
-use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot, watch};
+use ractor::{Actor, ActorCell, ActorRef, ActorStatus, DerivedActorRef};
+use tokio::sync::{oneshot, watch};
 
+use crate::board::Board;
+use crate::mailbox::Places;
 use crate::session::Limits;
-use crate::step::{Link, StepThread, Totals};
-use crate::supervisor::{Arguments, Message, Supervisor};
-use crate::ticket::TicketId;
-use crate::{Error, SessionHandle, Stats};
-
-/// ractor's mailboxes are unbounded, so callers queue for one of this many places in each.
-const MAILBOX_CALLS: usize = 32;
+use crate::step::{Link, StepThread};
+use crate::supervisor::{Arguments, Birth, Message, Supervisor};
+use crate::{AdminMessage, Claim, Error, Observer, ReplyTo, Seed, SessionHandle};
 
 /// How an [`Engine`] schedules.
-#[derive(Debug, Clone, Copy)]
 pub struct Settings {
     /// How steps reach the device.
     pub dispatch: Dispatch,
     /// Spawning is refused past this.
     pub max_sessions: usize,
+    /// Whether sessions that begin alike share pages.
+    pub prefix_sharing: bool,
+    /// When an idle session is parked. By default that is after a minute, but never where the
+    /// device's memory is the host's own.
+    pub park_after: Option<Duration>,
+    /// When an idle session is closed; by default never.
+    pub expire_after: Option<Duration>,
+    /// The actor to link the supervisor under.
+    pub parent: Option<ActorCell>,
+    /// Sees every event.
+    pub observer: Option<Observer>,
 }
 
-/// A handle on the supervisor and the step thread. They stop when it, its clones and all of its
-/// sessions are dropped.
+/// A handle on the supervisor and the step thread. They stop when it, its clones and all handles on
+/// its sessions are dropped.
 #[derive(Clone)]
 pub struct Engine(Arc<Shared>);
 
 pub(crate) struct Shared {
-    pub supervisor: Mailbox<Message>,
-    limits: Limits,
-    tickets: AtomicU64,
+    supervisor: ActorRef<Message>,
+    places: Places,
+    pub board: Arc<Board>,
+    kv_format: String,
     /// Closed when the step thread has freed the device.
     step_thread: watch::Receiver<()>,
 }
 
 impl Drop for Shared {
     fn drop(&mut self) {
-        self.supervisor.actor.stop(None);
+        self.supervisor.stop(None);
     }
 }
 
 impl Shared {
-    pub fn next_ticket(&self) -> TicketId {
-        TicketId(self.tickets.fetch_add(1, Ordering::Relaxed))
+    /// For messages whose number something else bounds. A supervisor that has stopped needs none.
+    pub fn tell(&self, message: Message) {
+        let _ = self.supervisor.cast(message);
     }
 
-    /// Why a session does not answer.
-    pub fn silence(&self) -> Error {
-        match self.supervisor.actor.get_status() {
-            ActorStatus::Draining | ActorStatus::Stopping | ActorStatus::Stopped => Error::ShutDown,
-            _ => Error::Closed,
+    pub fn check_running(&self) -> Result<(), Error> {
+        match self.supervisor.get_status() {
+            ActorStatus::Draining | ActorStatus::Stopping | ActorStatus::Stopped => {
+                Err(Error::ShutDown)
+            }
+            _ => Ok(()),
         }
+    }
+
+    pub async fn admin<T>(
+        &self,
+        message: impl FnOnce(ReplyTo<T>) -> AdminMessage,
+    ) -> Result<T, Error> {
+        let (place, (reply, replied)) = (self.places.take().await, oneshot::channel());
+        self.tell(Message::Admin(message(reply.into()), Some(place)));
+        replied.await.unwrap_or(Err(Error::ShutDown))
     }
 }
 
@@ -88,107 +108,102 @@ impl Engine {
             .await
             .map_err(|_| failed("loading the model panicked".into()))??;
 
-        let Settings {
-            dispatch,
-            max_sessions,
-        } = settings;
-        let (limits, totals) = (Limits::new(&capacity), Arc::<Totals>::default());
-        let (admit, admitted) = std::sync::mpsc::channel();
+        let board = Arc::new(Board::new(Limits::new(&capacity)));
+        let (dispatch, parent, kv_format) = (
+            settings.dispatch,
+            settings.parent.clone(),
+            capacity.kv_format.clone(),
+        );
+        let (command, commands) = std::sync::mpsc::channel();
         let arguments = Arguments {
             capacity,
-            dispatch,
-            max_sessions,
-            step_thread: admit,
-            totals: totals.clone(),
+            settings,
+            board: board.clone(),
+            step_thread: command,
+            device_freed: step_thread.clone(),
         };
-        let (supervisor, _) = Actor::spawn(None, Supervisor, arguments)
-            .await
-            .map_err(|_| Error::ShutDown)?;
+        let spawned = match parent {
+            Some(parent) => Actor::spawn_linked(None, Supervisor, arguments, parent).await,
+            None => Actor::spawn(None, Supervisor, arguments).await,
+        };
+        let (supervisor, _) = spawned.map_err(|_| Error::ShutDown)?;
         let _ = linked.send(Link {
-            admitted,
+            commands,
             supervisor: supervisor.clone(),
-            totals,
+            board: board.clone(),
             dispatch,
         });
-        let (supervisor, tickets) = (Mailbox::new(supervisor), AtomicU64::new(0));
         Ok(Self(Arc::new(Shared {
             supervisor,
-            limits,
-            tickets,
+            places: Places::new(),
+            board,
+            kv_format,
             step_thread,
         })))
     }
 
     /// Token ids are below this.
     pub fn vocab_size(&self) -> usize {
-        self.0.limits.vocab_size
+        self.0.board.limits.vocab_size
     }
 
     /// The longest history that the context allows.
     pub fn max_context(&self) -> usize {
-        self.0.limits.max_context
+        self.0.board.limits.max_context
     }
 
-    /// Spawns an empty session.
-    pub async fn spawn(&self) -> Result<SessionHandle, Error> {
-        let spawn = |answer| Message::Spawn(self.0.clone(), answer);
-        self.0.supervisor.ask(spawn).await.ok_or(Error::ShutDown)?
+    /// Checks that a history of `len` tokens fits the context and the KV budget.
+    pub fn check_len(&self, len: usize) -> Result<(), Error> {
+        self.0.board.limits.check_len(len)
     }
 
-    /// Asks the supervisor how things stand.
-    pub async fn stats(&self) -> Result<Stats, Error> {
-        self.0
-            .supervisor
-            .ask(Message::Stats)
-            .await
-            .ok_or(Error::ShutDown)
+    /// Engines with the same format give a model's KV the same bytes.
+    pub fn kv_format(&self) -> &str {
+        &self.0.kv_format
+    }
+
+    /// The size of the saved KV of `tokens` positions.
+    pub fn saved_kv_bytes(&self, tokens: usize) -> usize {
+        self.0.board.limits.saved_bytes(tokens)
+    }
+
+    /// Spawns a session, which is closed again if the claim is dropped before it is established.
+    pub async fn spawn(&self, seed: Seed) -> Result<Claim, Error> {
+        seed.check(&self.0.board.limits)?;
+        let ((answer, answered), engine) = (self.0.places.call().await, self.0.clone());
+        self.0.tell(Message::Spawn(Box::new(Birth {
+            seed,
+            cache: None,
+            engine,
+            answer,
+        })));
+        answered.await.unwrap_or(Err(Error::ShutDown))
+    }
+
+    /// The open session with this label.
+    pub async fn find(&self, label: String) -> Result<SessionHandle, Error> {
+        let (answer, answered) = self.0.places.call().await;
+        self.0.tell(Message::Find(label, answer));
+        let record = answered.await.unwrap_or(Err(Error::ShutDown))?;
+        Ok(SessionHandle::new(record, self.0.clone(), false))
+    }
+
+    /// Sends the supervisor a message, and waits for its answer.
+    pub async fn admin<T>(
+        &self,
+        message: impl FnOnce(ReplyTo<T>) -> AdminMessage,
+    ) -> Result<T, Error> {
+        self.0.admin(message).await
+    }
+
+    /// The supervisor, as an actor that takes admin messages.
+    pub fn supervisor(&self) -> DerivedActorRef<AdminMessage> {
+        self.0.supervisor.get_derived()
     }
 
     /// Ends every session, and waits until the device's memory is free.
     pub async fn shutdown(&self) {
-        self.0.supervisor.actor.stop(None);
+        self.0.supervisor.stop(None);
         let _ = self.0.step_thread.clone().changed().await;
-    }
-}
-
-/// An actor, with a bound on the calls that can wait in its mailbox.
-pub(crate) struct Mailbox<M> {
-    pub actor: ActorRef<M>,
-    places: Arc<Semaphore>,
-}
-
-/// Where the answer to a call goes. It holds the call's place even if the caller has given up.
-pub(crate) struct Answer<T> {
-    to: oneshot::Sender<T>,
-    _place: OwnedSemaphorePermit,
-}
-
-impl<T> Answer<T> {
-    pub fn send(self, value: T) {
-        let _ = self.to.send(value);
-    }
-}
-
-impl<M: ractor::Message> Mailbox<M> {
-    pub fn new(actor: ActorRef<M>) -> Self {
-        Self {
-            actor,
-            places: Arc::new(Semaphore::new(MAILBOX_CALLS)),
-        }
-    }
-
-    /// `None` if the actor stopped before it answered.
-    pub async fn ask<T>(&self, message: impl FnOnce(Answer<T>) -> M) -> Option<T> {
-        let place = self.places.clone().acquire_owned().await.ok()?;
-        let (to, answer) = oneshot::channel();
-        self.actor
-            .cast(message(Answer { to, _place: place }))
-            .ok()?;
-        answer.await.ok()
-    }
-
-    /// For messages whose number something else bounds. An actor that has stopped needs none.
-    pub fn tell(&self, message: M) {
-        let _ = self.actor.cast(message);
     }
 }

@@ -19,6 +19,39 @@ pub enum Error {
         /// The most sessions.
         limit: usize,
     },
+    /// The runtime is finishing what it has, and takes no new work.
+    #[error("the runtime is draining and takes no new work; use another, or resume it")]
+    Draining,
+    /// The session's actor died during the call. The session is as it was before.
+    #[error("the session was restarted during this call, and is as it was before; try again")]
+    Restarted,
+    /// An admin message ended the call.
+    #[error("an admin cancelled this call, and the session is as it was before")]
+    Cancelled,
+    /// No open session has this id or label.
+    #[error("there is no open session {0}; list the sessions to see those that are")]
+    UnknownSession(crate::Target),
+    /// An open session has this label.
+    #[error("a session has the label {0:?}; look that one up, close it, or choose another label")]
+    LabelTaken(String),
+    /// The history would be longer than an admin allows this session.
+    #[error(
+        "this needs {got} tokens but the session is limited to {limit}; rewind it or raise its length limit"
+    )]
+    SessionLimit {
+        /// Tokens needed, counting the first of a reply.
+        got: usize,
+        /// The session's limit.
+        limit: usize,
+    },
+    /// A snapshot or a state folder cannot be read or written.
+    #[error("{}: {cause}", .path.display())]
+    Storage {
+        /// The file or folder.
+        path: std::path::PathBuf,
+        /// What is wrong, and what to do.
+        cause: String,
+    },
     /// There is nothing to append or to continue from.
     #[error("the prompt is empty; give at least one token")]
     EmptyPrompt,

@@ -67,8 +67,11 @@ pub enum FinishReason {
     EndOfSequence,
     /// The text reached a stop string.
     StopString,
-    /// It reached `max_tokens`, the end of the context, or all that the KV budget holds.
+    /// It reached `max_tokens`, a length limit, the end of the context, or all that the KV budget
+    /// holds.
     Length,
+    /// An admin message ended it. No piece carries this reason: the pieces just stop.
+    Cancelled,
 }
 
 /// How many tokens two histories share from the start.

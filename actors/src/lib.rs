@@ -4,11 +4,13 @@
 
 #![forbid(unsafe_code)]
 
+mod admin;
+mod board;
 mod engine;
 mod error;
 mod generation;
-mod kv_cache;
-mod pool;
+mod mailbox;
+mod memory;
 mod session;
 mod step;
 mod supervisor;
@@ -17,8 +19,12 @@ mod ticket;
 #[cfg(test)]
 mod tests;
 
+pub use admin::{
+    Activity, AdminMessage, Audit, Event, Events, Observer, ReplyTo, SessionInfo, SortBy, Stats,
+    Target,
+};
 pub use engine::{Engine, Settings};
 pub use error::Error;
 pub use generation::{FinishReason, Generation, Piece, Prompt, Transcribed, Transcriber};
-pub use session::{Claim, Reader, SessionHandle, SessionId, SessionInfo};
-pub use supervisor::Stats;
+pub use memory::SavedKv;
+pub use session::{Claim, Edit, LengthLimits, Policy, Reader, Seed, SessionHandle, SessionId};

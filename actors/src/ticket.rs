@@ -1,19 +1,21 @@
 //! A session's request for device time, with the cache and the stream that it lends for it.
 //!
 //! A ticket has one owner at a time: the session makes it, the supervisor queues it, the step
-//! thread runs it, and it goes back the same way only when no step in flight uses its pages.
+//! thread runs it, and it goes back the same way only when no step or transfer uses its pages.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::time::Instant;
 
-use actorlm_backends::Sampler;
+use actorlm_backends::{Sampler, StreamId, Transfer};
 use ractor::ActorRef;
 
-use crate::kv_cache::KvCache;
-use crate::pool::Stream;
-use crate::session::Message;
+use crate::board::Board;
+use crate::memory::Residence;
+use crate::session::{Message, Record};
 use crate::step::Counts;
-use crate::{Error, FinishReason, SessionId};
+use crate::supervisor::Reclaim;
+use crate::{Error, FinishReason, SavedKv};
 
 /// The most tokens that are computed ahead of a reader.
 pub(crate) const CREDIT_TOKENS: usize = 64;
@@ -21,7 +23,7 @@ pub(crate) const CREDIT_TOKENS: usize = 64;
 const RENEWAL_TOKENS: usize = CREDIT_TOKENS / 2;
 
 /// Later operations have higher ids. None is used twice, so a stale message matches nothing.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct TicketId(pub u64);
 
 /// How a ticket is steered while others hold it. After a change that could unblock or end it, the
@@ -30,11 +32,19 @@ pub(crate) struct TicketId(pub u64);
 pub(crate) struct Control {
     cancelled: AtomicBool,
     taken: AtomicUsize,
+    /// Other tickets wait for this one's KV up to this position.
+    pub followed_to: AtomicUsize,
+    /// How many tokens of the prompt it has computed itself.
+    pub computed_tokens: AtomicUsize,
 }
 
 impl Control {
     pub fn cancel(&self) {
         self.cancelled.store(true, Ordering::Release);
+    }
+
+    pub fn is_cancelled(&self) -> bool {
+        self.cancelled.load(Ordering::Acquire)
     }
 
     /// Notes that the reader took a token, and says whether that renewed the credit.
@@ -47,15 +57,10 @@ impl Control {
     }
 }
 
-/// What a session holds on the device.
-pub(crate) struct Residence {
-    pub cache: KvCache,
-    pub stream: Option<Stream>,
-}
-
 pub(crate) struct Ticket {
     pub id: TicketId,
-    pub session: SessionId,
+    pub session: Arc<Record>,
+    /// The incarnation that made it.
     pub owner: ActorRef<Message>,
     pub control: Arc<Control>,
     pub residence: Residence,
@@ -63,9 +68,29 @@ pub(crate) struct Ticket {
     pub tokens: Vec<u32>,
     /// The length of the history that the ticket began with.
     pub prompt_len: usize,
-    /// `None` for an append.
-    pub decoding: Option<Decoding>,
+    pub goal: Goal,
+    /// While there are any, it is on its way to the host, whatever its goal.
+    pub reclaims: Vec<Reclaim>,
+    /// The supervisor is told as it computes the positions below this.
+    pub leads_to: usize,
     pub failure: Option<Error>,
+}
+
+/// What a session gets back of its ticket. It has no reference to the actor, so it cannot keep a dead
+/// one's mailbox, and with that itself, alive.
+pub(crate) struct Ended {
+    pub id: TicketId,
+    pub residence: Residence,
+    pub outcome: Result<Option<SavedKv>, Error>,
+}
+
+pub(crate) enum Goal {
+    Append,
+    Generate(Decoding),
+    Export,
+    Import(SavedKv),
+    /// Nothing is left to do. An export leaves its result here.
+    Reached(Option<SavedKv>),
 }
 
 /// The part of a generation that the step thread needs.
@@ -73,30 +98,144 @@ pub(crate) struct Decoding {
     pub sampler: Sampler,
     pub counts: Counts,
     pub end_tokens: Vec<u32>,
-    /// The longest that the history may grow.
+    /// The longest that the history may grow, unless the session's own limits say less.
     pub max_len: usize,
     pub finish_reason: Option<FinishReason>,
 }
 
+/// Why a ticket that is not over takes no step.
+pub(crate) enum Hold {
+    Paused,
+    Reader,
+    Until(Instant),
+}
+
 impl Ticket {
-    /// The positions that must be computed before the next draw, or for an append, in all. An
-    /// append leaves its last token for a generation to compute, so no logits are stored.
+    pub fn decoding(&self) -> Option<&Decoding> {
+        match &self.goal {
+            Goal::Generate(decoding) => Some(decoding),
+            _ => None,
+        }
+    }
+
+    pub fn takes_steps(&self) -> bool {
+        matches!(self.goal, Goal::Append | Goal::Generate(_))
+    }
+
+    pub fn is_parking(&self) -> bool {
+        !self.reclaims.is_empty()
+    }
+
+    pub fn stream(&self) -> StreamId {
+        self.residence
+            .stream
+            .as_ref()
+            .expect("admitted with a stream")
+            .id
+    }
+
+    /// The positions that must have KV before the next draw, or in the end. An append leaves its
+    /// last token for a generation to compute, so no logits are stored.
     pub fn target_len(&self) -> usize {
-        self.tokens.len() - usize::from(self.decoding.is_none())
+        match &self.goal {
+            Goal::Generate(_) => self.tokens.len(),
+            Goal::Append => self.tokens.len() - 1,
+            Goal::Import(saved) => saved.tokens,
+            Goal::Export | Goal::Reached(_) => self.residence.cache.len(),
+        }
     }
 
-    /// Whether no more steps should be planned.
+    /// Whether nothing more should be done for its goal.
     pub fn is_over(&self) -> bool {
-        let done = match &self.decoding {
-            Some(decoding) => decoding.finish_reason.is_some(),
-            None => self.residence.cache.len() == self.target_len(),
+        let done = match &self.goal {
+            Goal::Generate(decoding) => decoding.finish_reason.is_some(),
+            Goal::Append => self.residence.cache.len() == self.target_len(),
+            Goal::Export | Goal::Import(_) => self.target_len() == 0,
+            Goal::Reached(_) => true,
         };
-        done || self.failure.is_some() || self.control.cancelled.load(Ordering::Acquire)
+        done || self.is_abandoned()
     }
 
-    /// Whether the reader has room for another token, beyond `awaited` that are being drawn.
-    pub fn has_credit(&self, awaited: usize) -> bool {
+    pub fn is_abandoned(&self) -> bool {
+        self.failure.is_some() || self.control.is_cancelled()
+    }
+
+    /// The longest that a generation's history may grow, by the limits as they are now.
+    pub fn max_len(&self) -> Option<usize> {
+        let (asked, limits) = (
+            self.decoding()?.max_len,
+            self.session.policy().length_limits,
+        );
+        let generated = limits
+            .max_tokens
+            .map(|count| self.prompt_len.saturating_add(count));
+        [Some(asked), generated, limits.max_history]
+            .into_iter()
+            .flatten()
+            .min()
+    }
+
+    /// What keeps it from a step, beyond `awaited` tokens that are being drawn.
+    pub fn hold(&self, board: &Board, awaited: usize) -> Option<Hold> {
+        if !self.takes_steps() {
+            return None;
+        }
+        let steering = self.session.steering.lock();
         let renewed = self.control.taken() / RENEWAL_TOKENS * RENEWAL_TOKENS;
-        self.tokens.len() - self.prompt_len + awaited < renewed + CREDIT_TOKENS
+        if steering.paused || board.paused.load(Ordering::Relaxed) {
+            Some(Hold::Paused)
+        } else if self.tokens.len() - self.prompt_len + awaited >= renewed + CREDIT_TOKENS {
+            Some(Hold::Reader)
+        } else {
+            let due = steering
+                .due
+                .filter(|due| self.decoding().is_some() && *due > Instant::now());
+            due.map(Hold::Until)
+        }
+    }
+
+    /// If the session has died, this frees the pages.
+    pub fn return_to_owner(self) {
+        let outcome = match (self.failure, self.goal) {
+            (Some(failure), _) => Err(failure),
+            (None, Goal::Reached(saved)) => Ok(saved),
+            (None, _) => Ok(None),
+        };
+        let ended = Ended {
+            id: self.id,
+            residence: self.residence,
+            outcome,
+        };
+        let _ = self.owner.cast(Message::Returned(Box::new(ended)));
+    }
+
+    /// The work on its own stream that comes next, if any.
+    pub fn next_transfer(&mut self) -> Option<Transfer> {
+        let is_done = self.is_over() || self.is_parking();
+        let cache = &mut self.residence.cache;
+        match &mut self.goal {
+            _ if cache.moving() > 0 => Some(cache.copies()),
+            _ if is_done => None,
+            Goal::Export => Some(cache.export()),
+            Goal::Import(saved) => {
+                let bytes = std::mem::take(&mut saved.bytes);
+                Some(cache.import(SavedKv { bytes, ..*saved }))
+            }
+            _ => None,
+        }
+    }
+
+    /// Takes in the end of [`next_transfer`](Self::next_transfer).
+    pub fn end_transfer(&mut self, bytes: Vec<u8>) {
+        let cache = &mut self.residence.cache;
+        if cache.moving() > 0 {
+            cache.arrive();
+        } else {
+            let saved = SavedKv {
+                tokens: cache.len(),
+                bytes,
+            };
+            self.goal = Goal::Reached(matches!(self.goal, Goal::Export).then_some(saved));
+        }
     }
 }

@@ -3,8 +3,12 @@
 use std::collections::HashSet;
 
 use crate::{
-    Dispatch, Error, Input, KvLayout, LaneId, MAX_TOP_LOGPROBS, PAGE_TOKENS, Program, Sampled, Step,
+    Dispatch, Error, Input, KvLayout, LaneId, MAX_TOP_LOGPROBS, PAGE_TOKENS, PageId, Sampled, Step,
+    StreamId, Transfer, Transferred,
 };
+
+/// Streams beyond those that sessions may keep, so that one without a stream can always be parked.
+pub const PARKING_STREAMS: usize = 2;
 
 /// A loaded model on a device, with its KV pool and its streams.
 ///
@@ -22,6 +26,12 @@ pub trait Backend {
 
     /// Waits for a submitted step to end. Steps that share a stream end in the order of submission.
     fn collect(&mut self) -> Result<Finished, Error>;
+
+    /// Queues a transfer on a stream that has no work in flight, and returns at once.
+    fn transfer(&mut self, stream: StreamId, transfer: Transfer) -> Result<(), Error>;
+
+    /// A transfer that has ended, if there is one. It never waits.
+    fn transferred(&mut self) -> Option<Transferred>;
 
     /// Fills the whole KV pool with NaN, so that tests catch any use of an unwritten position.
     #[cfg(test)]
@@ -73,9 +83,15 @@ pub struct Capacity {
     pub max_context: usize,
     /// How KV is laid out in pages.
     pub kv: KvLayout,
-    /// Pages in the pool.
+    /// Back ends with the same format give a model's KV the same bytes.
+    pub kv_format: String,
+    /// Pages on the device. Their ids start at 0.
     pub pages: usize,
-    /// Streams in the pool.
+    /// Pages in host memory, which only transfers can use. Their ids follow the device's.
+    pub host_pages: usize,
+    /// Whether the device's pages are host memory too, which is taken only as they are first used.
+    pub unified_memory: bool,
+    /// Streams in the pool, counting [`PARKING_STREAMS`].
     pub streams: usize,
     /// The first two lanes are the widest, and alike.
     pub lanes: Vec<LaneShape>,
@@ -116,50 +132,21 @@ impl Capacity {
             }
         }
     }
-}
 
-/// How much of the device to use.
-#[derive(Debug, Clone, Copy)]
-pub struct LoadOptions {
-    /// Bytes of KV; by default most of the device's free memory.
-    pub kv_budget: Option<u64>,
-    /// The longest history, at most the model's own context.
-    pub max_context: usize,
-    /// With `max_context`, this caps the default budget at what could ever be used.
-    pub max_sessions: usize,
-    /// The most prompt tokens in one step; by default what suits the device.
-    pub prefill_chunk: Option<usize>,
-    /// CPU threads for computing and loading; by default one for each core.
-    pub threads: Option<usize>,
-}
-
-impl LoadOptions {
-    /// The size of the KV pool in pages, given the bytes that the device has left for it.
-    pub(crate) fn pool_pages(&self, program: &Program, free_bytes: u64) -> Result<usize, Error> {
-        let kv = &program.kv;
-        let page_bytes = kv.page_bytes() as u64;
-        let least = page_bytes * kv.windows.len() as u64;
-        let mib = |bytes: u64| bytes >> 20;
-        let budget = match self.kv_budget {
-            Some(budget) if budget > free_bytes => {
-                return Err(Error::Memory(format!(
-                    "the KV budget is {} MiB but the device has {} MiB left; lower --kv-budget",
-                    mib(budget),
-                    mib(free_bytes)
-                )));
+    /// The same for a transfer.
+    pub fn assert_transfer_fits(&self, stream: StreamId, transfer: &Transfer) {
+        assert!((stream.0 as usize) < self.streams);
+        let on_device = |page: PageId| (page.0 as usize) < self.pages;
+        let exists = |page: PageId| (page.0 as usize) < self.pages + self.host_pages;
+        assert!(match transfer {
+            Transfer::Copy(pairs) => pairs
+                .iter()
+                .all(|&(from, to)| from != to && exists(from) && exists(to)),
+            Transfer::Read(parts) => parts.iter().all(|part| on_device(part.page)),
+            Transfer::Write(pages, bytes) => {
+                pages.iter().copied().all(on_device)
+                    && bytes.len() == pages.len() * self.kv.page_bytes()
             }
-            Some(budget) => budget,
-            None => {
-                let session = least * self.max_context.div_ceil(PAGE_TOKENS) as u64;
-                (free_bytes / 10 * 9).min(session.saturating_mul(self.max_sessions as u64))
-            }
-        };
-        if budget < least {
-            return Err(Error::Memory(format!(
-                "a KV budget of {budget} bytes holds nothing, as {PAGE_TOKENS} tokens of this \
-                 model take {least} bytes; raise --kv-budget or free some memory"
-            )));
-        }
-        Ok((budget / page_bytes).min(i32::MAX as u64) as usize)
+        });
     }
 }

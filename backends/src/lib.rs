@@ -5,6 +5,7 @@
 //! `unsafe` code.
 
 mod backend;
+mod budget;
 mod cpu;
 #[cfg(feature = "cuda")]
 mod cuda;
@@ -15,11 +16,13 @@ mod model;
 mod sampling;
 mod step;
 mod threads;
+mod transfer;
 
 #[cfg(test)]
 mod conformance;
 
-pub use backend::{Backend, Capacity, Finished, LaneShape, LoadOptions};
+pub use backend::{Backend, Capacity, Finished, LaneShape, PARKING_STREAMS};
+pub use budget::LoadOptions;
 pub use device::{Device, open};
 pub use error::Error;
 pub use model::{
@@ -27,3 +30,4 @@ pub use model::{
 };
 pub use sampling::{Adjustment, Draw, Logprob, MAX_TOP_LOGPROBS, Penalties, Sampled, Sampler};
 pub use step::{Dispatch, Input, LaneId, PageId, PageSpan, Row, Step, StreamId};
+pub use transfer::{PagePart, Transfer, Transferred};

@@ -2,7 +2,7 @@
 
 use crate::{Draw, PAGE_TOKENS};
 
-/// A page of the KV pool.
+/// A page of KV, on the device or in host memory.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub struct PageId(pub u32);
 

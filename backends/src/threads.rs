@@ -1,4 +1,4 @@
-//! A pool of compute threads that are gone when it has been dropped.
+//! Threads that are gone when their owner has been dropped.
 
 use std::sync::Arc;
 use std::thread::JoinHandle;
@@ -11,7 +11,21 @@ pub(crate) struct Threads {
     _joined: Joined,
 }
 
-struct Joined(Vec<JoinHandle<()>>);
+/// Dropping this waits for its threads.
+#[derive(Default)]
+pub(crate) struct Joined(Vec<JoinHandle<()>>);
+
+impl Joined {
+    pub fn spawn(
+        &mut self,
+        name: &str,
+        run: impl FnOnce() + Send + 'static,
+    ) -> std::io::Result<()> {
+        let thread = std::thread::Builder::new().name(name.into());
+        self.0.push(thread.spawn(run)?);
+        Ok(())
+    }
+}
 
 impl Drop for Joined {
     fn drop(&mut self) {
@@ -24,13 +38,10 @@ impl Drop for Joined {
 impl Threads {
     /// Starts `count` threads, or one for each core that the process may use.
     pub fn start(count: Option<usize>) -> Result<Self, Error> {
-        let mut joined = Joined(Vec::new());
+        let mut joined = Joined::default();
         let builder = rayon::ThreadPoolBuilder::new().num_threads(count.unwrap_or(0));
-        let builder = builder.spawn_handler(|worker| {
-            let thread = std::thread::Builder::new().name("actorlm-compute".into());
-            joined.0.push(thread.spawn(|| worker.run())?);
-            Ok(())
-        });
+        let builder =
+            builder.spawn_handler(|worker| joined.spawn("actorlm-compute", || worker.run()));
         let pool = builder.build().map_err(|cause| {
             Error::DeviceUnavailable(format!("cannot start threads: {cause}; lower --threads"))
         })?;

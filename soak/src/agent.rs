@@ -1,5 +1,6 @@
 //! One simulated caller. It keeps its own copy of the history, which the session must match.
 
+use std::path::PathBuf;
 use std::time::Duration;
 
 use actorlm::{Error, Runtime, Sampling, Session};
@@ -14,6 +15,8 @@ const LIFE_TOKENS: usize = 600;
 pub struct Agent {
     runtime: Runtime,
     index: usize,
+    /// Where its snapshots go.
+    file: PathBuf,
     random: fastrand::Rng,
     history: Vec<u32>,
     generations: usize,
@@ -21,8 +24,9 @@ pub struct Agent {
 }
 
 impl Agent {
-    pub fn new(runtime: Runtime, index: usize, random: fastrand::Rng) -> Self {
+    pub fn new(runtime: Runtime, index: usize, file: PathBuf, random: fastrand::Rng) -> Self {
         Self {
+            file,
             runtime,
             index,
             random,
@@ -48,12 +52,21 @@ impl Agent {
         &mut self,
         goes_on: &(impl Fn() -> bool + Sync),
     ) -> Result<(), Error> {
-        let session = self.runtime.spawn().await?;
+        let mut session = loop {
+            // Another agent's fork can take the last place for a moment.
+            match self.runtime.spawn().await {
+                Err(Error::TooManySessions { .. }) => tokio::task::yield_now().await,
+                spawned => break spawned?,
+            }
+        };
         self.history.clear();
         while goes_on() && self.history.len() < LIFE_TOKENS {
-            let outcome = match self.random.u8(..8) {
+            let outcome = match self.random.u8(..16) {
                 0 => self.send_nonsense(&session).await,
-                1 | 2 => self.append(&session).await,
+                1..4 => self.append(&session).await,
+                4 => self.rewind(&session).await,
+                5 => self.move_on(&mut session).await,
+                6 => self.disturb(&session).await,
                 _ => self.generate(&session).await,
             };
             self.ledger.summary.operations += 1;
@@ -72,11 +85,53 @@ impl Agent {
         session.close().await.map(drop)
     }
 
+    /// Often the start of one of a few texts, so that sessions begin alike.
     fn tokens(&mut self) -> Vec<u32> {
         let longest = if self.random.u8(..8) == 0 { 300 } else { 20 };
+        let seed = if self.random.bool() {
+            self.random.u64(..3)
+        } else {
+            self.random.u64(..)
+        };
+        let mut text = fastrand::Rng::with_seed(seed);
         (0..self.random.usize(1..longest))
-            .map(|_| self.random.u32(..self.runtime.vocab_size() as u32))
+            .map(|_| text.u32(..self.runtime.vocab_size() as u32))
             .collect()
+    }
+
+    async fn rewind(&mut self, session: &Session) -> Result<(), Error> {
+        self.history
+            .truncate(self.random.usize(..=self.history.len()));
+        session.rewind(self.history.len()).await
+    }
+
+    /// Goes on in a fork of the session, or in a copy that has been through a file.
+    async fn move_on(&mut self, session: &mut Session) -> Result<(), Error> {
+        let next = if self.random.u8(..4) > 0 {
+            session.fork().await
+        } else {
+            session.save(&self.file).await?;
+            self.runtime.load(&self.file).await
+        };
+        match next {
+            Err(Error::TooManySessions { .. }) => Ok(()),
+            next => {
+                // The old one writes to any page that the two share, and must not disturb the new one.
+                let old = std::mem::replace(session, next?);
+                let (appended, closed) = (old.append([0, 0]).await, old.close().await);
+                appended.and(closed).map(drop)
+            }
+        }
+    }
+
+    async fn disturb(&mut self, session: &Session) -> Result<(), Error> {
+        self.ledger.summary.faults += 1;
+        let admin = self.runtime.admin();
+        match self.random.u8(..4) {
+            0 => admin.crash(session.id()).await,
+            1 => admin.restart(session.id()).await,
+            _ => admin.park(session.id()).await,
+        }
     }
 
     async fn append(&mut self, session: &Session) -> Result<(), Error> {
@@ -118,11 +173,18 @@ impl Agent {
         );
 
         let mut reply = session.complete(&prompt, sampling.clone()).await?;
-        let mut pieces = Vec::new();
+        let (mut pieces, kill_at) = (Vec::new(), self.random.usize(..40 * max_tokens));
         while pieces.len() < cancel_at
             && let Some(piece) = reply.next().await
         {
+            if matches!(piece, Err(Error::Restarted)) && pieces.len() >= kill_at {
+                return Ok(());
+            }
             pieces.push(piece?);
+            if pieces.len() == kill_at {
+                self.ledger.summary.faults += 1;
+                self.runtime.admin().restart(session.id()).await?;
+            }
             if pieces.len() == stall_at {
                 self.ledger.summary.faults += 1;
                 tokio::time::sleep(Duration::from_millis(200)).await;

@@ -15,7 +15,7 @@ pub struct Record {
 #[derive(Default, serde::Serialize)]
 pub struct Summary {
     pub operations: u64,
-    /// Cancels, stalls and bad requests.
+    /// Cancels, stalls, bad requests, forced parks, panics and kills.
     pub faults: u64,
     /// Generations that were replayed alone.
     pub compared: u64,

@@ -53,17 +53,24 @@ async fn main() -> ExitCode {
     ExitCode::from(u8::from(summary.violations > 0))
 }
 
-async fn soak(flags: &Flags) -> Result<Ledger, Error> {
+async fn soak(flags: &Flags) -> Result<Ledger, Box<dyn std::error::Error>> {
     if flags.sessions > flags.model.max_sessions {
         return Err(Error::TooManySessions {
             limit: flags.model.max_sessions,
-        });
+        }
+        .into());
     }
     let runtime = flags.model.builder().start().await?;
     let (started, duration) = (Instant::now(), flags.duration);
     let mut random = fastrand::Rng::with_seed(flags.seed);
+    let folder = tempfile::tempdir()?;
     let agents = (0..flags.sessions).map(|index| {
-        let agent = Agent::new(runtime.clone(), index, random.fork());
+        let agent = Agent::new(
+            runtime.clone(),
+            index,
+            folder.path().join(index.to_string()),
+            random.fork(),
+        );
         tokio::spawn(agent.live(move || started.elapsed() < duration))
     });
     let mut ledger = Ledger::default();
@@ -71,15 +78,21 @@ async fn soak(flags: &Flags) -> Result<Ledger, Error> {
         ledger.absorb(agent.await.expect("agents do not panic"));
     }
     check_empty(&runtime, &mut ledger).await?;
-    ledger.replay(&runtime).await?;
     runtime.shutdown().await;
+    // A replay must compute its own KV, not find the load's.
+    let lone = flags.model.builder().prefix_sharing(false).start().await?;
+    ledger.replay(&lone).await?;
+    lone.shutdown().await;
     Ok(ledger)
 }
 
 /// Every agent has closed its session, so nothing may be held.
 async fn check_empty(runtime: &Runtime, ledger: &mut Ledger) -> Result<(), Error> {
     let stats = runtime.admin().stats().await?;
-    if stats.kv_bytes > 0
+    for problem in runtime.admin().audit().await?.problems {
+        ledger.violation(format_args!("{problem}"));
+    }
+    if stats.kv_bytes + stats.host_bytes > 0
         || stats.streams + stats.sessions + stats.running + stats.waiting + stats.stalled > 0
     {
         ledger.violation(format_args!(

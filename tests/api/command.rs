@@ -8,10 +8,10 @@ use serde_json::{Value, json};
 
 use crate::fixtures::{TINY, complete, greedy, smollm2, tiny};
 
-struct Ran {
-    status: i32,
-    out: String,
-    err: String,
+pub struct Ran {
+    pub status: i32,
+    pub out: String,
+    pub err: String,
 }
 
 impl Ran {
@@ -23,7 +23,7 @@ impl Ran {
     }
 }
 
-fn command(model: &str, arguments: &[&str]) -> Command {
+pub fn command(model: &str, arguments: &[&str]) -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_actorlm"));
     command
         .args(arguments)
@@ -31,7 +31,7 @@ fn command(model: &str, arguments: &[&str]) -> Command {
     command
 }
 
-fn run(command: &mut Command, input: &[u8]) -> Ran {
+pub fn run(command: &mut Command, input: &[u8]) -> Ran {
     let mut child = command
         .stdin(Stdio::piped())
         .stdout(Stdio::piped())

@@ -4,7 +4,7 @@
 use actorlm::{Completion, Device, Dispatch, Input, Runtime, Sampling};
 
 use crate::fixtures::{
-    TINY, builder, complete, complete_all, greedy, smollm2, start, tokens, until,
+    TINY, builder, complete, complete_all, greedy, smollm2, tokens, unshared, until,
 };
 
 const DISPATCHES: [Dispatch; 3] = [Dispatch::Batched, Dispatch::Serial, Dispatch::Streams];
@@ -48,7 +48,7 @@ async fn each_alone(runtime: &Runtime, jobs: &[(Input, Sampling)]) -> Vec<Comple
 }
 
 async fn check_company(model: &str, device: Device, jobs: Vec<(Input, Sampling)>) {
-    let alone = each_alone(&start(model, device).await, &jobs).await;
+    let alone = each_alone(&unshared(model, device).await, &jobs).await;
     for dispatch in DISPATCHES {
         let runtime = builder(model, device)
             .kv_budget(2 << 30)
@@ -75,7 +75,7 @@ async fn check_company(model: &str, device: Device, jobs: Vec<(Input, Sampling)>
 }
 
 async fn check_cuts(model: &str, device: Device, prompt: Vec<u32>, chunks: &[usize]) {
-    let runtime = start(model, device).await;
+    let runtime = unshared(model, device).await;
     for sampling in [greedy(12), seeded(12, 5)] {
         let whole = complete(&runtime, &prompt, sampling.clone()).await;
         for &chunk in chunks {
@@ -161,28 +161,39 @@ async fn cuts_and_replay_change_no_bit_of_smollm2(device: Device) {
 
 async fn running_out_of_pages_changes_no_bit(device: Device) {
     let jobs = crowd(300, 90);
-    let alone = each_alone(&start(TINY, device).await, &jobs).await;
-    for dispatch in DISPATCHES {
+    let alone = each_alone(&unshared(TINY, device).await, &jobs).await;
+    let host_budgets = [0, 60 << 13, 64 << 20];
+    for (dispatch, host_budget) in DISPATCHES
+        .into_iter()
+        .flat_map(|dispatch| host_budgets.map(|bytes| (dispatch, bytes)))
+    {
         // Forty pages, where the sessions need about eight hundred.
         let runtime = builder(TINY, device)
             .kv_budget(40 << 13)
+            .host_budget(host_budget)
             .dispatch(dispatch)
             .start()
             .await
             .unwrap();
         assert_eq!(complete_all(&runtime, jobs.clone()).await, alone);
+        let stats = until(&runtime, |stats| {
+            stats.kv_bytes + stats.host_bytes == 0 && stats.streams == 0
+        })
+        .await;
         assert!(
-            until(&runtime, |stats| stats.kv_bytes == 0 && stats.streams == 0)
-                .await
-                .evictions
-                > 0
+            if host_budget == 0 {
+                stats.evictions > 0
+            } else {
+                stats.wakes > 0
+            },
+            "{stats:?}"
         );
         runtime.shutdown().await;
     }
 }
 
 async fn more_sessions_than_rows_or_streams_change_no_bit(device: Device) {
-    let (runtime, jobs) = (start(TINY, device).await, crowd(40, 30));
+    let (runtime, jobs) = (unshared(TINY, device).await, crowd(40, 30));
     let alone = each_alone(&runtime, &jobs).await;
     let together = complete_all(&runtime, jobs.into_iter().cycle().take(1500)).await;
     assert!(

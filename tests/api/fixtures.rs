@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use actorlm::{Completion, Device, Input, Runtime, RuntimeBuilder, Sampling, Stats};
+use actorlm::{Completion, Device, Input, Runtime, RuntimeBuilder, Sampling, Session, Stats};
 use serde_json::Value;
 use tempfile::TempDir;
 
@@ -15,6 +15,15 @@ pub fn smollm2() -> String {
 
 pub fn builder(model: impl AsRef<Path>, device: Device) -> RuntimeBuilder {
     Runtime::builder(model).device(device).kv_budget(512 << 20)
+}
+
+/// A runtime in which each session computes all of its own tokens.
+pub async fn unshared(model: impl AsRef<Path>, device: Device) -> Runtime {
+    builder(model, device)
+        .prefix_sharing(false)
+        .start()
+        .await
+        .unwrap()
 }
 
 pub async fn start(model: impl AsRef<Path>, device: Device) -> Runtime {
@@ -33,6 +42,17 @@ pub fn tokens(seed: u64, len: usize) -> Vec<u32> {
 /// Exactly `count` greedy tokens.
 pub fn greedy(count: usize) -> Sampling {
     Sampling::greedy().max_tokens(count).ignore_eos(true)
+}
+
+/// Goes on from a session's history.
+pub async fn go_on(session: &Session, sampling: Sampling) -> Completion {
+    session
+        .generate(sampling)
+        .await
+        .unwrap()
+        .finish()
+        .await
+        .unwrap()
 }
 
 /// Runs in a fresh session.
@@ -80,6 +100,13 @@ pub async fn until(runtime: &Runtime, holds: impl Fn(&Stats) -> bool) -> Stats {
         );
         tokio::task::yield_now().await;
     }
+}
+
+pub async fn until_quiet(runtime: &Runtime) -> Stats {
+    until(runtime, |s| {
+        s.running + s.waiting + s.stalled + s.held + s.parking == 0
+    })
+    .await
 }
 
 pub fn read_json(path: impl AsRef<Path>) -> Value {

@@ -22,12 +22,19 @@ macro_rules! on_every_device {
     };
 }
 
+mod actors;
 mod checkpoints;
 #[cfg(all(feature = "cli", feature = "hub"))]
 mod command;
+#[cfg(all(unix, feature = "cli", feature = "hub"))]
+mod crashes;
 mod exact;
 mod fixtures;
+mod lasting;
 mod reference;
 mod refusals;
 mod sessions;
+mod snapshots;
+#[cfg(feature = "state")]
+mod state;
 mod text;

@@ -72,7 +72,7 @@ async fn a_bad_request_leaves_its_session_and_its_neighbour_as_they_were() {
         assert_names(session.chat("Hello", sampling).await, words);
     }
 
-    assert_eq!(session.messages().unwrap(), []);
+    assert_eq!(session.messages(), []);
     let expected = complete(&runtime, [5, 6, 7], greedy(100)).await;
     assert_eq!(
         session

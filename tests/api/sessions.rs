@@ -124,7 +124,7 @@ async fn a_chat_turn_computes_only_what_is_new() {
     let read = reply.next().await.unwrap().unwrap().text;
     let first_prompt = reply.prompt_tokens();
     drop(reply);
-    assert_eq!(session.messages().unwrap()[1], Message::assistant(read));
+    assert_eq!(session.messages()[1], Message::assistant(read));
 
     let before = until(&runtime, |stats| {
         stats.running + stats.waiting + stats.stalled == 0
@@ -141,7 +141,7 @@ async fn a_chat_turn_computes_only_what_is_new() {
     let computed = runtime.admin().stats().await.unwrap().computed_tokens - before;
     assert!(computed as usize <= second.prompt_tokens - first_prompt);
 
-    let whole = session.messages().unwrap()[..3].to_vec();
+    let whole = session.messages()[..3].to_vec();
     let fresh = runtime
         .spawn()
         .await

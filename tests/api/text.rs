@@ -150,7 +150,7 @@ async fn a_template_that_refuses_or_is_missing_leaves_the_session_usable() {
             matches!(&refusal, Error::Text(text) if text.contains(cause)),
             "{refusal}"
         );
-        assert_eq!(session.messages().unwrap(), []);
+        assert_eq!(session.messages(), []);
         assert_eq!(session.append([5, 6]).await.unwrap(), 2);
     }
 }

@@ -3,15 +3,15 @@
 use actorlm_backends::Capacity;
 
 use crate::Error;
-use crate::kv_cache::Footprint;
+use crate::memory::Footprint;
 
-#[derive(Debug, Clone, Copy)]
 pub(crate) struct Limits {
     pub vocab_size: usize,
     pub max_context: usize,
     /// The longest history within the context whose KV fits the pool.
     pub max_history: usize,
     pub page_bytes: usize,
+    footprint: Footprint,
 }
 
 impl Limits {
@@ -31,7 +31,13 @@ impl Limits {
             max_context: capacity.max_context,
             max_history: fits,
             page_bytes: capacity.kv.page_bytes(),
+            footprint,
         }
+    }
+
+    /// The size of the saved KV of `tokens` positions.
+    pub fn saved_bytes(&self, tokens: usize) -> usize {
+        self.footprint.live_pages(tokens) * self.page_bytes
     }
 
     pub fn check_len(&self, got: usize) -> Result<(), Error> {

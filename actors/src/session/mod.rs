@@ -1,8 +1,12 @@
-//! The session actor. It owns the token log, the KV cache and the stream, and alone commits tokens.
+//! The session actor. It owns the KV cache and the stream, and alone adds generated tokens to the log.
 
 mod handle;
 mod limits;
+mod log;
+mod operation;
+mod policy;
 mod reader;
+mod record;
 mod state;
 
 use std::fmt;
@@ -10,18 +14,21 @@ use std::fmt;
 use actorlm_backends::Sampled;
 use ractor::{Actor, ActorProcessingErr, ActorRef};
 
-use crate::engine::Answer;
-use crate::supervisor::Reclaim;
-use crate::ticket::{Ticket, TicketId};
-use crate::{Error, FinishReason, Piece};
+use crate::mailbox::Answer;
+use crate::supervisor::{Birth, Reclaim};
+use crate::ticket::{Ended, TicketId};
+use crate::{Error, FinishReason};
 pub use handle::{Claim, SessionHandle};
 pub(crate) use limits::Limits;
-pub use reader::Reader;
-use state::Request;
+use operation::Request;
+pub use policy::{LengthLimits, Policy};
+pub use reader::{Edit, Reader};
+pub(crate) use record::Record;
+pub use record::Seed;
 pub(crate) use state::SessionState;
 
 /// Names a session within its runtime. No id is used twice.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, serde::Serialize)]
 pub struct SessionId(pub(crate) u64);
 
 impl fmt::Display for SessionId {
@@ -30,58 +37,40 @@ impl fmt::Display for SessionId {
     }
 }
 
-/// The state of one session.
-#[derive(Debug, Clone, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct SessionInfo {
-    /// Tokens in the history.
-    pub history_tokens: usize,
-    /// Tokens of the history that have KV. The rest are computed when they are needed.
-    pub cached_tokens: usize,
-    /// Bytes of the KV pages that the session holds.
-    pub kv_bytes: u64,
-    /// Whether an operation is running.
-    pub busy: bool,
-    /// The time since the last operation ended; zero while one runs.
-    pub idle: std::time::Duration,
-}
-
 pub(crate) enum Message {
     /// Answered with the length of the prompt.
     Start(Box<Request>, Answer<Result<usize, Error>>),
-    /// The caller is done with an operation, having seen this many tokens. `None` undoes it.
-    Release {
-        ticket: TicketId,
-        kept: Option<usize>,
-    },
-    History(Answer<Vec<u32>>),
-    Info(Answer<SessionInfo>),
-    /// Answered with the final length, once the pages are free.
-    Close(Option<Answer<usize>>),
+    /// An edit has ended, so the cache may need trimming.
+    Edited,
+    /// Answered once all earlier messages have had their effect.
+    Flush(Answer<()>),
+    Fork(Box<Birth>),
     Sampled {
         ticket: TicketId,
         sampled: Sampled,
         finish_reason: Option<FinishReason>,
     },
-    Returned(Box<Ticket>),
+    Returned(Box<Ended>),
     Reclaim(Reclaim),
+    Cancel,
+    /// The actor stops once its pages are free.
+    Close,
+    Crash,
 }
-
-/// What an operation's caller is told: a piece, the end of an append, or a failure.
-type Event = Result<Option<Piece>, Error>;
 
 pub(crate) struct SessionActor;
 
 impl Actor for SessionActor {
     type Msg = Message;
-    type State = SessionState;
-    type Arguments = SessionState;
+    // Boxed, as ractor's futures would each hold a copy's worth of space.
+    type State = Box<SessionState>;
+    type Arguments = Box<SessionState>;
 
     async fn pre_start(
         &self,
         _: ActorRef<Message>,
-        state: SessionState,
-    ) -> Result<SessionState, ActorProcessingErr> {
+        state: Self::State,
+    ) -> Result<Self::State, ActorProcessingErr> {
         Ok(state)
     }
 
@@ -89,23 +78,28 @@ impl Actor for SessionActor {
         &self,
         myself: ActorRef<Message>,
         message: Message,
-        state: &mut SessionState,
+        state: &mut Self::State,
     ) -> Result<(), ActorProcessingErr> {
+        let record = state.record.clone();
+        let (_span, log) = (record.span.enter(), &mut *record.log.lock());
         match message {
-            Message::Start(request, answer) => answer.send(state.start(*request)),
-            Message::Release { ticket, kept } => state.release(ticket, kept),
-            Message::History(answer) => answer.send(state.history()),
-            Message::Info(answer) => answer.send(state.info()),
-            Message::Close(answer) => state.close(answer),
+            Message::Start(request, answer) => answer.send(state.start(*request, log)),
+            Message::Edited => {}
+            Message::Flush(answer) => answer.send(()),
+            Message::Fork(birth) => state.forks.push(*birth),
             Message::Sampled {
                 ticket,
                 sampled,
                 finish_reason,
-            } => state.commit(ticket, sampled, finish_reason),
-            Message::Returned(ticket) => state.take_back(*ticket),
+            } => state.commit(ticket, sampled, finish_reason, log),
+            Message::Returned(ended) => state.take_back(*ended),
             Message::Reclaim(reclaim) => state.give_up(reclaim),
+            Message::Cancel => state.cancel(),
+            Message::Close => state.close(),
+            // Unlike `panic!`, this leaves the report to the supervisor.
+            Message::Crash => std::panic::resume_unwind(Box::new("an admin asked for a crash")),
         }
-        state.proceed(&myself);
+        state.proceed(&myself, log);
         Ok(())
     }
 }

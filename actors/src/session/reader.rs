@@ -1,71 +1,76 @@
-//! The receiving end of an operation. Taking tokens grants credit, and dropping it cancels.
+//! The caller's side of an operation. Taking tokens grants credit, and dropping it cancels.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::task::{Context, Poll, ready};
 
-use tokio::sync::OwnedSemaphorePermit;
 use tokio::sync::mpsc::Receiver;
 
-use super::{Event, Message};
+use super::Message;
+use super::operation::Event;
 use crate::ticket::{Control, TicketId};
-use crate::{Error, FinishReason, Piece, SessionHandle, supervisor};
+use crate::{Claim, Error, FinishReason, Piece, supervisor};
 
-/// Keeps the session busy. When dropped it tells the session what to keep, and only then lets the
-/// next operation in, so the mailbox has the two in that order.
-pub(super) struct Lease {
-    pub session: SessionHandle,
-    pub ticket: TicketId,
-    pub control: Arc<Control>,
-    keeps_prompt: bool,
-    _turn: OwnedSemaphorePermit,
+/// A change to a history, which is undone unless it is kept. The session is busy while it lasts.
+#[must_use]
+pub struct Edit {
+    pub(super) claim: Claim,
+    pub(super) ticket: TicketId,
+    pub(super) control: Arc<Control>,
+    pub(super) is_kept: bool,
 }
 
-impl Lease {
-    pub fn new(session: SessionHandle, turn: OwnedSemaphorePermit) -> Self {
-        let ticket = session.0.engine.next_ticket();
+impl Edit {
+    pub(super) fn new(claim: Claim) -> Self {
+        let ticket = claim.session().engine().board.next_ticket();
         Self {
-            session,
+            claim,
             ticket,
             control: Arc::default(),
-            keeps_prompt: false,
-            _turn: turn,
+            is_kept: false,
         }
+    }
+
+    /// Makes the change final.
+    pub fn keep(mut self) {
+        self.is_kept = true;
     }
 }
 
-impl Drop for Lease {
+impl Drop for Edit {
     fn drop(&mut self) {
-        let kept = self.keeps_prompt.then(|| self.control.taken());
-        self.session.0.mailbox.tell(Message::Release {
-            ticket: self.ticket,
-            kept,
-        });
+        self.control.cancel();
+        let record = self.claim.session().record();
+        record
+            .log
+            .lock()
+            .close(self.ticket, self.is_kept.then(|| self.control.taken()));
+        record.tell(Message::Edited);
     }
 }
 
 /// Yields a generation's pieces. The session keeps exactly those that were taken.
 pub struct Reader {
-    /// `None` once the last piece or an error has been given.
-    lease: Option<Lease>,
+    /// `None` once the generation has ended.
+    edit: Option<Edit>,
+    control: Arc<Control>,
     events: Receiver<Event>,
+    peeked: Option<Event>,
     prompt_tokens: usize,
     outcome: Option<Result<FinishReason, Error>>,
 }
 
 impl Reader {
-    pub(super) fn new(lease: Lease, events: Receiver<Event>, prompt_tokens: usize) -> Self {
+    pub(super) fn new(mut edit: Edit, events: Receiver<Event>, prompt_tokens: usize) -> Self {
+        edit.is_kept = true;
         Self {
-            lease: Some(lease),
+            control: edit.control.clone(),
+            edit: Some(edit),
             events,
+            peeked: None,
             prompt_tokens,
             outcome: None,
         }
-    }
-
-    pub(super) fn keep_prompt(&mut self) {
-        self.lease
-            .iter_mut()
-            .for_each(|lease| lease.keeps_prompt = true);
     }
 
     /// The length of the history before the first generated token.
@@ -73,31 +78,69 @@ impl Reader {
         self.prompt_tokens
     }
 
+    /// How many of those needed no computing. It is known once a piece has been given.
+    pub fn cached_tokens(&self) -> usize {
+        self.prompt_tokens
+            .saturating_sub(self.control.computed_tokens.load(Ordering::Relaxed))
+    }
+
     /// How the generation ended, once its last piece or its error has been given.
     pub fn outcome(&self) -> Option<Result<FinishReason, Error>> {
         self.outcome.clone()
     }
 
+    /// Waits for the next event without taking it. If taking it would end the generation and keep
+    /// all that the history has now, this gives the text that it would add.
+    pub fn poll_ending(&mut self, context: &mut Context<'_>) -> Poll<Option<&str>> {
+        if let (Some(edit), None) = (&self.edit, &self.peeked) {
+            let event = ready!(self.events.poll_recv(context));
+            self.peeked =
+                Some(event.unwrap_or_else(|| Event::Failed(edit.claim.session().silence())));
+        }
+        Poll::Ready(match &self.peeked {
+            Some(Event::Piece(piece)) => piece.finish_reason.map(|_| piece.text.as_str()),
+            Some(Event::Cancelled) => Some(""),
+            _ => None,
+        })
+    }
+
+    /// Makes `failure` the next event, which undoes the generation.
+    pub fn fail(&mut self, failure: Error) {
+        self.peeked = Some(Event::Failed(failure));
+    }
+
+    /// Ends the generation now, as dropping it would.
+    pub fn cancel(&mut self) {
+        self.edit = None;
+        self.outcome.get_or_insert(Ok(FinishReason::Cancelled));
+    }
+
     /// The next piece, or `None` after the last one or an error.
     pub fn poll_next(&mut self, context: &mut Context<'_>) -> Poll<Option<Result<Piece, Error>>> {
-        let Some(lease) = &mut self.lease else {
+        ready!(self.poll_ending(context));
+        let (Some(edit), Some(event)) = (&mut self.edit, self.peeked.take()) else {
             return Poll::Ready(None);
         };
-        let engine = &lease.session.0.engine;
-        let event = ready!(self.events.poll_recv(context)).unwrap_or_else(|| Err(engine.silence()));
-        if matches!(event, Ok(Some(_))) && lease.control.take_token() {
-            engine
-                .supervisor
-                .tell(supervisor::Message::Review(lease.ticket));
-        }
-        lease.keeps_prompt = event.is_ok();
-        self.outcome = match &event {
-            Ok(piece) => piece.as_ref().and_then(|piece| piece.finish_reason).map(Ok),
-            Err(failure) => Some(Err(failure.clone())),
+        let item = match event {
+            Event::Piece(piece) => {
+                if self.control.take_token() {
+                    edit.claim
+                        .session()
+                        .engine()
+                        .tell(supervisor::Message::Review(edit.ticket));
+                }
+                self.outcome = piece.finish_reason.map(Ok);
+                Some(Ok(piece))
+            }
+            Event::Failed(failure) => {
+                (edit.is_kept, self.outcome) = (false, Some(Err(failure.clone())));
+                Some(Err(failure))
+            }
+            Event::Cancelled | Event::Done(_) => None,
         };
-        if self.outcome.is_some() || matches!(event, Ok(None)) {
-            self.lease = None;
+        if self.outcome.is_some() || item.is_none() {
+            self.cancel();
         }
-        Poll::Ready(event.transpose())
+        Poll::Ready(item)
     }
 }

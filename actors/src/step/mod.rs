@@ -1,63 +1,80 @@
 //! The step thread: plan, submit, deliver, back to back. It is the only caller of the back end.
 //!
 //! No mailbox lies between two steps. The next one is queued before this one's tokens are read.
+//! Sessions' transfers are only started and noticed here, and run on their own streams meanwhile.
 
 mod counts;
 mod planner;
 mod runner;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::mpsc::{Receiver, TryRecvError};
+use std::sync::mpsc::{Receiver, RecvTimeoutError};
+use std::time::Duration;
 
-use actorlm_backends::{Backend, Dispatch, Error, LaneId, Step};
+use actorlm_backends::{Backend, Dispatch, Error, LaneId, Step, StreamId, Transferred};
 use ractor::ActorRef;
 
+use crate::board::Board;
 use crate::supervisor::Message;
 use crate::ticket::{Ticket, TicketId};
 pub(crate) use counts::Counts;
 use runner::{Chunk, Runner};
 
-/// Totals since the start.
-#[derive(Default)]
-pub(crate) struct Totals {
-    pub steps: AtomicU64,
-    pub computed_tokens: AtomicU64,
-    pub sampled_tokens: AtomicU64,
+/// How often transfers are looked at while no step runs.
+const TRANSFER_POLL: Duration = Duration::from_micros(50);
+
+pub(crate) enum Command {
+    Admit(Box<Ticket>),
+    SetDispatch(Dispatch),
 }
 
 /// The step thread's ties to the supervisor.
 pub(crate) struct Link {
     /// Holds no more tickets than there are streams. The thread ends when it is closed.
-    pub admitted: Receiver<Ticket>,
+    pub commands: Receiver<Command>,
     pub supervisor: ActorRef<Message>,
-    pub totals: Arc<Totals>,
+    pub board: Arc<Board>,
+    /// The mode that is asked for.
     pub dispatch: Dispatch,
+}
+
+impl Link {
+    fn tell(&self, message: Message) {
+        let _ = self.supervisor.cast(message);
+    }
+}
+
+struct InFlight {
+    rows: Vec<(TicketId, Chunk)>,
+    span: tracing::Span,
 }
 
 pub(crate) struct StepThread {
     /// Declared first, so that the device has finished before any ticket's pages are freed.
     backend: Box<dyn Backend>,
     link: Link,
+    /// The mode of the steps in flight.
+    dispatch: Dispatch,
     running: BTreeMap<TicketId, Runner>,
-    /// The rows on each lane; empty where it is free.
-    lanes: Vec<Vec<(TicketId, Chunk)>>,
+    transferring: HashMap<StreamId, Box<Ticket>>,
+    lanes: Vec<Option<InFlight>>,
+    /// The furthest pass that has been served.
+    front: u64,
 }
 
 impl StepThread {
     /// Runs until the supervisor is gone. If the device fails, so does every ticket from then on.
     pub fn run(backend: Box<dyn Backend>, link: Link) {
-        let lanes = match link.dispatch {
-            Dispatch::Batched | Dispatch::Serial => 2,
-            Dispatch::Streams => backend.capacity().lanes.len(),
-        };
         let mut thread = Self {
+            lanes: backend.capacity().lanes.iter().map(|_| None).collect(),
             backend,
+            dispatch: link.dispatch,
             link,
             running: BTreeMap::new(),
-            lanes: vec![Vec::new(); lanes],
+            transferring: HashMap::new(),
+            front: 0,
         };
         let failure = match catch_unwind(AssertUnwindSafe(|| thread.serve())) {
             Ok(Ok(())) => return,
@@ -69,105 +86,174 @@ impl StepThread {
             backend,
             link,
             running,
+            transferring,
             ..
         } = thread;
+        let _ = link.board.failure.set(failure.into());
+        link.tell(Message::DeviceLost);
         drop(backend);
-        for mut ticket in running
-            .into_values()
-            .map(|runner| runner.ticket)
-            .chain(&link.admitted)
-        {
-            ticket.failure = Some(failure.clone().into());
-            let _ = link.supervisor.cast(Message::Returned(Box::new(ticket)));
+        let later = link.commands.iter().filter_map(|command| match command {
+            Command::Admit(ticket) => Some(ticket),
+            Command::SetDispatch(_) => None,
+        });
+        let running = running.into_values().map(|runner| runner.ticket);
+        for ticket in running.chain(transferring.into_values()).chain(later) {
+            link.tell(Message::Returned(ticket));
         }
     }
 
     fn serve(&mut self) -> Result<(), Error> {
-        while self.take_arrivals() {
-            for lane in 0..self.lanes.len() {
-                if self.lanes[lane].is_empty() {
+        while self.take_commands()? {
+            while let Some(transferred) = self.backend.transferred() {
+                self.end_transfer(transferred)?;
+            }
+            if self.lanes.iter().all(Option::is_none) {
+                self.dispatch = self.link.dispatch;
+            }
+            let lanes = match self.dispatch {
+                old if old != self.link.dispatch => 0,
+                Dispatch::Batched | Dispatch::Serial => 2,
+                Dispatch::Streams => self.lanes.len(),
+            };
+            for lane in 0..lanes {
+                if self.lanes[lane].is_none() {
                     self.submit(LaneId(lane))?;
                 }
             }
-            if self.lanes.iter().any(|rows| !rows.is_empty()) {
+            if self.lanes.iter().any(Option::is_some) {
                 self.deliver()?;
             }
             for (_, runner) in self
                 .running
-                .extract_if(.., |_, runner| runner.should_leave())
+                .extract_if(.., |_, runner| runner.should_leave(&self.link.board))
             {
-                let _ = self
-                    .link
-                    .supervisor
-                    .cast(Message::Returned(Box::new(runner.ticket)));
+                self.link.tell(Message::Returned(runner.ticket));
             }
         }
         Ok(())
     }
 
-    /// Waits for a ticket if there is nothing to do. Says whether to go on.
-    fn take_arrivals(&mut self) -> bool {
+    /// Waits for a command if there is nothing to do. Says whether to go on.
+    fn take_commands(&mut self) -> Result<bool, Error> {
         loop {
-            let arrival = if self.running.is_empty() {
-                self.link.admitted.recv().map_err(TryRecvError::from)
-            } else {
-                self.link.admitted.try_recv()
+            let command = match (self.running.is_empty(), self.transferring.is_empty()) {
+                (true, true) => self.link.commands.recv().map_err(RecvTimeoutError::from),
+                (true, false) => self.link.commands.recv_timeout(TRANSFER_POLL),
+                (false, _) => self.link.commands.recv_timeout(Duration::ZERO),
             };
-            match arrival {
-                Ok(ticket) => self.running.insert(ticket.id, Runner::new(ticket)),
-                Err(reason) => return reason == TryRecvError::Empty,
-            };
+            match command {
+                Ok(Command::Admit(ticket)) => self.advance(ticket)?,
+                Ok(Command::SetDispatch(dispatch)) => self.link.dispatch = dispatch,
+                Err(reason) => return Ok(reason == RecvTimeoutError::Timeout),
+            }
         }
     }
 
+    /// Starts a ticket's next transfer. If it has none, it takes steps or goes back.
+    fn advance(&mut self, mut ticket: Box<Ticket>) -> Result<(), Error> {
+        if let Some(transfer) = ticket.next_transfer() {
+            let stream = ticket.stream();
+            self.link
+                .board
+                .totals
+                .copied_pages
+                .add(ticket.residence.cache.moving());
+            self.transferring.insert(stream, ticket);
+            self.backend.transfer(stream, transfer)?;
+        } else if ticket.is_parking() || ticket.is_over() {
+            self.link.tell(Message::Returned(ticket));
+        } else {
+            self.running
+                .insert(ticket.id, Runner::new(ticket, self.front));
+        }
+        Ok(())
+    }
+
+    fn end_transfer(&mut self, Transferred { stream, outcome }: Transferred) -> Result<(), Error> {
+        let outcome = match outcome {
+            Ok(_) | Err(Error::Memory(_)) => outcome,
+            Err(failure) => return Err(failure),
+        };
+        let mut ticket = self
+            .transferring
+            .remove(&stream)
+            .expect("a ticket stays while it transfers");
+        match outcome {
+            Ok(bytes) => ticket.end_transfer(bytes),
+            Err(failure) => {
+                tracing::warn!(parent: &ticket.session.span, %failure, "a transfer failed, so KV is dropped");
+                ticket.residence.cache.clear();
+                ticket.failure = (!ticket.is_parking()).then(|| failure.into());
+            }
+        }
+        self.advance(ticket)
+    }
+
     fn submit(&mut self, lane: LaneId) -> Result<(), Error> {
-        let (dispatch, totals) = (self.link.dispatch, &self.link.totals);
+        let (dispatch, board, front) = (self.dispatch, &self.link.board, self.front);
         let mut shape = self.backend.capacity().lanes[lane.0];
         if dispatch != Dispatch::Batched {
             shape.rows = 1;
         }
-        let number = totals.steps.load(Ordering::Relaxed) + 1;
-        let plan = planner::plan(self.running.values().filter_map(Runner::demand), shape);
-        let begin = |(id, tokens)| Some((id, self.running.get_mut(&id)?.begin(tokens, number)?));
+        let plan = planner::plan(
+            self.running
+                .values()
+                .filter_map(|runner| runner.demand(board, dispatch)),
+            shape,
+        );
+        let begin = |(id, tokens)| {
+            let runner = self.running.get_mut(&id)?;
+            self.front = self.front.max(runner.pass);
+            Some((id, runner.begin(tokens, front)?))
+        };
         let chunks: Vec<_> = plan.into_iter().filter_map(begin).collect();
         if chunks.is_empty() {
             return Ok(());
         }
-        let rows = chunks
-            .iter()
-            .map(|(id, chunk)| self.running[id].row(*chunk))
-            .collect();
-        self.backend.submit(&Step {
-            lane,
-            dispatch,
-            rows,
-        })?;
-
         let tokens: usize = chunks
             .iter()
             .map(|(_, chunk)| chunk.end - chunk.start)
             .sum();
-        totals.steps.store(number, Ordering::Relaxed);
-        totals
-            .computed_tokens
-            .fetch_add(tokens as u64, Ordering::Relaxed);
-        self.lanes[lane.0] = chunks;
+        let number = board.totals.steps.get() + 1;
+        let span = tracing::trace_span!("step", number, lane = lane.0, rows = chunks.len(), tokens);
+        let rows = chunks
+            .iter()
+            .map(|(id, chunk)| self.running[id].row(*chunk))
+            .collect();
+        span.in_scope(|| {
+            self.backend.submit(&Step {
+                lane,
+                dispatch,
+                rows,
+            })
+        })?;
+        board.totals.steps.add(1);
+        board.totals.computed_tokens.add(tokens);
+        self.lanes[lane.0] = Some(InFlight { rows: chunks, span });
         Ok(())
     }
 
     fn deliver(&mut self) -> Result<(), Error> {
         let finished = self.backend.collect()?;
+        let InFlight { rows, span } = self.lanes[finished.lane.0]
+            .take()
+            .expect("its step was submitted");
+        let _span = span.enter();
         self.link
+            .board
             .totals
             .sampled_tokens
-            .fetch_add(finished.sampled.len() as u64, Ordering::Relaxed);
+            .add(finished.sampled.len());
         let mut drawn = finished.sampled.into_iter();
-        for (id, chunk) in self.lanes[finished.lane.0].drain(..) {
+        for (id, chunk) in rows {
             let runner = self
                 .running
                 .get_mut(&id)
                 .expect("a ticket stays while it is in flight");
             runner.end(chunk, &mut drawn);
+            if chunk.start < runner.ticket.leads_to {
+                self.link.tell(Message::Computed(id, chunk.end));
+            }
         }
         Ok(())
     }

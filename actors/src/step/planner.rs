@@ -10,6 +10,7 @@ pub(super) struct Demand {
     pub ticket: TicketId,
     /// At least 1.
     pub tokens: usize,
+    pub priority: u32,
     /// When there are more sessions than rows, the lowest go first.
     pub turn: (usize, u64),
 }
@@ -38,9 +39,14 @@ pub(super) fn plan(
 }
 
 /// The oldest prompt is sure of half the budget, so it ends in bounded time. The rest goes to the
-/// shortest first, so a short prompt does not wait out a long one.
+/// shortest for its priority first, so a short prompt does not wait out a long one.
 fn share(mut prompts: Vec<Demand>, budget: usize) -> impl Iterator<Item = (Demand, usize)> {
-    prompts.sort_unstable_by_key(|demand| (demand.tokens, demand.ticket));
+    prompts.sort_unstable_by_key(|demand| {
+        (
+            ((demand.tokens as u64) << 10) / u64::from(demand.priority),
+            demand.ticket,
+        )
+    });
     let mut shares: Vec<_> = prompts.into_iter().map(|demand| (demand, 0)).collect();
     let mut left = budget;
     if let Some((oldest, share)) = shares.iter_mut().min_by_key(|(demand, _)| demand.ticket) {
@@ -65,6 +71,7 @@ mod tests {
         let demand = |(id, &tokens)| Demand {
             ticket: TicketId(id),
             tokens,
+            priority: 10,
             turn: (0, 0),
         };
         (0..).zip(tokens).map(demand).collect()

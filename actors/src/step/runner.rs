@@ -1,22 +1,27 @@
 //! A ticket in the running set: what it has in flight, and what it could compute next.
 
-use actorlm_backends::{Draw, Input, Row, Sampled};
+use std::sync::atomic::Ordering;
+
+use actorlm_backends::{Dispatch, Draw, Input, Row, Sampled};
 
 use super::planner::Demand;
+use crate::board::Board;
 use crate::session::Message;
-use crate::ticket::Ticket;
+use crate::ticket::{Goal, Ticket};
 use crate::{Error, FinishReason};
 
 /// With two, the host is missing only the token that the device feeds to the second.
 const MAX_IN_FLIGHT: usize = 2;
+/// A step moves a session this far back in the queue, divided by its priority.
+const STRIDE: u64 = 1 << 20;
 
 pub(super) struct Runner {
-    pub ticket: Ticket,
+    pub ticket: Box<Ticket>,
     in_flight: usize,
     /// Draws in flight.
     awaited: usize,
-    /// The number of its latest step.
-    served: u64,
+    /// Its place in the queue for rows.
+    pub pass: u64,
     /// It found the pool dry, so it must go back to the supervisor for pages.
     starved: bool,
 }
@@ -30,12 +35,12 @@ pub(super) struct Chunk {
 }
 
 impl Runner {
-    pub fn new(ticket: Ticket) -> Self {
+    pub fn new(ticket: Box<Ticket>, pass: u64) -> Self {
         Self {
             ticket,
             in_flight: 0,
             awaited: 0,
-            served: 0,
+            pass,
             starved: false,
         }
     }
@@ -44,42 +49,75 @@ impl Runner {
         self.ticket.target_len() + self.awaited - self.ticket.residence.cache.len()
     }
 
-    pub fn demand(&self) -> Option<Demand> {
+    fn is_blocked(&self, board: &Board) -> bool {
         let ticket = &self.ticket;
-        let at_limit = |max_len| ticket.tokens.len() + self.awaited >= max_len;
-        let blocked = self.starved
+        // With no draw in flight it always takes one more, as only a token can end a generation.
+        let at_limit = |max_len| self.awaited > 0 && ticket.tokens.len() + self.awaited >= max_len;
+        self.starved
             || self.in_flight == MAX_IN_FLIGHT
             || ticket.is_over()
-            || !ticket.has_credit(self.awaited)
-            || ticket
-                .decoding
-                .as_ref()
-                .is_some_and(|decoding| at_limit(decoding.max_len));
-        let turn = (self.in_flight, self.served);
-        (!blocked).then(|| Demand {
+            || ticket.hold(board, self.awaited).is_some()
+            || ticket.max_len().is_some_and(at_limit)
+    }
+
+    pub fn demand(&self, board: &Board, dispatch: Dispatch) -> Option<Demand> {
+        if self.is_blocked(board) {
+            return None;
+        }
+        let ticket = &self.ticket;
+        // What others wait for goes first, as a short prompt of its own.
+        let followed_to = ticket.control.followed_to.load(Ordering::Relaxed);
+        let tokens = match followed_to.saturating_sub(ticket.residence.cache.len()) {
+            0 => self.lacking_tokens(),
+            awaited => awaited.min(self.lacking_tokens()),
+        };
+        // A second step on one stream would only queue behind the first.
+        let queued = if dispatch == Dispatch::Streams {
+            self.in_flight
+        } else {
+            0
+        };
+        Some(Demand {
             ticket: ticket.id,
-            tokens: self.lacking_tokens(),
-            turn,
+            tokens,
+            priority: ticket.session.policy().priority,
+            turn: (queued, self.pass),
         })
     }
 
     /// Whether it has left the device and cannot go on without the supervisor.
-    pub fn should_leave(&self) -> bool {
-        self.in_flight == 0 && self.demand().is_none()
+    pub fn should_leave(&self, board: &Board) -> bool {
+        self.in_flight == 0 && self.is_blocked(board)
     }
 
-    /// Takes the pages for `tokens` more positions in step number `step`, if there are any.
-    pub fn begin(&mut self, tokens: usize, step: u64) -> Option<Chunk> {
-        let draws = self.ticket.decoding.is_some() && tokens == self.lacking_tokens();
-        let cache = &mut self.ticket.residence.cache;
-        let start = cache.len();
-        self.starved = !cache.grow(tokens);
+    /// Takes the pages for `tokens` more positions, if there are any. `front` is the pass that the
+    /// queue has reached, so that no session saves up turns while rows are plentiful.
+    pub fn begin(&mut self, tokens: usize, front: u64) -> Option<Chunk> {
+        let draws = self.ticket.decoding().is_some() && tokens == self.lacking_tokens();
+        let Ticket {
+            residence,
+            session,
+            control,
+            prompt_len,
+            ..
+        } = &mut *self.ticket;
+        let start = residence.cache.len();
+        self.starved = !residence.cache.grow(tokens);
         if self.starved {
             return None;
         }
+        let mut steering = session.steering.lock();
+        if draws {
+            steering.count_draw();
+        }
+        if start < *prompt_len && control.taken() == 0 {
+            control
+                .computed_tokens
+                .fetch_add(tokens.min(*prompt_len - start), Ordering::Relaxed);
+        }
         self.in_flight += 1;
         self.awaited += usize::from(draws);
-        self.served = step;
+        self.pass = self.pass.max(front) + STRIDE / u64::from(steering.policy.priority);
         Some(Chunk {
             start,
             end: start + tokens,
@@ -88,25 +126,17 @@ impl Runner {
     }
 
     pub fn row(&self, chunk: Chunk) -> Row<'_> {
-        let Ticket {
-            residence,
-            tokens,
-            decoding,
-            ..
-        } = &self.ticket;
+        let ticket = &self.ticket;
         Row {
-            stream: residence
-                .stream
-                .as_ref()
-                .expect("admitted with a stream")
-                .id,
+            stream: ticket.stream(),
             start: chunk.start,
-            input: tokens
+            input: ticket
+                .tokens
                 .get(chunk.start..chunk.end)
                 .map_or(Input::LastSampled, Input::Tokens),
-            tables: residence.cache.spans(),
-            draw: decoding
-                .as_ref()
+            tables: ticket.residence.cache.spans(),
+            draw: ticket
+                .decoding()
                 .filter(|_| chunk.draws)
                 .map(|decoding| Draw {
                     sampler: &decoding.sampler,
@@ -125,25 +155,34 @@ impl Runner {
                 None => self.ticket.failure = Some(Error::NonFiniteLogits),
             }
         }
-        // A cancel goes back to the last token that the reader took, so its window stays.
-        let acknowledged = self.ticket.prompt_len + self.ticket.control.taken() - 1;
-        self.ticket
-            .residence
-            .cache
-            .slide(chunk.end.min(acknowledged));
+        let Ticket {
+            residence,
+            tokens,
+            prompt_len,
+            control,
+            failure,
+            ..
+        } = &mut *self.ticket;
+        if failure.is_none() {
+            residence.cache.publish(&tokens[..chunk.end]);
+            // A cancel goes back to the last token that the reader took, so its window stays.
+            residence
+                .cache
+                .slide(chunk.end.min(*prompt_len + control.taken() - 1));
+        }
     }
 
     fn deliver(&mut self, sampled: Sampled) {
-        let (ticket, token) = (&mut self.ticket, sampled.chosen.token);
-        let was_over = ticket.is_over();
+        let (ticket, token) = (&mut *self.ticket, sampled.chosen.token);
+        let (was_over, max_len) = (ticket.is_over(), ticket.max_len());
         ticket.tokens.push(token);
-        let Some(decoding) = ticket.decoding.as_mut().filter(|_| !was_over) else {
+        let (Goal::Generate(decoding), false) = (&mut ticket.goal, was_over) else {
             return;
         };
         decoding.counts.add_generated(token);
         if decoding.end_tokens.contains(&token) {
             decoding.finish_reason = Some(FinishReason::EndOfSequence);
-        } else if ticket.tokens.len() == decoding.max_len {
+        } else if Some(ticket.tokens.len()) >= max_len {
             decoding.finish_reason = Some(FinishReason::Length);
         }
         let finish_reason = decoding.finish_reason;

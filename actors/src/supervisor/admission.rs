@@ -1,208 +1,246 @@
 //! Decides who is in the running set, and who gives way when pages or streams run out.
 //!
-//! Tickets are admitted oldest first. To make room for the oldest, KV is dropped from idle
-//! sessions, then from tickets whose readers have stalled, then from the youngest that wait. A
-//! running ticket is never interrupted: it comes back when it ends, stalls or finds the pool dry.
-//! Any one ticket fits the whole pool, so the oldest always gets its turn, and all finish.
+//! Tickets are admitted oldest first. To make room for the oldest, idle sessions are parked, then
+//! tickets that cannot run, then the youngest that wait. A running ticket is never interrupted: it
+//! comes back when it ends, is held or finds the pool dry. Any one ticket fits the whole pool, so
+//! the oldest always gets its turn, and all finish.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::mpsc::Sender;
+use std::time::Instant;
 
+use actorlm_backends::{Capacity, PARKING_STREAMS};
 use ractor::ActorRef;
 
-use super::Message;
-use crate::SessionId;
-use crate::pool::{Pool, Stream};
-use crate::session;
-use crate::ticket::{Residence, Ticket, TicketId};
+use super::following::Following;
+use super::idle::Idle;
+use super::queue::{Queue, Reason};
+use super::{Message, Resource};
+use crate::admin::Publisher;
+use crate::board::Board;
+use crate::memory::{Place, Store};
+use crate::step::Command;
+use crate::ticket::{Hold, Ticket, TicketId};
+use crate::{Activity, Event, SessionId};
 
-/// What the oldest ticket lacks.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Resource {
-    Pages,
-    Stream,
-}
-
-impl Residence {
-    fn holds(&self, resource: Resource) -> usize {
-        match resource {
-            Resource::Pages => self.cache.pages(),
-            Resource::Stream => self.stream.is_some().into(),
-        }
-    }
-
-    /// A session with no KV on the device has no use for a stream, so that goes in either case.
-    pub fn give_up(&mut self, resource: Resource) {
-        if resource == Resource::Pages {
-            self.cache.truncate(0);
-        }
-        self.stream = None;
-    }
-}
-
-/// Asks an idle session to give something up. However the session answers, or if it has died,
-/// dropping this tells the supervisor.
-pub(crate) struct Reclaim {
-    pub resource: Resource,
-    supervisor: ActorRef<Message>,
-}
-
-impl Drop for Reclaim {
-    fn drop(&mut self) {
-        let _ = self.supervisor.cast(Message::Reclaimed);
-    }
-}
+/// Room is made ahead of need, for up to this share of the pool.
+const FORESIGHT: usize = 16;
+/// Each running ticket should find this many pages free for each layer group.
+const PAGES_IN_HAND: usize = 4;
 
 pub(super) struct Admission {
     supervisor: ActorRef<Message>,
-    step_thread: Sender<Ticket>,
-    pub streams: Arc<Pool>,
+    step_thread: Sender<Command>,
+    pub board: Arc<Board>,
+    pub store: Arc<Store>,
+    pub capacity: Capacity,
+    pub events: Publisher,
+    pub queue: Queue,
+    pub idle: Idle,
+    following: Following,
+    /// Tickets that the step thread has: how many run, and how many pages each of the others parks.
     pub running: usize,
-    pub waiting: BTreeMap<TicketId, Ticket>,
-    pub stalled: BTreeMap<TicketId, Ticket>,
-    /// For each [`Resource`], the idle sessions that hold some and how much, longest idle first.
-    idle: [BTreeMap<u64, (ActorRef<session::Message>, usize)>; 2],
-    idle_since: HashMap<SessionId, u64>,
-    clock: u64,
-    reclaims_pending: usize,
-    pub evictions: u64,
+    pub parking: HashMap<TicketId, usize>,
+    /// Whether anything has happened that could let a ticket go on.
+    pub is_stale: bool,
 }
 
 impl Admission {
     pub fn new(
         supervisor: ActorRef<Message>,
-        step_thread: Sender<Ticket>,
-        streams: Arc<Pool>,
+        step_thread: Sender<Command>,
+        board: Arc<Board>,
+        store: Arc<Store>,
+        capacity: Capacity,
+        events: Publisher,
     ) -> Self {
         Self {
+            idle: Idle::new(supervisor.clone()),
             supervisor,
             step_thread,
-            streams,
+            board,
+            store,
+            capacity,
+            events,
+            queue: Queue::default(),
+            following: Following::default(),
             running: 0,
-            waiting: BTreeMap::new(),
-            stalled: BTreeMap::new(),
-            idle: Default::default(),
-            idle_since: HashMap::new(),
-            clock: 0,
-            reclaims_pending: 0,
-            evictions: 0,
+            parking: HashMap::new(),
+            is_stale: false,
         }
     }
 
-    /// Sends a ticket where it now belongs. `is_member` says whether its session is still open.
-    pub fn route(&mut self, ticket: Ticket, is_member: impl Fn(SessionId) -> bool) {
-        self.forget_idle(ticket.session);
-        if ticket.is_over() {
-            if is_member(ticket.session) {
-                self.note_idle(&ticket);
+    pub fn command(&self, command: Command) {
+        self.step_thread
+            .send(command)
+            .expect("the step thread outlives the supervisor");
+    }
+
+    /// Sends a ticket where it now belongs.
+    pub fn route(&mut self, mut ticket: Box<Ticket>) {
+        self.is_stale = true;
+        self.idle.forget(ticket.owner.get_id());
+        if let Some(failure) = self.board.failure.get() {
+            ticket.failure = Some(failure.clone());
+        }
+        if ticket.is_parking() && !ticket.is_abandoned() {
+            return self.queue.insert(Reason::Parking, ticket);
+        } else if ticket.is_over() {
+            return self.send_home(ticket);
+        }
+        let reason = match ticket.hold(&self.board, 0) {
+            None => Reason::Ready,
+            Some(Hold::Paused) => Reason::Held(Activity::Paused),
+            Some(Hold::Reader) => Reason::Held(Activity::Stalled),
+            Some(Hold::Until(due)) => {
+                let (id, wait) = (ticket.id, due.saturating_duration_since(Instant::now()));
+                self.supervisor
+                    .send_after(wait, move || Message::Review(id));
+                Reason::Held(Activity::Throttled)
             }
-            let _ = ticket
-                .owner
-                .clone()
-                .cast(session::Message::Returned(Box::new(ticket)));
-        } else if ticket.has_credit(0) {
-            self.waiting.insert(ticket.id, ticket);
-        } else {
-            self.stalled.insert(ticket.id, ticket);
+        };
+        self.queue.insert(reason, ticket);
+    }
+
+    fn send_home(&mut self, mut ticket: Box<Ticket>) {
+        if ticket.is_parking() {
+            ticket.residence.stream = None;
+            ticket.reclaims.drain(..).for_each(super::Reclaim::refuse);
+        }
+        if ticket.failure.is_some() {
+            ticket.residence.cache.discard();
+        }
+        let gauge = &ticket.residence.cache.gauge;
+        *gauge.activity.lock() = Activity::Idle;
+        self.idle
+            .note(&ticket.owner, gauge, ticket.residence.stream.is_some());
+        ticket.return_to_owner();
+    }
+
+    /// Takes a ticket back from the step thread.
+    pub fn take_back(&mut self, mut ticket: Box<Ticket>) {
+        if self.parking.remove(&ticket.id).is_some() {
+            return self.end_park(ticket);
+        }
+        self.running -= 1;
+        if ticket.failure.is_none() && self.board.failure.get().is_none() {
+            ticket.residence.cache.settle();
+        }
+        self.computed(ticket.id, None);
+        self.route(ticket);
+    }
+
+    /// Looks again at a queued ticket. One that waits to park keeps its place unless it is abandoned.
+    pub fn review(&mut self, id: TicketId) {
+        let is_lost = self.board.failure.get().is_some();
+        let may_move = |ticket: &Ticket| is_lost || !ticket.is_parking() || ticket.is_abandoned();
+        if self.queue.get(id).is_some_and(may_move) {
+            let (_, ticket) = self.queue.remove(id).expect("it is queued");
+            self.route(ticket);
         }
     }
 
-    /// Takes a ticket out of the queues, if it is in one.
-    pub fn withdraw(&mut self, id: TicketId) -> Option<Ticket> {
-        self.waiting
-            .remove(&id)
-            .or_else(|| self.stalled.remove(&id))
+    /// The same for the tickets of one session, or of all.
+    pub fn review_all(&mut self, session: Option<SessionId>) {
+        self.queue
+            .ids(session)
+            .into_iter()
+            .for_each(|id| self.review(id));
     }
 
-    fn note_idle(&mut self, ticket: &Ticket) {
-        self.clock += 1;
-        self.idle_since.insert(ticket.session, self.clock);
-        for resource in [Resource::Pages, Resource::Stream] {
-            if let amount @ 1.. = ticket.residence.holds(resource) {
-                self.idle[resource as usize].insert(self.clock, (ticket.owner.clone(), amount));
+    pub fn computed(&mut self, leader: TicketId, position: Option<usize>) {
+        self.following
+            .advance(leader, position)
+            .into_iter()
+            .for_each(|id| self.review(id));
+    }
+
+    /// Moves every ticket on that can be. The store rings when it is worth trying again.
+    pub fn proceed(&mut self) {
+        if std::mem::take(&mut self.is_stale) {
+            self.admit();
+            self.start_parks();
+        }
+        // Running tickets take their next pages without asking, so some should be there.
+        let in_hand = self.running * self.capacity.kv.windows.len() * PAGES_IN_HAND;
+        let free = self.capacity.pages - self.store.usage(Place::Device).held;
+        let wanted = in_hand
+            .min(self.capacity.pages / FORESIGHT)
+            .saturating_sub(free);
+        self.idle.reclaim(Resource::DevicePages, wanted);
+    }
+
+    fn admit(&mut self) {
+        while let Some(mut ticket) = self.queue.pop_ready() {
+            if ticket.takes_steps() {
+                let Ticket {
+                    residence, tokens, ..
+                } = &mut *ticket;
+                self.board
+                    .totals
+                    .shared_tokens
+                    .add(residence.cache.adopt(&tokens[..tokens.len() - 1]));
             }
-        }
-    }
-
-    pub fn forget_idle(&mut self, session: SessionId) {
-        if let Some(since) = self.idle_since.remove(&session) {
-            self.idle
-                .iter_mut()
-                .for_each(|idle| drop(idle.remove(&since)));
-        }
-    }
-
-    pub fn reclaimed(&mut self) {
-        self.reclaims_pending -= 1;
-    }
-
-    /// Admits tickets until one has to wait. The pools ring when it is worth trying again.
-    pub fn admit(&mut self) {
-        while let Some((id, mut ticket)) = self.waiting.pop_first() {
-            match self.provide(&mut ticket) {
-                Ok(()) => {
-                    self.running += 1;
-                    self.step_thread
-                        .send(ticket)
-                        .expect("the step thread outlives the supervisor");
+            if ticket.is_over() || ticket.hold(&self.board, 0).is_some() {
+                self.route(ticket);
+            } else if ticket.takes_steps() && self.following.follow(&ticket) {
+                self.queue.insert(Reason::Following, ticket);
+            } else if let Err((resource, lacking)) = self.provide(&mut ticket) {
+                self.make_room(resource, lacking);
+                return self.queue.insert(Reason::Ready, ticket);
+            } else {
+                self.running += 1;
+                if ticket.takes_steps() {
+                    self.following.lead(&mut ticket);
                 }
-                Err((resource, lacking)) => {
-                    let made_room = self.make_room(resource, lacking);
-                    self.waiting.insert(id, ticket);
-                    if !made_room {
-                        return;
-                    }
-                }
+                *ticket.residence.cache.gauge.activity.lock() = Activity::Running;
+                self.command(Command::Admit(ticket));
             }
         }
     }
 
     fn provide(&self, ticket: &mut Ticket) -> Result<(), (Resource, usize)> {
-        let len = ticket.target_len();
-        let Residence { cache, stream } = &mut ticket.residence;
-        // A newcomer leaves a page for each running ticket, or it would soon be dropped again.
-        let headroom = if cache.len() == 0 { self.running } else { 0 };
-        cache
-            .reserve(len, headroom)
-            .map_err(|lacking| (Resource::Pages, lacking))?;
-        if stream.is_none() {
-            *stream = Some(
-                Stream::take(&self.streams).ok_or((Resource::Stream, 1 + self.waiting.len()))?,
-            );
+        let (len, residence) = (ticket.target_len(), &mut ticket.residence);
+        if !residence.take_stream(PARKING_STREAMS) {
+            return Err((Resource::Stream, 1));
+        }
+        let was_parked = residence.cache.gauge.pages(Place::Host) > 0;
+        residence
+            .cache
+            .prepare(len, self.running)
+            .map_err(|lacking| (Resource::DevicePages, lacking))?;
+        if was_parked {
+            self.board.totals.wakes.add(1);
+            self.events.publish(Event::Woken {
+                session: ticket.session.id,
+            });
         }
         Ok(())
     }
 
-    /// Says whether anything was freed at once. Idle sessions answer later.
-    fn make_room(&mut self, resource: Resource, mut lacking: usize) -> bool {
-        if self.reclaims_pending > 0 {
-            return false;
-        }
-        while lacking > 0
-            && let Some((_, (session, amount))) = self.idle[resource as usize].pop_first()
-        {
-            lacking = lacking.saturating_sub(amount);
-            self.reclaims_pending += 1;
-            self.evictions += u64::from(resource == Resource::Pages);
-            let reclaim = Reclaim {
-                resource,
-                supervisor: self.supervisor.clone(),
-            };
-            let _ = session.cast(session::Message::Reclaim(reclaim));
-        }
-        if self.reclaims_pending > 0 {
-            return false;
-        }
-        let mut queued = self
-            .stalled
-            .values_mut()
-            .chain(self.waiting.values_mut().rev());
-        let Some(victim) = queued.find(|ticket| ticket.residence.holds(resource) > 0) else {
-            return false;
+    /// Idle sessions make room for those behind the first ticket too.
+    fn make_room(&mut self, resource: Resource, lacking: usize) {
+        let behind = lacking * self.queue.count(Activity::Waiting);
+        let pool = if resource == Resource::Stream {
+            self.capacity.streams
+        } else {
+            self.capacity.pages
         };
-        victim.residence.give_up(resource);
-        self.evictions += u64::from(resource == Resource::Pages);
-        true
+        self.idle
+            .reclaim(resource, lacking + behind.min(pool / FORESIGHT));
+        while self.idle.pending(resource) < lacking
+            && let Some((reason, mut ticket)) = self.queue.pop_holder(resource)
+        {
+            let amount = resource.held(&ticket.residence.cache.gauge, true);
+            let reclaim = self.idle.request(resource, amount, None);
+            if resource == Resource::Stream {
+                ticket.residence.stream = None;
+                self.queue.insert(reason, ticket);
+            } else {
+                ticket.reclaims.push(reclaim);
+                self.queue.insert(Reason::Parking, ticket);
+            }
+        }
     }
 }

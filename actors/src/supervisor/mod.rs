@@ -1,127 +1,135 @@
-//! The supervisor actor. It spawns and links sessions, admits their tickets and answers admin
-//! messages. It never waits for the device or for a session.
+//! The supervisor actor. It spawns, links and restarts sessions, admits their tickets and answers
+//! admin messages. It never waits for the device or for a session.
 
 mod admission;
-mod stats;
+mod answers;
+mod following;
+mod idle;
+mod members;
+mod parking;
+mod queue;
 
-use std::collections::HashMap;
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 use std::sync::mpsc::Sender;
+use std::time::Duration;
 
 use actorlm_backends::{Capacity, Dispatch};
-use ractor::{Actor, ActorId, ActorProcessingErr, ActorRef, SupervisionEvent};
+use ractor::{Actor, ActorProcessingErr, ActorRef, SupervisionEvent};
+use tokio::sync::{OwnedSemaphorePermit, watch};
 
-use crate::engine::{Answer, Shared};
-use crate::kv_cache::{Footprint, KvCache};
-use crate::pool::Pool;
-use crate::session::{Limits, SessionActor, SessionState};
-use crate::step::Totals;
+use crate::admin::Publisher;
+use crate::board::Board;
+use crate::mailbox::Answer;
+use crate::memory::Store;
+use crate::session::Record;
+use crate::step::Command;
 use crate::ticket::{Ticket, TicketId};
-use crate::{Error, SessionHandle, SessionId};
+use crate::{AdminMessage, Error, Event, SessionId, Settings};
 use admission::Admission;
-pub(crate) use admission::Reclaim;
-pub use stats::Stats;
+use answers::Drain;
+pub(crate) use idle::{Reclaim, Resource};
+pub(crate) use members::Birth;
+use members::Members;
+
+const DEFAULT_PARK_AFTER: Duration = Duration::from_secs(60);
 
 pub(crate) enum Message {
-    Spawn(Arc<Shared>, Answer<Result<SessionHandle, Error>>),
-    Stats(Answer<Stats>),
-    /// A session is closing, and no longer counts against the limit.
-    Leave(SessionId),
+    /// With its place in the mailbox, unless it came straight from another actor.
+    Admin(AdminMessage, Option<OwnedSemaphorePermit>),
+    Spawn(Box<Birth>),
+    Find(String, Answer<Result<Arc<Record>, Error>>),
+    /// The last handle on a session is gone.
+    Abandoned(SessionId),
+    /// A session that died of this cause has waited long enough.
+    Revive(SessionId, String),
     Submit(Box<Ticket>),
-    /// A ticket has left the running set.
+    /// A ticket has left the step thread.
     Returned(Box<Ticket>),
-    /// A ticket was cancelled, or its reader has room again.
+    /// A running ticket has published its pages up to this position.
+    Computed(TicketId, usize),
+    /// A ticket was cancelled, or may be free to go on.
     Review(TicketId),
     /// Pages or streams came back.
     Freed,
-    Reclaimed,
+    /// A request for this much has ended.
+    Reclaimed(Resource, usize),
+    /// A parked session has dropped its KV.
+    Evicted(SessionId),
+    DeviceLost,
+    /// A time limit may have passed.
+    Tick,
+}
+
+impl From<AdminMessage> for Message {
+    fn from(message: AdminMessage) -> Self {
+        Self::Admin(message, None)
+    }
+}
+
+impl TryFrom<Message> for AdminMessage {
+    type Error = ();
+
+    fn try_from(message: Message) -> Result<Self, ()> {
+        match message {
+            Message::Admin(message, _) => Ok(message),
+            _ => Err(()),
+        }
+    }
 }
 
 pub(crate) struct Supervisor;
 
 pub(crate) struct Arguments {
     pub capacity: Capacity,
-    pub dispatch: Dispatch,
-    pub max_sessions: usize,
-    pub step_thread: Sender<Ticket>,
-    pub totals: Arc<Totals>,
+    pub settings: Settings,
+    pub board: Arc<Board>,
+    pub step_thread: Sender<Command>,
+    pub device_freed: watch::Receiver<()>,
 }
 
 pub(crate) struct State {
-    capacity: Capacity,
+    myself: ActorRef<Message>,
     dispatch: Dispatch,
     max_sessions: usize,
-    totals: Arc<Totals>,
-    pages: Arc<Pool>,
-    footprint: Footprint,
-    limits: Limits,
+    park_after: Option<Duration>,
+    expire_after: Option<Duration>,
+    /// Declared first, so that sessions know of a shutdown before the step thread does.
+    members: Members,
     admission: Admission,
-    members: HashMap<SessionId, ActorId>,
-    children: HashMap<ActorId, SessionId>,
-    spawned: u64,
+    drains: Vec<Drain>,
+    device_freed: watch::Receiver<()>,
 }
 
 impl Actor for Supervisor {
     type Msg = Message;
-    type State = State;
+    /// Emptied on stopping, as ractor would otherwise hand it to a parent that may be in no hurry.
+    type State = Option<State>;
     type Arguments = Arguments;
 
     async fn pre_start(
         &self,
         myself: ActorRef<Message>,
         arguments: Arguments,
-    ) -> Result<State, ActorProcessingErr> {
-        let Arguments {
-            capacity,
-            dispatch,
-            max_sessions,
-            step_thread,
-            totals,
-        } = arguments;
-        let pool = |total| {
-            let myself = myself.clone();
-            Pool::new(total, move || drop(myself.cast(Message::Freed)))
-        };
-        Ok(State {
-            pages: pool(capacity.pages),
-            footprint: Footprint::new(&capacity),
-            limits: Limits::new(&capacity),
-            admission: Admission::new(myself.clone(), step_thread, pool(capacity.streams)),
-            members: HashMap::new(),
-            children: HashMap::new(),
-            spawned: 0,
-            capacity,
-            dispatch,
-            max_sessions,
-            totals,
-        })
+    ) -> Result<Self::State, ActorProcessingErr> {
+        Ok(Some(State::new(myself, arguments)))
+    }
+
+    async fn post_stop(
+        &self,
+        _: ActorRef<Message>,
+        state: &mut Self::State,
+    ) -> Result<(), ActorProcessingErr> {
+        *state = None;
+        Ok(())
     }
 
     async fn handle(
         &self,
-        myself: ActorRef<Message>,
+        _: ActorRef<Message>,
         message: Message,
-        state: &mut State,
+        state: &mut Self::State,
     ) -> Result<(), ActorProcessingErr> {
-        match message {
-            Message::Spawn(shared, answer) => answer.send(state.spawn(myself, shared).await),
-            Message::Stats(answer) => answer.send(state.stats()),
-            Message::Leave(session) => state.leave(session),
-            Message::Submit(ticket) => state.route(*ticket),
-            Message::Returned(ticket) => {
-                state.admission.running -= 1;
-                state.route(*ticket);
-            }
-            Message::Review(id) => {
-                if let Some(ticket) = state.admission.withdraw(id) {
-                    state.route(ticket);
-                }
-            }
-            Message::Freed => {}
-            Message::Reclaimed => state.admission.reclaimed(),
-        }
-        state.admission.admit();
+        state.as_mut().expect("it is running").handle(message).await;
         Ok(())
     }
 
@@ -130,71 +138,109 @@ impl Actor for Supervisor {
         &self,
         _: ActorRef<Message>,
         event: SupervisionEvent,
-        state: &mut State,
+        state: &mut Self::State,
     ) -> Result<(), ActorProcessingErr> {
-        let child = match &event {
-            SupervisionEvent::ActorTerminated(child, ..) => child,
-            SupervisionEvent::ActorFailed(child, cause) => {
-                tracing::error!(session = ?state.children.get(&child.get_id()), %cause, "a session failed");
-                child
+        let state = state.as_mut().expect("it is running");
+        match event {
+            SupervisionEvent::ActorTerminated(child, _, reason) => {
+                state.bury(child.get_id(), reason.unwrap_or_else(|| "stopped".into()));
             }
-            _ => return Ok(()),
-        };
-        if let Some(session) = state.children.remove(&child.get_id()) {
-            state.leave(session);
+            SupervisionEvent::ActorFailed(child, cause) => {
+                state.bury(child.get_id(), cause.to_string())
+            }
+            _ => {}
         }
         Ok(())
     }
 }
 
 impl State {
-    async fn spawn(
-        &mut self,
-        myself: ActorRef<Message>,
-        shared: Arc<Shared>,
-    ) -> Result<SessionHandle, Error> {
-        if self.members.len() >= self.max_sessions {
-            return Err(Error::TooManySessions {
-                limit: self.max_sessions,
-            });
+    fn new(myself: ActorRef<Message>, arguments: Arguments) -> Self {
+        let Arguments {
+            capacity,
+            settings,
+            board,
+            step_thread,
+            device_freed,
+        } = arguments;
+        let Settings {
+            dispatch,
+            max_sessions,
+            prefix_sharing,
+            park_after,
+            expire_after,
+            observer,
+            ..
+        } = settings;
+        let frees_memory = !capacity.unified_memory && capacity.host_pages > 0;
+        let park_after = park_after.or(frees_memory.then_some(DEFAULT_PARK_AFTER));
+        if let Some(shortest) = park_after.into_iter().chain(expire_after).min() {
+            let period = (shortest / 8).clamp(Duration::from_millis(1), Duration::from_secs(1));
+            myself.send_interval(period, || Message::Tick);
         }
-        self.spawned += 1;
-        let id = SessionId(self.spawned);
-        let cache = KvCache::new(self.pages.clone(), self.footprint.clone());
-        let state = SessionState::new(id, cache, self.limits, myself.clone());
-        let spawned = Actor::spawn_linked(None, SessionActor, state, myself.get_cell()).await;
-        let (actor, _) = spawned.map_err(|_| Error::ShutDown)?;
-        self.members.insert(id, actor.get_id());
-        self.children.insert(actor.get_id(), id);
-        Ok(SessionHandle::new(id, actor, shared))
-    }
-
-    fn leave(&mut self, session: SessionId) {
-        self.members.remove(&session);
-        self.admission.forget_idle(session);
-    }
-
-    fn route(&mut self, ticket: Ticket) {
-        self.admission
-            .route(ticket, |session| self.members.contains_key(&session));
-    }
-
-    fn stats(&self) -> Stats {
-        let bytes = |pages: usize| (pages * self.capacity.kv.page_bytes()) as u64;
-        Stats {
-            device: self.capacity.device.clone(),
-            dispatch: self.dispatch,
-            sessions: self.members.len(),
-            running: self.admission.running,
-            waiting: self.admission.waiting.len(),
-            stalled: self.admission.stalled.len(),
-            kv_bytes: bytes(self.pages.used()),
-            kv_budget_bytes: bytes(self.pages.total()),
-            streams: self.admission.streams.used(),
-            steps: self.totals.steps.load(Ordering::Relaxed),
-            computed_tokens: self.totals.computed_tokens.load(Ordering::Relaxed),
-            sampled_tokens: self.totals.sampled_tokens.load(Ordering::Relaxed),
-            evictions: self.admission.evictions,
+        let bell = myself.clone();
+        let store = Store::new(&capacity, prefix_sharing, move || {
+            drop(bell.cast(Message::Freed))
+        });
+        Self {
+            admission: Admission::new(
+                myself.clone(),
+                step_thread,
+                board,
+                store,
+                capacity,
+                Publisher::new(observer),
+            ),
+            myself,
+            dispatch,
+            max_sessions,
+            park_after,
+            expire_after,
+            members: Members::default(),
+            drains: Vec::new(),
+            device_freed,
         }
+    }
+
+    async fn handle(&mut self, message: Message) {
+        let admission = &mut self.admission;
+        match message {
+            Message::Admin(message, _place) => self.administer(message),
+            Message::Spawn(birth) => self.spawn(*birth).await,
+            Message::Find(label, answer) => answer.send(self.members.find(label.into())),
+            Message::Abandoned(id) => {
+                if let Ok(record) = self.members.find(id.into()) {
+                    self.close(&record, false, None);
+                }
+            }
+            Message::Revive(id, cause) => self.revive(id, cause).await,
+            Message::Submit(ticket) => admission.route(ticket),
+            Message::Returned(ticket) => admission.take_back(ticket),
+            Message::Computed(id, position) => admission.computed(id, Some(position)),
+            Message::Review(id) => admission.review(id),
+            Message::Freed => admission.is_stale = true,
+            Message::Reclaimed(resource, amount) => {
+                admission.idle.answered(resource, amount);
+                admission.is_stale = true;
+            }
+            Message::Evicted(id) => admission.evicted(id),
+            Message::DeviceLost => {
+                let cause = admission
+                    .board
+                    .failure
+                    .get()
+                    .expect("it is set first")
+                    .to_string();
+                admission.events.publish(Event::DeviceLost { cause });
+                admission.review_all(None);
+            }
+            Message::Tick => {
+                self.park_after
+                    .inspect(|idle| admission.idle.park_after(*idle));
+                self.expire_after.inspect(|idle| self.expire(*idle));
+            }
+        }
+        self.admission.proceed();
+        self.tend_drains();
     }
 }

@@ -3,11 +3,14 @@
 
 use std::collections::HashMap;
 use std::hash::{DefaultHasher, Hash, Hasher};
+use std::sync::Arc;
+use std::sync::mpsc::Receiver;
 
 use actorlm_backends::{
     Backend, Capacity, Dispatch, Error, Finished, Input, KvLayout, LaneId, LaneShape, Logprob,
-    PAGE_TOKENS, PageId, PageSpan, Sampled, Step, StreamId,
+    PAGE_TOKENS, PARKING_STREAMS, PageId, PageSpan, Sampled, Step, StreamId, Transfer, Transferred,
 };
+use parking_lot::Mutex;
 
 /// Tokens below this are ordinary.
 pub const PLAIN: u32 = 1000;
@@ -34,7 +37,15 @@ fn digest(len: usize, kv: impl Fn(usize, usize) -> u64) -> u64 {
 
 /// The digest that a correct runtime gives after `history`.
 pub fn expected_digest(history: &[u32]) -> u64 {
-    digest(history.len(), |group, at| hash((group, at, history[at])))
+    let chain = |group: usize| {
+        let link = |before: &mut u64, token| {
+            *before = hash((group, *before, token));
+            Some(*before)
+        };
+        history.iter().scan(0, link).collect::<Vec<_>>()
+    };
+    let kv = [0, 1].map(chain);
+    digest(history.len(), |group, at| kv[group][at])
 }
 
 struct Row {
@@ -45,39 +56,52 @@ struct Row {
     draws: bool,
 }
 
-/// Steps run only when they are collected, as late as a real device could run them.
+/// Steps and transfers run only when they are collected, as late as a real device could run them.
 pub struct Simulator {
     capacity: Capacity,
     kv: Vec<u64>,
     last_sampled: HashMap<StreamId, u32>,
     queue: Vec<(LaneId, Dispatch, Vec<Row>)>,
+    transfers: Vec<(StreamId, Transfer)>,
     random: fastrand::Rng,
+    /// The stream of each step's first row.
+    pub served: Arc<Mutex<Vec<StreamId>>>,
+    /// The first step does not end until this opens.
+    pub gate: Option<Receiver<()>>,
+}
+
+pub fn capacity(pages: usize, host_pages: usize, streams: usize) -> Capacity {
+    Capacity {
+        device: "simulator".into(),
+        vocab_size: FATAL as usize + 1,
+        max_context: 4096,
+        kv: KvLayout::simulated(WINDOWS.into()),
+        kv_format: "hashes".into(),
+        pages,
+        host_pages,
+        unified_memory: false,
+        streams: streams + PARKING_STREAMS,
+        lanes: vec![
+            LaneShape {
+                rows: 5,
+                prefill_tokens: 24
+            };
+            4
+        ],
+    }
 }
 
 impl Simulator {
-    pub fn new(pages: usize, streams: usize) -> Self {
-        let capacity = Capacity {
-            device: "simulator".into(),
-            vocab_size: FATAL as usize + 1,
-            max_context: 4096,
-            kv: KvLayout::simulated(WINDOWS.into()),
-            pages,
-            streams,
-            lanes: vec![
-                LaneShape {
-                    rows: 5,
-                    prefill_tokens: 24
-                };
-                4
-            ],
-        };
-        let (kv, random) = (vec![0; pages * PAGE_TOKENS], fastrand::Rng::with_seed(1));
+    pub fn new(capacity: Capacity) -> Self {
         Self {
+            kv: vec![0; (capacity.pages + capacity.host_pages) * PAGE_TOKENS],
             capacity,
-            kv,
             last_sampled: HashMap::new(),
             queue: Vec::new(),
-            random,
+            transfers: Vec::new(),
+            random: fastrand::Rng::with_seed(1),
+            served: Arc::default(),
+            gate: None,
         }
     }
 
@@ -101,8 +125,10 @@ impl Simulator {
             return Err(Error::DeviceFailed("as asked".into()));
         }
         for (at, token) in (row.start..).zip(&tokens) {
-            (0..WINDOWS.len())
-                .for_each(|group| self.kv[slot(group, at)] = hash((group, at, token)));
+            for group in 0..WINDOWS.len() {
+                let before = at.checked_sub(1).map_or(0, |at| self.kv[slot(group, at)]);
+                self.kv[slot(group, at)] = hash((group, before, token));
+            }
         }
         let logits_digest = digest(row.start + tokens.len(), |group, at| {
             self.kv[slot(group, at)]
@@ -130,7 +156,11 @@ impl Backend for Simulator {
 
     fn submit(&mut self, step: &Step<'_>) -> Result<(), Error> {
         self.capacity.assert_fits(step);
-        assert!(self.queue.iter().all(|(lane, ..)| *lane != step.lane));
+        assert!(
+            self.queue
+                .iter()
+                .all(|(lane, dispatch, _)| *lane != step.lane && *dispatch == step.dispatch)
+        );
         let rows = step.rows.iter().map(|row| Row {
             stream: row.stream,
             start: row.start,
@@ -146,11 +176,13 @@ impl Backend for Simulator {
                 .collect(),
             draws: row.draw.is_some(),
         });
+        self.served.lock().push(step.rows[0].stream);
         self.queue.push((step.lane, step.dispatch, rows.collect()));
         Ok(())
     }
 
     fn collect(&mut self) -> Result<Finished, Error> {
+        self.gate.take().map(|gate| gate.recv());
         // Steps on different streams end in any order.
         let (_, dispatch, rows) = &self.queue[self.random.usize(..self.queue.len())];
         let is_next = |(_, _, other): &(_, _, Vec<Row>)| {
@@ -165,5 +197,47 @@ impl Backend for Simulator {
             sampled.extend(row.draws.then_some(result));
         }
         Ok(Finished { lane, sampled })
+    }
+
+    fn transfer(&mut self, stream: StreamId, transfer: Transfer) -> Result<(), Error> {
+        self.capacity.assert_transfer_fits(stream, &transfer);
+        assert!(self.transfers.iter().all(|(other, _)| *other != stream));
+        assert!(
+            self.queue
+                .iter()
+                .flat_map(|(.., rows)| rows)
+                .all(|row| row.stream != stream)
+        );
+        self.transfers.push((stream, transfer));
+        Ok(())
+    }
+
+    fn transferred(&mut self) -> Option<Transferred> {
+        let index = self.random.usize(..=2 * self.transfers.len());
+        let (stream, transfer) =
+            (index < self.transfers.len()).then(|| self.transfers.remove(index))?;
+        let slots =
+            |page: PageId| page.0 as usize * PAGE_TOKENS..(page.0 as usize + 1) * PAGE_TOKENS;
+        let mut bytes = Vec::new();
+        match transfer {
+            Transfer::Copy(pairs) => {
+                pairs
+                    .into_iter()
+                    .for_each(|(from, to)| self.kv.copy_within(slots(from), slots(to).start));
+            }
+            Transfer::Read(parts) => {
+                let values = parts.iter().flat_map(|part| slots(part.page));
+                bytes.extend(values.flat_map(|slot| self.kv[slot].to_le_bytes()));
+            }
+            Transfer::Write(pages, bytes) => {
+                for (slot, value) in pages.into_iter().flat_map(slots).zip(bytes.as_chunks().0) {
+                    self.kv[slot] = u64::from_le_bytes(*value);
+                }
+            }
+        }
+        Some(Transferred {
+            stream,
+            outcome: Ok(bytes),
+        })
     }
 }

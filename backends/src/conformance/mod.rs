@@ -3,6 +3,7 @@
 mod forward;
 mod rig;
 mod sampling;
+mod transfer;
 mod twin;
 
 use crate::cpu::{CpuBackend, Isa};
@@ -15,6 +16,7 @@ type Open<'a> = &'a dyn Fn(&Model) -> Box<dyn Backend>;
 
 const OPTIONS: LoadOptions = LoadOptions {
     kv_budget: Some(192 << 20),
+    host_budget: Some(100 << 20),
     max_context: 2048,
     max_sessions: 256,
     prefill_chunk: Some(700),
@@ -78,6 +80,8 @@ on_every_backend!(
     sampling::draws_follow_the_definition,
     sampling::draws_are_as_frequent_as_they_are_likely,
     sampling::a_fed_token_counts_like_a_known_one,
+    transfer::moved_pages_give_the_same_bits,
+    transfer::a_read_holds_only_the_positions_asked_for,
 );
 
 fn open_cpu(isa: Isa, model: &Model) -> Box<dyn Backend> {

@@ -67,6 +67,19 @@ impl Rig {
 }
 
 impl Seat {
+    /// Each page, after its group and its index in the table.
+    pub fn pages(&self) -> impl Iterator<Item = (usize, usize, PageId)> {
+        self.tables
+            .iter()
+            .enumerate()
+            .flat_map(|(group, (_, pages))| {
+                pages
+                    .iter()
+                    .enumerate()
+                    .map(move |(index, &page)| (group, index, page))
+            })
+    }
+
     /// A row that draws, with only the pages that its windows reach.
     pub fn row<'a>(
         &'a self,

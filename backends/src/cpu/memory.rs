@@ -90,14 +90,3 @@ impl<'a, T> Disjoint<'a, T> {
         unsafe { std::slice::from_raw_parts_mut(self.start.add(offset), len) }
     }
 }
-
-/// The bytes that this process could still take, within its control group if it has one.
-pub(super) fn available_bytes() -> u64 {
-    let mut system = sysinfo::System::new();
-    system.refresh_memory();
-    let group = system.cgroup_limits();
-    let group = group.map_or(u64::MAX, |limits| {
-        limits.total_memory.saturating_sub(limits.rss)
-    });
-    system.available_memory().min(group)
-}

@@ -9,6 +9,7 @@ mod memory;
 mod order;
 mod sample;
 mod simd;
+mod transfer;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
@@ -16,8 +17,8 @@ use std::sync::mpsc::{Receiver, Sender, channel};
 
 use crate::threads::Threads;
 use crate::{
-    Backend, Capacity, Dispatch, Error, Finished, LaneId, LaneShape, LoadOptions, Model, Sampled,
-    Step,
+    Backend, Capacity, Dispatch, Error, Finished, LaneId, LaneShape, LoadOptions, Model,
+    PARKING_STREAMS, Sampled, Step, StreamId, Transfer, Transferred,
 };
 use batch::Batch;
 use forward::{Loaded, Scratch};
@@ -43,6 +44,8 @@ pub(crate) struct CpuBackend {
     exclusive: Event,
     /// Holds at most one message for each lane.
     ended: (Sender<Ended>, Receiver<Ended>),
+    /// Holds at most one message for each stream.
+    transferred: (Sender<Transferred>, Receiver<Transferred>),
     threads: Threads,
 }
 
@@ -54,15 +57,13 @@ impl CpuBackend {
         progress: &dyn Fn(u64, u64),
     ) -> Result<Self, Error> {
         let program = &model.program;
-        let pages = options.pool_pages(
-            program,
-            program.room_beside_weights(memory::available_bytes())?,
-        )?;
+        let (pages, host_pages) = options.unified_pages(program)?;
         let threads = Threads::start(options.threads)?;
         let matrices = model.load_matrices(&threads.pool, progress, |matrix, values| {
             threads.pool.install(|| Packed::new(&values, matrix.cols))
         })?;
-        let kv_buffers = (0..program.kv.depth).map(|_| Buffer::zeroed(pages * program.kv.slot_len));
+        let buffer_len = (pages + host_pages) * program.kv.slot_len;
+        let kv_buffers = (0..program.kv.depth).map(|_| Buffer::zeroed(buffer_len));
         let widest = LaneShape {
             rows: MAX_ROWS,
             prefill_tokens: options.prefill_chunk.unwrap_or(PREFILL_TOKENS),
@@ -76,8 +77,11 @@ impl CpuBackend {
             vocab_size: program.vocab_size,
             max_context: options.max_context,
             kv: program.kv.clone(),
+            kv_format: model.kv_format(&format!("cpu ({})", isa.name())),
             pages,
-            streams: options.max_sessions.min(pages),
+            host_pages,
+            unified_memory: true,
+            streams: options.max_sessions.min(pages) + PARKING_STREAMS,
             lanes: widest.with_narrow_lanes(NARROW_LANES),
         };
         let loaded = Loaded {
@@ -98,6 +102,7 @@ impl CpuBackend {
             streams: vec![Event::default(); capacity.streams],
             exclusive: Event::default(),
             ended: channel(),
+            transferred: channel(),
             threads,
             capacity,
         })
@@ -143,6 +148,23 @@ impl Backend for CpuBackend {
         self.lanes[lane.0] = Some(scratch);
         let sampled = sampled.ok_or_else(|| Error::DeviceFailed("a CPU kernel panicked".into()))?;
         Ok(Finished { lane, sampled })
+    }
+
+    fn transfer(&mut self, stream: StreamId, transfer: Transfer) -> Result<(), Error> {
+        self.capacity.assert_transfer_fits(stream, &transfer);
+        let (loaded, ended) = (self.loaded.clone(), self.transferred.0.clone());
+        let job = move || {
+            // SAFETY: a transfer has its pages to itself, as `Transfer` demands.
+            let outcome = Ok(unsafe { loaded.transfer(&transfer) });
+            let _ = ended.send(Transferred { stream, outcome });
+        };
+        let latest = &mut self.streams[stream.0 as usize];
+        *latest = spawn_after(&self.threads.pool, [&*latest], job);
+        Ok(())
+    }
+
+    fn transferred(&mut self) -> Option<Transferred> {
+        self.transferred.1.try_recv().ok()
     }
 
     #[cfg(test)]

@@ -84,7 +84,7 @@ fn write_cached(path: &Path, cubin: &[u8]) -> std::io::Result<()> {
     std::fs::write(path, [cubin, &checksum(&cubin).to_le_bytes()].concat())
 }
 
-fn nvrtc_version() -> (i32, i32) {
+pub(super) fn nvrtc_version() -> (i32, i32) {
     let (mut major, mut minor) = (0, 0);
     // SAFETY: both pointers are to live integers.
     unsafe { sys::nvrtcVersion(&raw mut major, &raw mut minor) };

@@ -1,5 +1,5 @@
-//! Owned handles for the CUDA driver's objects. None is `Send`: all stay on the thread that
-//! entered the [`Context`].
+//! Owned handles for the CUDA driver's objects. They are for threads that have entered the
+//! [`Context`], and only streams pass between those.
 
 use std::ffi::{CStr, c_void};
 use std::marker::PhantomData;
@@ -91,6 +91,11 @@ impl Drop for Context {
 }
 
 pub(super) struct Stream(sys::CUstream);
+
+// SAFETY: the driver lets any thread in the context use a stream, and several at once.
+unsafe impl Send for Stream {}
+// SAFETY: as above.
+unsafe impl Sync for Stream {}
 
 impl Stream {
     pub fn new() -> Result<Self, Error> {

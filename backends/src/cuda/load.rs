@@ -3,14 +3,18 @@
 use cudarc::driver::result;
 
 use super::CudaBackend;
+use super::compile::nvrtc_version;
 use super::driver::{Chip, Stream};
 use super::forward::Loaded;
+use super::host_pool::HostPool;
 use super::kernels::Kernels;
 use super::lane::Lane;
 use super::memory::Allocator;
 use super::products::Products;
+use super::transfer::{Movers, Pools};
+use crate::budget::Ram;
 use crate::threads::Threads;
-use crate::{Capacity, Error, LaneShape, LoadOptions, Model, PAGE_TOKENS};
+use crate::{Capacity, Error, LaneShape, LoadOptions, Model, PAGE_TOKENS, PARKING_STREAMS};
 
 const MAX_ROWS: usize = 512;
 const PREFILL_TOKENS: usize = 2048;
@@ -72,6 +76,7 @@ impl CudaBackend {
         let (context, threads) = (&allocator.context, Threads::start(options.threads)?);
         // Refuses what cannot fit before the slow part.
         options.pool_pages(program, program.room_beside_weights(context.free_bytes()?)?)?;
+        let host_pages = options.host_pages(program, Ram::now())?;
         let widest = LaneShape {
             rows: MAX_ROWS,
             prefill_tokens: options.prefill_chunk.unwrap_or(PREFILL_TOKENS),
@@ -94,7 +99,7 @@ impl CudaBackend {
             .iter()
             .map(|&shape| Lane::new(&allocator, program, shape, options.max_context));
         let lanes = lanes.collect::<Result<_, _>>()?;
-        let streams = MAX_STREAMS.min(options.max_sessions);
+        let streams = MAX_STREAMS.min(options.max_sessions) + PARKING_STREAMS;
         let last_sampled = allocator.zeroed(streams * size_of::<u32>())?;
 
         let slot_bytes = program.kv.slot_len * 2;
@@ -108,19 +113,33 @@ impl CudaBackend {
             room.min((most_pages * program.kv.page_bytes()) as u64),
         )?;
         let kv_buffers = (0..program.kv.depth).map(|_| allocator.reserve(pages * slot_bytes));
-        let kv_buffers = kv_buffers.collect::<Result<_, _>>()?;
+        let kv_buffers = kv_buffers.collect::<Result<Vec<_>, _>>()?;
+        let pools = Pools {
+            program: program.clone(),
+            buffers: kv_buffers.iter().map(|buffer| buffer.address).collect(),
+            device_pages: pages,
+            host: HostPool::new(host_pages, program.kv.page_bytes()),
+        };
         Ok(Self {
             capacity: Capacity {
                 device: format!("cuda:{index} ({})", context.name),
                 vocab_size: program.vocab_size,
                 max_context: options.max_context,
                 kv: program.kv.clone(),
+                kv_format: model.kv_format(&format!(
+                    "{}, NVRTC {:?}",
+                    context.name,
+                    nvrtc_version()
+                )),
                 pages,
+                host_pages,
+                unified_memory: false,
                 streams,
                 lanes: shapes,
             },
             step_stream: Stream::new()?,
             session_streams: (0..streams).map(|_| None).collect(),
+            movers: Movers::start(index, pools)?,
             in_flight: Vec::new(),
             lanes,
             loaded: Loaded {

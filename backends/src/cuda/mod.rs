@@ -5,8 +5,10 @@
 
 mod blas;
 mod compile;
+mod copier;
 mod driver;
 mod forward;
+mod host_pool;
 mod inputs;
 mod kernels;
 mod lane;
@@ -14,28 +16,34 @@ mod load;
 mod memory;
 mod products;
 mod tiling;
+mod transfer;
 mod wire;
 
 use std::collections::hash_map::Entry;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use crate::{Backend, Capacity, Dispatch, Error, Finished, LaneId, Step};
+use crate::{
+    Backend, Capacity, Dispatch, Error, Finished, LaneId, Step, StreamId, Transfer, Transferred,
+};
 use driver::Stream;
 use forward::{Loaded, Pass};
 use lane::Lane;
 pub(crate) use load::probe;
 use memory::Allocator;
+use transfer::Movers;
 
 /// How long to poll for a step's end before dozing between polls.
 const SPIN: Duration = Duration::from_millis(2);
 const DOZE: Duration = Duration::from_micros(50);
 
-/// Fields drop in order: streams wait for their work, then memory goes, and the context last.
+/// Fields drop in order: streams and movers wait for their work, then memory goes, and the context last.
 pub(crate) struct CudaBackend {
     capacity: Capacity,
     step_stream: Stream,
     /// Each is created when a session first runs with it, and reused after that.
-    session_streams: Vec<Option<Stream>>,
+    session_streams: Vec<Option<Arc<Stream>>>,
+    movers: Movers,
     /// In the order of submission.
     in_flight: Vec<InFlight>,
     lanes: Vec<Lane>,
@@ -49,6 +57,13 @@ struct InFlight {
 }
 
 impl CudaBackend {
+    fn session_stream(&mut self, id: StreamId) -> Result<&Arc<Stream>, Error> {
+        Ok(match &mut self.session_streams[id.0 as usize] {
+            Some(stream) => stream,
+            vacant => vacant.insert(Arc::new(Stream::new()?)),
+        })
+    }
+
     /// The earliest step that has ended.
     fn first_ended(&self) -> Result<Option<usize>, Error> {
         let mut found = None;
@@ -71,11 +86,9 @@ impl Backend for CudaBackend {
         self.capacity.assert_fits(step);
         assert!(self.in_flight.iter().all(|other| other.lane != step.lane));
         for row in &step.rows {
-            if let vacant @ None = &mut self.session_streams[row.stream.0 as usize] {
-                *vacant = Some(Stream::new()?);
-            }
+            self.session_stream(row.stream)?;
         }
-        let own = self.session_streams[step.rows[0].stream.0 as usize].as_ref();
+        let own = self.session_streams[step.rows[0].stream.0 as usize].as_deref();
         let stream = match step.dispatch {
             Dispatch::Batched => &self.step_stream,
             Dispatch::Serial | Dispatch::Streams => own.expect("created above"),
@@ -131,6 +144,17 @@ impl Backend for CudaBackend {
                 std::thread::sleep(DOZE);
             }
         }
+    }
+
+    fn transfer(&mut self, id: StreamId, transfer: Transfer) -> Result<(), Error> {
+        self.capacity.assert_transfer_fits(id, &transfer);
+        let stream = self.session_stream(id)?.clone();
+        self.movers.queue(id, stream, transfer);
+        Ok(())
+    }
+
+    fn transferred(&mut self) -> Option<Transferred> {
+        self.movers.ended.try_recv().ok()
     }
 
     #[cfg(test)]

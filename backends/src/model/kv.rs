@@ -4,7 +4,8 @@
 //! so any page can serve any group. On the device the pool is `depth` flat buffers; the `i`th layer
 //! of every group lives in buffer `i`, at the same page index.
 
-use super::Attention;
+use super::{Attention, Program};
+use crate::PagePart;
 
 /// The positions that one page holds.
 pub const PAGE_TOKENS: usize = 16;
@@ -59,12 +60,13 @@ impl KvLayout {
         }
     }
 
-    /// A layout with these groups and no layers, for back ends that only simulate a device.
+    /// A layout with these groups and no layers, for back ends that only simulate a device. Each
+    /// position takes 8 bytes.
     pub fn simulated(windows: Vec<Option<usize>>) -> Self {
         Self {
             windows,
             depth: 1,
-            slot_len: PAGE_TOKENS,
+            slot_len: 4 * PAGE_TOKENS,
             sites: Vec::new(),
         }
     }
@@ -77,5 +79,33 @@ impl KvLayout {
     /// The first position that a query at `position` sees.
     pub fn first_visible(window: Option<usize>, position: usize) -> usize {
         window.map_or(0, |window| (position + 1).saturating_sub(window))
+    }
+}
+
+impl Program {
+    /// Zeroes all in `pages` that `parts` do not cover. `position_of` takes a value's index in its
+    /// slot and the head size, and gives the value's position in the page.
+    pub(crate) fn blank_unwritten(
+        &self,
+        parts: &[PagePart],
+        pages: &mut [u8],
+        position_of: impl Fn(usize, usize) -> usize,
+    ) {
+        let kv = &self.kv;
+        for (part, page) in parts.iter().zip(pages.chunks_mut(kv.page_bytes())) {
+            let layers = self.layers.iter().zip(&kv.sites);
+            for (layer, site) in layers.filter(|(_, site)| site.group == part.group) {
+                let slot =
+                    &mut page.as_chunks_mut::<2>().0[site.buffer * kv.slot_len..][..kv.slot_len];
+                let (used, padding) = slot.split_at_mut(2 * PAGE_TOKENS * layer.heads.kv_width());
+                padding.fill([0; 2]);
+                if part.positions < PAGE_TOKENS {
+                    let values = used.iter_mut().enumerate();
+                    values
+                        .filter(|(index, _)| position_of(*index, layer.heads.dim) >= part.positions)
+                        .for_each(|(_, value)| *value = [0; 2]);
+                }
+            }
+        }
     }
 }

@@ -1,6 +1,7 @@
 //! A model apart from any device: its forward pass and where its weights come from.
 
 mod checkpoint;
+mod identity;
 mod kv;
 mod program;
 mod rope;

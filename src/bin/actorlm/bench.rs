@@ -102,8 +102,9 @@ pub async fn run(flags: Flags) -> Result<(), Failure> {
             };
             if flags.json { print_json(&report)? } else { print_row(&report)? }
         }
-        if runtime.admin().stats().await?.evictions > 0 {
-            eprintln!("warning: the sessions did not fit at once, so KV was recomputed; raise --kv-budget");
+        let stats = runtime.admin().stats().await?;
+        if stats.parks + stats.evictions > 0 {
+            eprintln!("warning: KV was parked or recomputed, which cost time; raise --kv-budget or --park-after");
         }
         Ok(())
     })

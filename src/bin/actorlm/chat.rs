@@ -1,8 +1,9 @@
 //! `actorlm chat`: one answer, or a conversation at the terminal.
 
 use std::io::{self, IsTerminal, Write};
+use std::path::PathBuf;
 
-use actorlm::{FinishReason, ModelFlags, Sampling, Session, SessionOptions};
+use actorlm::{Error, FinishReason, ModelFlags, Runtime, Sampling, Session, SessionOptions};
 use rustyline::error::ReadlineError;
 
 use crate::{Failure, with_runtime};
@@ -12,9 +13,21 @@ use crate::{Failure, with_runtime};
 pub struct Flags {
     /// What to ask; without it, each line of standard input is a turn
     prompt: Option<String>,
-    /// The system prompt
-    #[arg(long, value_name = "TEXT")]
+    /// The system prompt of a new conversation
+    #[arg(long, value_name = "TEXT", conflicts_with = "load")]
     system: Option<String>,
+    /// Go on from a saved conversation
+    #[arg(long, value_name = "FILE")]
+    load: Option<PathBuf>,
+    /// Save the conversation, with its KV, after each answer
+    #[arg(long, value_name = "FILE")]
+    save: Option<PathBuf>,
+    /// Keep the conversation in this folder, and go on with it if it is there
+    #[arg(long, value_name = "DIR")]
+    state_dir: Option<PathBuf>,
+    /// The conversation's name in the state folder
+    #[arg(long, default_value = "chat", requires = "state_dir")]
+    label: String,
     /// The longest answer
     #[arg(long, value_name = "N", default_value_t = 1024)]
     max_tokens: usize,
@@ -62,6 +75,36 @@ impl Flags {
         let sampling = self.seed.into_iter().fold(sampling, Sampling::seed);
         self.stop.iter().fold(sampling, Sampling::stop)
     }
+
+    async fn session(&self, runtime: &Runtime) -> Result<Session, Error> {
+        if let Some(path) = &self.load {
+            return runtime.load_as(path, &self.label).await;
+        }
+        let Ok(session) = runtime.session(&self.label).await else {
+            let options = SessionOptions::default().label(&self.label);
+            return runtime
+                .spawn_with(self.system.iter().fold(options, SessionOptions::system))
+                .await;
+        };
+        let first = session.messages().into_iter().next();
+        if self
+            .system
+            .as_ref()
+            .is_some_and(|system| first != Some(actorlm::Message::system(system)))
+        {
+            eprintln!(
+                "warning: the stored conversation keeps its own system prompt; use another --label for a new one"
+            );
+        }
+        Ok(session)
+    }
+
+    async fn save(&self, session: &Session) -> Result<(), Error> {
+        match &self.save {
+            Some(path) => session.save(path).await,
+            None => Ok(()),
+        }
+    }
 }
 
 pub async fn run(flags: Flags) -> Result<(), Failure> {
@@ -72,18 +115,21 @@ pub async fn run(flags: Flags) -> Result<(), Failure> {
         .as_ref()
         .is_some_and(|prompt| prompt.trim().is_empty())
     {
-        return Err(actorlm::Error::EmptyPrompt.into());
+        return Err(Error::EmptyPrompt.into());
     }
-    let options = flags
-        .system
+    let builder = flags
+        .state_dir
         .iter()
-        .fold(SessionOptions::default(), SessionOptions::system);
-    with_runtime(flags.model.builder(), async |runtime| {
-        let session = runtime.spawn_with(options).await?;
-        match &flags.prompt {
-            Some(prompt) => answer(&session, prompt, &sampling).await,
-            None => converse(&session, &sampling).await,
-        }
+        .fold(flags.model.builder(), |builder, folder| {
+            builder.state_dir(folder)
+        });
+    with_runtime(builder, async |runtime| {
+        let session = flags.session(runtime).await?;
+        let Some(prompt) = &flags.prompt else {
+            return converse(&session, &sampling, &flags).await;
+        };
+        answer(&session, prompt, &sampling).await?;
+        Ok(flags.save(&session).await?)
     })
     .await
 }
@@ -110,7 +156,7 @@ async fn answer(session: &Session, prompt: &str, sampling: &Sampling) -> Result<
     Ok(())
 }
 
-async fn converse(session: &Session, sampling: &Sampling) -> Result<(), Failure> {
+async fn converse(session: &Session, sampling: &Sampling, flags: &Flags) -> Result<(), Failure> {
     let config = rustyline::Config::builder().auto_add_history(true).build();
     let mut editor = rustyline::DefaultEditor::with_config(config)?;
     let interactive = io::stdin().is_terminal();
@@ -128,6 +174,7 @@ async fn converse(session: &Session, sampling: &Sampling) -> Result<(), Failure>
         };
         if !interactive {
             answer(session, &line, sampling).await?;
+            flags.save(session).await?;
             continue;
         }
         tokio::select! {
@@ -137,5 +184,9 @@ async fn converse(session: &Session, sampling: &Sampling) -> Result<(), Failure>
             }
             _ = tokio::signal::ctrl_c() => eprintln!(),
         }
+        flags
+            .save(session)
+            .await
+            .unwrap_or_else(|failure| eprintln!("error: {failure}"));
     }
 }

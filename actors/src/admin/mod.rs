@@ -1,0 +1,104 @@
+//! What an operator can ask of the supervisor, and what it answers.
+
+mod event;
+mod reports;
+
+use std::fmt;
+use std::time::Duration;
+
+use actorlm_backends::Dispatch;
+use ractor::RpcReplyPort;
+
+use crate::{Error, LengthLimits, SessionId};
+pub(crate) use event::Publisher;
+pub use event::{Event, Events, Observer};
+pub use reports::{Activity, Audit, SessionInfo, SortBy, Stats};
+
+/// Where the supervisor sends its answer to an [`AdminMessage`].
+pub type ReplyTo<T> = RpcReplyPort<Result<T, Error>>;
+
+/// A session, by its id or its label.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Target {
+    /// The session with this id.
+    Id(SessionId),
+    /// The session with this label.
+    Label(String),
+}
+
+impl From<SessionId> for Target {
+    fn from(id: SessionId) -> Self {
+        Self::Id(id)
+    }
+}
+
+impl From<&str> for Target {
+    fn from(label: &str) -> Self {
+        Self::Label(label.into())
+    }
+}
+
+impl From<String> for Target {
+    fn from(label: String) -> Self {
+        Self::Label(label)
+    }
+}
+
+impl fmt::Display for Target {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Id(id) => write!(f, "with the id {id}"),
+            Self::Label(label) => write!(f, "with the label {label:?}"),
+        }
+    }
+}
+
+/// A message to a runtime's supervisor. None changes which tokens a session gives, and handling one
+/// never waits for a step.
+#[derive(Debug)]
+#[non_exhaustive]
+pub enum AdminMessage {
+    /// Asks for sessions, memory and work done.
+    Stats(ReplyTo<Stats>),
+    /// Asks for every open session.
+    List(SortBy, ReplyTo<Vec<SessionInfo>>),
+    /// Asks for one session.
+    Inspect(Target, ReplyTo<SessionInfo>),
+    /// Ends a session's operation. A generation keeps what its reader takes; anything else fails
+    /// with [`Error::Cancelled`].
+    Cancel(Target, ReplyTo<()>),
+    /// Keeps a session out of steps. Its calls are accepted, and wait.
+    Pause(Target, ReplyTo<()>),
+    /// Undoes [`Pause`](Self::Pause), though not [`PauseAll`](Self::PauseAll).
+    Resume(Target, ReplyTo<()>),
+    /// Keeps all sessions out of steps, later ones too.
+    PauseAll(ReplyTo<()>),
+    /// Undoes every pause, and a drain.
+    ResumeAll(ReplyTo<()>),
+    /// Sets [`Policy::priority`](crate::Policy::priority).
+    SetPriority(Target, u32, ReplyTo<()>),
+    /// Sets [`Policy::token_rate`](crate::Policy::token_rate).
+    SetTokenRate(Target, Option<f64>, ReplyTo<()>),
+    /// Sets [`Policy::length_limits`](crate::Policy::length_limits).
+    SetLengthLimits(Target, LengthLimits, ReplyTo<()>),
+    /// Changes the dispatch mode, as soon as the steps in flight have ended.
+    SetDispatch(Dispatch, ReplyTo<()>),
+    /// Moves a session's KV to the host, or drops it if there is no room, and answers when that is
+    /// done. A session that is taking steps gives [`Error::Busy`].
+    Park(Target, ReplyTo<()>),
+    /// Kills a session's actor, and answers when another has started from its log.
+    Restart(Target, ReplyTo<()>),
+    /// Like [`Restart`](Self::Restart), but the actor panics. This is for testing supervision.
+    Crash(Target, ReplyTo<()>),
+    /// Closes a session, and answers with the length of its history once its pages are free.
+    Close(Target, ReplyTo<usize>),
+    /// Recounts every page and stream.
+    Audit(ReplyTo<Audit>),
+    /// Refuses new sessions, appends and generations, and waits for those in progress. Any that
+    /// are left after this long are cancelled, and the answer is how many.
+    Drain(Duration, ReplyTo<usize>),
+    /// Ends every session now, and answers when the device's memory is free.
+    ShutDown(ReplyTo<()>),
+    /// Asks for the events from now on.
+    Subscribe(ReplyTo<Events>),
+}

@@ -1,0 +1,174 @@
+//! The supervisor's accounts of the runtime and of its sessions.
+
+use std::time::Duration;
+
+use actorlm_backends::Dispatch;
+use serde::Serialize;
+
+use crate::{Policy, SessionId};
+
+/// The state of a runtime at one moment, and its totals since it started.
+#[derive(Debug, Clone, Serialize)]
+#[non_exhaustive]
+pub struct Stats {
+    /// The device, in words.
+    pub device: String,
+    /// The dispatch mode in use.
+    pub dispatch: Dispatch,
+    /// `None` while the runtime is healthy; else how its device failed.
+    pub failure: Option<String>,
+    /// Whether all sessions are paused.
+    pub paused: bool,
+    /// Whether new work is refused.
+    pub draining: bool,
+    /// Open sessions.
+    pub sessions: usize,
+    /// Sessions that take part in steps.
+    pub running: usize,
+    /// Sessions that wait for pages, a stream, or a prefix that another is computing.
+    pub waiting: usize,
+    /// Sessions that wait for their readers.
+    pub stalled: usize,
+    /// Sessions whose operations are held back by a pause or a token rate.
+    pub held: usize,
+    /// Sessions whose KV is on its way to the host.
+    pub parking: usize,
+    /// Idle sessions with KV on the host.
+    pub parked: usize,
+    /// Bytes of the device's KV pages that sessions hold. A shared page counts once.
+    pub kv_bytes: u64,
+    /// Bytes of the device's KV pages that no session holds, but whose prefixes can still be reused.
+    pub kv_cached_bytes: u64,
+    /// Bytes of the device's whole KV pool.
+    pub kv_budget_bytes: u64,
+    /// Bytes of the host's KV pages that sessions hold.
+    pub host_bytes: u64,
+    /// The most bytes of KV on the host.
+    pub host_budget_bytes: u64,
+    /// Streams that sessions hold.
+    pub streams: usize,
+    /// Forward passes so far.
+    pub steps: u64,
+    /// Tokens put through the model so far, recomputed ones included.
+    pub computed_tokens: u64,
+    /// Tokens sampled so far, including any past a stop or a cancel.
+    pub sampled_tokens: u64,
+    /// Tokens so far whose KV was found by prefix sharing.
+    pub shared_tokens: u64,
+    /// Pages copied so far, to park, to wake, or to write where a page was shared.
+    pub copied_pages: u64,
+    /// How often a session's KV moved to the host.
+    pub parks: u64,
+    /// How often a session's KV moved back.
+    pub wakes: u64,
+    /// How often a session was made to drop its KV.
+    pub evictions: u64,
+    /// How often a session's actor was restarted.
+    pub restarts: u64,
+}
+
+/// What a session is doing.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Activity {
+    /// It takes part in steps, or its KV is being fetched, saved or loaded.
+    Running,
+    /// It waits for pages, a stream, or a prefix that another session is computing.
+    Waiting,
+    /// It waits for its reader.
+    Stalled,
+    /// It waits for its token rate to allow the next token.
+    Throttled,
+    /// An admin has paused it.
+    Paused,
+    /// Its actor has died, and the next has not started yet.
+    Restarting,
+    /// Its KV is on its way to the host.
+    Parking,
+    /// It has nothing to do.
+    #[default]
+    Idle,
+    /// It has nothing to do, and has KV on the host.
+    Parked,
+}
+
+/// The state of one session.
+#[derive(Debug, Clone, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct SessionInfo {
+    /// Its id.
+    pub id: SessionId,
+    /// Its label.
+    pub label: Option<String>,
+    /// What it is doing.
+    pub state: Activity,
+    /// Tokens in the history.
+    pub history_tokens: usize,
+    /// Tokens of the history that have KV. The rest are computed when they are needed.
+    pub cached_tokens: usize,
+    /// Bytes of the KV pages that it holds on the device, shared ones included.
+    pub kv_bytes: u64,
+    /// The same on the host.
+    pub host_bytes: u64,
+    /// Its rate of generation, weighted towards the last two seconds.
+    pub tokens_per_second: f64,
+    /// Whether an operation is changing the history.
+    pub busy: bool,
+    /// The time since the last such operation ended; zero while one runs.
+    pub idle: Duration,
+    /// Its share and limits.
+    pub policy: Policy,
+}
+
+/// The order of a list of sessions. Ties go to the oldest session.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum SortBy {
+    /// Oldest first.
+    #[default]
+    Id,
+    /// By label, with unlabelled sessions last.
+    Label,
+    /// In the order of [`Activity`]'s variants.
+    State,
+    /// Most KV on the device first.
+    KvBytes,
+    /// Fastest first.
+    TokensPerSecond,
+    /// Longest first.
+    HistoryTokens,
+    /// Longest idle first.
+    Idle,
+}
+
+impl SortBy {
+    pub(crate) fn sort(self, sessions: &mut [SessionInfo]) {
+        sessions.sort_unstable_by(|a, b| {
+            let order = match self {
+                Self::Id => a.id.cmp(&b.id),
+                Self::Label => (a.label.is_none(), &a.label).cmp(&(b.label.is_none(), &b.label)),
+                Self::State => a.state.cmp(&b.state),
+                Self::KvBytes => b.kv_bytes.cmp(&a.kv_bytes),
+                Self::TokensPerSecond => b.tokens_per_second.total_cmp(&a.tokens_per_second),
+                Self::HistoryTokens => b.history_tokens.cmp(&a.history_tokens),
+                Self::Idle => b.idle.cmp(&a.idle),
+            };
+            order.then(a.id.cmp(&b.id))
+        });
+    }
+}
+
+/// A recount of every page and stream, from the sessions' own tables.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct Audit {
+    /// Distinct pages that sessions hold on the device.
+    pub device_pages: usize,
+    /// The same on the host.
+    pub host_pages: usize,
+    /// Streams that sessions hold.
+    pub streams: usize,
+    /// Each place where the recount and the books differ. Any is a bug in actorlm.
+    pub problems: Vec<String>,
+}

@@ -1,0 +1,110 @@
+//! How much of the device and of the host to use.
+
+use crate::{Error, PAGE_TOKENS, Program};
+
+/// Device and host pages share one range of 32-bit ids.
+const MAX_PAGES: u64 = 1 << 30;
+
+/// The limits that a model is loaded with.
+#[derive(Debug, Clone, Copy)]
+pub struct LoadOptions {
+    /// Bytes of KV; by default most of the device's free memory.
+    pub kv_budget: Option<u64>,
+    /// Bytes of parked KV; by default a quarter of RAM.
+    pub host_budget: Option<u64>,
+    /// The longest history, at most the model's own context.
+    pub max_context: usize,
+    /// With `max_context`, this caps the default budgets at what could ever be used.
+    pub max_sessions: usize,
+    /// The most prompt tokens in one step; by default what suits the device.
+    pub prefill_chunk: Option<usize>,
+    /// CPU threads for computing and loading; by default one for each core.
+    pub threads: Option<usize>,
+}
+
+/// The host's memory in bytes, within the process's control group if it has one.
+pub(crate) struct Ram {
+    pub total: u64,
+    pub available: u64,
+}
+
+impl Ram {
+    pub fn now() -> Self {
+        let mut system = sysinfo::System::new();
+        system.refresh_memory();
+        let group = system.cgroup_limits();
+        let (limit, used) = group.map_or((u64::MAX, 0), |group| (group.total_memory, group.rss));
+        Self {
+            total: system.total_memory().min(limit),
+            available: system.available_memory().min(limit.saturating_sub(used)),
+        }
+    }
+}
+
+impl LoadOptions {
+    /// The bytes that all sessions would take at their longest.
+    fn most_bytes(&self, program: &Program) -> u64 {
+        let pages = program.kv.windows.len() * self.max_context.div_ceil(PAGE_TOKENS);
+        (pages as u64 * program.kv.page_bytes() as u64).saturating_mul(self.max_sessions as u64)
+    }
+
+    /// The size of the KV pool in pages, given the bytes that the device has left for it.
+    pub(crate) fn pool_pages(&self, program: &Program, free_bytes: u64) -> Result<usize, Error> {
+        let page_bytes = program.kv.page_bytes() as u64;
+        let least = page_bytes * program.kv.windows.len() as u64;
+        let budget = match self.kv_budget {
+            Some(budget) if budget > free_bytes => {
+                return Err(Error::Memory(format!(
+                    "the KV budget is {} MiB but the device has {} MiB left; lower --kv-budget",
+                    budget >> 20,
+                    free_bytes >> 20
+                )));
+            }
+            Some(budget) => budget,
+            None => (free_bytes / 10 * 9).min(self.most_bytes(program)),
+        };
+        if budget < least {
+            return Err(Error::Memory(format!(
+                "a KV budget of {budget} bytes holds nothing, as {PAGE_TOKENS} tokens of this \
+                 model take {least} bytes; raise --kv-budget or free some memory"
+            )));
+        }
+        Ok((budget / page_bytes).min(MAX_PAGES) as usize)
+    }
+
+    /// The size of the host pool in pages. By default it takes no more than is available.
+    pub(crate) fn host_pages(&self, program: &Program, ram: Ram) -> Result<usize, Error> {
+        let budget = match self.host_budget {
+            Some(budget) if budget > ram.total => {
+                return Err(Error::Memory(format!(
+                    "the host budget is {} MiB but the host has {} MiB; lower --host-budget",
+                    budget >> 20,
+                    ram.total >> 20
+                )));
+            }
+            Some(budget) => budget,
+            None => (ram.total / 4)
+                .min(ram.available)
+                .min(self.most_bytes(program)),
+        };
+        Ok((budget / program.kv.page_bytes() as u64).min(MAX_PAGES) as usize)
+    }
+
+    /// The sizes of both pools where they, and the weights, come out of the same memory.
+    pub(crate) fn unified_pages(&self, program: &Program) -> Result<(usize, usize), Error> {
+        let ram = Ram::now();
+        let room = program.room_beside_weights(ram.available)?;
+        let available = self
+            .kv_budget
+            .map_or(room / 4, |kv| room.saturating_sub(kv));
+        let host_pages = self.host_pages(program, Ram { available, ..ram })?;
+        let host_bytes = (host_pages * program.kv.page_bytes()) as u64;
+        let room = match self.kv_budget {
+            Some(_) => room,
+            None => room.checked_sub(host_bytes).ok_or_else(|| {
+                Error::Memory("the host budget leaves no memory for KV; lower --host-budget".into())
+            })?,
+        };
+        Ok((self.pool_pages(program, room)?, host_pages))
+    }
+}

@@ -1,0 +1,81 @@
+//! Pages that have been away give the same bits, and what is read holds nothing else.
+
+use super::Open;
+use super::rig::{Rig, Seat};
+use crate::{Input, PAGE_TOKENS, PageId, PagePart, Sampled, Sampler, StreamId, Transfer};
+
+/// Ends in the middle of a page.
+const LEN: usize = 203;
+
+impl Rig {
+    fn transfer(&mut self, transfer: Transfer) -> Vec<u8> {
+        self.backend.transfer(StreamId(5), transfer).unwrap();
+        loop {
+            if let Some(ended) = self.backend.transferred() {
+                assert_eq!(ended.stream, StreamId(5));
+                return ended.outcome.unwrap();
+            }
+            std::thread::yield_now();
+        }
+    }
+
+    /// Computes positions `start..end` of one fixed text.
+    fn compute(&mut self, seat: &Seat, start: usize, end: usize) -> Sampled {
+        let (tokens, sampler) = (self.tokens(3, end), Sampler::default());
+        let row = seat.row(start, Input::Tokens(&tokens[start..]), &sampler, &[]);
+        self.step(vec![row]).remove(0).expect("finite logits")
+    }
+}
+
+fn parts(seat: &Seat) -> Vec<PagePart> {
+    let part = |(group, index, page)| PagePart {
+        page,
+        group,
+        positions: PAGE_TOKENS.min(LEN - index * PAGE_TOKENS),
+    };
+    seat.pages().map(part).collect()
+}
+
+fn pages(seat: &Seat) -> Vec<PageId> {
+    seat.pages().map(|(.., page)| page).collect()
+}
+
+pub(super) fn moved_pages_give_the_same_bits(open: Open) {
+    let mut rig = Rig::new(open);
+    let [first, copied, woken, loaded] = [0, 1, 2, 3].map(|stream| rig.seat(stream, LEN));
+    rig.compute(&first, 0, LEN);
+    let capacity = rig.backend.capacity();
+    // Spread from the host pool's last page down, so that they lie in several slabs.
+    let host = (capacity.pages..capacity.pages + capacity.host_pages).rev();
+    let host = host.step_by(capacity.host_pages / pages(&first).len());
+    let host: Vec<_> = host.map(|id| PageId(id as u32)).collect();
+    for (from, to) in [
+        (pages(&first), pages(&copied)),
+        (pages(&first), host.clone()),
+        (host, pages(&woken)),
+    ] {
+        rig.transfer(Transfer::Copy(from.into_iter().zip(to).collect()));
+    }
+    let bytes = rig.transfer(Transfer::Read(parts(&first)));
+    rig.transfer(Transfer::Write(pages(&loaded), bytes));
+
+    let expected = rig.compute(&first, LEN, LEN + 2);
+    for seat in [copied, woken, loaded] {
+        assert_eq!(rig.compute(&seat, LEN, LEN + 2), expected);
+    }
+}
+
+pub(super) fn a_read_holds_only_the_positions_asked_for(open: Open) {
+    let mut rig = Rig::new(open);
+    let [exact, longer] = [0, 1].map(|stream| rig.seat(stream, LEN));
+    rig.compute(&exact, 0, LEN);
+    rig.compute(&longer, 0, LEN + 4);
+    let bytes = rig.transfer(Transfer::Read(parts(&exact)));
+    assert!(bytes == rig.transfer(Transfer::Read(parts(&longer))));
+    let values = bytes.as_chunks().0.iter();
+    assert!(
+        values
+            .map(|&value| half::bf16::from_le_bytes(value))
+            .all(half::bf16::is_finite)
+    );
+}

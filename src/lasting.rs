@@ -1,0 +1,171 @@
+//! What makes a session last: forks, rewinds, labels and snapshots.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use actorlm_actors::{Claim, Seed};
+use parking_lot::Mutex;
+
+use crate::builder::blocking;
+use crate::change::Change;
+use crate::conversation::Conversation;
+use crate::storage::snapshot::Snapshot;
+use crate::{Error, Policy, Runtime, Session};
+
+pub(crate) fn seed(label: Option<String>, conversation: Conversation, tokens: Vec<u32>) -> Seed {
+    Seed {
+        label,
+        tokens,
+        policy: Policy::default(),
+        attachment: Arc::new(Mutex::new(conversation)),
+    }
+}
+
+impl Session {
+    /// A new session with the same history, conversation and policy. The two share their pages, and
+    /// each copies at most its last page for each layer group when it goes on.
+    ///
+    /// Several forks of one session can be made at once, though not during another operation.
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> Result<(), actorlm::Error> {
+    /// # let runtime = actorlm::Runtime::builder("tests/fixtures/tiny-bf16").start().await?;
+    /// let trunk = runtime.spawn().await?;
+    /// trunk.append([5, 6, 7]).await?;
+    /// let branch = trunk.fork().await?;
+    /// branch.rewind(2).await?;
+    /// branch.append([8]).await?;
+    ///
+    /// assert_eq!(trunk.history().await?, [5, 6, 7]);
+    /// assert_eq!(branch.history().await?, [5, 6, 8]);
+    /// # Ok(()) }
+    /// ```
+    pub async fn fork(&self) -> Result<Self, Error> {
+        self.fork_with(None).await
+    }
+
+    /// The same as [`fork`](Self::fork), with a label for the new session.
+    pub async fn fork_as(&self, label: impl Into<String>) -> Result<Self, Error> {
+        self.fork_with(Some(label.into())).await
+    }
+
+    async fn fork_with(&self, label: Option<String>) -> Result<Self, Error> {
+        let attach = || Arc::new(Mutex::new(self.conversation.lock().clone())) as _;
+        self.runtime
+            .establish(self.handle.fork(label, attach).await?)
+            .await
+    }
+
+    /// Goes back to the first `len` tokens of the history. The conversation loses the chat turns
+    /// that ended after them.
+    pub async fn rewind(&self, len: usize) -> Result<(), Error> {
+        let mut change = self.change()?;
+        let edit = change.claim.rewind(len)?;
+        change
+            .commit(Some(edit), |conversation| conversation.rewind(len))
+            .await
+    }
+
+    /// Writes the conversation, its tokens and the KV that the session has to a file, for
+    /// [`Runtime::load`]. The file is replaced in one step, so a save that fails leaves the old one.
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> Result<(), actorlm::Error> {
+    /// # let runtime = actorlm::Runtime::builder("tests/fixtures/tiny-bf16").start().await?;
+    /// # let folder = tempfile::tempdir().unwrap();
+    /// let (session, path) = (runtime.spawn().await?, folder.path().join("trip.session"));
+    /// session.append("We leave for Oslo on Monday.").await?;
+    /// session.save(&path).await?;
+    ///
+    /// assert_eq!(runtime.load(&path).await?.history().await?, session.history().await?);
+    /// # Ok(()) }
+    /// ```
+    pub async fn save(&self, path: impl AsRef<Path>) -> Result<(), Error> {
+        self.write_snapshot(path.as_ref(), true).await
+    }
+
+    /// The same as [`save`](Self::save), for a small file whose KV is computed again on first use.
+    pub async fn save_without_kv(&self, path: impl AsRef<Path>) -> Result<(), Error> {
+        self.write_snapshot(path.as_ref(), false).await
+    }
+
+    async fn write_snapshot(&self, path: &Path, with_kv: bool) -> Result<(), Error> {
+        let claim = self.handle.claim()?;
+        let place = self.runtime.snapshots.clone().acquire_owned().await;
+        let kv = match if with_kv {
+            claim.export().await
+        } else {
+            Ok(None)
+        } {
+            // The tokens are the session, and are worth saving most when the device has failed.
+            Err(Error::Model(_)) => None,
+            exported => exported?,
+        };
+        let snapshot = Snapshot {
+            conversation: self.conversation.lock().clone(),
+            tokens: self.handle.history(),
+            kv,
+        };
+        let (path, runtime) = (path.to_owned(), self.runtime.clone());
+        blocking(move || {
+            let _place = place;
+            snapshot.write(&path, &runtime)
+        })
+        .await
+    }
+}
+
+impl Runtime {
+    /// The open session with this label.
+    pub async fn session(&self, label: impl Into<String>) -> Result<Session, Error> {
+        Ok(Session::new(
+            self.clone(),
+            self.engine.find(label.into()).await?,
+        ))
+    }
+
+    /// Spawns a session from a file that [`Session::save`] wrote with the same model. KV from
+    /// another build or kind of device is computed again on first use.
+    pub async fn load(&self, path: impl AsRef<Path>) -> Result<Session, Error> {
+        self.load_with(path.as_ref(), None).await
+    }
+
+    /// The same as [`load`](Self::load), with a label for the new session.
+    pub async fn load_as(
+        &self,
+        path: impl AsRef<Path>,
+        label: impl Into<String>,
+    ) -> Result<Session, Error> {
+        self.load_with(path.as_ref(), Some(label.into())).await
+    }
+
+    async fn load_with(&self, path: &Path, label: Option<String>) -> Result<Session, Error> {
+        let place = self.snapshots.clone().acquire_owned().await;
+        let (path, runtime) = (path.to_owned(), self.clone());
+        let read =
+            blocking(move || Snapshot::read(&path, &runtime).map(|snapshot| (snapshot, place)));
+        let (
+            Snapshot {
+                conversation,
+                tokens,
+                kv,
+            },
+            _place,
+        ) = read.await?;
+        let claim = self.engine.spawn(seed(label, conversation, tokens)).await?;
+        if let Some(kv) = kv {
+            claim.import(kv).await?;
+        }
+        self.establish(claim).await
+    }
+
+    /// Stores a new session if it is to be kept, and hands it out.
+    pub(crate) async fn establish(&self, claim: Claim) -> Result<Session, Error> {
+        let session = Session::new(self.clone(), claim.session().clone());
+        Change::new(session.clone(), claim.clone())
+            .commit(None, |_| ())
+            .await?;
+        claim.establish();
+        Ok(session)
+    }
+}
