@@ -46,6 +46,21 @@ linear(const bf16* weight, const bf16* input, const u32* count, u32 cols, Epilog
     const u32 feature = warp % FEATURE_WARPS * 16, token = warp / FEATURE_WARPS * TOKEN_TILES * 8;
     const u32 weights = base + (feature + lane % 16) * LINE_BYTES + lane / 16 * 16;
     const u32 inputs = base + (FEATURES + token + lane % 8) * LINE_BYTES + lane / 8 * 16;
+
+    // A lane has one pair of features for each of two tokens in every tile.
+    const u32 own_feature = first_feature + feature + lane / 4 * 2;
+    auto own_token = [&](u32 i) { return token + i / 2 * 8 + lane % 4 * 2 + i % 2; };
+    auto is_live = [&](u32 i) { return own_token(i) < live && own_feature < epilogue.features; };
+    Fetched fetched[2 * TOKEN_TILES];
+    auto fetch_operands = [&] {
+#pragma unroll
+        for (u32 i = 0; i < 2 * TOKEN_TILES; i++) {
+            if (is_live(i)) fetched[i] = fetch(epilogue, first_token + own_token(i), own_feature);
+        }
+    };
+    // With one tile of tokens there are registers to spare, and the loads hide behind the sum.
+    if (BULK) fetch_operands();
+
     float sums[TOKEN_TILES][4] = {};
     for (u32 chunk = 0, col = 0; col < cols; chunk++, col += CHUNK) {
         await_chunk(chunk);
@@ -64,15 +79,7 @@ linear(const bf16* weight, const bf16* input, const u32* count, u32 cols, Epilog
         leave_chunk(chunk);
     }
 
-    // A lane has one pair of features for each of two tokens in every tile.
-    const u32 own_feature = first_feature + feature + lane / 4 * 2;
-    auto own_token = [&](u32 i) { return token + i / 2 * 8 + lane % 4 * 2 + i % 2; };
-    auto is_live = [&](u32 i) { return own_token(i) < live && own_feature < epilogue.features; };
-    Fetched fetched[2 * TOKEN_TILES];
-#pragma unroll
-    for (u32 i = 0; i < 2 * TOKEN_TILES; i++) {
-        if (is_live(i)) fetched[i] = fetch(epilogue, first_token + own_token(i), own_feature);
-    }
+    if (!BULK) fetch_operands();
 #pragma unroll
     for (u32 i = 0; i < 2 * TOKEN_TILES; i++) {
         const float2 pair = make_float2(sums[i / 2][i % 2], sums[i / 2][i % 2 + 2]);

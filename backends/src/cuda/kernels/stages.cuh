@@ -51,10 +51,10 @@ DEVICE void leave_chunk(u32 chunk) {
 
 template <u32 ROWS, bool WEIGHTS>
 DEVICE void stream_rows(u32 lines, const bf16* from, u32 live, u32 cols) {
-    // Weights are read once, and must not push activations out of L2.
+    // Weights are read once, and must not push the inputs, which every block reads, out of L2.
     u64 policy;
-    if (WEIGHTS) asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
-    else asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
+    if (WEIGHTS) asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+    else asm("createpolicy.fractional.L2::evict_last.b64 %0, 1.0;" : "=l"(policy));
     const u32 lane = threadIdx.x % 32, rows = min(live, ROWS);
     for (u32 chunk = 0, col = 0; col < cols; chunk++, col += CHUNK) {
         const u32 stage = chunk % STAGES, bytes = 2 * min(cols - col, CHUNK);
