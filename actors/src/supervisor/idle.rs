@@ -57,11 +57,12 @@ impl Drop for Reclaim {
 }
 
 type Since = (Instant, ActorId);
+type Holder = (ActorRef<session::Message>, Arc<Gauge>);
 
 pub(super) struct Idle {
     supervisor: ActorRef<Message>,
     /// One for each [`Resource`].
-    holders: [BTreeMap<Since, (ActorRef<session::Message>, Arc<Gauge>)>; 3],
+    holders: [BTreeMap<Since, Holder>; 3],
     since: HashMap<ActorId, Instant>,
     /// How much of each has been asked for, and not yet answered.
     pending: [usize; 3],

@@ -168,11 +168,24 @@ impl<K: Sink> Task<'_, K> {
         let inputs = &self.inputs[token * stride..][..T * stride];
         let weights = self.weight.panel(panel);
         let mut out = [[[0.0; LANES]; 2]; T];
+        // Several passes over a panel share out the fetching of the next, so memory is never idle.
+        let (done, tokens) = (token - self.tokens.start, self.tokens.len());
+        let share = |first: usize, passes: usize| Fetch {
+            from: weights.as_ptr().wrapping_add(
+                weights.len() + weights.len() * (done * passes + first * T) / (tokens * passes),
+            ),
+            pace: (2 * PANEL * T).div_ceil(tokens * passes),
+        };
         if S::ROOMY || T == 1 {
-            chains::<S, T, 2>(simd, weights, inputs, 0, &mut out);
+            let near = Fetch {
+                from: weights.as_ptr().wrapping_add(PREFETCH),
+                pace: 2 * PANEL,
+            };
+            let fetch = if T == tokens { near } else { share(0, 1) };
+            chains::<S, T, 2>(simd, weights, inputs, 0, fetch, &mut out);
         } else {
-            chains::<S, T, 1>(simd, weights, inputs, 0, &mut out);
-            chains::<S, T, 1>(simd, weights, inputs, 1, &mut out);
+            chains::<S, T, 1>(simd, weights, inputs, 0, share(0, 2), &mut out);
+            chains::<S, T, 1>(simd, weights, inputs, 1, share(1, 2), &mut out);
         }
         for (offset, values) in out.iter().enumerate() {
             let values = bytemuck::must_cast_ref(values);
@@ -183,6 +196,13 @@ impl<K: Sink> Task<'_, K> {
     }
 }
 
+/// The weights that one pass asks for: so many values for each pair of columns.
+#[derive(Clone, Copy)]
+struct Fetch {
+    from: *const bf16,
+    pace: usize,
+}
+
 /// Runs the sums of `V` vectors of a panel, from vector `first` on, for `T` tokens.
 #[inline(always)]
 fn chains<S: Simd, const T: usize, const V: usize>(
@@ -190,6 +210,7 @@ fn chains<S: Simd, const T: usize, const V: usize>(
     panel: &[bf16],
     inputs: &[u32],
     first: usize,
+    fetch: Fetch,
     out: &mut [[[f32; LANES]; 2]; T],
 ) {
     let stride = inputs.len() / T;
@@ -199,7 +220,7 @@ fn chains<S: Simd, const T: usize, const V: usize>(
     for (pair, step) in steps.iter().enumerate() {
         let mut weights = [simd.load_pairs(&step[first]); V];
         for (vector, weights) in weights.iter_mut().enumerate() {
-            prefetch(step[first + vector].as_ptr().wrapping_add(PREFETCH));
+            prefetch(fetch.from.wrapping_add(pair * fetch.pace + vector * PANEL));
             *weights = simd.load_pairs(&step[first + vector]);
         }
         for (token, sums) in sums.iter_mut().enumerate() {
