@@ -86,8 +86,8 @@ async fn recall(runtime: &Runtime, sessions: usize, context: usize) -> Result<Re
     let fixed_tokens = runtime.tokenize(&(needle(&code(0)) + QUESTION))?.len();
     let lines = context.saturating_sub(fixed_tokens) / runtime.tokenize(FILLER)?.len();
     let answers = (0..sessions).map(|index| {
-        // The needles lie at evenly spread depths.
-        let before = (2 * index + 1) * lines / (2 * sessions);
+        // The needles lie at evenly spread depths, each after at least one line.
+        let before = ((2 * index + 1) * lines).div_ceil(2 * sessions);
         let prompt = FILLER.repeat(before)
             + &needle(&code(index))
             + &FILLER.repeat(lines - before)
