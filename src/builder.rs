@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use actorlm_actors::{Engine, Seed, Settings};
-use actorlm_backends::{LoadOptions, Model};
+use actorlm_backends::{Choice, LoadOptions, Model};
 
 use crate::lasting::seed;
 use crate::storage::StateFolder;
@@ -97,12 +97,13 @@ impl RuntimeBuilder {
         }
     }
 
-    /// Where to run; by default a CUDA device if there is one, else the CPU.
+    /// Where to run; by default on a GPU if there is one, else on the CPU.
     pub fn device(self, device: Device) -> Self {
         Self { device, ..self }
     }
 
-    /// How steps reach the device; by default batched. It changes speed and never a result.
+    /// How steps reach the device; by default serial on wgpu, and batched elsewhere. It changes
+    /// speed and never a result.
     pub fn dispatch(self, dispatch: Dispatch) -> Self {
         Self {
             dispatch: Some(dispatch),
@@ -110,8 +111,8 @@ impl RuntimeBuilder {
         }
     }
 
-    /// Bytes for all sessions' KV; by default 90% of the device's free memory. On the CPU, memory
-    /// is taken only as it is used.
+    /// Bytes for all sessions' KV; by default 90% of the device's free memory, and 45% on wgpu. On
+    /// the CPU, memory is taken only as it is used.
     pub fn kv_budget(self, bytes: u64) -> Self {
         Self {
             kv_budget: Some(bytes),
@@ -119,8 +120,8 @@ impl RuntimeBuilder {
         }
     }
 
-    /// Bytes of host memory for parked sessions' KV; by default a quarter of RAM. It is taken only as
-    /// it is used. Past it, and with 0, KV is dropped and computed again on use.
+    /// Bytes of host memory for parked sessions' KV; by default a quarter of RAM, or 0 for a GPU that
+    /// shares the host's memory. It is taken only as it is used. Past it, and with 0, KV is dropped and computed again on use.
     pub fn host_budget(self, bytes: u64) -> Self {
         Self {
             host_budget: Some(bytes),
@@ -129,7 +130,7 @@ impl RuntimeBuilder {
     }
 
     /// Parks a session that has been idle this long, even with memory to spare. By default that is a
-    /// minute on CUDA, and never on the CPU.
+    /// minute on a GPU with memory of its own, and never on the CPU.
     pub fn park_after(self, idle: Duration) -> Self {
         Self {
             park_after: Some(idle),
@@ -187,7 +188,7 @@ impl RuntimeBuilder {
         }
     }
 
-    /// The most prompt tokens in one step; by default 2,048 on CUDA and 256 on the CPU. Less keeps
+    /// The most prompt tokens in one step; by default 2,048 on CUDA and 256 elsewhere. Less keeps
     /// decoding sessions smoother while prompts arrive, and more reads prompts faster.
     pub fn prefill_chunk(self, tokens: usize) -> Self {
         Self {
@@ -230,7 +231,8 @@ impl RuntimeBuilder {
         ] {
             value.map_or(Ok(()), |value| check_count(name, value, most))?;
         }
-        let device = blocking(move || self.device.resolve()).await?;
+        let Choice { device, reason } =
+            blocking(move || actorlm_backends::choose(self.device)).await?;
         let (folder, random_weights) = (self.find_model().await?, self.random_weights);
         let (model, fingerprint, text) = blocking(move || -> Result<_, Error> {
             let (model, text) = if random_weights {
@@ -261,7 +263,8 @@ impl RuntimeBuilder {
             threads: self.threads,
         };
         let settings = Settings {
-            dispatch: self.dispatch.unwrap_or(Dispatch::Batched),
+            device_reason: reason,
+            dispatch: self.dispatch,
             max_sessions: self.max_sessions,
             prefix_sharing: self.prefix_sharing,
             park_after: self.park_after,

@@ -19,20 +19,20 @@ pub struct ModelFlags {
     /// A Hugging Face Hub id, or a folder
     #[arg(long, default_value = "HuggingFaceTB/SmolLM2-135M-Instruct")]
     model: PathBuf,
-    /// auto, cpu, or cuda[:N]
+    /// auto, cpu, cuda[:N] or wgpu
     #[arg(long, default_value = "auto")]
     #[allow(rustdoc::broken_intra_doc_links, reason = "this is help text")]
     device: Device,
     /// How steps reach the device; it changes speed and never a result
     #[arg(long, value_enum, default_value = "auto")]
     dispatch: DispatchFlag,
-    /// Memory for all sessions' KV, such as 64MiB; by default 90% of the device's free memory
+    /// Memory for all sessions' KV, such as 64MiB; by default 90% of the device's free memory, or 45% on wgpu
     #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     kv_budget: Option<u64>,
     /// Host memory for parked sessions' KV; by default a quarter of RAM
     #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     host_budget: Option<u64>,
-    /// Park a session that has been idle this long, such as 30s; by default 1m on CUDA
+    /// Park a session that has been idle this long, such as 30s; by default 1m on a GPU with its own memory
     #[arg(long, value_name = "TIME", value_parser = humantime::parse_duration)]
     park_after: Option<Duration>,
     /// Do not share KV between sessions that begin alike
@@ -44,7 +44,7 @@ pub struct ModelFlags {
     /// The most open sessions
     #[arg(long, value_name = "N", default_value_t = DEFAULT_MAX_SESSIONS, value_parser = Self::count())]
     pub max_sessions: usize,
-    /// The most prompt tokens in one step; by default 2048 on CUDA and 256 on the CPU
+    /// The most prompt tokens in one step; by default 2048 on CUDA and 256 elsewhere
     #[arg(long, value_name = "TOKENS", value_parser = Self::count())]
     prefill_chunk: Option<usize>,
     /// CPU threads; by default one for each core
@@ -110,9 +110,10 @@ fn show(shown: &mut Option<ProgressBar>, progress: Progress<'_>) {
     bar.set_position(done);
 }
 
-/// Sends warnings to standard error, or whatever `RUST_LOG` asks for.
+/// Sends warnings and the choice of device to standard error, or whatever `RUST_LOG` asks for.
 pub fn log_to_stderr() {
-    let filter = EnvFilter::try_from_default_env().unwrap_or_else(|_| "error,actorlm=warn".into());
+    let filter = EnvFilter::try_from_default_env()
+        .unwrap_or_else(|_| "error,actorlm=warn,actorlm::start=info".into());
     let logs = tracing_subscriber::fmt()
         .with_env_filter(filter)
         .with_writer(std::io::stderr);

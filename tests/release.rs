@@ -60,8 +60,12 @@ async fn use_and_drop(device: Device, kv_budget: Option<u64>) -> u64 {
     budget
 }
 
+/// The counts are the whole process's, so tests take turns.
+static TURN: tokio::sync::Mutex<()> = tokio::sync::Mutex::const_new(());
+
 #[tokio::test]
 async fn a_dropped_runtime_frees_its_threads_and_memory() {
+    let _turn = TURN.lock().await;
     let before = mapped_mib();
     for _ in 0..5 {
         use_and_drop(Device::Cpu, Some(512 << 20)).await;
@@ -70,8 +74,41 @@ async fn a_dropped_runtime_frees_its_threads_and_memory() {
 }
 
 #[tokio::test]
+#[cfg_attr(not(feature = "wgpu"), ignore = "needs the wgpu feature")]
+async fn sessions_and_runtimes_leave_wgpu_memory_where_it_was() {
+    let _turn = TURN.lock().await;
+    let builder = Runtime::builder("tests/fixtures/tiny-bf16").device(Device::Wgpu);
+    let runtime = builder
+        .kv_budget(8 << 20)
+        .host_budget(8 << 20)
+        .start()
+        .await
+        .unwrap();
+    let (admin, mut taken) = (runtime.admin(), Vec::new());
+    for index in 0..1010 {
+        let session = runtime.spawn().await.unwrap();
+        let reply = session.complete([4 + index % 300; 20], Sampling::greedy().max_tokens(2));
+        reply.await.unwrap().finish().await.unwrap();
+        admin.park(session.id()).await.unwrap();
+        session.close().await.unwrap();
+        if index == 9 || index == 1009 {
+            taken.push(admin.audit().await.unwrap().driver_bytes.unwrap());
+        }
+    }
+    assert_eq!(taken[0], taken[1]);
+
+    let other = Runtime::builder("tests/fixtures/tiny-bf16").device(Device::Wgpu);
+    let other = other.kv_budget(512 << 20).start().await.unwrap();
+    assert!(admin.audit().await.unwrap().driver_bytes.unwrap() >= taken[0] + (500 << 20));
+    other.shutdown().await;
+    assert!(admin.audit().await.unwrap().driver_bytes.unwrap() <= taken[0] + (16 << 20));
+    runtime.shutdown().await;
+}
+
+#[tokio::test]
 #[ignore = "needs an NVIDIA GPU and the cuda feature"]
 async fn a_dropped_runtime_frees_the_gpu() {
+    let _turn = TURN.lock().await;
     // The default budget follows the free memory, so it would shrink if anything were kept.
     let first = use_and_drop(Device::Cuda(0), None).await;
     for _ in 0..3 {

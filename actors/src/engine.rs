@@ -8,6 +8,7 @@ use ractor::{Actor, ActorCell, ActorRef, ActorStatus, DerivedActorRef};
 use tokio::sync::{oneshot, watch};
 
 use crate::board::Board;
+use crate::dispatching::Dispatching;
 use crate::mailbox::Places;
 use crate::session::Limits;
 use crate::step::{Link, StepThread};
@@ -16,8 +17,10 @@ use crate::{AdminMessage, Claim, Error, Observer, ReplyTo, Seed, SessionHandle};
 
 /// How an [`Engine`] schedules.
 pub struct Settings {
-    /// How steps reach the device.
-    pub dispatch: Dispatch,
+    /// Why the back end's device was chosen, for the log and the stats.
+    pub device_reason: String,
+    /// How steps reach the device; by default as suits it.
+    pub dispatch: Option<Dispatch>,
     /// Spawning is refused past this.
     pub max_sessions: usize,
     /// Whether sessions that begin alike share pages.
@@ -109,8 +112,14 @@ impl Engine {
             .map_err(|_| failed("loading the model panicked".into()))??;
 
         let board = Arc::new(Board::new(Limits::new(&capacity)));
+        let dispatching = Dispatching::at_start(settings.dispatch, &capacity);
+        tracing::info!(
+            target: "actorlm::start",
+            "running on {}, because {}; {} dispatch, because {}",
+            capacity.device, settings.device_reason, dispatching.mode, dispatching.reason
+        );
         let (dispatch, parent, kv_format) = (
-            settings.dispatch,
+            dispatching.mode,
             settings.parent.clone(),
             capacity.kv_format.clone(),
         );
@@ -118,6 +127,7 @@ impl Engine {
         let arguments = Arguments {
             capacity,
             settings,
+            dispatching,
             board: board.clone(),
             step_thread: command,
             device_freed: step_thread.clone(),

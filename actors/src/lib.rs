@@ -6,6 +6,7 @@
 
 mod admin;
 mod board;
+mod dispatching;
 mod engine;
 mod error;
 mod generation;

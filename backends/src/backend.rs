@@ -33,6 +33,11 @@ pub trait Backend {
     /// A transfer that has ended, if there is one. It never waits.
     fn transferred(&mut self) -> Option<Transferred>;
 
+    /// The memory that is taken on a GPU, as its driver counts it, if it does.
+    fn driver_bytes(&self) -> Option<u64> {
+        None
+    }
+
     /// Fills the whole KV pool with NaN, so that tests catch any use of an unwritten position.
     #[cfg(test)]
     fn poison(&mut self);
@@ -95,6 +100,10 @@ pub struct Capacity {
     pub streams: usize,
     /// The first two lanes are the widest, and alike.
     pub lanes: Vec<LaneShape>,
+    /// The mode to use unless another is asked for.
+    pub default_dispatch: Dispatch,
+    /// How batched steps were found to differ from serial ones on this device. They are not to be used then.
+    pub batching_fault: Option<String>,
 }
 
 impl Capacity {

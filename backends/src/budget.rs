@@ -101,10 +101,15 @@ impl LoadOptions {
         let host_bytes = (host_pages * program.kv.page_bytes()) as u64;
         let room = match self.kv_budget {
             Some(_) => room,
-            None => room.checked_sub(host_bytes).ok_or_else(|| {
-                Error::Memory("the host budget leaves no memory for KV; lower --host-budget".into())
-            })?,
+            None => Self::room_beside_host(room, host_bytes)?,
         };
         Ok((self.pool_pages(program, room)?, host_pages))
+    }
+
+    /// What parked KV leaves of `room`, in a memory that it shares with the device.
+    pub(crate) fn room_beside_host(room: u64, host_bytes: u64) -> Result<u64, Error> {
+        room.checked_sub(host_bytes).ok_or_else(|| {
+            Error::Memory("the host budget leaves no memory for KV; lower --host-budget".into())
+        })
     }
 }

@@ -10,13 +10,16 @@ use crate::{Backend, Error, LoadOptions, Model};
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Default)]
 #[non_exhaustive]
 pub enum Device {
-    /// The first CUDA device if it is compiled in and usable, else the CPU.
+    /// The first CUDA device, else a wgpu adapter that is no software rasteriser, else the CPU.
     #[default]
     Auto,
     /// The CPU, on all cores that the process may use.
     Cpu,
     /// The NVIDIA GPU with this index. Needs the `cuda` feature.
     Cuda(usize),
+    /// The best GPU that Metal offers on macOS, or Vulkan elsewhere. Needs the `wgpu` feature, which
+    /// builds for Apple Silicon always have.
+    Wgpu,
 }
 
 impl FromStr for Device {
@@ -27,11 +30,14 @@ impl FromStr for Device {
             "auto" => Ok(Self::Auto),
             "cpu" => Ok(Self::Cpu),
             "cuda" => Ok(Self::Cuda(0)),
+            "wgpu" => Ok(Self::Wgpu),
             _ => name
                 .strip_prefix("cuda:")
                 .and_then(|index| index.parse().ok())
                 .map(Self::Cuda)
-                .ok_or_else(|| format!("no back end for {name:?}; use auto, cpu, cuda or cuda:N")),
+                .ok_or_else(|| {
+                    format!("no back end for {name:?}; use auto, cpu, cuda, cuda:N or wgpu")
+                }),
         }
     }
 }
@@ -42,34 +48,130 @@ impl fmt::Display for Device {
             Self::Auto => f.write_str("auto"),
             Self::Cpu => f.write_str("cpu"),
             Self::Cuda(index) => write!(f, "cuda:{index}"),
+            Self::Wgpu => f.write_str("wgpu"),
+        }
+    }
+}
+
+/// A device that is there, and why it is the one.
+#[derive(Debug, Clone)]
+pub struct Choice {
+    /// Never [`Device::Auto`].
+    pub device: Device,
+    /// It completes "this device, because".
+    pub reason: String,
+}
+
+/// An operating system and a processor, by their names in [`std::env::consts`].
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Platform {
+    os: &'static str,
+    arch: &'static str,
+}
+
+/// What wgpu runs on.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum GraphicsApi {
+    Metal,
+    Vulkan,
+}
+
+/// What asking for a kind of GPU has found.
+#[derive(Debug, Clone)]
+#[allow(dead_code, reason = "which of these can occur depends on the features")]
+pub(crate) enum Found {
+    Hardware,
+    /// A rasteriser that runs on the CPU, far slower than the CPU back end.
+    Software,
+    NotCompiled,
+    Unusable(Error),
+}
+
+impl Platform {
+    pub const HERE: Self = Self {
+        os: std::env::consts::OS,
+        arch: std::env::consts::ARCH,
+    };
+
+    pub fn graphics_api(self) -> GraphicsApi {
+        if self.os == "macos" {
+            GraphicsApi::Metal
+        } else {
+            GraphicsApi::Vulkan
+        }
+    }
+
+    /// What [`Device::Auto`] stands for. `probe` is asked only until a device will do.
+    fn choose(self, probe: impl Fn(Device) -> Found) -> Choice {
+        let gpus = match (self.os, self.arch) {
+            ("macos", _) => &[Device::Wgpu][..],
+            _ => &[Device::Cuda(0), Device::Wgpu],
+        };
+        let mut passed_over = Vec::new();
+        for &device in gpus {
+            passed_over.push(match probe(device) {
+                Found::Hardware => {
+                    let found = match (device, self.os, self.arch) {
+                        (Device::Wgpu, "macos", "aarch64") => "this is Apple Silicon".into(),
+                        (Device::Wgpu, ..) => format!("{:?} offers a GPU", self.graphics_api()),
+                        _ => "there is a CUDA device".into(),
+                    };
+                    passed_over.push(found);
+                    return Choice {
+                        device,
+                        reason: passed_over.join(", and "),
+                    };
+                }
+                Found::Software => "wgpu offers only a software rasteriser".into(),
+                Found::NotCompiled => {
+                    format!("this build lacks the `{}` feature", device.feature())
+                }
+                Found::Unusable(cause) => format!("{device} cannot be used ({cause})"),
+            });
+        }
+        Choice {
+            device: Device::Cpu,
+            reason: passed_over.join(", and "),
         }
     }
 }
 
 impl Device {
-    /// Checks that the device is there, and turns `Auto` into a real one.
-    pub fn resolve(self) -> Result<Self, Error> {
+    /// The cargo feature of a GPU.
+    fn feature(self) -> &'static str {
+        if self == Self::Wgpu { "wgpu" } else { "cuda" }
+    }
+
+    fn probe(self) -> Found {
         match self {
-            Self::Cpu => Ok(self),
-            Self::Cuda(index) => probe_cuda(index).map(|()| self),
-            Self::Auto => Self::Cuda(0).resolve().or_else(|reason| {
-                if cfg!(feature = "cuda") {
-                    tracing::warn!("running on the CPU: {reason}");
-                }
-                Ok(Self::Cpu)
-            }),
+            #[cfg(feature = "cuda")]
+            Self::Cuda(index) => {
+                crate::cuda::probe(index).map_or_else(Found::Unusable, |()| Found::Hardware)
+            }
+            #[cfg(feature = "wgpu")]
+            Self::Wgpu => crate::wgpu::probe(),
+            Self::Cpu => Found::Hardware,
+            _ => Found::NotCompiled,
         }
     }
 }
 
-#[cfg(feature = "cuda")]
-use crate::cuda::probe as probe_cuda;
-
-#[cfg(not(feature = "cuda"))]
-fn probe_cuda(_index: usize) -> Result<(), Error> {
-    Err(Error::DeviceUnavailable(
-        "this build has no CUDA back end; build with `--features cuda` or use --device cpu".into(),
-    ))
+/// Checks that the device is there, and turns `Auto` into a real one.
+pub fn choose(device: Device) -> Result<Choice, Error> {
+    if device == Device::Auto {
+        return Ok(Platform::HERE.choose(Device::probe));
+    }
+    match device.probe() {
+        Found::Hardware | Found::Software => Ok(Choice {
+            device,
+            reason: "it was asked for".into(),
+        }),
+        Found::NotCompiled => Err(Error::DeviceUnavailable(format!(
+            "this build has no back end for {device}; build with `--features {}` or use --device cpu",
+            device.feature()
+        ))),
+        Found::Unusable(cause) => Err(cause),
+    }
 }
 
 /// Loads `model` onto `device`, telling `progress` the bytes of weights done and in all.
@@ -79,11 +181,13 @@ pub fn open(
     options: &LoadOptions,
     progress: &dyn Fn(u64, u64),
 ) -> Result<Box<dyn Backend>, Error> {
-    Ok(match device.resolve()? {
+    Ok(match choose(device)?.device {
         #[cfg(feature = "cuda")]
         Device::Cuda(index) => Box::new(crate::cuda::CudaBackend::open(
             index, model, options, progress,
         )?),
+        #[cfg(feature = "wgpu")]
+        Device::Wgpu => Box::new(crate::wgpu::WgpuBackend::open(model, options, progress)?),
         _ => Box::new(CpuBackend::open(
             Isa::available()[0],
             model,
@@ -91,4 +195,59 @@ pub fn open(
             progress,
         )?),
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const APPLE_SILICON: Platform = Platform {
+        os: "macos",
+        arch: "aarch64",
+    };
+    const LINUX: Platform = Platform {
+        os: "linux",
+        arch: "x86_64",
+    };
+
+    fn auto(platform: Platform, cuda: Found, wgpu: Found) -> (Device, String) {
+        let choice = platform.choose(|device| {
+            if device == Device::Wgpu {
+                wgpu.clone()
+            } else {
+                cuda.clone()
+            }
+        });
+        (choice.device, choice.reason)
+    }
+
+    #[test]
+    fn apple_silicon_gets_wgpu_on_metal() {
+        let choice = auto(APPLE_SILICON, Found::Hardware, Found::Hardware);
+        assert_eq!(choice, (Device::Wgpu, "this is Apple Silicon".into()));
+        assert_eq!(APPLE_SILICON.graphics_api(), GraphicsApi::Metal);
+    }
+
+    #[test]
+    fn elsewhere_cuda_comes_before_vulkan() {
+        assert_eq!(
+            auto(LINUX, Found::Hardware, Found::Hardware).0,
+            Device::Cuda(0)
+        );
+        let absent = Found::Unusable(Error::DeviceUnavailable("no driver".into()));
+        let reason = "cuda:0 cannot be used (no driver), and Vulkan offers a GPU";
+        assert_eq!(
+            auto(LINUX, absent, Found::Hardware),
+            (Device::Wgpu, reason.into())
+        );
+    }
+
+    #[test]
+    fn a_software_rasteriser_is_never_chosen() {
+        for platform in [APPLE_SILICON, LINUX] {
+            let (device, reason) = auto(platform, Found::NotCompiled, Found::Software);
+            assert_eq!(device, Device::Cpu);
+            assert!(reason.ends_with("only a software rasteriser"), "{reason}");
+        }
+    }
 }

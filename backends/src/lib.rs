@@ -11,19 +11,23 @@ mod cpu;
 mod cuda;
 mod device;
 mod error;
+#[cfg(any(feature = "wgpu", test))]
+mod exactness;
 mod families;
 mod model;
 mod sampling;
 mod step;
 mod threads;
 mod transfer;
+#[cfg(feature = "wgpu")]
+mod wgpu;
 
 #[cfg(test)]
 mod conformance;
 
 pub use backend::{Backend, Capacity, Finished, LaneShape, PARKING_STREAMS};
 pub use budget::LoadOptions;
-pub use device::{Device, open};
+pub use device::{Choice, Device, choose, open};
 pub use error::Error;
 pub use model::{
     KvLayout, Model, PAGE_TOKENS, Program, SHARD_INDEX, read_json, read_text, weight_files,

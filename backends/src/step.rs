@@ -26,6 +26,12 @@ pub enum Dispatch {
     Streams,
 }
 
+impl std::fmt::Display for Dispatch {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        serde::Serialize::serialize(self, f)
+    }
+}
+
 /// The rows of one forward pass. Outside [`Dispatch::Batched`] there is exactly one.
 #[derive(Debug)]
 pub struct Step<'a> {

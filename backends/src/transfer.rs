@@ -14,6 +14,17 @@ pub enum Transfer {
     Write(Vec<PageId>, Vec<u8>),
 }
 
+impl Transfer {
+    /// How many pages it moves.
+    pub fn pages(&self) -> usize {
+        match self {
+            Self::Copy(pairs) => pairs.len(),
+            Self::Read(parts) => parts.len(),
+            Self::Write(pages, _) => pages.len(),
+        }
+    }
+}
+
 /// The part of a page that a session has written. The rest may hold another session's KV, so it
 /// reads as zeros.
 #[derive(Debug, Clone, Copy)]

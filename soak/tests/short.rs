@@ -4,13 +4,23 @@ use std::process::Command;
 
 #[test]
 fn a_short_soak_under_a_tight_budget_finds_no_violation() {
+    soak("cpu");
+}
+
+#[test]
+#[cfg_attr(not(feature = "wgpu"), ignore = "needs the wgpu feature")]
+fn so_does_one_on_wgpu() {
+    soak("wgpu");
+}
+
+fn soak(device: &str) {
     for dispatch in ["batched", "serial", "streams"] {
         let mut command = Command::new(env!("CARGO_BIN_EXE_actorlm-soak"));
         command.args([
             "--model",
             "../tests/fixtures/tiny-bf16",
             "--device",
-            "cpu",
+            device,
             "--dispatch",
             dispatch,
         ]);

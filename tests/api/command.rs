@@ -197,6 +197,46 @@ fn bench_reports_each_count_and_the_pages_really_held() {
 }
 
 #[test]
+#[cfg(all(feature = "wgpu", target_os = "linux"))]
+fn wgpu_says_what_it_chose_or_that_there_is_no_adapter() {
+    let chat = || {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_actorlm"));
+        command.args([
+            "chat",
+            "Hi",
+            "--max-tokens",
+            "1",
+            "--model",
+            TINY,
+            "--device",
+            "wgpu",
+            "--kv-budget",
+            "1MiB",
+        ]);
+        command
+    };
+    let ran = run(&mut chat(), b"");
+    assert!(
+        ran.status == 0
+            && ran.err.contains("running on wgpu")
+            && ran.err.contains("serial dispatch, because"),
+        "{}",
+        ran.err
+    );
+    let ran = run(
+        chat()
+            .env("VK_ICD_FILENAMES", "none.json")
+            .env("VK_DRIVER_FILES", "none.json"),
+        b"",
+    );
+    assert!(
+        ran.status == 1 && ran.err.contains("there is no Vulkan adapter"),
+        "{}",
+        ran.err
+    );
+}
+
+#[test]
 fn smollm2_recalls_each_needle_and_a_random_model_none() {
     let recall = |model: &str| {
         run(

@@ -137,6 +137,19 @@ async fn company_and_dispatch_change_no_bit(device: Device) {
     check_company(TINY, device, crowd(700, 90)).await;
 }
 
+async fn sixteen_streams_give_the_bits_of_lone_runs(device: Device) {
+    let jobs: Vec<_> = (0..16)
+        .map(|seed| (tokens(seed, 20).into(), seeded(100, seed)))
+        .collect();
+    let alone = each_alone(&unshared(TINY, device).await, &jobs).await;
+    let runtime = builder(TINY, device)
+        .dispatch(Dispatch::Streams)
+        .start()
+        .await
+        .unwrap();
+    assert_eq!(complete_all(&runtime, jobs).await, alone);
+}
+
 async fn cuts_and_replay_change_no_bit(device: Device) {
     check_cuts(TINY, device, tokens(1, 508), &[1, 7, 16, 100, 257]).await;
 }
@@ -208,8 +221,10 @@ async fn more_sessions_than_rows_or_streams_change_no_bit(device: Device) {
 on_every_device!(
     company_and_dispatch_change_no_bit,
     cuts_and_replay_change_no_bit,
-    company_and_dispatch_change_no_bit_of_smollm2,
-    cuts_and_replay_change_no_bit_of_smollm2,
     running_out_of_pages_changes_no_bit,
     more_sessions_than_rows_or_streams_change_no_bit,
+    sixteen_streams_give_the_bits_of_lone_runs;
+    real weights:
+    company_and_dispatch_change_no_bit_of_smollm2,
+    cuts_and_replay_change_no_bit_of_smollm2,
 );

@@ -119,6 +119,7 @@ async fn a_stream_advances_between_the_chunks_of_long_prompts(device: Device) {
     let model = Altered::of(TINY).set("config.json", json!({ "max_position_embeddings": 4096 }));
     let runtime = builder(&model, device)
         .prefill_chunk(250)
+        .dispatch(Dispatch::Batched)
         .start()
         .await
         .unwrap();
@@ -157,8 +158,9 @@ on_every_device!(
     forks_and_rewinds_change_no_bit,
     a_shared_prefix_is_computed_once_and_changes_no_bit,
     parking_restarts_and_new_dispatch_modes_change_no_bit,
+    a_stream_advances_between_the_chunks_of_long_prompts;
+    real weights:
     parked_smollm2_sessions_each_come_back_with_their_own_passcode,
-    a_stream_advances_between_the_chunks_of_long_prompts,
 );
 
 #[tokio::test]

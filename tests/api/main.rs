@@ -2,23 +2,32 @@
 //!
 //! Tests of the default model download it once. `ACTORLM_TEST_MODEL` names a folder to use instead.
 
-/// Makes a test for each device out of `async fn check(device: Device)`.
+/// Makes a test for each device out of `async fn check(device: Device)`. Those after `real weights:`
+/// would take hours on a software rasteriser.
 macro_rules! on_every_device {
-    ($($check:ident),+ $(,)?) => {
+    ($($check:ident),* $(,)? $(; real weights: $($slow:ident),+ $(,)?)?) => {
         mod cpu {
-            $(#[tokio::test(flavor = "multi_thread")]
-            async fn $check() {
-                super::$check(actorlm::Device::Cpu).await;
-            })+
+            on_device!(actorlm::Device::Cpu; cfg(all()); $($check)* $($($slow)+)?);
         }
 
         mod cuda {
-            $(#[tokio::test(flavor = "multi_thread")]
-            #[ignore = "needs an NVIDIA GPU and the cuda feature"]
-            async fn $check() {
-                super::$check(actorlm::Device::Cuda(0)).await;
-            })+
+            on_device!(actorlm::Device::Cuda(0); ignore = "needs an NVIDIA GPU and the cuda feature"; $($check)* $($($slow)+)?);
         }
+
+        mod wgpu {
+            on_device!(actorlm::Device::Wgpu; cfg_attr(not(feature = "wgpu"), ignore = "needs the wgpu feature"); $($check)*);
+            on_device!(actorlm::Device::Wgpu; ignore = "needs a GPU and the wgpu feature"; $($($slow)+)?);
+        }
+    };
+}
+
+macro_rules! on_device {
+    ($device:expr; $condition:meta; $($check:ident)*) => {
+        $(#[tokio::test(flavor = "multi_thread")]
+        #[$condition]
+        async fn $check() {
+            super::$check($device).await;
+        })*
     };
 }
 

@@ -82,6 +82,7 @@ async fn smollm2_is_as_close_to_float32_as_transformers_bfloat16(device: Device)
 }
 
 on_every_device!(
-    tiny_checkpoints_are_as_close_to_float32_as_transformers_bfloat16,
+    tiny_checkpoints_are_as_close_to_float32_as_transformers_bfloat16;
+    real weights:
     smollm2_is_as_close_to_float32_as_transformers_bfloat16,
 );

@@ -74,7 +74,7 @@ async fn penalties_and_bias_steer_the_draw(device: Device) {
 
 on_every_device!(
     a_client_that_hangs_up_keeps_what_it_read_and_leaks_nothing,
-    penalties_and_bias_steer_the_draw
+    penalties_and_bias_steer_the_draw,
 );
 
 #[test]

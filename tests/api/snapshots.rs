@@ -69,7 +69,7 @@ async fn version_1_opens_whole_and_its_foreign_kv_is_recomputed(device: Device) 
 
 on_every_device!(
     a_restored_session_computes_only_new_tokens_and_gives_the_same_bits,
-    version_1_opens_whole_and_its_foreign_kv_is_recomputed
+    version_1_opens_whole_and_its_foreign_kv_is_recomputed,
 );
 
 async fn chatted(runtime: &Runtime) -> Session {

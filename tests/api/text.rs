@@ -55,6 +55,8 @@ async fn a_seeded_smollm2_answer_is_the_same_when_repeated_and_in_company(device
 }
 
 on_every_device!(
+    ;
+    real weights:
     smollm2_streams_whole_characters_and_holds_back_stop_strings,
     a_seeded_smollm2_answer_is_the_same_when_repeated_and_in_company,
 );

@@ -13,8 +13,12 @@ use crate::{Policy, SessionId};
 pub struct Stats {
     /// The device, in words.
     pub device: String,
+    /// Why it is that device.
+    pub device_reason: String,
     /// The dispatch mode in use.
     pub dispatch: Dispatch,
+    /// Why it is that mode.
+    pub dispatch_reason: String,
     /// `None` while the runtime is healthy; else how its device failed.
     pub failure: Option<String>,
     /// Whether all sessions are paused.
@@ -169,6 +173,8 @@ pub struct Audit {
     pub host_pages: usize,
     /// Streams that sessions hold.
     pub streams: usize,
+    /// Memory taken on the GPU: on CUDA the whole card's, and on Vulkan this process's. `None` elsewhere.
+    pub driver_bytes: Option<u64>,
     /// Each place where the recount and the books differ. Any is a bug in actorlm.
     pub problems: Vec<String>,
 }

@@ -184,6 +184,7 @@ impl Store {
             device_pages: counted[0],
             host_pages: counted[1],
             streams: ledger.stream_holders.len(),
+            driver_bytes: None,
             problems,
         }
     }

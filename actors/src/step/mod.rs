@@ -19,6 +19,7 @@ use ractor::ActorRef;
 use crate::board::Board;
 use crate::supervisor::Message;
 use crate::ticket::{Ticket, TicketId};
+use crate::{Audit, ReplyTo};
 pub(crate) use counts::Counts;
 use runner::{Chunk, Runner};
 
@@ -28,6 +29,8 @@ const TRANSFER_POLL: Duration = Duration::from_micros(50);
 pub(crate) enum Command {
     Admit(Box<Ticket>),
     SetDispatch(Dispatch),
+    /// Adds what only the device knows, and answers.
+    FinishAudit(Audit, ReplyTo<Audit>),
 }
 
 /// The step thread's ties to the supervisor.
@@ -95,6 +98,10 @@ impl StepThread {
         let later = link.commands.iter().filter_map(|command| match command {
             Command::Admit(ticket) => Some(ticket),
             Command::SetDispatch(_) => None,
+            Command::FinishAudit(audit, reply) => {
+                let _ = reply.send(Ok(audit));
+                None
+            }
         });
         let running = running.into_values().map(|runner| runner.ticket);
         for ticket in running.chain(transferring.into_values()).chain(later) {
@@ -144,6 +151,12 @@ impl StepThread {
             match command {
                 Ok(Command::Admit(ticket)) => self.advance(ticket)?,
                 Ok(Command::SetDispatch(dispatch)) => self.link.dispatch = dispatch,
+                Ok(Command::FinishAudit(audit, reply)) => {
+                    let _ = reply.send(Ok(Audit {
+                        driver_bytes: self.backend.driver_bytes(),
+                        ..audit
+                    }));
+                }
                 Err(reason) => return Ok(reason == RecvTimeoutError::Timeout),
             }
         }

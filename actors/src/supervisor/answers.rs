@@ -4,7 +4,10 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
+use actorlm_backends::Dispatch;
+
 use super::{Message, State};
+use crate::dispatching::Dispatching;
 use crate::memory::Place;
 use crate::session::{self, Record};
 use crate::step::Command;
@@ -88,12 +91,7 @@ impl State {
                 );
             }
             AdminMessage::SetDispatch(dispatch, reply) => {
-                self.dispatch = dispatch;
-                self.admission.command(Command::SetDispatch(dispatch));
-                self.admission
-                    .events
-                    .publish(Event::DispatchChanged { dispatch });
-                answer(reply, Ok(()));
+                answer(reply, self.set_dispatch(dispatch))
             }
             AdminMessage::Park(target, reply) => {
                 self.later(target, reply, |state, record, reply| {
@@ -119,10 +117,10 @@ impl State {
                     state.close(&record, false, Some(reply))
                 });
             }
-            AdminMessage::Audit(reply) => answer(
-                reply,
-                Ok(self.admission.store.audit(self.admission.capacity.streams)),
-            ),
+            AdminMessage::Audit(reply) => {
+                let audit = self.admission.store.audit(self.admission.capacity.streams);
+                self.admission.command(Command::FinishAudit(audit, reply));
+            }
             AdminMessage::Drain(within, reply) => self.drain(within, reply),
             AdminMessage::ShutDown(reply) => {
                 self.myself.stop(None);
@@ -147,6 +145,15 @@ impl State {
             Ok(record) => work(self, record, reply),
             Err(failure) => answer(reply, Err(failure)),
         }
+    }
+
+    fn set_dispatch(&mut self, dispatch: Dispatch) -> Result<(), Error> {
+        self.dispatching = Dispatching::asked(dispatch, &self.admission.capacity)?;
+        self.admission.command(Command::SetDispatch(dispatch));
+        self.admission
+            .events
+            .publish(Event::DispatchChanged { dispatch });
+        Ok(())
     }
 
     fn pause(&mut self, target: Target, paused: bool) -> Result<(), Error> {
@@ -235,7 +242,9 @@ impl State {
         let [device, host] = [Place::Device, Place::Host].map(|place| admission.store.usage(place));
         Stats {
             device: admission.capacity.device.clone(),
-            dispatch: self.dispatch,
+            device_reason: self.device_reason.clone(),
+            dispatch: self.dispatching.mode,
+            dispatch_reason: self.dispatching.reason.clone(),
             failure: board.failure.get().map(Error::to_string),
             paused: board.paused.load(Ordering::Relaxed),
             draining: board.draining.load(Ordering::Relaxed),

@@ -13,12 +13,13 @@ use std::sync::Arc;
 use std::sync::mpsc::Sender;
 use std::time::Duration;
 
-use actorlm_backends::{Capacity, Dispatch};
+use actorlm_backends::Capacity;
 use ractor::{Actor, ActorProcessingErr, ActorRef, SupervisionEvent};
 use tokio::sync::{OwnedSemaphorePermit, watch};
 
 use crate::admin::Publisher;
 use crate::board::Board;
+use crate::dispatching::Dispatching;
 use crate::mailbox::Answer;
 use crate::memory::Store;
 use crate::session::Record;
@@ -82,6 +83,7 @@ pub(crate) struct Supervisor;
 pub(crate) struct Arguments {
     pub capacity: Capacity,
     pub settings: Settings,
+    pub dispatching: Dispatching,
     pub board: Arc<Board>,
     pub step_thread: Sender<Command>,
     pub device_freed: watch::Receiver<()>,
@@ -89,7 +91,8 @@ pub(crate) struct Arguments {
 
 pub(crate) struct State {
     myself: ActorRef<Message>,
-    dispatch: Dispatch,
+    device_reason: String,
+    dispatching: Dispatching,
     max_sessions: usize,
     park_after: Option<Duration>,
     expire_after: Option<Duration>,
@@ -159,12 +162,13 @@ impl State {
         let Arguments {
             capacity,
             settings,
+            dispatching,
             board,
             step_thread,
             device_freed,
         } = arguments;
         let Settings {
-            dispatch,
+            device_reason,
             max_sessions,
             prefix_sharing,
             park_after,
@@ -192,7 +196,8 @@ impl State {
                 Publisher::new(observer),
             ),
             myself,
-            dispatch,
+            device_reason,
+            dispatching,
             max_sessions,
             park_after,
             expire_after,

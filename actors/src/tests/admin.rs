@@ -8,7 +8,7 @@ async fn priorities_share_out_the_steps_and_starve_nobody() {
     let mut device = Simulator::new(capacity(100, 0, 4));
     (device.served, device.gate) = (Arc::clone(&steps), Some(gate));
     let settings = Settings {
-        dispatch: Dispatch::Serial,
+        dispatch: Some(Dispatch::Serial),
         ..settings()
     };
     let engine = Engine::start(settings, move || Ok(Box::new(device)))
@@ -198,4 +198,70 @@ async fn a_slow_subscriber_is_told_what_it_missed_and_of_the_end() {
         assert_eq!(events.next().await, Some(Event::Paused { session: None }));
     }
     assert_eq!(events.next().await, None);
+}
+
+#[tokio::test]
+async fn a_device_that_batches_inexactly_stays_serial_and_says_why() {
+    let faulty = Capacity {
+        default_dispatch: Dispatch::Serial,
+        batching_fault: Some("its bits drift".into()),
+        ..capacity(100, 0, 4)
+    };
+    let engine = start_with(
+        Settings {
+            dispatch: Some(Dispatch::Batched),
+            ..settings()
+        },
+        faulty,
+    )
+    .await;
+    let refusal = engine
+        .admin(|reply| AdminMessage::SetDispatch(Dispatch::Batched, reply))
+        .await;
+    assert!(
+        refusal
+            .unwrap_err()
+            .to_string()
+            .contains("as its bits drift")
+    );
+    let stats = engine.admin(AdminMessage::Stats).await.unwrap();
+    assert_eq!(
+        (stats.dispatch, stats.dispatch_reason.as_str()),
+        (Dispatch::Serial, "its bits drift")
+    );
+    tell(&engine, |reply| {
+        AdminMessage::SetDispatch(Dispatch::Streams, reply)
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn in_serial_mode_a_long_prompt_takes_turns_with_a_decoding_session() {
+    let (steps, (opened, gate)) = (Arc::default(), std::sync::mpsc::channel());
+    let mut device = Simulator::new(capacity(400, 0, 4));
+    (device.served, device.gate) = (Arc::clone(&steps), Some(gate));
+    let settings = Settings {
+        dispatch: Some(Dispatch::Serial),
+        ..settings()
+    };
+    let engine = Engine::start(settings, move || Ok(Box::new(device)))
+        .await
+        .unwrap();
+    let (mut reading, mut decoding) =
+        (Tracked::spawn(&engine).await, Tracked::spawn(&engine).await);
+    let _readers = [
+        reading.generate(&[1; 960], 1).await,
+        decoding.generate(&[2], 40).await,
+    ];
+    until(&engine, |stats| stats.running == 2).await;
+    opened.send(()).unwrap();
+    until(&engine, |stats| stats.sampled_tokens == 41).await;
+    let steps = steps.lock();
+    assert_eq!(steps.len(), 40 + 40);
+    assert!(
+        steps[4..76]
+            .windows(3)
+            .all(|three| three[0] != three[1] || three[1] != three[2]),
+        "{steps:?}"
+    );
 }

@@ -20,7 +20,8 @@ const PATIENCE: Duration = Duration::from_secs(60);
 
 fn settings() -> Settings {
     Settings {
-        dispatch: Dispatch::Batched,
+        device_reason: String::new(),
+        dispatch: None,
         max_sessions: 1000,
         prefix_sharing: true,
         park_after: None,
@@ -176,6 +177,7 @@ async fn until_empty(engine: &Engine) -> Stats {
     };
     let stats = until(engine, is_empty).await;
     let nothing = Audit {
+        driver_bytes: None,
         device_pages: 0,
         host_pages: 0,
         streams: 0,

@@ -172,7 +172,7 @@ async fn any_sequence_of_operations_keeps_every_bit_and_ends_with_every_page_fre
         let mut random = Rng::with_seed(seed);
         let park_after = (seed % 4 == 3).then_some(Duration::from_millis(2));
         let settings = Settings {
-            dispatch: DISPATCHES[random.usize(..3)],
+            dispatch: Some(DISPATCHES[random.usize(..3)]),
             prefix_sharing: seed % 3 != 2,
             park_after,
             ..settings()

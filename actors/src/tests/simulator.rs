@@ -88,6 +88,8 @@ pub fn capacity(pages: usize, host_pages: usize, streams: usize) -> Capacity {
             };
             4
         ],
+        default_dispatch: Dispatch::Batched,
+        batching_fault: None,
     }
 }
 

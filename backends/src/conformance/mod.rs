@@ -1,7 +1,7 @@
 //! What every back end must do, checked on each of them with the same code.
 
 mod forward;
-mod rig;
+pub(crate) mod rig;
 mod sampling;
 mod transfer;
 mod twin;
@@ -12,9 +12,9 @@ use crate::model::{Attention, Heads, Rope};
 use crate::{Backend, LoadOptions, Model, Program};
 
 /// Opens a model on the back end under test.
-type Open<'a> = &'a dyn Fn(&Model) -> Box<dyn Backend>;
+pub(crate) type Open<'a> = &'a dyn Fn(&Model) -> Box<dyn Backend>;
 
-const OPTIONS: LoadOptions = LoadOptions {
+pub(crate) const OPTIONS: LoadOptions = LoadOptions {
     kv_budget: Some(192 << 20),
     host_budget: Some(100 << 20),
     max_context: 2048,
@@ -66,6 +66,16 @@ macro_rules! on_every_backend {
             #[ignore = "needs an NVIDIA GPU"]
             fn $check() {
                 let device = crate::Device::Cuda(0);
+                $module::$check(&|model| crate::open(device, model, &OPTIONS, &|_, _| ()).unwrap());
+            })+
+        }
+
+        #[cfg(feature = "wgpu")]
+        mod wgpu {
+            use super::*;
+            $(#[test]
+            fn $check() {
+                let device = crate::Device::Wgpu;
                 $module::$check(&|model| crate::open(device, model, &OPTIONS, &|_, _| ()).unwrap());
             })+
         }

@@ -7,14 +7,14 @@ use crate::{
     PageSpan, Row, Sampled, Sampler, Step, StreamId,
 };
 
-pub(super) struct Rig {
+pub(crate) struct Rig {
     pub model: Model,
     pub backend: Box<dyn Backend>,
     free: Vec<PageId>,
 }
 
 /// A session's place on the device.
-pub(super) struct Seat {
+pub(crate) struct Seat {
     stream: StreamId,
     tables: Vec<(Option<usize>, Vec<PageId>)>,
 }

@@ -8,7 +8,7 @@ use crate::{Input, PAGE_TOKENS, PageId, PagePart, Sampled, Sampler, StreamId, Tr
 const LEN: usize = 203;
 
 impl Rig {
-    fn transfer(&mut self, transfer: Transfer) -> Vec<u8> {
+    pub fn transfer(&mut self, transfer: Transfer) -> Vec<u8> {
         self.backend.transfer(StreamId(5), transfer).unwrap();
         loop {
             if let Some(ended) = self.backend.transferred() {
@@ -20,7 +20,7 @@ impl Rig {
     }
 
     /// Computes positions `start..end` of one fixed text.
-    fn compute(&mut self, seat: &Seat, start: usize, end: usize) -> Sampled {
+    pub fn compute(&mut self, seat: &Seat, start: usize, end: usize) -> Sampled {
         let (tokens, sampler) = (self.tokens(3, end), Sampler::default());
         let row = seat.row(start, Input::Tokens(&tokens[start..]), &sampler, &[]);
         self.step(vec![row]).remove(0).expect("finite logits")

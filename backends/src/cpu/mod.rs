@@ -83,6 +83,8 @@ impl CpuBackend {
             unified_memory: true,
             streams: options.max_sessions.min(pages) + PARKING_STREAMS,
             lanes: widest.with_narrow_lanes(NARROW_LANES),
+            default_dispatch: Dispatch::Batched,
+            batching_fault: None,
         };
         let loaded = Loaded {
             isa,

@@ -136,6 +136,8 @@ impl CudaBackend {
                 unified_memory: false,
                 streams,
                 lanes: shapes,
+                default_dispatch: crate::Dispatch::Batched,
+                batching_fault: None,
             },
             step_stream: Stream::new()?,
             session_streams: (0..streams).map(|_| None).collect(),

@@ -82,6 +82,11 @@ impl Backend for CudaBackend {
         &self.capacity
     }
 
+    fn driver_bytes(&self) -> Option<u64> {
+        let (free, total) = cudarc::driver::result::mem_get_info().ok()?;
+        Some((total - free) as u64)
+    }
+
     fn submit(&mut self, step: &Step<'_>) -> Result<(), Error> {
         self.capacity.assert_fits(step);
         assert!(self.in_flight.iter().all(|other| other.lane != step.lane));

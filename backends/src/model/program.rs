@@ -205,6 +205,7 @@ impl Program {
         })
     }
 
+    #[cfg(feature = "cuda")]
     pub(crate) fn linears(&self) -> impl Iterator<Item = &Linear> {
         self.ops.iter().filter_map(|op| match op {
             Op::Linear(linear) => Some(linear),
@@ -219,6 +220,7 @@ impl Program {
     }
 
     /// The length of one row of logits as computed, padding included.
+    #[cfg(any(feature = "cuda", feature = "wgpu"))]
     pub(crate) fn padded_vocab(&self) -> usize {
         self.vocab_size.next_multiple_of(Matrix::ROW_MULTIPLE)
     }

@@ -78,7 +78,6 @@ pub async fn run(flags: Flags) -> Result<(), Failure> {
         // The first steps pay for loading kernels and touching memory.
         measure(runtime, &sampling, 1, flags.prompt, flags.generate.min(4)).await?;
         if !flags.json {
-            eprintln!("{}, {:?} dispatch", stats.device, stats.dispatch);
             writeln!(io::stdout(), "sessions   step ms  decode tok/s  prefill tok/s  first token ms  KV MiB each")?;
         }
         for &sessions in &flags.sessions {

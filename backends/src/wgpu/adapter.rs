@@ -1,0 +1,247 @@
+//! Finds an adapter, and opens the one device on it that all of a process's runtimes share.
+
+use std::sync::{Arc, Mutex, OnceLock};
+
+use burn_wgpu::{MemoryConfiguration, RuntimeOptions, WgpuDevice, WgpuSetup, init_device};
+use cubecl::future::block_on;
+use wgpu::{
+    Adapter, AdapterInfo, Backends, DeviceType, Features, Instance, InstanceDescriptor,
+    InstanceFlags,
+};
+
+use super::kernels::MAX_THREADS;
+use crate::Error;
+use crate::device::{Found, GraphicsApi, Platform};
+
+/// The most that any kernel uses, rounded up. Apple's GPUs have 32 KiB.
+pub(super) const WORKGROUP_BYTES: u32 = 20 << 10;
+
+fn unavailable(cause: impl std::fmt::Display) -> Error {
+    Error::DeviceUnavailable(format!("{cause}, or use --device cpu"))
+}
+
+fn lacks(adapter: &Adapter) -> Option<&'static str> {
+    let limits = adapter.limits();
+    let needs = [
+        (
+            adapter.features().contains(Features::SHADER_INT64),
+            "64-bit integers",
+        ),
+        (
+            limits.max_compute_invocations_per_workgroup >= MAX_THREADS,
+            "workgroups of 256 threads",
+        ),
+        (
+            limits.max_compute_workgroup_storage_size >= WORKGROUP_BYTES,
+            "20 KiB of workgroup memory",
+        ),
+        (
+            limits.max_storage_buffers_per_shader_stage >= 8,
+            "8 storage buffers",
+        ),
+    ];
+    needs
+        .into_iter()
+        .find(|(has, _)| !has)
+        .map(|(_, need)| need)
+}
+
+fn preference(kind: DeviceType) -> u8 {
+    match kind {
+        DeviceType::DiscreteGpu => 0,
+        DeviceType::IntegratedGpu => 1,
+        DeviceType::VirtualGpu | DeviceType::Other => 2,
+        DeviceType::Cpu => 3,
+    }
+}
+
+fn search() -> Result<(Instance, Adapter), Error> {
+    let api = Platform::HERE.graphics_api();
+    let backends = match api {
+        GraphicsApi::Metal => Backends::METAL,
+        GraphicsApi::Vulkan => Backends::VULKAN,
+    };
+    let flags = InstanceFlags::empty().with_env();
+    let instance = Instance::new(InstanceDescriptor {
+        backends,
+        flags,
+        ..InstanceDescriptor::new_without_display_handle()
+    });
+    let adapters = block_on(instance.enumerate_adapters(backends)).into_iter();
+    let best = adapters.min_by_key(|adapter| {
+        (
+            lacks(adapter).is_some(),
+            preference(adapter.get_info().device_type),
+        )
+    });
+    let best = best.ok_or_else(|| {
+        unavailable(format!(
+            "there is no {api:?} adapter; install your GPU's {api:?} driver"
+        ))
+    })?;
+    match lacks(&best) {
+        Some(need) => Err(unavailable(format!(
+            "{} does not have {need}; update its driver",
+            best.get_info().name
+        ))),
+        None => Ok((instance, best)),
+    }
+}
+
+fn best() -> Result<(Instance, Adapter), Error> {
+    static BEST: OnceLock<Result<(Instance, Adapter), Error>> = OnceLock::new();
+    BEST.get_or_init(search).clone()
+}
+
+pub(crate) fn probe() -> Found {
+    match best().map(|(_, adapter)| adapter.get_info().device_type) {
+        Ok(DeviceType::Cpu) => Found::Software,
+        Ok(_) => Found::Hardware,
+        Err(cause) => Found::Unusable(cause),
+    }
+}
+
+pub(super) struct Gpu {
+    pub info: AdapterInfo,
+    pub device: wgpu::Device,
+    pub queue: wgpu::Queue,
+    pub burn: WgpuDevice,
+    /// The size of a discrete card's own memory. `None` where it is the host's.
+    pub own_bytes: Option<u64>,
+    lost: Arc<OnceLock<String>>,
+}
+
+impl Gpu {
+    /// CubeCL keeps a device and a thread for good, so there is one until it is lost.
+    pub fn shared() -> Result<Arc<Self>, Error> {
+        static SHARED: Mutex<Option<Arc<Gpu>>> = Mutex::new(None);
+        let mut shared = SHARED
+            .lock()
+            .unwrap_or_else(std::sync::PoisonError::into_inner);
+        match shared.as_ref().filter(|gpu| gpu.check().is_ok()) {
+            Some(gpu) => Ok(gpu.clone()),
+            None => Ok(shared.insert(Self::open()?).clone()),
+        }
+    }
+
+    pub fn open() -> Result<Arc<Self>, Error> {
+        let (instance, adapter) = best()?;
+        let info = adapter.get_info();
+        let request = wgpu::DeviceDescriptor {
+            required_features: Features::SHADER_INT64,
+            required_limits: adapter.limits(),
+            memory_hints: wgpu::MemoryHints::MemoryUsage,
+            ..Default::default()
+        };
+        let opened = block_on(adapter.request_device(&request));
+        let (device, queue) = opened.map_err(|cause| {
+            unavailable(format!(
+                "{} does not open: {cause}; check its driver",
+                info.name
+            ))
+        })?;
+        // By default this panics. What burn's thread fails to make shows when it is first used.
+        device.on_uncaptured_error(Arc::new(
+            |cause| tracing::debug!(%cause, "wgpu reported an error"),
+        ));
+        let lost = Arc::<OnceLock<String>>::default();
+        let note = lost.clone();
+        device.set_device_lost_callback(move |reason, text| {
+            drop(note.set(format!("it was lost ({reason:?}) {text}")))
+        });
+
+        let own_bytes = (info.device_type == DeviceType::DiscreteGpu).then(|| own_bytes(&adapter));
+        let setup = WgpuSetup {
+            instance,
+            adapter,
+            device: device.clone(),
+            queue: queue.clone(),
+            backend: info.backend,
+        };
+        let burn = init_device(
+            setup,
+            RuntimeOptions {
+                tasks_max: 1,
+                memory_config: MemoryConfiguration::ExclusivePages,
+            },
+        );
+        Ok(Arc::new(Self {
+            info,
+            device,
+            queue,
+            burn,
+            own_bytes,
+            lost,
+        }))
+    }
+
+    pub fn check(&self) -> Result<(), Error> {
+        self.lost.get().map_or(Ok(()), |cause| {
+            Err(Error::DeviceFailed(cause.trim_end().into()))
+        })
+    }
+
+    /// Runs calls on the device, and turns what wgpu reports of them into an error.
+    pub fn guard<T>(&self, calls: impl FnOnce() -> Result<T, Error>) -> Result<T, Error> {
+        use wgpu::ErrorFilter::{Internal, OutOfMemory, Validation};
+        self.check()?;
+        let scopes =
+            [Validation, Internal, OutOfMemory].map(|filter| self.device.push_error_scope(filter));
+        let outcome = calls();
+        let reported: Vec<_> = scopes
+            .into_iter()
+            .rev()
+            .filter_map(|scope| block_on(scope.pop()))
+            .collect();
+        self.check()?;
+        match reported.first() {
+            None => outcome,
+            Some(wgpu::Error::OutOfMemory { .. }) => Err(super::memory::exhausted()),
+            Some(cause) => Err(Error::DeviceFailed(cause.to_string())),
+        }
+    }
+
+    /// Runs the callbacks of work that has ended, first waiting for it if `until` names any.
+    pub fn poll(&self, until: Option<wgpu::SubmissionIndex>) -> Result<(), Error> {
+        // Other runtimes on the device cannot submit during a wait, and a loss must not be missed.
+        const PATIENCE: std::time::Duration = std::time::Duration::from_millis(20);
+        self.check()?;
+        let wait = |index| wgpu::PollType::Wait {
+            submission_index: Some(index),
+            timeout: Some(PATIENCE),
+        };
+        // wgpu reports a device that is lost during the call by panicking.
+        let poll = std::panic::AssertUnwindSafe(|| {
+            self.device.poll(until.map_or(wgpu::PollType::Poll, wait))
+        });
+        match std::panic::catch_unwind(poll) {
+            Ok(Ok(_) | Err(wgpu::PollError::Timeout)) => self.check(),
+            Ok(Err(cause)) => Err(Error::DeviceFailed(cause.to_string())),
+            Err(_) => Err(Error::DeviceFailed("it was lost".into())),
+        }
+    }
+}
+
+/// The largest heap on the card.
+#[cfg(not(target_vendor = "apple"))]
+fn own_bytes(adapter: &Adapter) -> u64 {
+    const DEVICE_LOCAL: u32 = 1;
+    // SAFETY: the handles are live while `adapter` is, and are only asked for their properties.
+    let memory = unsafe {
+        adapter.as_hal::<wgpu::hal::api::Vulkan>().map(|vulkan| {
+            let instance = vulkan.shared_instance().raw_instance();
+            instance.get_physical_device_memory_properties(vulkan.raw_physical_device())
+        })
+    };
+    let heaps = memory
+        .iter()
+        .flat_map(|memory| memory.memory_heaps_as_slice());
+    let own = heaps.filter(|heap| heap.flags.as_raw() & DEVICE_LOCAL != 0);
+    own.map(|heap| heap.size).max().unwrap_or_default()
+}
+
+/// wgpu does not pass on Metal's figure for a discrete card, but one buffer can always be this large.
+#[cfg(target_vendor = "apple")]
+fn own_bytes(adapter: &Adapter) -> u64 {
+    adapter.limits().max_buffer_size
+}

@@ -1,0 +1,197 @@
+//! The CubeCL kernels, and their way to WGSL.
+//!
+//! Each is built for one shape of model, and the same build serves every batch, so no compiler can
+//! round a token differently for its company. They use no subgroup operation, no f16 and no f64.
+//! bf16 values are packed in u32, and activations are f32.
+
+// CubeCL's macro expands to plain index loops and long argument lists, and knows few std methods.
+#![allow(
+    clippy::too_many_arguments,
+    clippy::needless_range_loop,
+    clippy::manual_div_ceil,
+    clippy::manual_is_multiple_of
+)]
+
+mod attention;
+mod linear;
+mod pages;
+mod sample;
+
+use cubecl::ir::AddressType;
+use cubecl::prelude::*;
+use cubecl::wgpu::WgslCompiler;
+use cubecl::{Compiler, ExecutionMode};
+
+use crate::Error;
+pub(super) use attention::Attention;
+pub(super) use linear::{Embed, Linear, Output, Qkv, TILE_ROWS, TILE_TOKENS};
+pub(super) use pages::{Pool, Shuttle};
+pub(super) use sample::{Sample, wire};
+
+/// The most threads in any workgroup.
+pub(super) const MAX_THREADS: u32 = 256;
+
+/// Eight bf16 values.
+type Packed = Vector<u32, Const<4>>;
+type Floats = Vector<f32, Const<4>>;
+
+/// Where things are in a step's inputs, which are one array of words.
+pub(super) mod layout {
+    pub const TOKEN_COUNT: usize = 0;
+    pub const DRAW_COUNT: usize = 1;
+    /// Holds the place of the first draw's record.
+    pub const DRAWS: usize = 2;
+    /// The first token's record.
+    pub const TOKENS: usize = 3;
+
+    /// A token's record. `TABLES` holds the place of a list with one page table's place for each
+    /// layer group, and `TURNS` that of its `(cos, sin)` pairs for every rope.
+    pub const ID: usize = 0;
+    pub const STREAM: usize = 1;
+    pub const POSITION: usize = 2;
+    pub const TABLES: usize = 3;
+    pub const TURNS: usize = 4;
+    pub const TOKEN_WORDS: usize = 5;
+
+    /// As an id, it stands for the token last sampled for the stream.
+    pub const NONE: u32 = u32::MAX;
+}
+
+#[cube]
+fn token_field(inputs: &Array<u32>, token: usize, #[comptime] field: usize) -> u32 {
+    inputs[layout::TOKENS + token * layout::TOKEN_WORDS + field]
+}
+
+#[cube]
+fn token_id(inputs: &Array<u32>, last_sampled: &Array<u32>, token: usize) -> u32 {
+    let mut id = token_field(inputs, token, layout::ID);
+    if id == layout::NONE {
+        id = last_sampled[token_field(inputs, token, layout::STREAM) as usize];
+    }
+    id
+}
+
+/// Adding a page's index gives its place. It wraps where a sliding layer has let its first pages go.
+#[cube]
+fn table_of(inputs: &Array<u32>, token: usize, #[comptime] group: usize) -> usize {
+    inputs[token_field(inputs, token, layout::TABLES) as usize + group] as usize
+}
+
+/// The `index`th of eight.
+#[cube]
+fn unpack(values: Packed, #[comptime] index: usize) -> f32 {
+    let word = values[comptime!(index / 2)];
+    if comptime!(index % 2 == 0) {
+        f32::reinterpret(word << 16)
+    } else {
+        f32::reinterpret(word & 0xffff_0000u32)
+    }
+}
+
+/// Rounds to the nearest bf16, with ties to even. A NaN stays one.
+#[cube]
+fn round(value: f32) -> u32 {
+    let bits = u32::reinterpret(value);
+    select(
+        (bits & 0x7fff_ffffu32) > 0x7f80_0000u32,
+        0x7fc0u32,
+        (bits + 0x7fffu32 + ((bits >> 16) & 1u32)) >> 16,
+    )
+}
+
+/// One build of one kernel.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub(super) enum Kernel {
+    Embed(Embed),
+    Linear(Linear),
+    Attention(Attention),
+    Sample(Sample),
+    Shuttle(Shuttle),
+}
+
+pub(super) struct Shader {
+    pub source: String,
+    /// For each binding, whether the kernel writes to it.
+    pub writes: Vec<bool>,
+}
+
+/// Declares a kernel's buffers, in the order of their bindings.
+struct Bindings {
+    builder: KernelBuilder,
+    writes: Vec<bool>,
+}
+
+impl Bindings {
+    fn array<T: CubePrimitive>(&mut self, is_written: bool) -> NativeExpand<Array<T>> {
+        self.writes.push(is_written);
+        let item = T::as_type(&self.builder.scope);
+        if is_written {
+            self.builder.output_array(item)
+        } else {
+            self.builder.input_array(item)
+        }
+        .into()
+    }
+
+    fn read<T: CubePrimitive>(&mut self) -> NativeExpand<Array<T>> {
+        self.array(false)
+    }
+
+    fn write<T: CubePrimitive>(&mut self) -> NativeExpand<Array<T>> {
+        self.array(true)
+    }
+
+    fn banks<T: CubePrimitive>(
+        &mut self,
+        pool: Pool,
+        is_written: bool,
+    ) -> SequenceExpand<Array<T>> {
+        let mut banks = Sequence::<Array<T>>::__expand_new(&mut self.builder.scope);
+        for _ in 0..pool.banks {
+            let bank = self.array(is_written);
+            banks.__expand_push_method(&mut self.builder.scope, bank);
+        }
+        banks
+    }
+}
+
+impl Kernel {
+    pub const ENTRY: &str = "run";
+
+    pub fn shader(self) -> Result<Shader, Error> {
+        let mut bindings = Bindings {
+            builder: KernelBuilder::new(),
+            writes: Vec::new(),
+        };
+        AddressType::U32.register(&mut bindings.builder.scope);
+        let threads = match self {
+            Self::Embed(kernel) => kernel.define(&mut bindings),
+            Self::Linear(kernel) => kernel.define(&mut bindings),
+            Self::Attention(kernel) => kernel.define(&mut bindings),
+            Self::Sample(kernel) => kernel.define(&mut bindings),
+            Self::Shuttle(kernel) => kernel.define(&mut bindings),
+        };
+        let Bindings { builder, writes } = bindings;
+        let settings = KernelSettings::default()
+            .cube_dim(CubeDim::new_1d(threads as u32))
+            .kernel_name(Self::ENTRY);
+        let (options, addresses) = (Default::default(), AddressType::U32.unsigned_type());
+        let compiled = WgslCompiler::default().compile(
+            builder.build(settings),
+            &options,
+            ExecutionMode::Unchecked,
+            addresses,
+        );
+        let mut source = compiled
+            .map_err(|cause| Error::DeviceFailed(format!("cannot build {self:?}: {cause}")))?
+            .to_string();
+        // CubeCL declares every buffer writable, which would put a barrier on each weight.
+        for (index, _) in writes.iter().enumerate().filter(|(_, writes)| !**writes) {
+            source = source.replace(
+                &format!("read_write> buffer_{index}_global:"),
+                &format!("read> buffer_{index}_global:"),
+            );
+        }
+        Ok(Shader { source, writes })
+    }
+}

@@ -1,0 +1,202 @@
+//! Works out what fits an adapter, and loads a model onto it.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use super::WgpuBackend;
+use super::adapter::Gpu;
+use super::lane::{Lane, register_bytes};
+use super::memory::{Allocator, Buffer};
+use super::pipelines::Pipelines;
+use super::plan::{Limits, Plan};
+use super::transfer::Mover;
+use crate::budget::Ram;
+use crate::threads::Threads;
+use crate::{
+    Adjustment, Capacity, Dispatch, Error, LaneShape, LoadOptions, Model, PARKING_STREAMS, Program,
+};
+
+const MAX_ROWS: usize = 64;
+const PREFILL_TOKENS: usize = 256;
+const NARROW_LANES: usize = 2;
+
+/// All that steps and transfers share.
+pub(super) struct Loaded {
+    pub program: Program,
+    pub limits: Limits,
+    pub plan: Plan,
+    pub pipelines: Pipelines,
+    /// Each in shards of whole rows.
+    pub matrices: Vec<Vec<Buffer>>,
+    pub gains: Vec<Buffer>,
+    /// Each of the pool's buffers, in banks of whole pages.
+    pub kv_banks: Vec<Vec<Buffer>>,
+    pub last_sampled: Buffer,
+    /// Declared last, as it frees what has been dropped.
+    pub allocator: Allocator,
+}
+
+fn lane_shapes(
+    program: &Program,
+    options: &LoadOptions,
+    limits: Limits,
+) -> Result<Vec<LaneShape>, Error> {
+    // A draw can have an adjustment for every token, and a spare.
+    let rows = limits.fitting(
+        (program.padded_vocab() + 1) * size_of::<Adjustment>(),
+        "one session's penalties",
+    )?;
+    let widest = LaneShape {
+        rows: rows.min(MAX_ROWS),
+        prefill_tokens: options.prefill_chunk.unwrap_or(PREFILL_TOKENS),
+    };
+    for bytes in register_bytes(program, widest, options.max_context) {
+        limits.fitting(bytes, "one step's values")?;
+    }
+    Ok(widest.with_narrow_lanes(NARROW_LANES))
+}
+
+/// The pages on the device and on the host, given the size of the card's own memory if it has any.
+pub(super) fn budget(
+    program: &Program,
+    options: &LoadOptions,
+    scratch_bytes: u64,
+    own_bytes: Option<u64>,
+    ram: Ram,
+) -> Result<(usize, usize), Error> {
+    let page_bytes = program.kv.page_bytes() as u64;
+    let room = program.room_beside_weights(
+        own_bytes
+            .unwrap_or(ram.available)
+            .saturating_sub(scratch_bytes),
+    )?;
+    let (room, host_pages) = match (own_bytes, options.host_budget) {
+        (Some(_), _) => (room, options.host_pages(program, ram)?),
+        // In one memory, parking frees nothing. What is asked for it is taken from the room for KV.
+        (None, None) => (room, 0),
+        (None, Some(bytes)) => (
+            LoadOptions::room_beside_host(room, bytes)?,
+            options.host_pages(program, ram)?,
+        ),
+    };
+    // The pool is taken whole at the start, and wgpu cannot tell what other programs use.
+    let room = if options.kv_budget.is_some() {
+        room
+    } else {
+        (room / 2).max(room.min(2 * page_bytes))
+    };
+    Ok((options.pool_pages(program, room)?, host_pages))
+}
+
+impl WgpuBackend {
+    pub fn open(
+        model: &Model,
+        options: &LoadOptions,
+        progress: &dyn Fn(u64, u64),
+    ) -> Result<Self, Error> {
+        let gpu = Gpu::shared()?;
+        let limits = Limits::of(&gpu.device.limits());
+        let mut backend = Self::load(gpu, limits, model, options, progress)?;
+        backend.capacity.batching_fault = crate::exactness::batching_fault(&mut backend)?;
+        Ok(backend)
+    }
+
+    pub(super) fn load(
+        gpu: Arc<Gpu>,
+        limits: Limits,
+        model: &Model,
+        options: &LoadOptions,
+        progress: &dyn Fn(u64, u64),
+    ) -> Result<Self, Error> {
+        let program = &model.program;
+        let shapes = lane_shapes(program, options, limits)?;
+        let scratch = shapes
+            .iter()
+            .flat_map(|&shape| register_bytes(program, shape, options.max_context));
+        let (pages, host_pages) = budget(
+            program,
+            options,
+            scratch.sum::<usize>() as u64,
+            gpu.own_bytes,
+            Ram::now(),
+        )?;
+        let max_pages = limits.max_pages(program)?;
+        if pages > max_pages && options.kv_budget.is_some() {
+            let most = (max_pages * program.kv.page_bytes()) >> 20;
+            return Err(Error::Memory(format!(
+                "this adapter can bind at most {most} MiB of this model's KV; lower --kv-budget"
+            )));
+        }
+        let pages = pages.min(max_pages);
+        let (pool, streams) = (
+            limits.pool(program, pages),
+            options.max_sessions.min(pages) + PARKING_STREAMS,
+        );
+        let plan = Plan::new(program, limits, pool)?;
+
+        let wgpu::AdapterInfo {
+            name,
+            backend: api,
+            driver,
+            driver_info,
+            ..
+        } = gpu.info.clone();
+        let (allocator, threads) = (Allocator::new(gpu), Threads::start(options.threads)?);
+        let matrices = model.load_matrices(&threads.pool, progress, |matrix, values| {
+            let upload = |rows: std::ops::Range<usize>| {
+                allocator.upload(&values[rows.start * matrix.cols..rows.end * matrix.cols])
+            };
+            limits.shards(matrix)?.into_iter().map(upload).collect()
+        })?;
+        let gains = model.load_gains()?;
+        let gains = gains
+            .chunks(program.hidden_size)
+            .map(|gain| allocator.upload(gain))
+            .collect::<Result<_, _>>()?;
+        let banks = || {
+            (0..pool.banks)
+                .map(|_| allocator.reserve(2 * pool.bank_pages * pool.slot_len))
+                .collect()
+        };
+        let kv_banks = (0..program.kv.depth)
+            .map(|_| banks())
+            .collect::<Result<_, Error>>()?;
+        let last_sampled = allocator.reserve(4 * streams)?;
+        let pipelines = Pipelines::default();
+        let mut loaded = Loaded {
+            program: program.clone(),
+            limits,
+            plan,
+            pipelines,
+            matrices,
+            gains,
+            kv_banks,
+            last_sampled,
+            allocator,
+        };
+
+        let lanes = shapes
+            .iter()
+            .map(|&shape| Lane::new(&mut loaded, shape, options.max_context));
+        Ok(Self {
+            lanes: lanes.collect::<Result<_, _>>()?,
+            mover: Mover::new(&mut loaded, pages, host_pages)?,
+            in_flight: VecDeque::new(),
+            loaded,
+            capacity: Capacity {
+                device: format!("wgpu ({name}, {api:?})"),
+                vocab_size: program.vocab_size,
+                max_context: options.max_context,
+                kv: program.kv.clone(),
+                kv_format: model.kv_format(&format!("{name}, {api:?}, {driver} {driver_info}")),
+                pages,
+                host_pages,
+                unified_memory: false,
+                streams,
+                lanes: shapes,
+                default_dispatch: Dispatch::Serial,
+                batching_fault: None,
+            },
+        })
+    }
+}

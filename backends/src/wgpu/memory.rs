@@ -1,0 +1,192 @@
+//! Device memory: flat burn tensors, whose wgpu buffers the kernels bind directly.
+
+use std::any::Any;
+use std::sync::Arc;
+use std::sync::mpsc::{Receiver, TryRecvError, channel};
+
+use burn_tensor::Tensor;
+use burn_wgpu::{CubeBackend, WgpuRuntime};
+use bytemuck::Pod;
+use cubecl::Runtime;
+use cubecl::client::ComputeClient;
+
+use super::adapter::Gpu;
+use crate::Error;
+
+type Burn = CubeBackend<WgpuRuntime, f32, i32, u32>;
+
+/// Uploads pass through staging memory, so they go in pieces of this size.
+const UPLOAD_BYTES: usize = 64 << 20;
+
+pub(super) fn exhausted() -> Error {
+    Error::Memory(
+        "the GPU is out of memory; free some of it, lower --kv-budget, or use a smaller model"
+            .into(),
+    )
+}
+
+fn failed(cause: impl std::fmt::Display) -> Error {
+    Error::DeviceFailed(cause.to_string())
+}
+
+/// Makes buffers. burn keeps a memory pool for each thread, so this stays on one.
+pub(super) struct Allocator {
+    pub gpu: Arc<Gpu>,
+    client: ComputeClient<WgpuRuntime>,
+}
+
+/// A live allocation.
+pub(super) struct Buffer {
+    pub raw: wgpu::Buffer,
+    pub bytes: usize,
+    _owners: Box<dyn Any>,
+}
+
+impl Allocator {
+    pub fn new(gpu: Arc<Gpu>) -> Self {
+        Self {
+            client: WgpuRuntime::client(&gpu.burn),
+            gpu,
+        }
+    }
+
+    /// A buffer of undefined contents. It must fit one binding.
+    pub fn reserve(&self, bytes: usize) -> Result<Buffer, Error> {
+        self.gpu.check()?;
+        // Persistent memory is a wgpu buffer of its own, so that wgpu can tell its uses from others'.
+        let (bytes, device) = (bytes.max(1).next_multiple_of(16), &self.gpu.burn);
+        let empty = |len: usize| Tensor::<Burn, 1>::empty([len], device);
+        let tensor = self.client.memory_persistent_allocation(bytes / 4, empty);
+        let tensor = tensor.map_err(failed)?.into_primitive().tensor();
+        let resource = self
+            .client
+            .get_resource(tensor.handle.clone())
+            .map_err(failed)?;
+        assert_eq!(resource.resource().offset, 0);
+        let buffer = Buffer {
+            raw: resource.resource().buffer.clone(),
+            bytes,
+            _owners: Box::new((tensor, resource)),
+        };
+        match self
+            .gpu
+            .guard(|| Ok(self.gpu.queue.write_buffer(&buffer.raw, 0, &[0; 4])))
+        {
+            Ok(()) => Ok(buffer),
+            Err(_) => self.gpu.check().and(Err(exhausted())),
+        }
+    }
+
+    pub fn upload<T: Pod>(&self, values: &[T]) -> Result<Buffer, Error> {
+        let buffer = self.reserve(size_of_val(values))?;
+        self.fill(&buffer, bytemuck::cast_slice(values))?;
+        Ok(buffer)
+    }
+
+    /// Writes the start of a buffer that no step is using.
+    pub fn fill(&self, buffer: &Buffer, bytes: &[u8]) -> Result<(), Error> {
+        for (offset, piece) in (0..).step_by(UPLOAD_BYTES).zip(bytes.chunks(UPLOAD_BYTES)) {
+            self.gpu
+                .guard(|| Ok(self.gpu.queue.write_buffer(&buffer.raw, offset, piece)))?;
+            if piece.len() >= UPLOAD_BYTES / 64 {
+                self.finish()?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Waits for all that has been written or submitted.
+    pub fn finish(&self) -> Result<(), Error> {
+        let (done, ended) = channel();
+        let index = self.gpu.guard(|| Ok(self.gpu.queue.submit([])))?;
+        self.gpu
+            .queue
+            .on_submitted_work_done(move || _ = done.send(()));
+        while ended.try_recv() == Err(TryRecvError::Empty) {
+            self.gpu.poll(Some(index.clone()))?;
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Allocator {
+    /// Hands the memory of dropped buffers back to the driver.
+    fn drop(&mut self) {
+        if self.gpu.check().is_ok() {
+            self.client.memory_cleanup();
+            let _ = self.client.flush();
+            let _ = self.finish();
+        }
+    }
+}
+
+/// Memory that the host can read once the device has filled it. burn's pools have none to lend.
+pub(super) struct Readback {
+    raw: wgpu::Buffer,
+    /// The submission that fills it, how much, and the news of its end.
+    awaited: Option<(
+        wgpu::SubmissionIndex,
+        u64,
+        Receiver<Result<(), wgpu::BufferAsyncError>>,
+    )>,
+}
+
+impl Readback {
+    pub fn new(gpu: &Gpu, bytes: usize) -> Result<Self, Error> {
+        let usage = wgpu::BufferUsages::MAP_READ | wgpu::BufferUsages::COPY_DST;
+        let request = wgpu::BufferDescriptor {
+            label: None,
+            size: bytes as u64,
+            usage,
+            mapped_at_creation: false,
+        };
+        Ok(Self {
+            raw: gpu.guard(|| Ok(gpu.device.create_buffer(&request)))?,
+            awaited: None,
+        })
+    }
+
+    /// Submits `encoder`'s work, and then a copy of the first `bytes` of `from`.
+    pub fn submit(
+        &mut self,
+        gpu: &Gpu,
+        mut encoder: wgpu::CommandEncoder,
+        from: &Buffer,
+        bytes: usize,
+    ) {
+        // With nothing to read, the mapping still tells when the work has ended.
+        let (bytes, (done, ended)) = (bytes.max(4) as u64, channel());
+        encoder.copy_buffer_to_buffer(&from.raw, 0, &self.raw, 0, bytes);
+        let index = gpu.queue.submit([encoder.finish()]);
+        self.raw
+            .map_async(wgpu::MapMode::Read, ..bytes, move |outcome| {
+                drop(done.send(outcome))
+            });
+        self.awaited = Some((index, bytes, ended));
+    }
+
+    /// Hands the bytes to `read` if they have come, or with `waits`, once they have.
+    pub fn take<T>(
+        &mut self,
+        gpu: &Gpu,
+        waits: bool,
+        read: impl FnOnce(&[u8]) -> T,
+    ) -> Result<Option<T>, Error> {
+        let (index, bytes, ended) = self.awaited.as_ref().expect("something was submitted");
+        loop {
+            gpu.poll(waits.then(|| index.clone()))?;
+            match ended.try_recv() {
+                Ok(Ok(())) => break,
+                Err(TryRecvError::Empty) if waits => {}
+                Err(TryRecvError::Empty) => return Ok(None),
+                Ok(Err(_)) | Err(TryRecvError::Disconnected) => {
+                    return Err(failed("its results could not be read"));
+                }
+            }
+        }
+        let value = read(&self.raw.get_mapped_range(..*bytes));
+        self.raw.unmap();
+        self.awaited = None;
+        Ok(Some(value))
+    }
+}

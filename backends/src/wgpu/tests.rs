@@ -1,0 +1,204 @@
+//! What is particular to wgpu: Metal's language, small bindings, one memory, and a lost device.
+
+use std::collections::HashSet;
+
+use naga::valid::{Capabilities, ValidationFlags, Validator};
+
+use super::WgpuBackend;
+use super::adapter::{Gpu, WORKGROUP_BYTES};
+use super::load::budget;
+use super::plan::{Limits, Plan};
+use crate::budget::Ram;
+use crate::conformance::rig::Rig;
+use crate::conformance::{OPTIONS, mixed_program};
+use crate::{
+    Dispatch, Error, Input, LaneId, LoadOptions, Model, Sampler, Step, StreamId, Transfer,
+};
+
+const SMALL: Limits = Limits {
+    binding_bytes: 256 << 10,
+    banks: 8,
+};
+const SMALL_OPTIONS: LoadOptions = LoadOptions {
+    kv_budget: Some(2 << 20),
+    prefill_chunk: Some(64),
+    ..OPTIONS
+};
+
+#[test]
+fn every_kernel_translates_to_metal_and_fits_an_apple_gpu() {
+    let program = mixed_program();
+    let roomy = Limits {
+        binding_bytes: 1 << 30,
+        ..SMALL
+    };
+    let plans = [SMALL, roomy]
+        .map(|limits| Plan::new(&program, limits, limits.pool(&program, 256)).unwrap());
+    let kernels = plans.iter().flat_map(|plan| {
+        plan.launches
+            .iter()
+            .map(|launch| launch.kernel)
+            .chain(plan.shuttles)
+            .chain([plan.sample])
+    });
+    for kernel in kernels.collect::<HashSet<_>>() {
+        let source = kernel.shader().unwrap().source;
+        let module = naga::front::wgsl::parse_str(&source)
+            .unwrap_or_else(|e| panic!("{}", e.emit_to_string(&source)));
+        // Without the capabilities for them, f16, f64 and subgroup operations are refused.
+        let info =
+            Validator::new(ValidationFlags::all(), Capabilities::SHADER_INT64).validate(&module);
+        let info = info.unwrap_or_else(|e| panic!("{}", e.emit_to_string(&source)));
+        let variables = || module.global_variables.iter().map(|(_, variable)| variable);
+        let shared = variables().filter(|variable| variable.space == naga::AddressSpace::WorkGroup);
+        let bytes: u32 = shared
+            .map(|variable| module.types[variable.ty].inner.size(module.to_ctx()))
+            .sum();
+        assert!(bytes <= WORKGROUP_BYTES, "{kernel:?} takes {bytes} bytes");
+
+        let options = naga::back::msl::Options {
+            lang_version: (2, 3),
+            ..Default::default()
+        };
+        let (metal, entries) =
+            naga::back::msl::write_string(&module, &info, &options, &Default::default()).unwrap();
+        assert!(
+            entries.entry_point_names[0].is_ok() && metal.contains("kernel void"),
+            "{kernel:?}"
+        );
+    }
+}
+
+#[test]
+fn shards_and_banks_change_no_bit() {
+    let outcomes = [None, Some(SMALL)].map(|limits| {
+        let mut rig = Rig::new(&|model| {
+            let gpu = Gpu::shared().unwrap();
+            let used = limits.unwrap_or(Limits::of(&gpu.device.limits()));
+            let backend = WgpuBackend::load(gpu, used, model, &SMALL_OPTIONS, &|_, _| ()).unwrap();
+            let pieces = (
+                backend.loaded.matrices[0].len(),
+                backend.loaded.kv_banks[0].len(),
+            );
+            assert_eq!(pieces, if limits.is_some() { (3, 8) } else { (1, 1) });
+            Box::new(backend)
+        });
+        let (first, second) = (rig.seat(0, 200), rig.seat(1, 200));
+        let mut draws: Vec<_> = (0..3)
+            .map(|chunk| rig.compute(&first, 50 * chunk, 50 * chunk + 50))
+            .collect();
+        let pairs = first
+            .pages()
+            .zip(second.pages())
+            .map(|((.., from), (.., to))| (from, to));
+        rig.transfer(Transfer::Copy(pairs.collect()));
+        draws.push(rig.compute(&second, 150, 200));
+        draws
+    });
+    assert_eq!(outcomes[0], outcomes[1]);
+}
+
+#[test]
+fn what_the_bindings_cannot_hold_is_refused() {
+    let model = Model::random(mixed_program());
+    for (options, cure) in [
+        (
+            LoadOptions {
+                kv_budget: Some(3 << 20),
+                ..SMALL_OPTIONS
+            },
+            "lower --kv-budget",
+        ),
+        (
+            LoadOptions {
+                prefill_chunk: Some(700),
+                ..SMALL_OPTIONS
+            },
+            "lower --prefill-chunk",
+        ),
+    ] {
+        let refusal =
+            WgpuBackend::load(Gpu::shared().unwrap(), SMALL, &model, &options, &|_, _| ())
+                .err()
+                .unwrap();
+        assert!(refusal.to_string().contains(cure), "{refusal}");
+    }
+}
+
+#[test]
+fn in_one_memory_parked_kv_comes_out_of_the_same_room() {
+    let program = mixed_program();
+    let (page, weights) = (program.kv.page_bytes() as u64, program.weight_bytes());
+    let pages = |kv_budget, host_budget, own_bytes, available| {
+        let options = LoadOptions {
+            kv_budget,
+            host_budget,
+            ..OPTIONS
+        };
+        budget(
+            &program,
+            &options,
+            0,
+            own_bytes,
+            Ram {
+                total: 1 << 40,
+                available,
+            },
+        )
+        .map_err(|refusal| refusal.to_string())
+    };
+    let room = weights + 1000 * page;
+    assert_eq!(pages(None, None, None, room), Ok((450, 0)));
+    assert_eq!(pages(None, Some(400 * page), None, room), Ok((270, 400)));
+    assert_eq!(
+        pages(Some(600 * page), Some(400 * page), None, room),
+        Ok((600, 400))
+    );
+    assert!(
+        pages(Some(601 * page), Some(400 * page), None, room)
+            .unwrap_err()
+            .contains("lower --kv-budget")
+    );
+    assert_eq!(
+        pages(Some(1000 * page), Some(400 * page), Some(room), room),
+        Ok((1000, 400))
+    );
+    assert!(
+        pages(None, None, Some(weights - 1), room)
+            .unwrap_err()
+            .contains("use a smaller model")
+    );
+}
+
+#[test]
+fn a_lost_device_fails_steps_and_transfers() {
+    let gpu = Gpu::open().unwrap();
+    let limits = Limits::of(&gpu.device.limits());
+    let load =
+        |model: &Model| WgpuBackend::load(gpu.clone(), limits, model, &SMALL_OPTIONS, &|_, _| ());
+    let mut rig = Rig::new(&|model| Box::new(load(model).unwrap()));
+    let (seat, sampler) = (rig.seat(0, 20), Sampler::default());
+    rig.compute(&seat, 0, 10);
+    gpu.device.destroy();
+
+    let rows = vec![seat.row(10, Input::LastSampled, &sampler, &[])];
+    let submitted = rig.backend.submit(&Step {
+        lane: LaneId(0),
+        dispatch: Dispatch::Serial,
+        rows,
+    });
+    assert!(matches!(
+        submitted.and_then(|()| rig.backend.collect()),
+        Err(Error::DeviceFailed(_))
+    ));
+    let pages: Vec<_> = seat.pages().map(|(.., page)| page).collect();
+    rig.backend
+        .transfer(StreamId(0), Transfer::Copy(vec![(pages[0], pages[1])]))
+        .unwrap();
+    let ended = std::iter::repeat_with(|| rig.backend.transferred())
+        .flatten()
+        .next()
+        .unwrap();
+    assert!(matches!(ended.outcome, Err(Error::DeviceFailed(_))));
+    assert!(matches!(load(&rig.model), Err(Error::DeviceFailed(_))));
+}

@@ -1,0 +1,217 @@
+//! Runs transfers through a small window, each window on an encoder of its own. Steps run between
+//! windows, and transfers take turns at them, so a long one holds up neither.
+
+use std::collections::VecDeque;
+
+use memmap2::MmapMut;
+
+use super::load::Loaded;
+use super::memory::{Buffer, Readback};
+use super::pipelines::Bound;
+use crate::{Error, PAGE_TOKENS, PageId, StreamId, Transfer, Transferred};
+
+const WINDOW_BYTES: usize = 8 << 20;
+const GATHER: usize = 0;
+const SCATTER: usize = 1;
+
+struct Job {
+    stream: StreamId,
+    transfer: Transfer,
+    /// The pages that have been through the window.
+    done: usize,
+    out: Vec<u8>,
+}
+
+pub(super) struct Mover {
+    /// The first has the window, if `in_window` is not 0.
+    jobs: VecDeque<Job>,
+    in_window: usize,
+    /// To gather and to scatter: one for each of the pool's buffers, and their list of pages.
+    shuttles: [(Vec<Bound>, Buffer); 2],
+    window: Buffer,
+    window_pages: usize,
+    readback: Readback,
+    _layers: Vec<Buffer>,
+    device_pages: usize,
+    /// Whole pages, one after another. The system provides it as it is first written.
+    host: MmapMut,
+    page_bytes: usize,
+}
+
+impl Mover {
+    pub fn new(loaded: &mut Loaded, device_pages: usize, host_pages: usize) -> Result<Self, Error> {
+        let (allocator, page_bytes) = (&loaded.allocator, loaded.program.kv.page_bytes());
+        let window_pages = loaded
+            .limits
+            .fitting(page_bytes, "one page")?
+            .min(WINDOW_BYTES.div_ceil(page_bytes));
+        let window = allocator.reserve(window_pages * page_bytes)?;
+        let layers = (0..loaded.kv_banks.len() as u32).map(|layer| allocator.upload(&[layer]));
+        let layers = layers.collect::<Result<Vec<_>, _>>()?;
+        let mut bind = |way: usize| {
+            let list = allocator.reserve(4 * window_pages)?;
+            let bound = layers.iter().zip(&loaded.kv_banks).map(|(layer, banks)| {
+                loaded.pipelines.bind(
+                    &allocator.gpu,
+                    loaded.plan.shuttles[way],
+                    [&list, layer, &window].into_iter().chain(banks),
+                )
+            });
+            Ok::<_, Error>((bound.collect::<Result<_, _>>()?, list))
+        };
+        let host = memmap2::MmapOptions::new()
+            .len(host_pages * page_bytes)
+            .no_reserve_swap()
+            .map_anon();
+        Ok(Self {
+            jobs: VecDeque::new(),
+            in_window: 0,
+            shuttles: [bind(GATHER)?, bind(SCATTER)?],
+            readback: Readback::new(&allocator.gpu, window.bytes)?,
+            window,
+            window_pages,
+            _layers: layers,
+            device_pages,
+            host: host.map_err(|cause| {
+                Error::Memory(format!(
+                    "cannot map host memory: {cause}; lower --host-budget"
+                ))
+            })?,
+            page_bytes,
+        })
+    }
+
+    pub fn queue(&mut self, stream: StreamId, transfer: Transfer) {
+        self.jobs.push_back(Job {
+            stream,
+            transfer,
+            done: 0,
+            out: Vec::new(),
+        });
+    }
+
+    /// Takes in the window if it has come, and sends the next. Gives a transfer that has ended.
+    pub fn advance(&mut self, loaded: &Loaded) -> Option<Transferred> {
+        let mut job = self.jobs.pop_front()?;
+        let outcome = if self.in_window == 0 {
+            self.send(loaded, &job)
+        } else {
+            self.receive(loaded, &mut job)
+        };
+        match outcome {
+            Ok(()) if self.in_window > 0 => self.jobs.push_front(job),
+            Ok(()) if job.done < job.transfer.pages() => {
+                self.jobs.push_back(job);
+                return self.advance(loaded);
+            }
+            outcome => {
+                self.in_window = 0;
+                if let (Transfer::Read(parts), Ok(())) = (&job.transfer, &outcome) {
+                    loaded
+                        .program
+                        .blank_unwritten(parts, &mut job.out, |index, head_dim| {
+                            index / head_dim % PAGE_TOKENS
+                        });
+                }
+                return Some(Transferred {
+                    stream: job.stream,
+                    outcome: outcome.map(|()| job.out),
+                });
+            }
+        }
+        None
+    }
+
+    /// Where a host page's bytes are.
+    fn host_range(&self, page: PageId) -> Option<std::ops::Range<usize>> {
+        let start = (page.0 as usize).checked_sub(self.device_pages)? * self.page_bytes;
+        Some(start..start + self.page_bytes)
+    }
+
+    fn send(&mut self, loaded: &Loaded, job: &Job) -> Result<(), Error> {
+        let (gpu, page_bytes) = (&loaded.allocator.gpu, self.page_bytes);
+        let span = job.done..job.transfer.pages().min(job.done + self.window_pages);
+        // The device pages that fill the window and that it fills, and the bytes that the host puts in it.
+        let (mut lists, mut uploads): ([Vec<PageId>; 2], Vec<&[u8]>) = Default::default();
+        match &job.transfer {
+            Transfer::Read(parts) => lists[GATHER].extend(parts[span].iter().map(|part| part.page)),
+            Transfer::Write(pages, bytes) => {
+                uploads.extend(
+                    bytes[span.start * page_bytes..span.end * page_bytes].chunks(page_bytes),
+                );
+                lists[SCATTER].extend(&pages[span]);
+            }
+            Transfer::Copy(pairs) => {
+                // A window serves one direction.
+                let route = |(from, to): &(PageId, PageId)| {
+                    [from, to].map(|page| self.host_range(*page).is_some())
+                };
+                for (from, to) in pairs[span]
+                    .chunk_by(|a, b| route(a) == route(b))
+                    .next()
+                    .unwrap_or_default()
+                {
+                    match self.host_range(*from) {
+                        Some(range) => uploads.push(&self.host[range]),
+                        None => lists[GATHER].push(*from),
+                    }
+                    lists[SCATTER].extend(self.host_range(*to).is_none().then_some(*to));
+                }
+            }
+        }
+        self.in_window = lists[GATHER].len() + uploads.len();
+        if self.in_window == 0 {
+            return Ok(());
+        }
+        gpu.guard(|| {
+            for (offset, bytes) in (0..).step_by(page_bytes).zip(uploads) {
+                gpu.queue.write_buffer(&self.window.raw, offset, bytes);
+            }
+            let mut encoder = gpu.device.create_command_encoder(&Default::default());
+            let mut pass = encoder.begin_compute_pass(&Default::default());
+            for ((shuttles, list), pages) in self
+                .shuttles
+                .iter()
+                .zip(&lists)
+                .filter(|(_, pages)| !pages.is_empty())
+            {
+                let ids: Vec<_> = pages.iter().map(|page| page.0).collect();
+                gpu.queue
+                    .write_buffer(&list.raw, 0, bytemuck::cast_slice(&ids));
+                shuttles
+                    .iter()
+                    .for_each(|shuttle| shuttle.dispatch(&mut pass, [ids.len(), 1]));
+            }
+            drop(pass);
+            let for_host = if lists[SCATTER].is_empty() {
+                self.in_window * page_bytes
+            } else {
+                0
+            };
+            self.readback.submit(gpu, encoder, &self.window, for_host);
+            Ok(())
+        })
+    }
+
+    fn receive(&mut self, loaded: &Loaded, job: &mut Job) -> Result<(), Error> {
+        let places: Vec<_> = match &job.transfer {
+            Transfer::Copy(pairs) => pairs[job.done..][..self.in_window]
+                .iter()
+                .filter_map(|(_, to)| self.host_range(*to))
+                .collect(),
+            _ => Vec::new(),
+        };
+        let taken = self.readback.take(&loaded.allocator.gpu, false, |bytes| {
+            if let Transfer::Read(_) = job.transfer {
+                job.out.extend_from_slice(bytes);
+            }
+            for (place, page) in places.into_iter().zip(bytes.chunks(self.page_bytes)) {
+                self.host[place].copy_from_slice(page);
+            }
+        });
+        if taken?.is_some() {
+            job.done += std::mem::take(&mut self.in_window);
+        }
+        Ok(())
+    }
+}
