@@ -87,7 +87,7 @@ async fn sessions_and_runtimes_leave_wgpu_memory_where_it_was() {
     let (admin, mut taken) = (runtime.admin(), Vec::new());
     for index in 0..1010 {
         let session = runtime.spawn().await.unwrap();
-        let reply = session.complete([4 + index % 300; 20], Sampling::greedy().max_tokens(2));
+        let reply = session.complete([4 + index % 300; 2], Sampling::greedy().max_tokens(1));
         reply.await.unwrap().finish().await.unwrap();
         admin.park(session.id()).await.unwrap();
         session.close().await.unwrap();

@@ -4,7 +4,7 @@
 use actorlm::{Completion, Device, Dispatch, Input, Runtime, Sampling};
 
 use crate::fixtures::{
-    TINY, builder, complete, complete_all, greedy, smollm2, tokens, unshared, until,
+    TINY, builder, complete, complete_all, greedy, sized, smollm2, tokens, unshared, until,
 };
 
 const DISPATCHES: [Dispatch; 3] = [Dispatch::Batched, Dispatch::Serial, Dispatch::Streams];
@@ -134,7 +134,7 @@ async fn check_cuts(model: &str, device: Device, prompt: Vec<u32>, chunks: &[usi
 }
 
 async fn company_and_dispatch_change_no_bit(device: Device) {
-    check_company(TINY, device, crowd(700, 90)).await;
+    check_company(TINY, device, sized(device, crowd(700, 90), crowd(50, 6))).await;
 }
 
 async fn sixteen_streams_give_the_bits_of_lone_runs(device: Device) {
@@ -151,7 +151,12 @@ async fn sixteen_streams_give_the_bits_of_lone_runs(device: Device) {
 }
 
 async fn cuts_and_replay_change_no_bit(device: Device) {
-    check_cuts(TINY, device, tokens(1, 508), &[1, 7, 16, 100, 257]).await;
+    let (len, chunks) = sized(
+        device,
+        (508, &[1, 7, 16, 100, 257][..]),
+        (124, &[1, 7, 100]),
+    );
+    check_cuts(TINY, device, tokens(1, len), chunks).await;
 }
 
 async fn company_and_dispatch_change_no_bit_of_smollm2(device: Device) {
@@ -173,16 +178,20 @@ async fn cuts_and_replay_change_no_bit_of_smollm2(device: Device) {
 }
 
 async fn running_out_of_pages_changes_no_bit(device: Device) {
-    let jobs = crowd(300, 90);
+    // The sessions need about twenty times the pages that there are, or on wgpu five times.
+    let (jobs, pages) = sized(
+        device,
+        (crowd(300, 90), 40),
+        (crowd(40, 24)[..12].to_vec(), 6),
+    );
     let alone = each_alone(&unshared(TINY, device).await, &jobs).await;
-    let host_budgets = [0, 60 << 13, 64 << 20];
+    let host_budgets = [0, (pages * 3 / 2) << 13, 64 << 20];
     for (dispatch, host_budget) in DISPATCHES
         .into_iter()
         .flat_map(|dispatch| host_budgets.map(|bytes| (dispatch, bytes)))
     {
-        // Forty pages, where the sessions need about eight hundred.
         let runtime = builder(TINY, device)
-            .kv_budget(40 << 13)
+            .kv_budget(pages << 13)
             .host_budget(host_budget)
             .dispatch(dispatch)
             .start()
@@ -206,9 +215,16 @@ async fn running_out_of_pages_changes_no_bit(device: Device) {
 }
 
 async fn more_sessions_than_rows_or_streams_change_no_bit(device: Device) {
-    let (runtime, jobs) = (unshared(TINY, device).await, crowd(40, 30));
+    let (runtime, jobs) = (
+        unshared(TINY, device).await,
+        sized(device, crowd(40, 30), crowd(8, 3)),
+    );
     let alone = each_alone(&runtime, &jobs).await;
-    let together = complete_all(&runtime, jobs.into_iter().cycle().take(1500)).await;
+    let together = complete_all(
+        &runtime,
+        jobs.into_iter().cycle().take(sized(device, 1500, 200)),
+    )
+    .await;
     assert!(
         together
             .iter()

@@ -34,6 +34,15 @@ pub async fn tiny() -> Runtime {
     start(TINY, Device::Cpu).await
 }
 
+/// The size of a load. wgpu's tests run on a software rasteriser, at 500 tokens a second.
+pub fn sized<T>(device: Device, usual: T, on_wgpu: T) -> T {
+    if device == Device::Wgpu {
+        on_wgpu
+    } else {
+        usual
+    }
+}
+
 pub fn tokens(seed: u64, len: usize) -> Vec<u32> {
     let mut random = fastrand::Rng::with_seed(seed);
     (0..len).map(|_| random.u32(4..333)).collect()

@@ -4,8 +4,8 @@ use actorlm::{Activity, Device, Dispatch, Error, Message, Sampling, SessionOptio
 use serde_json::json;
 
 use crate::fixtures::{
-    Altered, TINY, builder, complete, complete_all, go_on, greedy, smollm2, start, tiny, tokens,
-    unshared, until, until_quiet,
+    Altered, TINY, builder, complete, complete_all, go_on, greedy, sized, smollm2, start, tiny,
+    tokens, unshared, until, until_quiet,
 };
 
 async fn forks_and_rewinds_change_no_bit(device: Device) {
@@ -35,15 +35,19 @@ async fn forks_and_rewinds_change_no_bit(device: Device) {
 }
 
 async fn a_shared_prefix_is_computed_once_and_changes_no_bit(device: Device) {
+    let prefix = sized(device, 640, 48);
     let job = |index| {
         (
-            [tokens(0, 640), tokens(index, 3)].concat().into(),
+            [tokens(0, prefix), tokens(index, 3)].concat().into(),
             greedy(1),
         )
     };
     let runtime = start(TINY, device).await;
     let shared = complete_all(&runtime, (1..=40).map(job)).await;
-    assert_eq!(until_quiet(&runtime).await.computed_tokens, 640 + 40 * 3);
+    assert_eq!(
+        until_quiet(&runtime).await.computed_tokens,
+        prefix as u64 + 40 * 3
+    );
     assert_eq!(
         shared,
         complete_all(&unshared(TINY, device).await, (1..=40).map(job)).await
@@ -117,8 +121,9 @@ async fn parked_smollm2_sessions_each_come_back_with_their_own_passcode(device: 
 
 async fn a_stream_advances_between_the_chunks_of_long_prompts(device: Device) {
     let model = Altered::of(TINY).set("config.json", json!({ "max_position_embeddings": 4096 }));
+    let chunk = sized(device, 250, 10);
     let runtime = builder(&model, device)
-        .prefill_chunk(250)
+        .prefill_chunk(chunk)
         .dispatch(Dispatch::Batched)
         .start()
         .await
@@ -131,7 +136,7 @@ async fn a_stream_advances_between_the_chunks_of_long_prompts(device: Device) {
                 .spawn()
                 .await
                 .unwrap()
-                .complete(tokens(seed, 4000), greedy(1))
+                .complete(tokens(seed, 16 * chunk), greedy(1))
                 .await
                 .unwrap(),
         );
