@@ -68,13 +68,17 @@ impl Allocator {
             bytes,
             _owners: Box::new((tensor, resource)),
         };
-        match self
-            .gpu
-            .guard(|| Ok(self.gpu.queue.write_buffer(&buffer.raw, 0, &[0; 4])))
-        {
+        match self.write(&buffer, 0, &[0; 4]) {
             Ok(()) => Ok(buffer),
             Err(_) => self.gpu.check().and(Err(exhausted())),
         }
+    }
+
+    fn write(&self, buffer: &Buffer, offset: u64, bytes: &[u8]) -> Result<(), Error> {
+        self.gpu.guard(|| {
+            self.gpu.queue.write_buffer(&buffer.raw, offset, bytes);
+            Ok(())
+        })
     }
 
     pub fn upload<T: Pod>(&self, values: &[T]) -> Result<Buffer, Error> {
@@ -86,8 +90,7 @@ impl Allocator {
     /// Writes the start of a buffer that no step is using.
     pub fn fill(&self, buffer: &Buffer, bytes: &[u8]) -> Result<(), Error> {
         for (offset, piece) in (0..).step_by(UPLOAD_BYTES).zip(bytes.chunks(UPLOAD_BYTES)) {
-            self.gpu
-                .guard(|| Ok(self.gpu.queue.write_buffer(&buffer.raw, offset, piece)))?;
+            self.write(buffer, offset, piece)?;
             if piece.len() >= UPLOAD_BYTES / 64 {
                 self.finish()?;
             }
@@ -120,15 +123,13 @@ impl Drop for Allocator {
     }
 }
 
+type Mapped = Result<(), wgpu::BufferAsyncError>;
+
 /// Memory that the host can read once the device has filled it. burn's pools have none to lend.
 pub(super) struct Readback {
     raw: wgpu::Buffer,
     /// The submission that fills it, how much, and the news of its end.
-    awaited: Option<(
-        wgpu::SubmissionIndex,
-        u64,
-        Receiver<Result<(), wgpu::BufferAsyncError>>,
-    )>,
+    awaited: Option<(wgpu::SubmissionIndex, u64, Receiver<Mapped>)>,
 }
 
 impl Readback {
