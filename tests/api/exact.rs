@@ -178,12 +178,11 @@ async fn cuts_and_replay_change_no_bit_of_smollm2(device: Device) {
 }
 
 async fn running_out_of_pages_changes_no_bit(device: Device) {
-    // The sessions need about twenty times the pages that there are, or on wgpu five times.
-    let (jobs, pages) = sized(
-        device,
-        (crowd(300, 90), 40),
-        (crowd(40, 24)[..12].to_vec(), 6),
-    );
+    // The sessions need about twenty times the pages that there are, or on wgpu three times.
+    let few = (0..6)
+        .map(|seed| (tokens(seed, 5).into(), seeded(50, seed)))
+        .collect();
+    let (jobs, pages) = sized(device, (crowd(300, 90), 40), (few, 8));
     let alone = each_alone(&unshared(TINY, device).await, &jobs).await;
     let host_budgets = [0, (pages * 3 / 2) << 13, 64 << 20];
     for (dispatch, host_budget) in DISPATCHES

@@ -14,7 +14,10 @@ pub fn smollm2() -> String {
 }
 
 pub fn builder(model: impl AsRef<Path>, device: Device) -> RuntimeBuilder {
-    Runtime::builder(model).device(device).kv_budget(512 << 20)
+    Runtime::builder(model)
+        .device(device)
+        .kv_budget(512 << 20)
+        .host_budget(512 << 20)
 }
 
 /// A runtime in which each session computes all of its own tokens.
