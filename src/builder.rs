@@ -10,7 +10,7 @@ use actorlm_backends::{Choice, LoadOptions, Model};
 use crate::lasting::seed;
 use crate::storage::StateFolder;
 use crate::text::Text;
-use crate::{Device, Dispatch, Error, ModelError, Runtime};
+use crate::{Device, Dispatch, Error, KvDtype, KvWindow, ModelError, Runtime};
 
 pub(crate) const DEFAULT_MAX_SESSIONS: usize = 16_384;
 
@@ -61,6 +61,8 @@ pub struct RuntimeBuilder {
     pub(crate) device: Device,
     pub(crate) dispatch: Option<Dispatch>,
     pub(crate) kv_budget: Option<u64>,
+    kv_dtype: KvDtype,
+    pub(crate) kv_window: Option<KvWindow>,
     pub(crate) host_budget: Option<u64>,
     pub(crate) park_after: Option<Duration>,
     expire_after: Option<Duration>,
@@ -82,6 +84,8 @@ impl RuntimeBuilder {
             device: Device::Auto,
             dispatch: None,
             kv_budget: None,
+            kv_dtype: KvDtype::Bf16,
+            kv_window: None,
             host_budget: None,
             park_after: None,
             expire_after: None,
@@ -116,6 +120,20 @@ impl RuntimeBuilder {
     pub fn kv_budget(self, bytes: u64) -> Self {
         Self {
             kv_budget: Some(bytes),
+            ..self
+        }
+    }
+
+    /// How keys and values are stored; by default in bf16.
+    pub fn kv_dtype(self, kv_dtype: KvDtype) -> Self {
+        Self { kv_dtype, ..self }
+    }
+
+    /// Has sliding layers keep less than the model's own window. Full-attention layers stay exact. It
+    /// changes the model's output, and a model with no sliding layers is refused.
+    pub fn kv_window(self, window: KvWindow) -> Self {
+        Self {
+            kv_window: Some(window),
             ..self
         }
     }
@@ -222,8 +240,12 @@ impl RuntimeBuilder {
         }
     }
 
-    /// Fetches the model if need be, loads it, and starts the supervisor.
-    pub async fn start(self) -> Result<Runtime, Error> {
+    /// Fetches the model if need be, and checks the settings against it without loading its weights.
+    pub async fn check(&self) -> Result<(), Error> {
+        self.open_model().await.map(drop)
+    }
+
+    async fn open_model(&self) -> Result<(Choice, Model, Option<Text>), Error> {
         for (name, value, most) in [
             ("max_sessions", Some(self.max_sessions), 1 << 24),
             ("prefill_chunk", self.prefill_chunk, 1 << 15),
@@ -231,21 +253,33 @@ impl RuntimeBuilder {
         ] {
             value.map_or(Ok(()), |value| check_count(name, value, most))?;
         }
-        let Choice { device, reason } =
-            blocking(move || actorlm_backends::choose(self.device)).await?;
-        let (folder, random_weights) = (self.find_model().await?, self.random_weights);
-        let (model, fingerprint, text) = blocking(move || -> Result<_, Error> {
-            let (model, text) = if random_weights {
-                (Model::with_random_weights(&folder)?, None)
-            } else {
-                (Model::open(&folder)?, Some(Text::open(&folder)?))
-            };
-            let fingerprint = model.fingerprint()?;
-            Ok((model, fingerprint, text))
+        let Self {
+            device,
+            random_weights,
+            ..
+        } = *self;
+        let choice = blocking(move || actorlm_backends::choose(device)).await?;
+        let folder = self.find_model().await?;
+        let (mut model, text) = blocking(move || -> Result<_, Error> {
+            Ok(match random_weights {
+                true => (Model::with_random_weights(&folder)?, None),
+                false => (Model::open(&folder)?, Some(Text::open(&folder)?)),
+            })
         })
         .await?;
+        model.program.set_kv_policy(self.kv_dtype, self.kv_window)?;
+        self.max_context.map_or(Ok(()), |tokens| {
+            check_count("max_context", tokens, model.program.max_context)
+        })?;
+        Ok((choice, model, text))
+    }
+
+    /// Fetches the model if need be, loads it, and starts the supervisor.
+    pub async fn start(self) -> Result<Runtime, Error> {
+        let (Choice { device, reason }, model, text) = self.open_model().await?;
+        let (fingerprint, model) =
+            blocking(move || model.fingerprint().map(|fingerprint| (fingerprint, model))).await?;
         let max_context = self.max_context.unwrap_or(model.program.max_context);
-        check_count("max_context", max_context, model.program.max_context)?;
 
         let (folder, of_model) = (self.state_dir, fingerprint.clone());
         let opened = blocking(move || {

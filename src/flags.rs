@@ -10,7 +10,7 @@ use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use tracing_subscriber::EnvFilter;
 
 use crate::builder::DEFAULT_MAX_SESSIONS;
-use crate::{Device, Dispatch, Progress, Runtime, RuntimeBuilder};
+use crate::{Device, Dispatch, KvDtype, KvWindow, Progress, Runtime, RuntimeBuilder};
 
 /// Which model to load, and how.
 #[derive(Debug, Clone, clap::Args)]
@@ -29,6 +29,12 @@ pub struct ModelFlags {
     /// Memory for all sessions' KV, such as 64MiB; by default 90% of the device's free memory, or 45% on wgpu
     #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     kv_budget: Option<u64>,
+    /// How keys and values are stored: bf16, int8 or int4
+    #[arg(long, value_name = "TYPE", default_value = "bf16")]
+    pub kv_dtype: KvDtype,
+    /// What sliding layers keep, such as 4+64: the first 4 tokens and the last 64. It changes the output
+    #[arg(long, value_name = "SINK+WINDOW")]
+    pub kv_window: Option<KvWindow>,
     /// Host memory for parked sessions' KV; by default a quarter of RAM
     #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     host_budget: Option<u64>,
@@ -71,6 +77,7 @@ impl ModelFlags {
         let shown = Mutex::new(None);
         let mut builder = Runtime::builder(&self.model)
             .device(self.device)
+            .kv_dtype(self.kv_dtype)
             .max_sessions(self.max_sessions)
             .prefix_sharing(!self.no_prefix_sharing)
             .on_progress(move |progress| {
@@ -83,6 +90,7 @@ impl ModelFlags {
             DispatchFlag::Streams => Some(Dispatch::Streams),
         };
         (builder.kv_budget, builder.max_context) = (self.kv_budget, self.max_context);
+        builder.kv_window = self.kv_window;
         (builder.host_budget, builder.park_after) = (self.host_budget, self.park_after);
         (builder.prefill_chunk, builder.threads) = (self.prefill_chunk, self.threads);
         builder

@@ -46,7 +46,7 @@ pub use actorlm_actors::{
     Activity, AdminMessage, Audit, Error, Event, Events, FinishReason, LengthLimits, Piece, Policy,
     ReplyTo, SessionId, SessionInfo, SortBy, Stats, Target,
 };
-pub use actorlm_backends::{Device, Dispatch, Error as ModelError, Logprob};
+pub use actorlm_backends::{Device, Dispatch, Error as ModelError, KvDtype, KvWindow, Logprob};
 pub use admin::Admin;
 pub use builder::{Progress, RuntimeBuilder};
 pub use conversation::{Message, Role, Turn};

@@ -50,6 +50,8 @@ pub struct Finished {
     pub lane: LaneId,
     /// One for each row that drew, in row order; `None` where the logits were not finite.
     pub sampled: Vec<Option<Sampled>>,
+    /// The distinct experts that ran, summed over the layers.
+    pub experts: usize,
 }
 
 /// The most that one step on a lane can hold.
@@ -86,6 +88,8 @@ pub struct Capacity {
     pub vocab_size: usize,
     /// Positions are below this.
     pub max_context: usize,
+    /// The layers that have experts.
+    pub expert_layers: usize,
     /// How KV is laid out in pages.
     pub kv: KvLayout,
     /// Back ends with the same format give a model's KV the same bytes.
@@ -128,10 +132,13 @@ impl Capacity {
                 assert!(draw.adjustments.iter().all(|entry| in_vocab(entry.token)));
                 assert!(draw.sampler.top_logprobs <= MAX_TOP_LOGPROBS);
             }
-            assert_eq!(row.tables.len(), self.kv.windows.len());
-            for (table, &window) in row.tables.iter().zip(&self.kv.windows) {
-                assert!(table.first * PAGE_TOKENS <= KvLayout::first_visible(window, row.start));
-                assert!((table.first + table.pages.len()) * PAGE_TOKENS >= row.end());
+            assert_eq!(row.tables.len(), self.kv.sights.len());
+            for (table, sight) in row.tables.iter().zip(&self.kv.sights) {
+                assert!(
+                    table.kept == sight.kept_pages()
+                        && table.skipped <= sight.skippable_pages(row.start)
+                );
+                assert!((table.skipped + table.pages.len()) * PAGE_TOKENS >= row.end());
                 assert!(
                     table
                         .pages

@@ -25,6 +25,9 @@ pub enum Error {
     /// The model's configuration asks for something that is not implemented.
     #[error("unsupported model: {0}")]
     Unsupported(String),
+    /// The KV policy does not suit the model.
+    #[error("{0}")]
+    Policy(String),
     /// The device is absent, unfit or not compiled in.
     #[error("{0}")]
     DeviceUnavailable(String),

@@ -15,7 +15,8 @@ const PAGES: usize = 2;
 struct Probe {
     stream: StreamId,
     tokens: Vec<u32>,
-    tables: Vec<Vec<PageId>>,
+    /// Each after the pages that it keeps for good.
+    tables: Vec<(usize, Vec<PageId>)>,
 }
 
 impl Probe {
@@ -33,7 +34,11 @@ impl Probe {
             tables: self
                 .tables
                 .iter()
-                .map(|pages| PageSpan { first: 0, pages })
+                .map(|(kept, pages)| PageSpan {
+                    kept: *kept,
+                    skipped: 0,
+                    pages,
+                })
                 .collect(),
             draw: Some(Draw {
                 sampler,
@@ -46,7 +51,7 @@ impl Probe {
 /// As many sessions of different lengths as the back end can have in one step.
 fn probes(backend: &dyn Backend) -> Vec<Probe> {
     let capacity = backend.capacity();
-    let (lane, groups) = (capacity.lanes[0], capacity.kv.windows.len());
+    let (lane, groups) = (capacity.lanes[0], capacity.kv.sights.len());
     let sessions = SESSIONS
         .min(lane.rows)
         .min(capacity.streams)
@@ -63,7 +68,12 @@ fn probes(backend: &dyn Backend) -> Vec<Probe> {
             stream: StreamId(session as u32),
             tokens: (0..longest.min(2 + 3 * session)).map(token).collect(),
             tables: (0..groups)
-                .map(|group| (0..pages).map(|index| page(group, index)).collect())
+                .map(|group| {
+                    (
+                        capacity.kv.sights[group].kept_pages(),
+                        (0..pages).map(|index| page(group, index)).collect(),
+                    )
+                })
                 .collect(),
         }
     };
@@ -192,7 +202,7 @@ mod tests {
     #[test]
     fn a_sound_device_passes_whatever_its_limits() {
         let kv = mixed_program().kv;
-        let least = (kv.page_bytes() * kv.windows.len()) as u64;
+        let least = (kv.page_bytes() * kv.sights.len()) as u64;
         for options in [
             OPTIONS,
             LoadOptions {

@@ -82,18 +82,25 @@ pub enum Input<'a> {
     LastSampled,
 }
 
-/// A run of a page table. Sliding layers have given back the pages before `first`.
+/// A page table, from which a sliding layer may have let a run of pages go.
 #[derive(Debug, Clone, Copy)]
 pub struct PageSpan<'a> {
-    /// The index in the whole table of `pages[0]`.
-    pub first: usize,
-    /// The pages from `first` on.
+    /// How many pages come before that run.
+    pub kept: usize,
+    /// How many are gone.
+    pub skipped: usize,
+    /// The others.
     pub pages: &'a [PageId],
 }
 
 impl PageSpan<'_> {
     /// The page that holds `position`.
     pub fn page_of(&self, position: usize) -> PageId {
-        self.pages[position / PAGE_TOKENS - self.first]
+        let index = position / PAGE_TOKENS;
+        self.pages[if index < self.kept {
+            index
+        } else {
+            index - self.skipped
+        }]
     }
 }

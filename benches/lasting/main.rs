@@ -4,6 +4,7 @@
 mod admin;
 mod crowd;
 mod parking;
+mod residents;
 mod sharing;
 
 use std::time::{Duration, Instant};
@@ -45,6 +46,8 @@ enum Measurement {
     Stats,
     /// One runaway among 256 sessions
     Runaway,
+    /// How many sessions of 2,304 tokens decode within the KV budget
+    Residents,
 }
 
 #[tokio::main]
@@ -70,6 +73,7 @@ async fn main() -> Result<(), Error> {
             Measurement::Wake => parking::wake(&runtime).await,
             Measurement::Overlap => parking::overlap(&runtime).await,
             Measurement::Stats => admin::stats(&runtime).await,
+            Measurement::Residents => residents::count(&runtime).await,
             Measurement::Runaway => admin::runaway(&runtime).await,
         };
         runtime.shutdown().await;

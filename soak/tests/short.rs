@@ -14,17 +14,21 @@ fn so_does_one_on_wgpu() {
 }
 
 fn soak(device: &str) {
-    for dispatch in ["batched", "serial", "streams"] {
+    let (llama, gemma) = (
+        "../tests/fixtures/tiny-bf16",
+        "../tests/fixtures/tiny-gemma4-moe",
+    );
+    let small = ["--kv-window", "4+20", "--kv-dtype", "int8"];
+    for (dispatch, model, policy) in [
+        ("batched", llama, &[][..]),
+        ("serial", llama, &[]),
+        ("streams", llama, &[]),
+        ("batched", gemma, &small),
+    ] {
         let mut command = Command::new(env!("CARGO_BIN_EXE_actorlm-soak"));
-        command.args([
-            "--model",
-            "../tests/fixtures/tiny-bf16",
-            "--device",
-            device,
-            "--dispatch",
-            dispatch,
-        ]);
+        command.args(["--model", model, "--device", device, "--dispatch", dispatch]);
         let output = command
+            .args(policy)
             .args([
                 "--duration",
                 "2s",

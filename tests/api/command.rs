@@ -262,6 +262,54 @@ fn smollm2_recalls_each_needle_and_a_random_model_none() {
 }
 
 #[test]
+fn recall_sets_policies_side_by_side() {
+    let folder = tempfile::tempdir().unwrap();
+    let text = folder.path().join("text");
+    std::fs::write(
+        &text,
+        "\u{feff}The keeper counted the ships.\r\nMost carried timber.\r\n",
+    )
+    .unwrap();
+    let arguments = [
+        "recall",
+        "--sessions",
+        "2",
+        "--context",
+        "70,150",
+        "--depths",
+        "20,90",
+        "--text",
+        text.to_str().unwrap(),
+        "--json",
+    ];
+    let ran = run(
+        command(&smollm2(), &arguments).args(["--compare", "int8,int4"]),
+        b"",
+    );
+    let [exact, int8, int4] = ran.lines().try_into().expect(&ran.err);
+    assert_eq!(
+        [&exact["recalled"], &int8["recalled"], &int8["lost"]],
+        [4, 4, 0]
+    );
+    let ratio = |report: &Value, pointer| {
+        report.pointer(pointer).unwrap().as_f64().unwrap()
+            / exact.pointer(pointer).unwrap().as_f64().unwrap()
+    };
+    assert!((ratio(&int8, "/perplexity") - 1.0).abs() < 0.05 && ratio(&int4, "/perplexity") != 1.0);
+    assert!(ratio(&int4, "/contexts/1/kv_bytes_per_session") < 0.35);
+
+    let ran = run(
+        command(TINY, &arguments).args(["--compare", "int8,4+64"]),
+        b"",
+    );
+    assert!(
+        ran.status == 1 && ran.out.is_empty() && ran.err.contains("no sliding layers"),
+        "{}",
+        ran.err
+    );
+}
+
+#[test]
 fn smollm2_remembers_earlier_turns_and_once_cached_needs_no_network() {
     let arguments = ["chat", "--max-tokens", "16"];
     let turns = b"The secret code is 48213.\nWhat is the secret code?\n";

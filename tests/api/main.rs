@@ -38,6 +38,7 @@ mod command;
 #[cfg(all(unix, feature = "cli", feature = "hub"))]
 mod crashes;
 mod exact;
+mod families;
 mod fixtures;
 mod lasting;
 mod reference;

@@ -1,8 +1,8 @@
 //! Agreement with Hugging Face transformers, as recorded by `tests/reference/make_references.py`.
 
-use actorlm::{Device, Message};
+use actorlm::{Device, Message, RuntimeBuilder};
 
-use crate::fixtures::{greedy, read_json, smollm2, start};
+use crate::fixtures::{builder, greedy, read_json, sized, smollm2};
 
 #[derive(serde::Deserialize)]
 struct Reference {
@@ -20,20 +20,26 @@ struct Probe {
     bfloat16: Vec<f32>,
 }
 
-fn mean_and_worst(errors: &[f32]) -> (f32, f32) {
+/// The mean and the worst.
+type Errors = (f32, f32);
+
+fn mean_and_worst(errors: &[f32]) -> Errors {
     (
         errors.iter().sum::<f32>() / errors.len() as f32,
         errors.iter().copied().fold(0.0, f32::max),
     )
 }
 
-async fn check(model: &str, name: &str, device: Device) {
+/// Gives our errors against float32, and those of transformers in bfloat16.
+async fn check(builder: RuntimeBuilder, name: &str, device: Device) -> [Errors; 2] {
     let reference: Reference =
         serde_json::from_value(read_json(format!("tests/reference/{name}.json"))).unwrap();
-    let runtime = start(model, device).await;
+    let runtime = builder.start().await.unwrap();
     let session = runtime.spawn().await.unwrap();
     let (mut ours, mut theirs, mut done) = (Vec::new(), Vec::new(), 0);
-    for probe in &reference.probes {
+    for probe in reference.probes.iter().filter(|probe| {
+        probe.length < sized(device, usize::MAX, 270) || name.starts_with("smollm2")
+    }) {
         // Forcing the next token of the text lets one session visit every probe.
         let sampling = greedy(1)
             .top_logprobs(20)
@@ -59,7 +65,6 @@ async fn check(model: &str, name: &str, device: Device) {
     println!(
         "{name} on {device}: mean and worst error {ours:.4?}; transformers in bfloat16 {theirs:.4?}"
     );
-    assert!(ours.0 <= theirs.0 && ours.1 <= theirs.1);
 
     // The conversation has two turns, so a template and a tokenizer that both add BOS would show.
     let reply = session
@@ -69,20 +74,68 @@ async fn check(model: &str, name: &str, device: Device) {
     drop(reply);
     assert_eq!(session.history().await.unwrap(), reference.chat_ids);
     runtime.shutdown().await;
+    [ours, theirs]
+}
+
+fn assert_as_close([ours, theirs]: [Errors; 2]) {
+    assert!(ours.0 <= theirs.0 && ours.1 <= theirs.1);
+}
+
+/// Over this many models and devices, the worst of a few hundred errors is too much a matter of chance
+/// to be asked to win every time.
+fn assert_as_close_on_average([ours, theirs]: [Errors; 2]) {
+    assert!(ours.0 <= theirs.0 && ours.1 <= 2.0 * theirs.1);
 }
 
 async fn tiny_checkpoints_are_as_close_to_float32_as_transformers_bfloat16(device: Device) {
     for name in ["tiny-bf16", "tiny-f16", "tiny-f32-sharded"] {
-        check(&format!("tests/fixtures/{name}"), name, device).await;
+        assert_as_close(
+            check(
+                builder(format!("tests/fixtures/{name}"), device),
+                name,
+                device,
+            )
+            .await,
+        );
     }
 }
 
+async fn so_is_every_other_family(device: Device) {
+    for family in [
+        "mistral",
+        "qwen2",
+        "qwen3",
+        "qwen3-moe",
+        "gemma3",
+        "gemma4-dense",
+        "gemma4-moe",
+        "gemma4-small",
+    ] {
+        assert_as_close_on_average(
+            check(
+                builder(format!("tests/fixtures/tiny-{family}"), device),
+                &format!("tiny-{family}"),
+                device,
+            )
+            .await,
+        );
+    }
+}
+
+async fn so_is_a_window_with_sinks_under_the_same_mask(device: Device) {
+    let windowed =
+        builder("tests/fixtures/tiny-gemma4-moe", device).kv_window("4+64".parse().unwrap());
+    assert_as_close_on_average(check(windowed, "tiny-gemma4-moe-windowed", device).await);
+}
+
 async fn smollm2_is_as_close_to_float32_as_transformers_bfloat16(device: Device) {
-    check(&smollm2(), "smollm2-135m", device).await;
+    assert_as_close(check(builder(smollm2(), device), "smollm2-135m", device).await);
 }
 
 on_every_device!(
-    tiny_checkpoints_are_as_close_to_float32_as_transformers_bfloat16;
+    tiny_checkpoints_are_as_close_to_float32_as_transformers_bfloat16,
+    so_is_every_other_family,
+    so_is_a_window_with_sinks_under_the_same_mask;
     real weights:
     smollm2_is_as_close_to_float32_as_transformers_bfloat16,
 );

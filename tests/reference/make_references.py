@@ -14,7 +14,11 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 HERE = Path(__file__).resolve().parent
 FIXTURES = HERE.parent / "fixtures"
 HUB_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+WINDOWED = "tiny-gemma4-moe"
+VOCAB_SIZE = 333
 TOP = 5
+# Rounding may swap two experts whose scores are closer than this, so such tokens are not probed.
+CLOSE = 0.05
 CONVERSATION = [
     {"role": "system", "content": "Be brief."},
     {"role": "user", "content": "Hello there. 🦀"},
@@ -31,20 +35,47 @@ PASSAGE = (
 )
 
 
-def logprobs(source: str, dtype: torch.dtype, tokens: list[int]) -> torch.Tensor:
-    """Log-probabilities after each token, as [tokens, vocabulary]."""
+def window_masks(length: int, dtype: torch.dtype) -> dict[str, torch.Tensor]:
+    """The mask of each layer type under `--kv-window 4+64`."""
+    query, key = torch.arange(length)[:, None], torch.arange(length)
+    seen = {"full_attention": key <= query}
+    seen["sliding_attention"] = (key <= query) & ((key < 4) | (query - key < 64))
+    return {
+        kind: torch.where(mask, 0.0, -torch.inf).to(dtype)[None, None]
+        for kind, mask in seen.items()
+    }
+
+
+def logprobs(
+    source: str, dtype: torch.dtype, tokens: list[int], windowed: bool
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Log-probabilities as [tokens, vocabulary], and which tokens had a close choice of experts."""
     model = AutoModelForCausalLM.from_pretrained(source, dtype=dtype)
+    close = torch.zeros(len(tokens), dtype=torch.bool)
+
+    def note_close_choices(router: Any, _: Any, output: tuple[torch.Tensor, ...]) -> None:
+        scores = output[0].log() if "Gemma" in type(router).__name__ else output[0]
+        ranked = scores.float().topk(output[2].shape[-1] + 1).values
+        close.logical_or_(ranked[:, -2] - ranked[:, -1] < CLOSE)
+
+    for module in model.modules():
+        if type(module).__name__.endswith("Router"):
+            module.register_forward_hook(note_close_choices)
+    masks = window_masks(len(tokens), dtype) if windowed else None
     with torch.no_grad():
-        return model(torch.tensor([tokens])).logits[0].float().log_softmax(-1)
+        logits = model(torch.tensor([tokens]), attention_mask=masks, use_cache=False).logits
+    return logits[0].float().log_softmax(-1), close
 
 
-def record(source: str, tokens: list[int]) -> dict[str, Any]:
+def record(source: str, tokens: list[int], windowed: bool = False) -> dict[str, Any]:
     """Probe the first positions, then a spread that crosses page, tile and split edges."""
-    exact = logprobs(source, torch.float32, tokens)
-    rounded = logprobs(source, torch.bfloat16, tokens)
+    exact, close = logprobs(source, torch.float32, tokens, windowed)
+    rounded, _ = logprobs(source, torch.bfloat16, tokens, windowed)
     edges = {edge + step for edge in (16, 64, 256, 512) for step in (0, 1)}
     probes = []
     for length in sorted({*range(1, 9), *edges, *range(9, len(tokens), 7)}):
+        if close[length - 1]:
+            continue
         ids = exact[length - 1].topk(TOP).indices
         probes.append(
             {
@@ -69,8 +100,10 @@ def main() -> None:
     """Record every tiny checkpoint, then the default model."""
     torch.manual_seed(0)
     for folder in sorted(FIXTURES.glob("tiny-*")):
-        vocab_size = json.loads((folder / "config.json").read_text())["vocab_size"]
-        write(folder.name, record(str(folder), torch.randint(vocab_size, (600,)).tolist()))
+        tokens = torch.randint(VOCAB_SIZE, (600,)).tolist()
+        write(folder.name, record(str(folder), tokens))
+        if folder.name == WINDOWED:
+            write(f"{WINDOWED}-windowed", record(str(folder), tokens, windowed=True))
     tokens = AutoTokenizer.from_pretrained(HUB_MODEL).encode(PASSAGE * 5)[:600]
     write("smollm2-135m", record(HUB_MODEL, tokens))
 

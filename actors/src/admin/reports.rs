@@ -59,6 +59,10 @@ pub struct Stats {
     pub sampled_tokens: u64,
     /// Tokens so far whose KV was found by prefix sharing.
     pub shared_tokens: u64,
+    /// Layers with experts that have run so far, counting each once a step.
+    pub expert_layers: u64,
+    /// The distinct experts that ran in each of those, summed.
+    pub experts: u64,
     /// Pages copied so far, to park, to wake, or to write where a page was shared.
     pub copied_pages: u64,
     /// How often a session's KV moved to the host.
@@ -113,6 +117,8 @@ pub struct SessionInfo {
     pub cached_tokens: usize,
     /// Bytes of the KV pages that it holds on the device, shared ones included.
     pub kv_bytes: u64,
+    /// The most that this has been since its latest operation began.
+    pub kv_peak_bytes: u64,
     /// The same on the host.
     pub host_bytes: u64,
     /// Its rate of generation, weighted towards the last two seconds.

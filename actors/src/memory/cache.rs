@@ -3,50 +3,51 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use actorlm_backends::{Capacity, KvLayout, PAGE_TOKENS, PageId, PageSpan};
+use actorlm_backends::{Capacity, KvWindow, PAGE_TOKENS, PageId, PageSpan, Sight};
 use parking_lot::Mutex;
 
 use super::{Chain, Ledger, Place, Store};
 use crate::Activity;
-use crate::ticket::CREDIT_TOKENS;
 
 /// How many pages a history takes.
 #[derive(Clone)]
 pub(crate) struct Footprint {
-    windows: Arc<[Option<usize>]>,
-    /// How far past its window a sliding layer may have to reach: two steps in flight, or the
-    /// tokens that a reader has not taken.
-    reach: usize,
+    pub(super) sights: Arc<[Sight]>,
+    /// The most positions that one step computes for a session.
+    chunk: usize,
 }
 
 impl Footprint {
     pub fn new(capacity: &Capacity) -> Self {
         Self {
-            windows: capacity.kv.windows.as_slice().into(),
-            reach: 2 * capacity.lanes[0].prefill_tokens + CREDIT_TOKENS,
+            sights: capacity.kv.sights.as_slice().into(),
+            chunk: capacity.lanes[0].prefill_tokens,
         }
     }
 
-    /// The most pages held on the way to `len` computed positions.
+    /// The most pages that one table needs for a step.
+    pub(super) fn table_pages(&self, sight: Sight) -> usize {
+        let sliding = |window: KvWindow| {
+            sight.kept_pages() + (window.recent + self.chunk).div_ceil(PAGE_TOKENS) + 1
+        };
+        sight.0.map_or(usize::MAX, sliding)
+    }
+
+    /// The most pages needed on the way to `len` computed positions.
     pub fn pages(&self, len: usize) -> usize {
-        let sliding = |window: usize| (window + self.reach).div_ceil(PAGE_TOKENS) + 1;
-        let whole = len.div_ceil(PAGE_TOKENS);
-        self.windows
+        self.sights
             .iter()
-            .map(|window| window.map_or(whole, sliding).min(whole))
+            .map(|&sight| self.table_pages(sight).min(len.div_ceil(PAGE_TOKENS)))
             .sum()
     }
 
     /// The pages that are needed to go on from `len` computed positions.
     pub fn live_pages(&self, len: usize) -> usize {
-        let live = |&window| len.div_ceil(PAGE_TOKENS) - first_needed(window, len);
-        self.windows.iter().map(live).sum()
+        self.sights
+            .iter()
+            .map(|sight| sight.live_pages(len).count())
+            .sum()
     }
-}
-
-/// The first page that a query at `position` reads.
-fn first_needed(window: Option<usize>, position: usize) -> usize {
-    KvLayout::first_visible(window, position) / PAGE_TOKENS
 }
 
 /// What a cache holds and where it is, for others to read while a ticket has it.
@@ -55,12 +56,23 @@ pub(crate) struct Gauge {
     tokens: AtomicUsize,
     /// One for each [`Place`].
     pages: [AtomicUsize; 2],
+    /// The most pages on the device since the latest operation began.
+    peak: AtomicUsize,
     pub activity: Mutex<Activity>,
 }
 
 impl Gauge {
     pub fn tokens(&self) -> usize {
         self.tokens.load(Ordering::Relaxed)
+    }
+
+    pub fn peak(&self) -> usize {
+        self.peak.load(Ordering::Relaxed)
+    }
+
+    pub fn reset_peak(&self) {
+        self.peak
+            .store(self.pages(Place::Device), Ordering::Relaxed);
     }
 
     pub fn pages(&self, place: Place) -> usize {
@@ -85,50 +97,63 @@ pub(crate) struct KvCache {
     /// How many pages from the start have been offered to others, and merged with their twins.
     pub(super) published: usize,
     pub(super) merged: usize,
-    /// Its KV came from outside, so no other history may rely on it.
-    pub(super) private: bool,
+    /// Set if it shares no prefixes, or its KV came from outside. Only it and its forks can then find
+    /// its pages.
+    pub(super) lineage: Option<u64>,
     pub gauge: Arc<Gauge>,
 }
 
+/// One layer group's pages, in the form of a [`PageSpan`].
 #[derive(Clone)]
 pub(super) struct Table {
-    pub window: Option<usize>,
-    pub first: usize,
+    pub sight: Sight,
+    pub skipped: usize,
     pub pages: Vec<PageId>,
 }
 
 impl Table {
-    fn lacking(&self, len: usize) -> usize {
+    pub fn span(&self) -> PageSpan<'_> {
+        PageSpan {
+            kept: self.sight.kept_pages(),
+            skipped: self.skipped,
+            pages: &self.pages,
+        }
+    }
+
+    pub fn lacking(&self, len: usize) -> usize {
         len.div_ceil(PAGE_TOKENS)
-            .saturating_sub(self.first + self.pages.len())
+            .saturating_sub(self.skipped + self.pages.len())
     }
 
-    pub fn first_needed(&self, position: usize) -> usize {
-        first_needed(self.window, position)
+    /// The pages, each after its index in the whole history.
+    pub fn indexed(&mut self) -> impl Iterator<Item = (usize, &mut PageId)> {
+        let kept = self.sight.kept_pages();
+        (0..kept).chain(kept + self.skipped..).zip(&mut self.pages)
     }
 
-    /// Lets go of the pages before index `first`.
-    pub fn start_at(&mut self, first: usize, ledger: &mut Ledger) {
-        let behind = first.saturating_sub(self.first);
-        ledger.release(self.pages.drain(..behind.min(self.pages.len())));
-        self.first += behind;
+    /// The pages from index `first` on, each after its index.
+    pub fn indexed_from(&mut self, first: usize) -> impl Iterator<Item = (usize, &mut PageId)> {
+        let kept = self.sight.kept_pages();
+        let before = first.min(kept) + first.saturating_sub(kept + self.skipped);
+        self.indexed().skip(before)
     }
 }
 
 impl KvCache {
     pub fn new(store: Arc<Store>) -> Self {
-        let table = |&window| Table {
-            window,
-            first: 0,
+        let table = |&sight| Table {
+            sight,
+            skipped: 0,
             pages: Vec::new(),
         };
         let holder = store.change(|ledger| {
-            ledger.caches_made += 1;
-            ledger.holdings.insert(ledger.caches_made, Vec::new());
-            ledger.caches_made
+            let holder = ledger.next_number();
+            ledger.holdings.insert(holder, Vec::new());
+            holder
         });
         Self {
-            tables: store.footprint.windows.iter().map(table).collect(),
+            tables: store.footprint.sights.iter().map(table).collect(),
+            lineage: (!store.shares_prefixes).then_some(holder),
             store,
             holder,
             spare: Vec::new(),
@@ -137,7 +162,6 @@ impl KvCache {
             chains: Vec::new(),
             published: 0,
             merged: 0,
-            private: false,
             gauge: Arc::default(),
         }
     }
@@ -159,6 +183,9 @@ impl KvCache {
             for (gauge, count) in self.gauge.pages.iter().zip(counts) {
                 gauge.store(count, Ordering::Relaxed);
             }
+            self.gauge
+                .peak
+                .fetch_max(counts[Place::Device as usize], Ordering::Relaxed);
             self.gauge.tokens.store(self.len, Ordering::Relaxed);
             result
         })
@@ -169,13 +196,7 @@ impl KvCache {
     }
 
     pub fn spans(&self) -> Vec<PageSpan<'_>> {
-        self.tables
-            .iter()
-            .map(|Table { first, pages, .. }| PageSpan {
-                first: *first,
-                pages,
-            })
-            .collect()
+        self.tables.iter().map(Table::span).collect()
     }
 
     /// Makes room for `count` more positions and counts them as computed, unless the pool is dry.
@@ -205,36 +226,56 @@ impl KvCache {
             .extend((0..count).map(|_| ledger.at(Place::Device).take()));
     }
 
-    /// Lets go of the sliding layers' pages that no query from `position` on will read.
+    /// Lets go of the sliding layers' pages that no query from `position` on will read. They can be
+    /// found again for as long as the pool has no other use for them.
     pub fn slide(&mut self, position: usize) {
-        if self
-            .tables
-            .iter()
-            .any(|table| table.first < table.first_needed(position))
-        {
+        let behind = |table: &Table| {
+            table
+                .sight
+                .skippable_pages(position)
+                .saturating_sub(table.skipped)
+        };
+        if self.tables.iter().any(|table| behind(table) > 0) {
             self.change(|cache, ledger| {
-                for table in &mut cache.tables {
-                    table.start_at(table.first_needed(position), ledger);
+                for table in cache.tables.iter_mut().filter(|table| behind(table) > 0) {
+                    let (kept, count) = (table.sight.kept_pages(), behind(table));
+                    ledger.release(table.pages.drain(kept..kept + count));
+                    table.skipped += count;
                 }
             });
         }
     }
 
-    /// Forgets all past the first `len` tokens. If their window is gone it keeps no KV, to be replayed.
+    /// Forgets all past the first `len` tokens. If their window is gone, it goes back to the latest
+    /// position whose window can be found, and the rest is to be replayed.
     pub fn truncate(&mut self, len: usize) {
         self.chains.truncate(len / PAGE_TOKENS);
-        if len < self.len {
-            let has_windows = self
-                .tables
-                .iter()
-                .all(|table| table.first <= table.first_needed(len));
-            self.keep(if has_windows { len } else { 0 });
+        if len == 0 && self.len > 0 {
+            self.clear();
+        } else if self
+            .tables
+            .iter()
+            .any(|table| table.skipped > table.sight.skippable_pages(len))
+        {
+            self.keep(0);
+            self.adopt(&[]);
+        } else if len < self.len {
+            self.keep(len);
         }
+        self.slide(self.len);
     }
 
     /// Drops all KV.
     pub fn clear(&mut self) {
         self.keep(0);
+        if self.lineage.is_some() {
+            self.set_lineage(!self.store.shares_prefixes);
+        }
+    }
+
+    pub(super) fn set_lineage(&mut self, is_own: bool) {
+        self.lineage = is_own.then(|| self.store.change(Ledger::next_number));
+        self.chains.clear();
     }
 
     fn keep(&mut self, len: usize) {
@@ -243,15 +284,18 @@ impl KvCache {
             ledger.release(cache.moves.drain(..).map(|(from, _)| from));
             for table in &mut cache.tables {
                 if len == 0 {
-                    table.first = 0;
+                    table.skipped = 0;
                 }
-                ledger.release(table.pages.drain(len.div_ceil(PAGE_TOKENS) - table.first..));
+                ledger.release(
+                    table
+                        .pages
+                        .drain(len.div_ceil(PAGE_TOKENS) - table.skipped..),
+                );
             }
             cache.len = len;
         });
         self.published = self.published.min(len / PAGE_TOKENS);
         self.merged = self.merged.min(self.published);
-        self.private &= len > 0;
     }
 }
 

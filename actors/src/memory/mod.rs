@@ -33,9 +33,9 @@ pub(crate) enum Place {
 pub(crate) struct Store {
     ledger: Mutex<Ledger>,
     footprint: Footprint,
-    /// Keys the hashes of histories, so that nobody can search for a collision. `None` turns prefix
-    /// sharing off.
-    secret: Option<[u8; 32]>,
+    /// Keys the hashes of histories, so that nobody can search for a collision.
+    secret: [u8; 32],
+    shares_prefixes: bool,
     doorbell: Box<dyn Fn() + Send + Sync>,
 }
 
@@ -47,7 +47,7 @@ struct Ledger {
     stream_holders: HashMap<StreamId, u64>,
     /// A copy of each cache's pages, as its tables last had them. Only audits read it.
     holdings: HashMap<u64, Vec<PageId>>,
-    caches_made: u64,
+    numbers_given: u64,
     /// Whether a request has failed since the doorbell last rang.
     wanted: bool,
 }
@@ -61,6 +61,11 @@ pub(crate) struct Usage {
 }
 
 impl Ledger {
+    fn next_number(&mut self) -> u64 {
+        self.numbers_given += 1;
+        self.numbers_given
+    }
+
     fn at(&mut self, place: Place) -> &mut Tier {
         &mut self.tiers[place as usize]
     }
@@ -112,15 +117,15 @@ impl Store {
             free_streams: (0..capacity.streams as u32).rev().map(StreamId).collect(),
             stream_holders: HashMap::new(),
             holdings: HashMap::new(),
-            caches_made: 0,
+            numbers_given: 0,
             wanted: false,
         };
         let random = RandomState::new();
         Arc::new(Self {
             ledger: Mutex::new(ledger),
             footprint: Footprint::new(capacity),
-            secret: prefix_sharing
-                .then(|| std::array::from_fn(|index| random.hash_one(index) as u8)),
+            secret: std::array::from_fn(|index| random.hash_one(index) as u8),
+            shares_prefixes: prefix_sharing,
             doorbell: Box::new(doorbell),
         })
     }

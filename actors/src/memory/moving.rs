@@ -3,6 +3,7 @@
 
 use actorlm_backends::{PAGE_TOKENS, PagePart, Transfer};
 
+use super::cache::Table;
 use super::{KvCache, Ledger, Place};
 
 /// A session's KV as bytes, in its back end's own layout.
@@ -18,8 +19,18 @@ impl KvCache {
     /// Gets ready to compute up to `len` positions, or says how many pages the device lacks. Unless
     /// it only needs its next pages, it leaves `headroom` more, or it would soon be pushed out again.
     pub fn prepare(&mut self, len: usize, headroom: usize) -> Result<(), usize> {
-        let tabled: usize = self.tables.iter().map(|table| table.pages.len()).sum();
-        let spare = self.store.footprint.pages(len).saturating_sub(tabled);
+        // A sliding layer reuses what it lets go, so it needs no more than one step's pages.
+        let room = |table: &Table| {
+            self.store
+                .footprint
+                .table_pages(table.sight)
+                .saturating_sub(table.pages.len())
+        };
+        let spare: usize = self
+            .tables
+            .iter()
+            .map(|table| table.lacking(len).min(room(table)))
+            .sum();
         let goes_on =
             self.len > 0 && spare <= self.tables.len() && self.gauge.pages(Place::Host) == 0;
         self.change(|cache, ledger| {
@@ -44,7 +55,7 @@ impl KvCache {
         let (mut twins, mut copies, mut written, mut needed) =
             (Vec::new(), Vec::new(), Vec::new(), extra);
         for table in &mut self.tables {
-            for (index, page) in (table.first..).zip(&mut table.pages) {
+            for (index, page) in table.indexed() {
                 let is_full = index < self.len / PAGE_TOKENS;
                 if ledger.place_of(*page) == place {
                     if is_full || place == Place::Host {
@@ -106,12 +117,10 @@ impl KvCache {
             .iter()
             .enumerate()
             .flat_map(move |(group, table)| {
-                (table.first_needed(self.len)..self.len.div_ceil(PAGE_TOKENS)).map(move |index| {
-                    PagePart {
-                        page: table.pages[index - table.first],
-                        group,
-                        positions: PAGE_TOKENS.min(self.len - index * PAGE_TOKENS),
-                    }
+                table.sight.live_pages(self.len).map(move |index| PagePart {
+                    page: table.span().page_of(index * PAGE_TOKENS),
+                    group,
+                    positions: PAGE_TOKENS.min(self.len - index * PAGE_TOKENS),
                 })
             })
     }
@@ -124,10 +133,10 @@ impl KvCache {
     /// Fills an empty cache that has been prepared for `saved`.
     pub fn import(&mut self, saved: SavedKv) -> Transfer {
         for table in &mut self.tables {
-            table.first = table.first_needed(saved.tokens);
+            table.skipped = table.sight.skippable_pages(saved.tokens);
         }
         assert!(self.len == 0 && self.grow(saved.tokens));
-        (self.private, self.chains) = (true, Vec::new());
+        self.set_lineage(true);
         Transfer::Write(
             self.live_parts().map(|part| part.page).collect(),
             saved.bytes,

@@ -19,7 +19,7 @@ impl KvCache {
     /// A second cache with the same pages. Whichever writes to a shared page first copies it.
     pub fn fork(&self) -> Self {
         let mut fork = Self::new(self.store.clone());
-        (fork.chains, fork.private) = (self.chains.clone(), self.private);
+        (fork.chains, fork.lineage) = (self.chains.clone(), self.lineage);
         (fork.published, fork.merged) = (self.published, self.merged);
         fork.change(|fork, ledger| {
             (fork.tables, fork.len) = (self.tables.clone(), self.len);
@@ -30,19 +30,20 @@ impl KvCache {
         fork
     }
 
-    /// Hashes the full pages of `tokens`, unless this cache shares nothing.
+    /// Hashes the full pages of `tokens`, unless nobody could look for them.
     fn learn(&mut self, tokens: &[u32]) {
-        let Some(secret) = self.store.secret.filter(|_| !self.private) else {
+        if self.lineage.is_some() && self.tables.iter().all(|table| table.sight.0.is_none()) {
             return;
-        };
+        }
+        let root = u128::from(self.lineage.unwrap_or(0)).to_le_bytes();
         for page in tokens
             .as_chunks::<PAGE_TOKENS>()
             .0
             .iter()
             .skip(self.chains.len())
         {
-            let mut hasher = blake3::Hasher::new_keyed(&secret);
-            hasher.update(self.chains.last().unwrap_or(&Chain::default()));
+            let mut hasher = blake3::Hasher::new_keyed(&self.store.secret);
+            hasher.update(self.chains.last().unwrap_or(&root));
             hasher.update(page.map(u32::to_le_bytes).as_flattened());
             let mut chain = Chain::default();
             hasher.finalize_xof().fill(&mut chain);
@@ -74,8 +75,10 @@ impl KvCache {
 
     fn offer(&mut self, indices: std::ops::Range<usize>, merges: bool, ledger: &mut Ledger) {
         for (group, table) in self.tables.iter_mut().enumerate() {
-            for index in indices.start.max(table.first)..indices.end {
-                let page = &mut table.pages[index - table.first];
+            for (index, page) in table
+                .indexed_from(indices.start)
+                .take_while(|(index, _)| *index < indices.end)
+            {
                 let tier = ledger.of(*page);
                 let twin = tier.publish(*page, (self.chains[index], group as u16));
                 if merges && twin != *page {
@@ -85,6 +88,26 @@ impl KvCache {
             }
         }
         self.published = indices.end;
+    }
+
+    /// Makes the windows around `position` the last of the unheld pages to be taken for something else.
+    pub fn refresh_windows(&mut self, position: usize) {
+        // A turn that is rendered again parts from the history a little before its reply.
+        const MARGIN: usize = 2 * PAGE_TOKENS;
+        let end = self.chains.len().min(position.div_ceil(PAGE_TOKENS));
+        self.store.change(|ledger| {
+            for (group, table) in self.tables.iter().enumerate() {
+                let kept = table.sight.kept_pages();
+                for index in kept + table.sight.skippable_pages(position.saturating_sub(MARGIN))
+                    ..end.min(kept + table.skipped)
+                {
+                    if let Some(page) = ledger.find(self.chains[index], group) {
+                        ledger.of(page).hold(page);
+                        ledger.of(page).release(page);
+                    }
+                }
+            }
+        });
     }
 
     /// Drops all KV after a failure, and stops others from finding what may have caused it.
@@ -109,16 +132,20 @@ impl KvCache {
                 return;
             };
             for (group, table) in cache.tables.iter_mut().enumerate() {
-                let first = table.first_needed(end * PAGE_TOKENS);
-                let found = |&chain| ledger.find(chain, group).expect("it was found just now");
-                let found: Vec<_> = cache.chains[own.max(first)..end]
-                    .iter()
-                    .map(found)
+                let page = |index: usize| match index < own {
+                    true => table.span().page_of(index * PAGE_TOKENS),
+                    false => ledger
+                        .find(cache.chains[index], group)
+                        .expect("it was found just now"),
+                };
+                let pages: Vec<_> = table
+                    .sight
+                    .live_pages(end * PAGE_TOKENS)
+                    .map(page)
                     .collect();
-                found.iter().for_each(|&page| ledger.of(page).hold(page));
-                ledger.release(table.pages.drain(own - table.first..));
-                table.start_at(first, ledger);
-                table.pages.extend(found);
+                pages.iter().for_each(|&page| ledger.of(page).hold(page));
+                ledger.release(std::mem::replace(&mut table.pages, pages).into_iter());
+                table.skipped = table.sight.skippable_pages(end * PAGE_TOKENS);
             }
             cache.len = end * PAGE_TOKENS;
         });
@@ -128,18 +155,22 @@ impl KvCache {
     /// The furthest page boundary past its own KV at which every group's window can be had.
     fn furthest_start(&self, ledger: &Ledger) -> Option<usize> {
         // For each group, where the latest unbroken run of pages begins.
-        let mut runs: Vec<_> = self.tables.iter().map(|table| table.first).collect();
+        let mut runs: Vec<_> = self
+            .tables
+            .iter()
+            .map(|table| table.sight.kept_pages() + table.skipped)
+            .collect();
         let mut furthest = None;
         for (end, chain) in self.ahead() {
             let mut is_whole = true;
             for (group, (table, run)) in self.tables.iter().zip(&mut runs).enumerate() {
                 if ledger.find(chain, group).is_none() {
-                    if table.window.is_none() {
+                    if table.sight.0.is_none() || end / PAGE_TOKENS <= table.sight.kept_pages() {
                         return furthest;
                     }
                     *run = end / PAGE_TOKENS;
                 }
-                is_whole &= *run <= table.first_needed(end);
+                is_whole &= *run <= table.sight.kept_pages() + table.sight.skippable_pages(end);
             }
             if is_whole {
                 furthest = Some(end / PAGE_TOKENS);

@@ -177,6 +177,8 @@ impl Record {
             history_tokens: log.tokens().len(),
             cached_tokens: cached_tokens.min(log.tokens().len().saturating_sub(1)),
             kv_bytes: (pages(Place::Device) * limits.page_bytes) as u64,
+            kv_peak_bytes: (gauge.as_ref().map_or(0, |gauge| gauge.peak()) * limits.page_bytes)
+                as u64,
             host_bytes: (pages(Place::Host) * limits.page_bytes) as u64,
             tokens_per_second: log.tokens_per_second(),
             busy: log.idle().is_none(),

@@ -105,6 +105,7 @@ impl SessionState {
         let mut reclaims = std::mem::take(&mut self.reclaims);
         let ((id, control, goal), tokens) = if let Some(unsent) = unsent {
             reclaims.drain(..).for_each(Reclaim::refuse);
+            residence.cache.gauge.reset_peak();
             (unsent, log.tokens().to_vec())
         } else if !reclaims.is_empty() {
             let (id, control) = self

@@ -257,6 +257,12 @@ impl StepThread {
             .totals
             .sampled_tokens
             .add(finished.sampled.len());
+        self.link.board.totals.experts.add(finished.experts);
+        self.link
+            .board
+            .totals
+            .expert_layers
+            .add(self.backend.capacity().expert_layers);
         let mut drawn = finished.sampled.into_iter();
         for (id, chunk) in rows {
             let runner = self

@@ -15,6 +15,9 @@ const MAX_IN_FLIGHT: usize = 2;
 /// A step moves a session this far back in the queue, divided by its priority.
 const STRIDE: u64 = 1 << 20;
 
+/// How often a generation renews the cached window at its own start, which the next turn may need.
+const REFRESH_TOKENS: usize = 64;
+
 pub(super) struct Runner {
     pub ticket: Box<Ticket>,
     in_flight: usize,
@@ -155,20 +158,23 @@ impl Runner {
                 None => self.ticket.failure = Some(Error::NonFiniteLogits),
             }
         }
+        let is_over = self.ticket.is_over();
         let Ticket {
             residence,
             tokens,
             prompt_len,
-            control,
             failure,
             ..
         } = &mut *self.ticket;
         if failure.is_none() {
             residence.cache.publish(&tokens[..chunk.end]);
-            // A cancel goes back to the last token that the reader took, so its window stays.
-            residence
-                .cache
-                .slide(chunk.end.min(*prompt_len + control.taken() - 1));
+        }
+        // What was computed past the end is rolled back, which takes the window before it.
+        if !is_over {
+            residence.cache.slide(chunk.end);
+        }
+        if chunk.end > *prompt_len && (is_over || chunk.end.is_multiple_of(REFRESH_TOKENS)) {
+            residence.cache.refresh_windows(*prompt_len);
         }
     }
 

@@ -163,7 +163,7 @@ impl Admission {
             self.start_parks();
         }
         // Running tickets take their next pages without asking, so some should be there.
-        let in_hand = self.running * self.capacity.kv.windows.len() * PAGES_IN_HAND;
+        let in_hand = self.running * self.capacity.kv.sights.len() * PAGES_IN_HAND;
         let free = self.capacity.pages - self.store.usage(Place::Device).held;
         let wanted = in_hand
             .min(self.capacity.pages / FORESIGHT)

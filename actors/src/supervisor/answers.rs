@@ -265,6 +265,8 @@ impl State {
             computed_tokens: totals.computed_tokens.get(),
             sampled_tokens: totals.sampled_tokens.get(),
             shared_tokens: totals.shared_tokens.get(),
+            expert_layers: totals.expert_layers.get(),
+            experts: totals.experts.get(),
             copied_pages: totals.copied_pages.get(),
             parks: totals.parks.get(),
             wakes: totals.wakes.get(),

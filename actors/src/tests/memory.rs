@@ -175,7 +175,7 @@ async fn slow_reader_stalls_only_itself_even_when_it_holds_the_whole_pool() {
 }
 
 #[tokio::test]
-async fn sliding_layers_hold_their_window_and_a_cancel_needs_no_replay() {
+async fn sliding_layers_hold_their_window_and_a_cancel_replays_only_its_last_page() {
     let engine = start_with(
         Settings {
             prefix_sharing: false,
@@ -195,7 +195,7 @@ async fn sliding_layers_hold_their_window_and_a_cancel_needs_no_replay() {
     let stats = until_quiet(&engine).await;
     assert_eq!(
         (stats.computed_tokens, stats.kv_bytes),
-        (before + 1, (101 + 2) * PAGE_BYTES)
+        (before + 16, (101 + 2) * PAGE_BYTES)
     );
 }
 
@@ -207,4 +207,39 @@ async fn a_rewind_past_the_window_finds_it_in_the_prefix_cache() {
     session.history.truncate(500);
     session.run(&[], 1).await;
     assert_eq!(until_quiet(&engine).await.computed_tokens, 1000 + 4);
+}
+
+#[tokio::test]
+async fn a_sliding_layer_peaks_at_its_window_even_for_a_reader_that_lags() {
+    let engine = start_with(settings(), with_sinks(capacity(1000, 0, 2))).await;
+    let mut session = Tracked::with(&engine, &text(1, 800)).await;
+    let mut reader = session.generate(&[], 64).await;
+    until(&engine, |stats| stats.sampled_tokens == 64).await;
+    session.read(&mut reader, 99).await.unwrap();
+    // The sink's page, and three for a window of 20.
+    assert_eq!(
+        session.info().await.kv_peak_bytes,
+        (54 + 1 + 3) * PAGE_BYTES
+    );
+}
+
+#[tokio::test]
+async fn the_window_at_a_turns_start_outlasts_a_reply_that_cycles_the_pool() {
+    for prefix_sharing in [true, false] {
+        let engine = start_with(
+            Settings {
+                prefix_sharing,
+                ..settings()
+            },
+            with_sinks(capacity(100, 0, 2)),
+        )
+        .await;
+        let mut session = Tracked::spawn(&engine).await;
+        session.run(&text(1, 200), 1000).await;
+        let before = until_quiet(&engine).await.computed_tokens;
+        session.claim().rewind(195).unwrap().keep();
+        session.history.truncate(195);
+        session.run(&[], 1).await;
+        assert_eq!(until_quiet(&engine).await.computed_tokens, before + 3);
+    }
 }

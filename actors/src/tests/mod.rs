@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 use actorlm_backends::{Capacity, Dispatch, Sampler};
 
 use crate::*;
-use simulator::{Simulator, capacity, expected_digest};
+use simulator::{Simulator, capacity, expected_digest, sights, with_sinks};
 
 const PAGE_BYTES: u64 = 128;
 const PATIENCE: Duration = Duration::from_secs(60);
@@ -72,6 +72,7 @@ async fn next(reader: &mut Reader) -> Option<Result<Piece, Error>> {
 struct Tracked {
     handle: SessionHandle,
     history: Vec<u32>,
+    sights: &'static [actorlm_backends::Sight],
 }
 
 impl Tracked {
@@ -79,6 +80,7 @@ impl Tracked {
         Self {
             handle: engine.spawn(seed(&[])).await.unwrap().establish(),
             history: Vec::new(),
+            sights: sights(engine.kv_format()),
         }
     }
 
@@ -116,6 +118,7 @@ impl Tracked {
         Self {
             handle,
             history: self.history.clone(),
+            sights: self.sights,
         }
     }
 
@@ -135,7 +138,7 @@ impl Tracked {
             };
             assert_eq!(
                 piece.logits_digest,
-                expected_digest(&self.history),
+                expected_digest(self.sights, &self.history),
                 "after {} tokens",
                 self.history.len()
             );

@@ -107,7 +107,11 @@ async fn live(engine: Engine, mut random: Rng) {
             });
         assert_eq!(session.handle.history(), session.history);
         let history = session.history.clone();
-        sessions.extend(born.map(|handle| Tracked { handle, history }));
+        sessions.extend(born.map(|handle| Tracked {
+            sights: sights(engine.kv_format()),
+            handle,
+            history,
+        }));
         if sessions.len() > 3 {
             sessions.swap_remove(random.usize(..4));
         }
@@ -177,7 +181,16 @@ async fn any_sequence_of_operations_keeps_every_bit_and_ends_with_every_page_fre
             park_after,
             ..settings()
         };
-        let engine = start_with(settings, capacity(pages, host_pages, streams)).await;
+        let capacity = capacity(pages, host_pages, streams);
+        let engine = start_with(
+            settings,
+            if seed % 4 < 2 {
+                with_sinks(capacity)
+            } else {
+                capacity
+            },
+        )
+        .await;
         let lives: Vec<_> = (0..12)
             .map(|_| tokio::spawn(live(engine.clone(), random.fork())))
             .collect();

@@ -7,8 +7,9 @@ use std::sync::Arc;
 use std::sync::mpsc::Receiver;
 
 use actorlm_backends::{
-    Backend, Capacity, Dispatch, Error, Finished, Input, KvLayout, LaneId, LaneShape, Logprob,
-    PAGE_TOKENS, PARKING_STREAMS, PageId, PageSpan, Sampled, Step, StreamId, Transfer, Transferred,
+    Backend, Capacity, Dispatch, Error, Finished, Input, KvLayout, KvWindow, LaneId, LaneShape,
+    Logprob, PAGE_TOKENS, PARKING_STREAMS, PageId, PageSpan, Sampled, Sight, Step, StreamId,
+    Transfer, Transferred,
 };
 use parking_lot::Mutex;
 
@@ -18,7 +19,38 @@ pub const PLAIN: u32 = 1000;
 pub const POISON: u32 = PLAIN;
 /// Makes the device fail.
 pub const FATAL: u32 = PLAIN + 1;
-const WINDOWS: [Option<usize>; 2] = [None, Some(20)];
+const SIGHTS: [Sight; 2] = [
+    Sight(None),
+    Sight(Some(KvWindow {
+        sink: 0,
+        recent: 20,
+    })),
+];
+
+const WITH_SINKS: [Sight; 2] = [
+    Sight(None),
+    Sight(Some(KvWindow {
+        sink: 4,
+        recent: 20,
+    })),
+];
+
+/// The layer groups of a simulator with this KV format.
+pub fn sights(kv_format: &str) -> &'static [Sight] {
+    if kv_format == "sinks" {
+        &WITH_SINKS
+    } else {
+        &SIGHTS
+    }
+}
+
+pub fn with_sinks(capacity: Capacity) -> Capacity {
+    Capacity {
+        kv: KvLayout::simulated(WITH_SINKS.into()),
+        kv_format: "sinks".into(),
+        ..capacity
+    }
+}
 
 fn hash(value: impl Hash) -> u64 {
     let mut hasher = DefaultHasher::new();
@@ -27,16 +59,20 @@ fn hash(value: impl Hash) -> u64 {
 }
 
 /// The digest after `len` positions, where `kv(group, position)` reads the cache.
-fn digest(len: usize, kv: impl Fn(usize, usize) -> u64) -> u64 {
-    let visible = |(group, &window)| {
-        (KvLayout::first_visible(window, len - 1)..len).map(move |at| (group, at))
+fn digest(sights: &[Sight], len: usize, kv: impl Fn(usize, usize) -> u64) -> u64 {
+    let visible = |(group, sight): (usize, &Sight)| {
+        sight
+            .visible(len - 1)
+            .into_iter()
+            .flatten()
+            .map(move |at| (group, at))
     };
-    let visible = WINDOWS.iter().enumerate().flat_map(visible);
+    let visible = sights.iter().enumerate().flat_map(visible);
     visible.fold(0, |sum, (group, at)| sum.rotate_left(1) ^ kv(group, at))
 }
 
 /// The digest that a correct runtime gives after `history`.
-pub fn expected_digest(history: &[u32]) -> u64 {
+pub fn expected_digest(sights: &[Sight], history: &[u32]) -> u64 {
     let chain = |group: usize| {
         let link = |before: &mut u64, token| {
             *before = hash((group, *before, token));
@@ -44,15 +80,15 @@ pub fn expected_digest(history: &[u32]) -> u64 {
         };
         history.iter().scan(0, link).collect::<Vec<_>>()
     };
-    let kv = [0, 1].map(chain);
-    digest(history.len(), |group, at| kv[group][at])
+    let kv: Vec<_> = (0..sights.len()).map(chain).collect();
+    digest(sights, history.len(), |group, at| kv[group][at])
 }
 
 struct Row {
     stream: StreamId,
     start: usize,
     tokens: Option<Vec<u32>>,
-    tables: Vec<(usize, Vec<PageId>)>,
+    tables: Vec<(usize, usize, Vec<PageId>)>,
     draws: bool,
 }
 
@@ -75,7 +111,8 @@ pub fn capacity(pages: usize, host_pages: usize, streams: usize) -> Capacity {
         device: "simulator".into(),
         vocab_size: FATAL as usize + 1,
         max_context: 4096,
-        kv: KvLayout::simulated(WINDOWS.into()),
+        kv: KvLayout::simulated(SIGHTS.into()),
+        expert_layers: 0,
         kv_format: "hashes".into(),
         pages,
         host_pages,
@@ -109,9 +146,10 @@ impl Simulator {
 
     fn run(&mut self, row: &Row) -> Result<Option<Sampled>, Error> {
         let slot = |group: usize, at: usize| {
-            let (first, pages) = &row.tables[group];
+            let (kept, skipped, pages) = &row.tables[group];
             PageSpan {
-                first: *first,
+                kept: *kept,
+                skipped: *skipped,
                 pages,
             }
             .page_of(at)
@@ -127,14 +165,16 @@ impl Simulator {
             return Err(Error::DeviceFailed("as asked".into()));
         }
         for (at, token) in (row.start..).zip(&tokens) {
-            for group in 0..WINDOWS.len() {
+            for group in 0..row.tables.len() {
                 let before = at.checked_sub(1).map_or(0, |at| self.kv[slot(group, at)]);
                 self.kv[slot(group, at)] = hash((group, before, token));
             }
         }
-        let logits_digest = digest(row.start + tokens.len(), |group, at| {
-            self.kv[slot(group, at)]
-        });
+        let logits_digest = digest(
+            &self.capacity.kv.sights,
+            row.start + tokens.len(),
+            |group, at| self.kv[slot(group, at)],
+        );
         let token = (logits_digest % u64::from(PLAIN)) as u32;
         if row.draws {
             self.last_sampled.insert(row.stream, token);
@@ -174,7 +214,7 @@ impl Backend for Simulator {
             tables: row
                 .tables
                 .iter()
-                .map(|span| (span.first, span.pages.to_vec()))
+                .map(|span| (span.kept, span.skipped, span.pages.to_vec()))
                 .collect(),
             draws: row.draw.is_some(),
         });
@@ -198,7 +238,11 @@ impl Backend for Simulator {
             let result = self.run(row)?;
             sampled.extend(row.draws.then_some(result));
         }
-        Ok(Finished { lane, sampled })
+        Ok(Finished {
+            lane,
+            sampled,
+            experts: 0,
+        })
     }
 
     fn transfer(&mut self, stream: StreamId, transfer: Transfer) -> Result<(), Error> {

@@ -1,7 +1,7 @@
 //! The forward pass is right, and its bits depend on the token history alone.
 
 use super::rig::Rig;
-use super::{Open, twin};
+use super::{Open, twin, varied_programs};
 use crate::sampling::hash;
 use crate::{Input, Sampled, Sampler};
 
@@ -35,17 +35,28 @@ fn run_alone(
     draws
 }
 
+/// How far the log-probabilities of `draws` lie from the twin's, in ascending order.
+fn errors(rig: &Rig, tokens: &[u32], draws: &[(usize, Sampled)]) -> Vec<f32> {
+    let (expected, mut errors) = (twin::logprobs(&rig.model, tokens), Vec::new());
+    for (len, sampled) in draws {
+        let expected = &expected[(len - 1) * rig.model.program.vocab_size..];
+        errors.extend(
+            sampled
+                .top
+                .iter()
+                .chain([&sampled.chosen])
+                .map(|got| (got.logprob - expected[got.token as usize]).abs()),
+        );
+    }
+    errors.sort_by(f32::total_cmp);
+    errors
+}
+
 pub(super) fn agrees_with_the_plain_burn_twin(open: Open) {
     let mut rig = Rig::new(open);
-    let (tokens, vocab_size) = (rig.tokens(1, LEN), rig.model.program.vocab_size);
-    let expected = twin::logprobs(&rig.model, &tokens);
-    let mut errors = Vec::new();
-    for (len, sampled) in run_alone(&mut rig, &tokens, |done| 1 + done % 11) {
-        for got in sampled.top.iter().chain([&sampled.chosen]) {
-            errors
-                .push((got.logprob - expected[(len - 1) * vocab_size + got.token as usize]).abs());
-        }
-    }
+    let tokens = rig.tokens(1, LEN);
+    let draws = run_alone(&mut rig, &tokens, |done| 1 + done % 11);
+    let errors = errors(&rig, &tokens, &draws);
     // Activations and KV are rounded to bf16; a wrong mask or rotation is off by whole nats.
     let mean = errors.iter().sum::<f32>() / errors.len() as f32;
     let worst = errors.iter().copied().fold(0.0, f32::max);
@@ -75,11 +86,20 @@ pub(super) fn chunks_do_not_change_a_bit(open: Open) {
 
 pub(super) fn company_does_not_change_a_bit(open: Open) {
     let mut rig = Rig::new(open);
-    let (tokens, sampler) = (rig.tokens(3, 300), sampler());
+    let tokens = rig.tokens(3, 300);
     let alone = run_alone(&mut rig, &tokens, |_| 1);
-    // Everyone reads the same text at their own pace, so every row of every step is checked.
-    let rows = rig.backend.capacity().lanes[0].rows.min(100);
-    let lens: Vec<_> = (0..rows).map(|index| 300 - index * index % 280).collect();
+    check_company(&mut rig, &tokens, &alone, 100);
+}
+
+/// Everyone reads the same text at their own pace, so every row of every step is checked.
+fn check_company(rig: &mut Rig, tokens: &[u32], alone: &[(usize, Sampled)], most_rows: usize) {
+    let (rows, sampler) = (
+        rig.backend.capacity().lanes[0].rows.min(most_rows),
+        sampler(),
+    );
+    let lens: Vec<_> = (0..rows)
+        .map(|index| tokens.len() - index * index % (tokens.len() - 20))
+        .collect();
     let seats: Vec<_> = lens
         .iter()
         .enumerate()
@@ -112,6 +132,42 @@ pub(super) fn company_does_not_change_a_bit(open: Open) {
                 ends.len()
             );
         }
+    }
+}
+
+pub(super) fn every_operation_and_kv_policy_is_right_and_exact(open: Open) {
+    for (name, program) in varied_programs() {
+        let mut rig = Rig::of(open, program);
+        let is_software = rig.backend.capacity().device.contains("llvmpipe");
+        let (len, rows) = if is_software { (140, 3) } else { (LEN, 20) };
+        let tokens = rig.tokens(5, len);
+        let decoded = run_alone(&mut rig, &tokens, |_| 1);
+        // Rounding can swap two experts or two codes, so single positions may be far off.
+        let errors = errors(&rig, &tokens, &decoded);
+        // That error grows with the root of a code's step, which at 4 bits is 17 times as large.
+        let steps = if rig.model.program.kv.dtype == crate::KvDtype::Int4 {
+            4.0
+        } else {
+            1.0
+        };
+        let [median, most] = [50, 95].map(|percent| errors[errors.len() * percent / 100]);
+        println!("{name}: median error {median}, 95th percentile {most}");
+        assert!(
+            median < 0.03 * steps && most < 0.15 * steps,
+            "{name}: median error {median}, 95th percentile {most}"
+        );
+
+        for (len, sampled) in run_alone(&mut rig, &tokens, |done| {
+            if done == 0 {
+                3
+            } else {
+                1 + hash(3, done as u64) as usize % 400
+            }
+        }) {
+            assert_eq!(sampled, decoded[len - 1].1, "{name}, after {len} tokens");
+        }
+        check_company(&mut rig, &tokens[..len.min(300)], &decoded, rows);
+        super::transfer::check_read(&mut rig, 35);
     }
 }
 

@@ -1,15 +1,15 @@
 //! What every back end must do, checked on each of them with the same code.
 
 mod forward;
+mod programs;
 pub(crate) mod rig;
 mod sampling;
 mod transfer;
 mod twin;
 
 use crate::cpu::{CpuBackend, Isa};
-use crate::families::llama::Shape;
-use crate::model::{Attention, Heads, Rope};
-use crate::{Backend, LoadOptions, Model, Program};
+use crate::{Backend, LoadOptions, Model};
+pub(crate) use programs::{mixed_program, varied_programs};
 
 /// Opens a model on the back end under test.
 pub(crate) type Open<'a> = &'a dyn Fn(&Model) -> Box<dyn Backend>;
@@ -22,32 +22,6 @@ pub(crate) const OPTIONS: LoadOptions = LoadOptions {
     prefill_chunk: Some(700),
     threads: Some(3),
 };
-
-/// Layers that differ in every way they can, with sizes that end in the middle of tiles.
-pub(crate) fn mixed_program() -> Program {
-    let layer = |query, kv, dim, window, rope| Attention {
-        heads: Heads { query, kv, dim },
-        window,
-        scale: 3.0 / (dim as f32).sqrt(),
-        rope,
-    };
-    let shape = Shape {
-        vocab_size: 6401,
-        max_context: OPTIONS.max_context,
-        hidden_size: 48,
-        gated_size: 560,
-        eps: 1e-5,
-        tied: false,
-        ropes: vec![Rope::new(16, 1e4), Rope::new(64, 1e5), Rope::new(128, 1e6)],
-        layers: vec![
-            layer(18, 1, 16, Some(70), 0),
-            layer(6, 2, 64, None, 1),
-            layer(1, 1, 128, None, 2),
-            layer(2, 2, 64, Some(300), 1),
-        ],
-    };
-    shape.forward_pass()
-}
 
 macro_rules! on_every_backend {
     ($($module:ident::$check:ident),+ $(,)?) => {
@@ -86,6 +60,7 @@ on_every_backend!(
     forward::agrees_with_the_plain_burn_twin,
     forward::chunks_do_not_change_a_bit,
     forward::company_does_not_change_a_bit,
+    forward::every_operation_and_kv_policy_is_right_and_exact,
     forward::a_row_that_reads_nan_fails_alone,
     sampling::draws_follow_the_definition,
     sampling::draws_are_as_frequent_as_they_are_likely,

@@ -3,8 +3,8 @@
 use super::{Open, mixed_program};
 use crate::sampling::hash;
 use crate::{
-    Adjustment, Backend, Dispatch, Draw, Input, KvLayout, LaneId, Model, PAGE_TOKENS, PageId,
-    PageSpan, Row, Sampled, Sampler, Step, StreamId,
+    Adjustment, Backend, Dispatch, Draw, Input, LaneId, Model, PAGE_TOKENS, PageId, PageSpan,
+    Program, Row, Sampled, Sampler, Sight, Step, StreamId,
 };
 
 pub(crate) struct Rig {
@@ -16,12 +16,18 @@ pub(crate) struct Rig {
 /// A session's place on the device.
 pub(crate) struct Seat {
     stream: StreamId,
-    tables: Vec<(Option<usize>, Vec<PageId>)>,
+    tables: Vec<(Sight, Vec<PageId>)>,
+    /// Each table with none of its pages skipped, with one, and so on.
+    spans: Vec<Vec<Vec<PageId>>>,
 }
 
 impl Rig {
     pub fn new(open: Open) -> Self {
-        let model = Model::random(mixed_program());
+        Self::of(open, mixed_program())
+    }
+
+    pub fn of(open: Open, program: Program) -> Self {
+        let model = Model::random(program);
         let mut backend = open(&model);
         backend.poison();
         let mut free: Vec<_> = (0..backend.capacity().pages as u32).map(PageId).collect();
@@ -43,11 +49,20 @@ impl Rig {
     /// Fresh pages for `len` positions.
     pub fn seat(&mut self, stream: usize, len: usize) -> Seat {
         let pages = len.div_ceil(PAGE_TOKENS);
-        let windows = self.model.program.kv.windows.iter();
-        let tables = windows.map(|&window| (window, self.free.split_off(self.free.len() - pages)));
+        let sights = self.model.program.kv.sights.iter();
+        let tables: Vec<_> = sights
+            .map(|&sight| (sight, self.free.split_off(self.free.len() - pages)))
+            .collect();
+        let spans = |(sight, pages): &(Sight, Vec<PageId>)| {
+            let (kept, rest) = pages.split_at(sight.kept_pages());
+            (0..=sight.skippable_pages(len))
+                .map(|skipped| [kept, &rest[skipped..]].concat())
+                .collect()
+        };
         Seat {
             stream: StreamId(stream as u32),
-            tables: tables.collect(),
+            spans: tables.iter().map(spans).collect(),
+            tables,
         }
     }
 
@@ -88,13 +103,18 @@ impl Seat {
         sampler: &'a Sampler,
         adjustments: &'a [Adjustment],
     ) -> Row<'a> {
-        let tables = self.tables.iter().map(|(window, pages)| {
-            let first = KvLayout::first_visible(*window, start) / PAGE_TOKENS;
-            PageSpan {
-                first,
-                pages: &pages[first..],
-            }
-        });
+        let tables = self
+            .tables
+            .iter()
+            .zip(&self.spans)
+            .map(|((sight, _), spans)| {
+                let skipped = sight.skippable_pages(start);
+                PageSpan {
+                    kept: sight.kept_pages(),
+                    skipped,
+                    pages: &spans[skipped],
+                }
+            });
         let draw = Some(Draw {
             sampler,
             adjustments,

@@ -27,11 +27,11 @@ impl Rig {
     }
 }
 
-fn parts(seat: &Seat) -> Vec<PagePart> {
+fn parts(seat: &Seat, len: usize) -> Vec<PagePart> {
     let part = |(group, index, page)| PagePart {
         page,
         group,
-        positions: PAGE_TOKENS.min(LEN - index * PAGE_TOKENS),
+        positions: PAGE_TOKENS.min(len - index * PAGE_TOKENS),
     };
     seat.pages().map(part).collect()
 }
@@ -56,7 +56,7 @@ pub(super) fn moved_pages_give_the_same_bits(open: Open) {
     ] {
         rig.transfer(Transfer::Copy(from.into_iter().zip(to).collect()));
     }
-    let bytes = rig.transfer(Transfer::Read(parts(&first)));
+    let bytes = rig.transfer(Transfer::Read(parts(&first, LEN)));
     rig.transfer(Transfer::Write(pages(&loaded), bytes));
 
     let expected = rig.compute(&first, LEN, LEN + 2);
@@ -66,16 +66,27 @@ pub(super) fn moved_pages_give_the_same_bits(open: Open) {
 }
 
 pub(super) fn a_read_holds_only_the_positions_asked_for(open: Open) {
-    let mut rig = Rig::new(open);
-    let [exact, longer] = [0, 1].map(|stream| rig.seat(stream, LEN));
-    rig.compute(&exact, 0, LEN);
-    rig.compute(&longer, 0, LEN + 4);
-    let bytes = rig.transfer(Transfer::Read(parts(&exact)));
-    assert!(bytes == rig.transfer(Transfer::Read(parts(&longer))));
-    let values = bytes.as_chunks().0.iter();
+    let bytes = check_read(&mut Rig::new(open), LEN);
     assert!(
-        values
-            .map(|&value| half::bf16::from_le_bytes(value))
-            .all(half::bf16::is_finite)
+        bytes
+            .as_chunks()
+            .0
+            .iter()
+            .all(|&value| half::bf16::from_le_bytes(value).is_finite())
     );
+}
+
+/// What is read of `len` positions is the same whatever follows them, and is all that they need.
+pub(super) fn check_read(rig: &mut Rig, len: usize) -> Vec<u8> {
+    let [exact, longer, loaded] = [0, 1, 2].map(|stream| rig.seat(stream, len));
+    rig.compute(&exact, 0, len);
+    rig.compute(&longer, 0, len + 4);
+    let bytes = rig.transfer(Transfer::Read(parts(&exact, len)));
+    assert!(bytes == rig.transfer(Transfer::Read(parts(&longer, len))));
+    rig.transfer(Transfer::Write(pages(&loaded), bytes.clone()));
+    assert_eq!(
+        rig.compute(&loaded, len, len + 1),
+        rig.compute(&exact, len, len + 1)
+    );
+    bytes
 }

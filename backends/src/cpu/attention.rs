@@ -1,9 +1,7 @@
 //! Paged attention, one query position at a time, so prefill and decode are the same code.
 //!
-//! In a page each KV head has its keys as `[head_dim / 2, 16, 2]`, which gives each position a
-//! vector lane, then its values as `[16, head_dim]`. A score sums over ascending dimensions and an
-//! output over ascending positions. Scores of positions out of sight are computed and left unread;
-//! their values are never loaded.
+//! A score sums over ascending dimensions and an output over ascending positions. Scores of positions
+//! out of sight are computed and then replaced; their values are never loaded.
 
 use std::cell::RefCell;
 use std::ops::Range;
@@ -11,83 +9,23 @@ use std::ops::Range;
 use half::bf16;
 
 use super::linear::PackInput;
-use super::memory::Disjoint;
+use super::pages::LayerPages;
 use super::simd::{Kernel, LANES, Simd, exp, fold, max, prefetch};
-use crate::model::Heads;
-use crate::{PAGE_TOKENS, PageId, PageSpan};
+use crate::{KvDtype, PAGE_TOKENS, PageSpan};
 
-const _: () = assert!(PAGE_TOKENS == LANES);
 /// The query heads that share one pass over the keys and values.
 const MAX_HEADS: usize = 4;
 /// Pages or vectors worked on at once where registers allow.
 const WIDE: usize = 4;
 
-/// One layer's part of the KV pool.
-#[derive(Clone, Copy)]
-pub(super) struct LayerPages<'a> {
-    pub buffer: &'a Disjoint<'a, bf16>,
-    pub slot_len: usize,
-    pub heads: Heads,
-    pub group: usize,
-}
-
-impl LayerPages<'_> {
-    #[inline(always)]
-    fn block_len(&self) -> usize {
-        PAGE_TOKENS * self.heads.dim
-    }
-
-    #[inline(always)]
-    fn keys_offset(&self, page: PageId, head: usize) -> usize {
-        page.0 as usize * self.slot_len + head * 2 * self.block_len()
-    }
-
-    /// Stores dimensions `at..at + 16` of a key.
-    ///
-    /// # Safety
-    /// Nothing else may use them meanwhile.
-    #[inline(always)]
-    pub unsafe fn write_key(
-        &self,
-        page: PageId,
-        head: usize,
-        position: usize,
-        at: usize,
-        key: &[bf16; LANES],
-    ) {
-        let first = self.keys_offset(page, head) + at * PAGE_TOKENS + position % PAGE_TOKENS * 2;
-        for (pair, values) in key.as_chunks::<2>().0.iter().enumerate() {
-            // SAFETY: passed on to the caller.
-            unsafe { self.buffer.write(first + pair * 2 * PAGE_TOKENS, 2) }.copy_from_slice(values);
-        }
-    }
-
-    /// Stores dimensions `at..at + 16` of a value.
-    ///
-    /// # Safety
-    /// Nothing else may use them meanwhile.
-    #[inline(always)]
-    pub unsafe fn write_value(
-        &self,
-        page: PageId,
-        head: usize,
-        position: usize,
-        at: usize,
-        value: &[bf16; LANES],
-    ) {
-        let values = self.keys_offset(page, head) + self.block_len();
-        let first = values + position % PAGE_TOKENS * self.heads.dim + at;
-        // SAFETY: passed on to the caller.
-        unsafe { self.buffer.write(first, LANES) }.copy_from_slice(value);
-    }
-}
-
 /// Attention of one token's queries over one KV head.
 pub(super) struct Attend<'a> {
     pub pages: LayerPages<'a>,
     pub table: PageSpan<'a>,
-    pub kv_head: usize,
-    pub visible: Range<usize>,
+    /// Where the head begins in a slot.
+    pub head_offset: usize,
+    /// The sink and the rest.
+    pub visible: [Range<usize>; 2],
     pub scale: f32,
     /// `[heads in the group, head_dim]`, like `out`.
     pub queries: &'a [f32],
@@ -120,19 +58,48 @@ impl Kernel for Attend<'_> {
 }
 
 impl Attend<'_> {
+    /// How many pages it walks. A page with both the sink and later positions counts twice.
     #[inline(always)]
-    fn page_indices(&self) -> Range<usize> {
-        self.visible.start / PAGE_TOKENS..self.visible.end.div_ceil(PAGE_TOKENS)
+    fn page_count(&self) -> usize {
+        let pages = |range: &Range<usize>| {
+            if range.is_empty() {
+                0
+            } else {
+                range.end.div_ceil(PAGE_TOKENS) - range.start / PAGE_TOKENS
+            }
+        };
+        pages(&self.visible[0]) + pages(&self.visible[1])
     }
 
-    /// The keys and the values in the table's `index`th page, or in the last if that is past it.
+    /// The positions in sight in the `nth` page that it walks, or in the last if that is past it.
     #[inline(always)]
-    fn blocks(&self, index: usize) -> (&[bf16], &[bf16]) {
-        let page = self
-            .table
-            .page_of((index * PAGE_TOKENS).min(self.visible.end - 1));
+    fn positions(&self, nth: usize) -> Range<usize> {
+        let [sink, rest] = &self.visible;
+        match nth
+            .checked_sub(usize::from(!sink.is_empty()))
+            .filter(|_| !rest.is_empty())
+        {
+            None => sink.clone(),
+            Some(nth) => {
+                let base = (rest.start / PAGE_TOKENS + nth).min((rest.end - 1) / PAGE_TOKENS)
+                    * PAGE_TOKENS;
+                base.max(rest.start)..rest.end.min(base + PAGE_TOKENS)
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn slots(&self, nth: usize) -> Range<usize> {
+        let positions = self.positions(nth);
+        positions.start % PAGE_TOKENS..positions.start % PAGE_TOKENS + positions.len()
+    }
+
+    /// The keys and the values in that page.
+    #[inline(always)]
+    fn blocks(&self, nth: usize) -> (&[bf16], &[bf16]) {
+        let page = self.table.page_of(self.positions(nth).start);
         let (offset, len) = (
-            self.pages.keys_offset(page, self.kv_head),
+            page.0 as usize * self.pages.slot_len + self.head_offset,
             self.pages.block_len(),
         );
         // SAFETY: this step has finished storing this layer, and no other step writes these pages.
@@ -147,8 +114,8 @@ impl Attend<'_> {
         out: &mut [f32],
         (words, scores): &mut (Vec<u32>, Vec<f32>),
     ) {
-        let (dim, pages) = (self.pages.heads.dim, self.page_indices());
-        let stride = pages.len().next_multiple_of(WIDE) * PAGE_TOKENS;
+        let (dim, pages) = (self.pages.heads.dim, self.page_count());
+        let stride = pages.next_multiple_of(WIDE) * PAGE_TOKENS;
         words.resize(queries.len(), 0);
         scores.resize(scores.len().max(H * stride), 0.0);
         let scores = &mut scores[..H * stride];
@@ -158,15 +125,26 @@ impl Attend<'_> {
             words,
         }
         .run(simd);
-        if S::ROOMY {
-            self.score::<S, H, WIDE>(simd, words, scores);
+        let is_quantised = self.pages.dtype != KvDtype::Bf16;
+        if is_quantised {
+            self.score::<S, H, 1, true>(simd, words, scores);
+        } else if S::ROOMY {
+            self.score::<S, H, WIDE, false>(simd, words, scores);
         } else {
-            self.score::<S, H, 1>(simd, words, scores);
+            self.score::<S, H, 1, false>(simd, words, scores);
         }
 
         let mut totals = [0.0; H];
         for (scores, total) in scores.chunks_mut(stride).zip(&mut totals) {
-            let scores = &mut scores[self.visible.start % PAGE_TOKENS..][..self.visible.len()];
+            let scores = &mut scores[..pages * PAGE_TOKENS];
+            for nth in [0, 1.min(pages - 1), pages - 1] {
+                let (page, slots) = (
+                    &mut scores[nth * PAGE_TOKENS..][..PAGE_TOKENS],
+                    self.slots(nth),
+                );
+                page[..slots.start].fill(f32::NEG_INFINITY);
+                page[slots.end..].fill(f32::NEG_INFINITY);
+            }
             let peak = max(scores);
             for score in scores.iter_mut() {
                 *score = exp((*score - peak) * self.scale);
@@ -174,10 +152,12 @@ impl Attend<'_> {
             *total = fold(scores, 0.0, |a, b| a + b);
         }
 
-        if S::ROOMY && dim.is_multiple_of(WIDE * LANES) {
-            self.weigh::<S, H, WIDE>(simd, scores, out);
+        if is_quantised {
+            self.weigh::<S, H, 1, true>(simd, scores, out);
+        } else if S::ROOMY && dim.is_multiple_of(WIDE * LANES) {
+            self.weigh::<S, H, WIDE, false>(simd, scores, out);
         } else {
-            self.weigh::<S, H, 1>(simd, scores, out);
+            self.weigh::<S, H, 1, false>(simd, scores, out);
         }
         for (out, total) in out.chunks_mut(dim).zip(totals) {
             out.iter_mut().for_each(|value| *value /= total);
@@ -186,25 +166,28 @@ impl Attend<'_> {
 
     /// Fills `scores`, `[H, positions from the first page on]`, `P` pages at a time.
     #[inline(always)]
-    fn score<S: Simd, const H: usize, const P: usize>(
+    fn score<S: Simd, const H: usize, const P: usize, const QUANTISED: bool>(
         &self,
         simd: S,
         words: &[u32],
         scores: &mut [f32],
     ) {
         let (pairs, stride) = (self.pages.heads.dim / 2, scores.len() / H);
-        for (done, index) in self.page_indices().enumerate().step_by(P) {
+        for done in (0..self.page_count()).step_by(P) {
             let (mut keys, mut ahead) = ([&[][..]; P], [std::ptr::null(); P]);
             for page in 0..P {
-                keys[page] = &self.blocks(index + page).0.as_chunks::<{ 2 * LANES }>().0[..pairs];
-                ahead[page] = self.blocks(index + P + page).0.as_ptr();
+                keys[page] = self.blocks(done + page).0;
+                ahead[page] = self.blocks(done + P + page).0.as_ptr();
             }
             let mut sums = [[simd.splat(0.0); P]; H];
             for pair in 0..pairs {
-                let mut loaded = [simd.load_pairs(&keys[0][pair]); P];
+                let mut loaded = [simd.load_pairs(&[bf16::ZERO; 2 * LANES]); P];
                 for page in 0..P {
                     prefetch(ahead[page].wrapping_add(pair * 2 * LANES));
-                    loaded[page] = simd.load_pairs(&keys[page][pair]);
+                    loaded[page] = match QUANTISED {
+                        true => simd.load_pairs(&self.pages.decode_keys(keys[page], pair)),
+                        false => simd.load_pairs(&keys[page].as_chunks().0[pair]),
+                    };
                 }
                 for (head, sums) in sums.iter_mut().enumerate() {
                     let query = simd.splat_pair(&words[(head * pairs + pair) * S::PAIR_WORDS..]);
@@ -223,7 +206,7 @@ impl Attend<'_> {
 
     /// Sums the visible values under `weights`, `V` vectors of the head at a time.
     #[inline(always)]
-    fn weigh<S: Simd, const H: usize, const V: usize>(
+    fn weigh<S: Simd, const H: usize, const V: usize, const QUANTISED: bool>(
         &self,
         simd: S,
         weights: &[f32],
@@ -232,19 +215,23 @@ impl Attend<'_> {
         let (dim, stride) = (self.pages.heads.dim, weights.len() / H);
         for at in (0..dim).step_by(V * LANES) {
             let mut sums = [[simd.splat(0.0); V]; H];
-            for (done, index) in self.page_indices().enumerate() {
-                let (values, ahead) = (self.blocks(index).1, self.blocks(index + 2).1.as_ptr());
-                let base = index * PAGE_TOKENS;
-                let slots =
-                    self.visible.start.max(base) - base..PAGE_TOKENS.min(self.visible.end - base);
-                for slot in slots {
-                    let vectors = &values[slot * dim + at..].as_chunks::<LANES>().0[..V];
+            for done in 0..self.page_count() {
+                let (values, ahead) = (self.blocks(done).1, self.blocks(done + 2).1.as_ptr());
+                for slot in self.slots(done) {
                     let mut loaded = [simd.splat(0.0); V];
-                    for vector in 0..V {
+                    for (vector, loaded) in loaded.iter_mut().enumerate() {
                         if vector % 2 == 0 {
                             prefetch(ahead.wrapping_add(slot * dim + at + vector * LANES));
                         }
-                        loaded[vector] = simd.widen(&vectors[vector]);
+                        *loaded = match QUANTISED {
+                            true => simd.widen(&self.pages.decode_values(
+                                values,
+                                slot,
+                                at + vector * LANES,
+                            )),
+                            false => simd
+                                .widen(&values.as_chunks().0[(slot * dim + at) / LANES + vector]),
+                        };
                     }
                     for (head, sums) in sums.iter_mut().enumerate() {
                         let weight = simd.splat(weights[head * stride + done * PAGE_TOKENS + slot]);

@@ -24,7 +24,7 @@ pub(super) struct OwnedDraw {
 
 struct OwnedRow {
     stream: StreamId,
-    tables: Vec<(usize, Vec<PageId>)>,
+    tables: Vec<(usize, usize, Vec<PageId>)>,
 }
 
 impl Batch {
@@ -47,7 +47,7 @@ impl Batch {
             let tables = row
                 .tables
                 .iter()
-                .map(|span| (span.first, span.pages.to_vec()));
+                .map(|span| (span.kept, span.skipped, span.pages.to_vec()));
             rows.push(OwnedRow {
                 stream: row.stream,
                 tables: tables.collect(),
@@ -66,9 +66,10 @@ impl Batch {
 
     #[inline(always)]
     pub fn table(&self, token: usize, group: usize) -> PageSpan<'_> {
-        let (first, pages) = &self.rows[self.tokens[token].row].tables[group];
+        let (kept, skipped, pages) = &self.rows[self.tokens[token].row].tables[group];
         PageSpan {
-            first: *first,
+            kept: *kept,
+            skipped: *skipped,
             pages,
         }
     }

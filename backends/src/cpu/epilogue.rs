@@ -1,12 +1,10 @@
 //! What becomes of a linear's outputs on the CPU.
 
-use half::bf16;
-
-use super::attention::LayerPages;
 use super::batch::Batch;
 use super::linear::{PANEL, Sink};
 use super::memory::Disjoint;
-use super::simd::{LANES, exp};
+use super::pages::LayerPages;
+use super::simd::{LANES, activate};
 
 /// A register of `width` values for each token. Writes past the width, which come from a matrix's
 /// padding, are dropped.
@@ -59,14 +57,15 @@ impl Sink for Add<'_> {
     }
 }
 
-pub(super) struct SiluGate<'a>(pub Register<'a>);
+/// With its activation's coefficients.
+pub(super) struct Gate<'a>(pub Register<'a>, pub [f32; 2]);
 
-impl Sink for SiluGate<'_> {
+impl Sink for Gate<'_> {
     #[inline(always)]
     unsafe fn put(&self, token: usize, feature: usize, values: &[f32; PANEL]) {
         let mut gated = [0.0; LANES];
         for (gated, [gate, up]) in gated.iter_mut().zip(values.as_chunks().0) {
-            *gated = gate / (1.0 + exp(-gate)) * up;
+            *gated = activate(self.1, *gate) * up;
         }
         // SAFETY: only this call has this token's panel.
         let out = unsafe { self.0.columns(token, feature / 2, LANES) };
@@ -88,8 +87,6 @@ impl Sink for Qkv<'_> {
     #[inline(always)]
     unsafe fn put(&self, token: usize, feature: usize, values: &[f32; PANEL]) {
         let heads = self.pages.heads;
-        let position = self.batch.tokens[token].position;
-        let page = self.batch.table(token, self.pages.group).page_of(position);
         // A head is a whole number of vectors, so each half of the panel lies in one head.
         for (half, values) in values.as_chunks::<LANES>().0.iter().enumerate() {
             let feature = feature + half * LANES;
@@ -100,13 +97,17 @@ impl Sink for Qkv<'_> {
                 if head < heads.query {
                     let out = self.queries.columns(token, feature, LANES);
                     out.copy_from_slice(&rotate(values, turns));
-                } else if head < heads.query + heads.kv {
-                    let key = rotate(values, turns).map(bf16::from_f32);
-                    self.pages
-                        .write_key(page, head - heads.query, position, at, &key);
                 } else if head < heads.query + 2 * heads.kv {
-                    let (head, value) = (head - heads.query - heads.kv, values.map(bf16::from_f32));
-                    self.pages.write_value(page, head, position, at, &value);
+                    let values = if head < heads.query + heads.kv {
+                        rotate(values, turns)
+                    } else {
+                        *values
+                    };
+                    self.pages.write(
+                        self.pages.line(self.batch, token, head - heads.query),
+                        at,
+                        &values,
+                    );
                 }
             }
         }
@@ -114,7 +115,7 @@ impl Sink for Qkv<'_> {
 }
 
 #[inline(always)]
-fn rotate(values: &[f32; LANES], turns: &[f32]) -> [f32; LANES] {
+pub(super) fn rotate(values: &[f32; LANES], turns: &[f32]) -> [f32; LANES] {
     let mut out = [0.0; LANES];
     for pair in (0..LANES).step_by(2) {
         let (x, y, cos, sin) = (values[pair], values[pair + 1], turns[pair], turns[pair + 1]);

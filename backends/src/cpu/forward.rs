@@ -4,25 +4,27 @@ use std::sync::atomic::{AtomicU32, Ordering};
 
 use rayon::prelude::*;
 
-use super::attention::{Attend, LayerPages};
+use super::attention::Attend;
 use super::batch::Batch;
-use super::epilogue::{Add, Qkv, Register, SiluGate, Store};
-use super::linear::{PackInput, Packed, input_stride, multiply};
+use super::epilogue::{Add, Gate, Qkv, Register, Store};
+use super::experts::Routes;
+use super::linear::{PackInput, Packed, Part, input_stride, multiply};
 use super::memory::Buffer;
+use super::pages::LayerPages;
 use super::sample::Sample;
 use super::simd::Isa;
 use crate::model::{Epilogue, Linear, Op, Prologue};
-use crate::{KvLayout, LaneShape, Program, Sampled};
+use crate::{LaneShape, PageId, Program, Sampled};
 
-/// Fewer tokens than this are packed sooner than another thread can be asked to.
-const PACK_TOKENS: usize = 16;
+/// Fewer rows than this are done sooner than another thread can be asked to.
+pub(super) const TASK_ROWS: usize = 16;
 
 /// All that steps share.
 pub(super) struct Loaded {
     pub isa: Isa,
     pub program: Program,
     pub matrices: Vec<Packed>,
-    pub gains: Vec<f32>,
+    pub vectors: Vec<Vec<f32>>,
     pub kv_buffers: Vec<Buffer>,
     /// One for each stream. The order of a stream's jobs orders the accesses.
     pub last_sampled: Vec<AtomicU32>,
@@ -30,70 +32,95 @@ pub(super) struct Loaded {
 
 /// One lane's registers, each `[tokens, width]`. They are rounded to bf16 when they are read.
 pub(super) struct Scratch {
-    residual: Vec<f32>,
-    queries: Vec<f32>,
+    pub residual: Vec<f32>,
+    pub branch: Vec<f32>,
+    pub projected: Vec<f32>,
+    pub queries: Vec<f32>,
     attended: Vec<f32>,
-    gated: Vec<f32>,
+    pub gated: Vec<f32>,
     logits: Vec<f32>,
-    inputs: Vec<u32>,
+    pub inputs: Vec<u32>,
+    pub routes: Routes,
     /// One for each rope.
-    turns: Vec<Vec<f32>>,
+    pub turns: Vec<Vec<f32>>,
 }
 
 impl Scratch {
     pub fn new(program: &Program, lane: LaneShape) -> Self {
-        let register = || vec![0.0; lane.tokens() * program.register_width()];
+        let (register, widths) = (|width| vec![0.0; lane.tokens() * width], program.widths());
+        let routed_inputs = widths.chosen * input_stride(widths.expert.max(program.hidden_size));
         Self {
-            residual: register(),
-            queries: register(),
-            attended: register(),
-            gated: register(),
+            residual: register(program.hidden_size),
+            branch: register(widths.branch),
+            projected: register(widths.projected),
+            queries: register(widths.input),
+            attended: register(widths.input),
+            gated: register(widths.input),
             logits: vec![0.0; lane.rows * program.vocab_size],
-            inputs: vec![0; lane.tokens() * input_stride(program.register_width())],
+            inputs: vec![0; lane.tokens() * input_stride(widths.input).max(routed_inputs)],
+            routes: Routes::new(program, lane.tokens()),
             turns: vec![Vec::new(); program.ropes.len()],
         }
     }
 }
 
 impl Loaded {
-    pub fn forward(&self, batch: &Batch, scratch: &mut Scratch) -> Vec<Option<Sampled>> {
+    /// The draws, and the distinct experts that ran in all layers.
+    pub fn forward(&self, batch: &Batch, scratch: &mut Scratch) -> (Vec<Option<Sampled>>, usize) {
         for (rope, turns) in self.program.ropes.iter().zip(&mut scratch.turns) {
             turns.clear();
             for token in &batch.tokens {
                 rope.extend_turns(token.position, turns);
             }
         }
+        let mut distinct = 0;
         for op in &self.program.ops {
             match op {
-                Op::Embed(table) => {
+                Op::Embed { table, scale } => {
                     let rows = scratch.residual.chunks_mut(self.program.hidden_size);
                     for (token, row) in rows.take(batch.tokens.len()).enumerate() {
-                        self.matrices[table.0].read_row(self.token_id(batch, token) as usize, row);
+                        self.matrices[table.0].read_row(
+                            self.token_id(batch, token) as usize,
+                            0,
+                            *scale,
+                            row,
+                        );
                     }
                 }
                 Op::Linear(linear) => self.linear(linear, batch, scratch),
+                Op::Heads { layer } => self.heads(*layer, batch, scratch),
+                Op::Experts(experts) => {
+                    distinct += self.experts(experts, batch.tokens.len(), scratch)
+                }
+                Op::Merge(merge) => self.merge(merge, batch.tokens.len(), scratch),
+                Op::Inject(inject) => self.inject(inject, batch, scratch),
+                Op::Softcap(cap) => super::rows::softcap(
+                    &mut scratch.logits[..batch.draws.len() * self.program.vocab_size],
+                    *cap,
+                ),
                 Op::Attention { layer } => self.attention(*layer, batch, scratch),
             }
         }
-        self.sample(batch, scratch)
+        (self.sample(batch, scratch), distinct)
     }
 
     fn last_sampled(&self, batch: &Batch, token: usize) -> &AtomicU32 {
         &self.last_sampled[batch.stream(token).0 as usize]
     }
 
-    fn token_id(&self, batch: &Batch, token: usize) -> u32 {
+    pub fn token_id(&self, batch: &Batch, token: usize) -> u32 {
         let fed = || self.last_sampled(batch, token).load(Ordering::Relaxed);
         batch.tokens[token].id.unwrap_or_else(fed)
     }
 
-    fn pages(&self, layer: usize) -> LayerPages<'_> {
+    pub fn pages(&self, layer: usize) -> LayerPages<'_> {
         let site = self.program.kv.sites[layer];
         LayerPages {
             buffer: self.kv_buffers[site.buffer].shared(),
             slot_len: self.program.kv.slot_len,
             heads: self.program.layers[layer].heads,
-            group: site.group,
+            dtype: self.program.kv.dtype,
+            site,
         }
     }
 
@@ -101,10 +128,10 @@ impl Loaded {
     fn pack_inputs(&self, linear: &Linear, batch: &Batch, scratch: &mut Scratch) -> usize {
         let cols = self.program.matrices[linear.weight.0].cols;
         let (register, norm) = match linear.prologue {
-            Prologue::Normed(norm) => {
-                let gain = &self.gains[norm.gain * cols..][..cols];
-                (&scratch.residual, Some((gain, norm.eps)))
-            }
+            Prologue::Residual(norm) => (
+                &scratch.residual,
+                norm.map(|norm| (&self.vectors[norm.gain.0][..], norm.eps)),
+            ),
             Prologue::Attended => (&scratch.attended, None),
             Prologue::Gated => (&scratch.gated, None),
         };
@@ -120,7 +147,7 @@ impl Loaded {
             .take(count);
         inputs
             .enumerate()
-            .with_min_len(PACK_TOKENS)
+            .with_min_len(TASK_ROWS)
             .for_each(|(index, words)| {
                 let token = if draws_only {
                     batch.draws[index].token
@@ -140,7 +167,14 @@ impl Loaded {
     fn linear(&self, linear: &Linear, batch: &Batch, scratch: &mut Scratch) {
         let tokens = self.pack_inputs(linear, batch, scratch);
         let (isa, weight, inputs) = (self.isa, &self.matrices[linear.weight.0], &scratch.inputs);
-        let rows = self.program.matrices[linear.weight.0].rows();
+        let matrix = &self.program.matrices[linear.weight.0];
+        let (rows, whole) = (
+            matrix.rows(),
+            &[Part {
+                tokens: 0..tokens,
+                rows: 0..matrix.padded_rows(),
+            }],
+        );
         match linear.epilogue {
             Epilogue::Qkv { layer } => {
                 let pages = self.pages(layer);
@@ -150,19 +184,28 @@ impl Loaded {
                     batch,
                     turns: &scratch.turns[self.program.layers[layer].rope],
                 };
-                multiply(isa, weight, inputs, tokens, &sink);
+                multiply(isa, weight, inputs, whole, &sink);
             }
             Epilogue::Residual => {
                 let sink = Add(Register::new(&mut scratch.residual, rows));
-                multiply(isa, weight, inputs, tokens, &sink);
+                multiply(isa, weight, inputs, whole, &sink);
             }
-            Epilogue::SiluGate => {
-                let sink = SiluGate(Register::new(&mut scratch.gated, rows / 2));
-                multiply(isa, weight, inputs, tokens, &sink);
+            Epilogue::Gate(activation) => {
+                let sink = Gate(
+                    Register::new(&mut scratch.gated, rows / 2),
+                    activation.coefficients(),
+                );
+                multiply(isa, weight, inputs, whole, &sink);
             }
-            Epilogue::Logits => {
-                let sink = Store(Register::new(&mut scratch.logits, rows));
-                multiply(isa, weight, inputs, tokens, &sink);
+            Epilogue::Branch | Epilogue::Projected | Epilogue::Logits => {
+                let sink = Store(match linear.epilogue {
+                    Epilogue::Branch => Register::new(&mut scratch.branch, matrix.padded_rows()),
+                    Epilogue::Projected => {
+                        Register::new(&mut scratch.projected, matrix.padded_rows())
+                    }
+                    _ => Register::new(&mut scratch.logits, rows),
+                });
+                multiply(isa, weight, inputs, whole, &sink);
             }
         }
     }
@@ -181,9 +224,9 @@ impl Loaded {
             let position = batch.tokens[token].position;
             self.isa.run(Attend {
                 pages,
-                table: batch.table(token, pages.group),
-                kv_head: task % heads.kv,
-                visible: KvLayout::first_visible(attention.window, position)..position + 1,
+                table: pages.table(batch, token, task % heads.kv),
+                head_offset: pages.keys_offset(PageId(0), task % heads.kv),
+                visible: attention.sight.visible(position),
                 scale: attention.scale,
                 queries,
                 out,

@@ -24,7 +24,6 @@ const PREFETCH: usize = 1024;
 /// A weight matrix in panels.
 pub(super) struct Packed {
     values: Buffer,
-    panels: usize,
     cols: usize,
 }
 
@@ -42,12 +41,7 @@ impl Packed {
                     }
                 }
             });
-        let panels = rows.len() / cols / PANEL;
-        Ok(Self {
-            values,
-            panels,
-            cols,
-        })
+        Ok(Self { values, cols })
     }
 
     #[inline(always)]
@@ -57,12 +51,14 @@ impl Packed {
         unsafe { self.values.shared().read(index * len, len) }
     }
 
-    /// Copies out one row, which is how an embedding shares its memory with the logits' linear.
-    pub fn read_row(&self, row: usize, out: &mut [f32]) {
+    /// Copies out one row from column `first` on, times `scale`. This is how an embedding shares its memory with the logits' linear.
+    pub fn read_row(&self, row: usize, first: usize, scale: f32, out: &mut [f32]) {
         let pairs = self.panel(row / PANEL).as_chunks::<2>().0;
-        let pairs = pairs[row % PANEL..].iter().step_by(PANEL);
+        let pairs = pairs[first / 2 * PANEL + row % PANEL..]
+            .iter()
+            .step_by(PANEL);
         for (out, pair) in out.as_chunks_mut().0.iter_mut().zip(pairs) {
-            *out = pair.map(f32::from);
+            *out = pair.map(|value| f32::from(value) * scale);
         }
     }
 }
@@ -115,20 +111,39 @@ pub(super) trait Sink: Sync {
     unsafe fn put(&self, token: usize, feature: usize, values: &[f32; PANEL]);
 }
 
-/// Multiplies `tokens` packed inputs by `weight`, on the current thread pool.
-pub(super) fn multiply(isa: Isa, weight: &Packed, inputs: &[u32], tokens: usize, sink: &impl Sink) {
+/// Some packed inputs, and the whole panels of a matrix that they are multiplied by.
+pub(super) struct Part {
+    pub tokens: Range<usize>,
+    pub rows: Range<usize>,
+}
+
+/// Computes parts that share no token, on the current thread pool.
+pub(super) fn multiply(
+    isa: Isa,
+    weight: &Packed,
+    inputs: &[u32],
+    parts: &[Part],
+    sink: &impl Sink,
+) {
     let task_panels = TASK_WEIGHTS.div_ceil(PANEL * weight.cols);
-    let strips = weight.panels.div_ceil(task_panels);
-    let tasks = strips * tokens.div_ceil(TASK_TOKENS);
-    (0..tasks).into_par_iter().for_each(|task| {
-        let (token, panel) = (task / strips * TASK_TOKENS, task % strips * task_panels);
-        isa.run(Task {
-            weight,
-            inputs,
-            tokens: token..tokens.min(token + TASK_TOKENS),
-            panels: panel..weight.panels.min(panel + task_panels),
-            sink,
-        });
+    parts.par_iter().for_each(|Part { tokens, rows }| {
+        let strips = (rows.len() / PANEL).div_ceil(task_panels);
+        (0..strips * tokens.len().div_ceil(TASK_TOKENS))
+            .into_par_iter()
+            .for_each(|task| {
+                let (token, panel) = (
+                    tokens.start + task / strips * TASK_TOKENS,
+                    rows.start / PANEL + task % strips * task_panels,
+                );
+                isa.run(Task {
+                    weight,
+                    inputs,
+                    tokens: token..tokens.end.min(token + TASK_TOKENS),
+                    panels: panel..(rows.end / PANEL).min(panel + task_panels),
+                    first_row: rows.start,
+                    sink,
+                });
+            });
     });
 }
 
@@ -137,6 +152,8 @@ struct Task<'a, K> {
     inputs: &'a [u32],
     tokens: Range<usize>,
     panels: Range<usize>,
+    /// The sink counts features from this row of the matrix.
+    first_row: usize,
     sink: &'a K,
 }
 
@@ -190,7 +207,10 @@ impl<K: Sink> Task<'_, K> {
         for (offset, values) in out.iter().enumerate() {
             let values = bytemuck::must_cast_ref(values);
             // SAFETY: tasks and their tiles do not overlap.
-            unsafe { self.sink.put(token + offset, panel * PANEL, values) };
+            unsafe {
+                self.sink
+                    .put(token + offset, panel * PANEL - self.first_row, values)
+            };
         }
         T
     }

@@ -68,6 +68,18 @@ impl<'a, T> Disjoint<'a, T> {
         }
     }
 
+    /// The same memory, for writes that are narrower than a `T`.
+    pub fn bytes(&self) -> Disjoint<'_, u8>
+    where
+        T: bytemuck::Pod,
+    {
+        Disjoint {
+            start: self.start.cast(),
+            len: self.len * size_of::<T>(),
+            borrow: PhantomData,
+        }
+    }
+
     /// # Safety
     /// Nothing may write this range while the result lives.
     #[inline(always)]

@@ -3,10 +3,13 @@
 mod attention;
 mod batch;
 mod epilogue;
+mod experts;
 mod forward;
 mod linear;
 mod memory;
 mod order;
+mod pages;
+mod rows;
 mod sample;
 mod simd;
 mod transfer;
@@ -18,7 +21,7 @@ use std::sync::mpsc::{Receiver, Sender, channel};
 use crate::threads::Threads;
 use crate::{
     Backend, Capacity, Dispatch, Error, Finished, LaneId, LaneShape, LoadOptions, Model,
-    PARKING_STREAMS, Sampled, Step, StreamId, Transfer, Transferred,
+    PARKING_STREAMS, Step, StreamId, Transfer, Transferred,
 };
 use batch::Batch;
 use forward::{Loaded, Scratch};
@@ -31,8 +34,8 @@ const MAX_ROWS: usize = 64;
 const PREFILL_TOKENS: usize = 256;
 const NARROW_LANES: usize = 2;
 
-/// A lane, its scratch, and what the step sampled unless a kernel panicked.
-type Ended = (LaneId, Scratch, Option<Vec<Option<Sampled>>>);
+/// A lane, its scratch, and the step's results unless a kernel panicked.
+type Ended = (LaneId, Scratch, Option<Finished>);
 
 pub(crate) struct CpuBackend {
     capacity: Capacity,
@@ -76,6 +79,7 @@ impl CpuBackend {
             ),
             vocab_size: program.vocab_size,
             max_context: options.max_context,
+            expert_layers: program.experts().count(),
             kv: program.kv.clone(),
             kv_format: model.kv_format(&format!("cpu ({})", isa.name())),
             pages,
@@ -90,7 +94,7 @@ impl CpuBackend {
             isa,
             program: program.clone(),
             matrices,
-            gains: model.load_gains()?,
+            vectors: model.load_vectors()?,
             kv_buffers: kv_buffers.collect::<Result<_, _>>()?,
             last_sampled: (0..capacity.streams).map(|_| 0.into()).collect(),
         };
@@ -123,8 +127,14 @@ impl Backend for CpuBackend {
         let (loaded, ended) = (self.loaded.clone(), self.ended.0.clone());
         let job = move || {
             let forward = AssertUnwindSafe(|| loaded.forward(&batch, &mut scratch));
-            let sampled = catch_unwind(forward).ok();
-            let _ = ended.send((lane, scratch, sampled));
+            let finished = catch_unwind(forward)
+                .ok()
+                .map(|(sampled, experts)| Finished {
+                    lane,
+                    sampled,
+                    experts,
+                });
+            let _ = ended.send((lane, scratch, finished));
         };
 
         let members = || step.rows.iter().map(|row| row.stream.0 as usize);
@@ -146,10 +156,9 @@ impl Backend for CpuBackend {
             self.lanes.iter().any(Option::is_none),
             "no step is in flight"
         );
-        let (lane, scratch, sampled) = self.ended.1.recv().expect("this holds a sender");
+        let (lane, scratch, finished) = self.ended.1.recv().expect("this holds a sender");
         self.lanes[lane.0] = Some(scratch);
-        let sampled = sampled.ok_or_else(|| Error::DeviceFailed("a CPU kernel panicked".into()))?;
-        Ok(Finished { lane, sampled })
+        finished.ok_or_else(|| Error::DeviceFailed("a CPU kernel panicked".into()))
     }
 
     fn transfer(&mut self, stream: StreamId, transfer: Transfer) -> Result<(), Error> {

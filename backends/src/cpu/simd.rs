@@ -44,7 +44,7 @@ pub(super) trait Simd: Copy {
 
 /// The bits of the nearest bf16, as an f32. It has no branch, so that loops over it vectorise.
 #[inline(always)]
-fn round_to_bf16(value: f32) -> u32 {
+pub(super) fn round_to_bf16(value: f32) -> u32 {
     let bits = value.to_bits();
     let rounded = bits.wrapping_add(0x7fff + (bits >> 16 & 1)) & 0xffff_0000;
     if value.is_nan() { 0x7fc0_0000 } else { rounded }
@@ -168,6 +168,12 @@ pub(super) fn exp(x: f32) -> f32 {
     let series = 1.0 + r * (1.0 + r * (0.5 + r * (1.0 / 6.0 + r * tail)));
     let scale = f32::from_bits(shifted.to_bits().wrapping_add(127) << 23);
     if x < -87.0 { 0.0 } else { series * scale }
+}
+
+/// The activation with these [coefficients](crate::model::Activation::coefficients).
+#[inline(always)]
+pub(super) fn activate([a, b]: [f32; 2], x: f32) -> f32 {
+    x / (1.0 + exp(-x * (a + b * x * x)))
 }
 
 /// Folds `values` in sixteen interleaved runs, then folds the runs in order.

@@ -1,7 +1,8 @@
 //! Transfers on the CPU. Host pages lie after the device's in the same buffers.
 
 use super::forward::Loaded;
-use crate::{PAGE_TOKENS, PageId, Transfer};
+use crate::model::KeyOrder;
+use crate::{PageId, Transfer};
 
 impl Loaded {
     /// # Safety
@@ -31,7 +32,8 @@ impl Loaded {
                 for slot in parts.iter().flat_map(|part| read(part.page)) {
                     out.extend_from_slice(bytemuck::cast_slice(slot));
                 }
-                self.program.blank_unwritten(parts, &mut out, position_of);
+                self.program
+                    .blank_unwritten(parts, &mut out, KeyOrder::ByPair);
             }
             Transfer::Write(pages, bytes) => {
                 let slots = pages.iter().flat_map(|&page| write(page));
@@ -42,10 +44,4 @@ impl Loaded {
         }
         out
     }
-}
-
-/// The position that value `index` of a slot belongs to, in attention.rs's layout.
-fn position_of(index: usize, head_dim: usize) -> usize {
-    let is_key = (index / (PAGE_TOKENS * head_dim)).is_multiple_of(2);
-    index / if is_key { 2 } else { head_dim } % PAGE_TOKENS
 }

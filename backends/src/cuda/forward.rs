@@ -1,5 +1,7 @@
 //! Turns a program into kernel launches on one stream. Nothing here waits for the device.
 
+use std::cell::Cell;
+
 use super::blas::{Operands, Product};
 use super::driver::{Address, Chip, Stream};
 use super::inputs::{Extent, SECTIONS, Section};
@@ -7,9 +9,10 @@ use super::kernels::{Kernels, SUMMARY_CHUNK};
 use super::lane::Scratch;
 use super::memory::Buffer;
 use super::products::{Call, Products};
-use super::tiling::{AttentionTile, Phase, SPAN_TOKENS};
+use super::rows::Normed;
+use super::tiling::{AttentionTile, Phase, SPAN_TOKENS, SPLIT_KEYS};
 use super::wire::{self, EpilogueKind, NONE};
-use crate::model::{Epilogue, Linear, MatrixId, Op, Prologue};
+use crate::model::{Attention, Epilogue, Linear, Op, Prologue, padded};
 use crate::{Error, Program};
 
 /// All that steps share.
@@ -19,7 +22,9 @@ pub(super) struct Loaded {
     pub kernels: Kernels,
     pub products: Products,
     pub matrices: Vec<Buffer>,
-    pub gains: Buffer,
+    pub vectors: Buffer,
+    /// In bytes.
+    pub vector_offsets: Vec<u64>,
     /// One for each rope.
     pub frequencies: Vec<Buffer>,
     pub kv_buffers: Vec<Buffer>,
@@ -29,10 +34,11 @@ pub(super) struct Loaded {
 
 /// One step's launches. Their safety rests on what [`Pass::new`] demands.
 pub(super) struct Pass<'a> {
-    loaded: &'a Loaded,
-    scratch: &'a Scratch,
-    stream: &'a Stream,
-    extent: Extent,
+    pub loaded: &'a Loaded,
+    pub scratch: &'a Scratch,
+    pub stream: &'a Stream,
+    pub extent: Extent,
+    pub normed: Cell<Normed>,
 }
 
 impl<'a> Pass<'a> {
@@ -50,6 +56,7 @@ impl<'a> Pass<'a> {
             scratch,
             stream,
             extent,
+            normed: Cell::default(),
         }
     }
 
@@ -64,9 +71,16 @@ impl<'a> Pass<'a> {
                 &[&host, &inputs.device.address, &lengths, &inputs.starts],
             )
         }?;
-        for op in &self.loaded.program.ops {
+        self.normed.take();
+        let ops = &self.loaded.program.ops;
+        for (index, op) in ops.iter().enumerate() {
             match op {
-                Op::Embed(table) => self.embed(*table)?,
+                Op::Embed { table, scale } => self.embed(*table, *scale)?,
+                Op::Heads { layer } => self.heads(*layer)?,
+                Op::Experts(experts) => self.experts(experts)?,
+                Op::Merge(merge) => self.merge(merge, &ops[index + 1..])?,
+                Op::Inject(inject) => self.inject(inject)?,
+                Op::Softcap(cap) => self.softcap(*cap)?,
                 Op::Linear(linear) => self.linear(linear)?,
                 Op::Attention { layer } => {
                     self.attention(*layer, Phase::Prefill)?;
@@ -78,42 +92,11 @@ impl<'a> Pass<'a> {
     }
 
     /// A section of the inputs, and where its count is.
-    fn section(&self, section: Section) -> (Address, Address) {
+    pub(super) fn section(&self, section: Section) -> (Address, Address) {
         (
             self.scratch.inputs.address(section),
             self.scratch.inputs.count(section),
         )
-    }
-
-    fn embed(&self, table: MatrixId) -> Result<(), Error> {
-        let (loaded, grid) = (self.loaded, [self.extent.tokens, 1, 1]);
-        let (tokens, count) = self.section(Section::Tokens);
-        let (table, cols) = (
-            loaded.matrices[table.0].address,
-            loaded.program.hidden_size as u32,
-        );
-        let (last_sampled, residual) = (loaded.last_sampled.address, self.scratch.residual.address);
-        // SAFETY: these are the arguments of `embed`; see `new`.
-        unsafe {
-            loaded.kernels.embed.launch(
-                self.stream,
-                grid,
-                &[&table, &tokens, &count, &last_sampled, &residual, &cols],
-            )
-        }?;
-        for (frequencies, turns) in loaded.frequencies.iter().zip(&self.scratch.turns) {
-            let mut kernel = loaded.kernels.rope_turns;
-            kernel.threads = frequencies.bytes / size_of::<f32>();
-            // SAFETY: these are the arguments of `rope_turns`; see `new`.
-            unsafe {
-                kernel.launch(
-                    self.stream,
-                    grid,
-                    &[&frequencies.address, &tokens, &count, &turns.address],
-                )
-            }?;
-        }
-        Ok(())
     }
 
     fn linear(&self, linear: &Linear) -> Result<(), Error> {
@@ -127,42 +110,27 @@ impl<'a> Pass<'a> {
         if product.tokens == 0 {
             return Ok(());
         }
-        let (draws, count) = match linear.epilogue {
-            Epilogue::Logits => self.section(Section::Draws),
-            _ => (0, scratch.inputs.count(Section::Tokens)),
-        };
+        let draws_only = matches!(linear.epilogue, Epilogue::Logits);
         let input = match linear.prologue {
             Prologue::Attended => scratch.attended.address,
             Prologue::Gated => scratch.gated.address,
-            Prologue::Normed(norm) => {
-                let gain =
-                    loaded.gains.address + (norm.gain * product.cols * size_of::<f32>()) as u64;
-                let (residual, normed, cols) = (
-                    scratch.residual.address,
-                    scratch.normed.address,
-                    product.cols as u32,
-                );
-                // SAFETY: these are the arguments of `rms_norm`; see `new`.
-                unsafe {
-                    loaded.kernels.rms_norm.launch(
-                        self.stream,
-                        [product.tokens, 1, 1],
-                        &[&residual, &gain, &draws, &count, &normed, &cols, &norm.eps],
-                    )
-                }?;
-                normed
-            }
+            Prologue::Residual(norm) => self.normed(norm, draws_only)?,
         };
-        let weight = loaded.matrices[linear.weight.0].address;
-        let operands = Operands {
-            weight,
-            input,
-            out: scratch.products.address,
-        };
+        if let Epilogue::Residual = linear.epilogue {
+            self.normed.take();
+        }
         let call = Call {
             product,
-            operands,
-            count,
+            operands: Operands {
+                weight: loaded.matrices[linear.weight.0].address,
+                input,
+                out: scratch.products.address,
+            },
+            count: scratch.inputs.count(if draws_only {
+                Section::Draws
+            } else {
+                Section::Tokens
+            }),
             epilogue: self.epilogue(linear),
         };
         // SAFETY: see `new`.
@@ -170,34 +138,44 @@ impl<'a> Pass<'a> {
     }
 
     fn epilogue(&self, linear: &Linear) -> wire::Epilogue {
-        let (program, scratch) = (&self.loaded.program, self.scratch);
-        let rows = program.matrices[linear.weight.0].rows();
+        let (scratch, rows) = (
+            self.scratch,
+            self.loaded.program.matrices[linear.weight.0].rows(),
+        );
         let plain = |kind, out: &Buffer, width| wire::Epilogue::new(kind, out.address, rows, width);
         match linear.epilogue {
             Epilogue::Residual => plain(EpilogueKind::Residual, &scratch.residual, rows),
-            Epilogue::SiluGate => plain(EpilogueKind::SiluGate, &scratch.gated, rows / 2),
-            Epilogue::Logits => plain(
-                EpilogueKind::Logits,
-                &scratch.logits,
-                program.padded_vocab(),
-            ),
-            Epilogue::Qkv { layer } => {
-                let (attention, site) = (program.layers[layer], program.kv.sites[layer]);
-                wire::Epilogue {
-                    pages: self.loaded.kv_buffers[site.buffer].address,
-                    slots: scratch.inputs.address(Section::Slots) + 4 * site.group as u64,
-                    turns: scratch.turns[attention.rope].address,
-                    kv_heads: attention.heads.kv as u32,
-                    head_dim: attention.heads.dim as u32,
-                    slot_len: program.kv.slot_len as u32,
-                    groups: program.kv.windows.len() as u32,
-                    ..plain(
-                        EpilogueKind::Qkv,
-                        &scratch.queries,
-                        attention.heads.query_width(),
-                    )
-                }
-            }
+            Epilogue::Gate(activation) => wire::Epilogue {
+                activation: activation.coefficients(),
+                ..plain(EpilogueKind::Gate, &scratch.gated, rows / 2)
+            },
+            Epilogue::Branch => plain(EpilogueKind::Wide, &scratch.branch, padded(rows)),
+            Epilogue::Projected => plain(EpilogueKind::Wide, &scratch.projected, padded(rows)),
+            Epilogue::Logits => plain(EpilogueKind::Wide, &scratch.logits, padded(rows)),
+            Epilogue::Qkv { layer } => self.qkv_epilogue(layer),
+        }
+    }
+
+    pub(super) fn qkv_epilogue(&self, layer: usize) -> wire::Epilogue {
+        let (program, scratch) = (&self.loaded.program, self.scratch);
+        let (Attention { heads, rope, .. }, site) =
+            (program.layers[layer], program.kv.sites[layer]);
+        let features = heads.query_width() + 2 * heads.kv_width();
+        wire::Epilogue {
+            pages: self.loaded.kv_buffers[site.buffer].address,
+            slots: scratch.inputs.address(Section::Slots) + 4 * site.group as u64,
+            turns: scratch.turns[rope].address,
+            kv_heads: heads.kv as u32,
+            head_dim: heads.dim as u32,
+            slot_len: program.kv.slot_len as u32,
+            groups: program.kv.sights.len() as u32,
+            slot_heads: site.slot_heads as u32,
+            ..wire::Epilogue::new(
+                EpilogueKind::Qkv,
+                scratch.queries.address,
+                features,
+                heads.query_width(),
+            )
         }
     }
 
@@ -224,15 +202,27 @@ impl<'a> Pass<'a> {
             query_heads: heads.query as u32,
             kv_heads: heads.kv as u32,
             slot_len: program.kv.slot_len as u32,
-            groups: program.kv.windows.len() as u32,
+            groups: program.kv.sights.len() as u32,
             group: site.group as u32,
-            window: attention.window.map_or(NONE, |window| window as u32),
+            window: attention
+                .sight
+                .0
+                .map_or(NONE, |window| window.recent as u32),
+            sink: attention.sight.sink() as u32,
+            slot_heads: site.slot_heads as u32,
             scale_log2: attention.scale * std::f32::consts::LOG2_E,
             padding: 0,
         };
-        let tile = AttentionTile::choose(self.loaded.chip, heads.dim, phase);
+        let tile = AttentionTile::choose(self.loaded.chip, &attention, program.kv.dtype, phase);
         let query_blocks = (span_tokens * heads.group()).div_ceil(tile.queries());
-        let grid = [sharers, heads.kv * query_blocks, span_blocks];
+        let most_splits = attention.sight.0.map_or(usize::MAX, |window| {
+            window.recent.div_ceil(SPLIT_KEYS) + 1 + window.sink.min(1)
+        });
+        let grid = [
+            sharers.min(most_splits),
+            heads.kv * query_blocks,
+            span_blocks,
+        ];
         // SAFETY: this is the argument of `attention`; see `new`.
         unsafe { self.loaded.kernels.attention[&tile].launch(self.stream, grid, &[&arguments]) }
     }
@@ -244,7 +234,7 @@ impl<'a> Pass<'a> {
         }
         let (vocab, stride) = (
             loaded.program.vocab_size as u32,
-            loaded.program.padded_vocab() as u32,
+            padded(loaded.program.vocab_size) as u32,
         );
         let chunks = loaded.program.vocab_size.div_ceil(SUMMARY_CHUNK);
         let ((draws, count), tokens) = (

@@ -72,7 +72,7 @@ impl Inputs {
             size_of::<Draw>() * lane.rows,
             size_of::<Span>() * lane.rows,
             size_of::<Span>() * (lane.rows + lane.tokens() / SPAN_TOKENS),
-            4 * lane.rows * groups * (1 + max_pages),
+            4 * lane.rows * groups * (2 + max_pages),
         ];
         let mut quads = 0;
         let starts = bytes.map(|bytes| {
@@ -86,7 +86,7 @@ impl Inputs {
             lengths: Mapped::zeroed(SECTIONS)?,
             starts,
             max_partials: MAX_PARTIALS
-                .min(lane.rows * (max_pages * PAGE_TOKENS).div_ceil(SPLIT_KEYS)),
+                .min(lane.rows * (max_pages * PAGE_TOKENS).div_ceil(SPLIT_KEYS) + lane.rows),
             adjustments: Mapped::zeroed(4096)?,
             outgrown: Vec::new(),
             sections: Default::default(),
@@ -116,7 +116,7 @@ impl Inputs {
         self.sections.iter_mut().for_each(Vec::clear);
         self.sections[Section::Counts as usize].resize(SECTIONS, 0);
         self.write_tables(rows, kv);
-        let most_splits = self.write_tokens(rows);
+        let most_splits = self.write_tokens(rows, kv);
         self.write_draws(rows)?;
         for (section, words) in self.sections.iter().enumerate() {
             let quads = &mut self.host.values()[self.starts[section] as usize..];
@@ -144,20 +144,23 @@ impl Inputs {
 
     fn write_tables(&mut self, rows: &[Row<'_>], kv: &KvLayout) {
         let tables = &mut self.sections[Section::Tables as usize];
-        tables.resize(rows.len() * kv.windows.len(), 0);
+        tables.resize(2 * rows.len() * kv.sights.len(), 0);
         let spans = rows
             .iter()
             .flat_map(|row| row.tables.iter().map(move |span| (row, span)));
         for (index, (row, span)) in spans.enumerate() {
-            // Negative where a sliding layer has given back its first pages.
-            tables[index] = (tables.len() as u32).wrapping_sub(span.first as u32);
-            let used = row.end().div_ceil(PAGE_TOKENS) - span.first;
+            // The first may be negative, where a sliding layer has let pages go.
+            let start = tables.len() as u32;
+            tables[2 * index..][..2]
+                .copy_from_slice(&[start.wrapping_sub(span.skipped as u32), start]);
+            let used = row.end().div_ceil(PAGE_TOKENS) - span.skipped;
             tables.extend(span.pages[..used].iter().map(|page| page.0));
         }
     }
 
     /// Writes tokens, slots and spans, and returns the most splits that any row shares out.
-    fn write_tokens(&mut self, rows: &[Row<'_>]) -> usize {
+    fn write_tokens(&mut self, rows: &[Row<'_>], kv: &KvLayout) -> usize {
+        let sink_splits = usize::from(kv.sights.iter().any(|sight| sight.sink() > 0));
         let (mut partials, mut most_splits) = (0, 1);
         for (index, row) in rows.iter().enumerate() {
             let first_token = self.len(Section::Tokens);
@@ -193,7 +196,9 @@ impl Inputs {
                 for offset in (0..row.token_count()).step_by(SPAN_TOKENS).rev() {
                     self.push(Section::PrefillSpans, span(offset));
                 }
-            } else if partials + splits <= self.max_partials && shares_splits(rows.len(), splits) {
+            } else if partials + splits + sink_splits <= self.max_partials
+                && shares_splits(rows.len(), splits)
+            {
                 self.push(
                     Section::DecodeSpans,
                     Span {
@@ -201,7 +206,7 @@ impl Inputs {
                         ..span(0)
                     },
                 );
-                partials += splits;
+                partials += splits + sink_splits;
                 most_splits = most_splits.max(splits);
             } else {
                 self.push(Section::DecodeSpans, span(0));

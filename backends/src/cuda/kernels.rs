@@ -7,6 +7,7 @@ use rayon::prelude::*;
 use super::compile::{Unit, cache_folder};
 use super::driver::{Chip, Kernel, Module};
 use super::tiling::{AttentionTile, LinearTile, Phase, padded_sizes};
+use crate::model::Op;
 use crate::{Error, Program};
 
 /// The threads in a block of rows.cu, of audit.cu and of `summarise`.
@@ -19,6 +20,15 @@ pub(super) struct Kernels {
     pub embed: Kernel,
     pub rope_turns: Kernel,
     pub rms_norm: Kernel,
+    pub narrow: Kernel,
+    pub inject: Kernel,
+    pub softcap: Kernel,
+    pub make_up: Kernel,
+    /// Each is built only for a program that uses it.
+    pub merge: Option<Kernel>,
+    pub route: Option<Kernel>,
+    /// By head size.
+    pub heads: HashMap<usize, Kernel>,
     pub finish: Kernel,
     pub summarise: Kernel,
     pub draw: Kernel,
@@ -34,6 +44,9 @@ struct Builds {
     rows: Unit,
     sample: Unit,
     audit: Unit,
+    merge: Option<Unit>,
+    route: Option<Unit>,
+    heads: HashMap<usize, Unit>,
     linear: HashSet<LinearTile>,
     attention: HashSet<AttentionTile>,
 }
@@ -45,26 +58,68 @@ impl Builds {
             source,
             defines: Vec::new(),
         };
-        let linear = program.matrices.iter().flat_map(|matrix| {
-            let rows = matrix.padded_rows();
+        let linear = program.linears().flat_map(|linear| {
+            let rows = program.matrices[linear.weight.0].padded_rows();
             padded_sizes(max_tokens).map(move |tokens| LinearTile::choose(chip, rows, tokens))
         });
         let attention = program.layers.iter().flat_map(|layer| {
             [Phase::Decode, Phase::Prefill]
-                .map(|phase| AttentionTile::choose(chip, layer.heads.dim, phase))
+                .map(|phase| AttentionTile::choose(chip, layer, program.kv.dtype, phase))
+        });
+        let grouped = program.routing.into_iter().flat_map(|routing| {
+            padded_sizes(max_tokens)
+                .map(move |tokens| LinearTile::for_experts(chip, routing, tokens))
+        });
+        let with = |unit: Unit, defines: [_; 2]| Unit {
+            defines: defines.into(),
+            ..unit
+        };
+        let (chosen, merges) = (
+            ("CHOSEN", program.widths().chosen),
+            program.ops.iter().any(|op| matches!(op, Op::Merge(_))),
+        );
+        let heads = program.ops.iter().filter_map(|op| match op {
+            Op::Heads { layer } => Some(program.layers[*layer].heads.dim),
+            _ => None,
+        });
+        let heads = heads.map(|dim| {
+            (
+                dim,
+                with(
+                    plain("heads", include_str!("kernels/heads.cu")),
+                    [("HEAD_DIM", dim), ("BITS", program.kv.dtype.bits())],
+                ),
+            )
         });
         Self {
+            heads: heads.collect(),
+            merge: merges.then(|| {
+                with(
+                    plain("merge", include_str!("kernels/merge.cu")),
+                    [("HIDDEN", program.hidden_size), chosen],
+                )
+            }),
+            route: program.routing.map(|routing| {
+                with(
+                    plain("route", include_str!("kernels/route.cu")),
+                    [("EXPERTS", routing.experts), chosen],
+                )
+            }),
             rows: plain("rows", include_str!("kernels/rows.cu")),
             sample: plain("sample", include_str!("kernels/sample.cu")),
             audit: plain("audit", include_str!("kernels/audit.cu")),
-            linear: linear.collect(),
+            linear: linear.chain(grouped).collect(),
             attention: attention.collect(),
         }
     }
 
     fn units(&self) -> Vec<Unit> {
         let attention = self.attention.iter().map(|tile| tile.unit());
-        let plain = [&self.sample, &self.rows, &self.audit].map(Unit::clone);
+        let plain = [&self.sample, &self.rows, &self.audit]
+            .into_iter()
+            .chain(&self.merge)
+            .chain(&self.route);
+        let plain = plain.chain(self.heads.values()).cloned();
         attention
             .chain(plain)
             .chain(self.linear.iter().map(|tile| tile.unit()))
@@ -102,7 +157,27 @@ impl Kernels {
         }
         let [rows, sample, audit] =
             [builds.rows, builds.sample, builds.audit].map(|unit| &modules[&unit]);
+        let heads = builds
+            .heads
+            .iter()
+            .map(|(&dim, unit)| Ok((dim, modules[unit].kernel(c"heads", 128)?)));
+        let experts = program
+            .routing
+            .map_or(0, |routing| routing.experts.next_multiple_of(32));
         Ok(Self {
+            heads: heads.collect::<Result<_, Error>>()?,
+            merge: builds
+                .merge
+                .map(|unit| modules[&unit].kernel(c"merge", 512))
+                .transpose()?,
+            route: builds
+                .route
+                .map(|unit| modules[&unit].kernel(c"route", experts))
+                .transpose()?,
+            narrow: rows.kernel(c"narrow", BLOCK)?,
+            inject: rows.kernel(c"inject", BLOCK)?,
+            softcap: rows.kernel(c"softcap", BLOCK)?,
+            make_up: audit.kernel(c"make_up", BLOCK)?.in_turn(),
             // Later kernels read the step's inputs before they wait, so these two fence them off.
             stage: rows.kernel(c"stage", BLOCK)?.in_turn(),
             embed: rows.kernel(c"embed", BLOCK)?.in_turn(),
@@ -127,34 +202,43 @@ mod tests {
     #[test]
     #[ignore = "needs NVRTC"]
     fn nvrtc_builds_every_kernel_for_ampere_and_hopper() {
-        let program = crate::conformance::mixed_program();
+        let varied = crate::conformance::varied_programs()
+            .into_iter()
+            .map(|(_, program)| program);
+        let programs: Vec<_> = varied
+            .chain([crate::conformance::mixed_program()])
+            .collect();
         for (arch, multiprocessors, shared_bytes) in
             [(80, 108, 166_912), (86, 2, 101_376), (90, 132, 232_448)]
         {
-            let builds = Builds::new(
-                &program,
-                Chip {
-                    arch,
-                    multiprocessors,
-                    shared_bytes,
-                },
-                2048,
-            );
-            assert!(
-                builds
-                    .linear
-                    .iter()
-                    .all(|tile| tile.shared_bytes(usize::MAX) <= shared_bytes)
-            );
-            assert!(
-                builds
-                    .attention
-                    .iter()
-                    .all(|tile| tile.shared_bytes() <= shared_bytes)
-            );
-            builds.units().par_iter().for_each(|unit| {
-                assert!(unit.cubin(arch, None).unwrap().starts_with(b"\x7fELF"));
-            });
+            let mut units = HashSet::new();
+            for program in &programs {
+                let builds = Builds::new(
+                    program,
+                    Chip {
+                        arch,
+                        multiprocessors,
+                        shared_bytes,
+                    },
+                    2048,
+                );
+                assert!(
+                    builds
+                        .linear
+                        .iter()
+                        .all(|tile| tile.shared_bytes(usize::MAX) <= shared_bytes)
+                );
+                assert!(
+                    builds
+                        .attention
+                        .iter()
+                        .all(|tile| tile.shared_bytes() <= shared_bytes)
+                );
+                units.extend(builds.units());
+            }
+            units
+                .par_iter()
+                .for_each(|unit| assert!(unit.cubin(arch, None).unwrap().starts_with(b"\x7fELF")));
         }
     }
 }

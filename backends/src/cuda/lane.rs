@@ -3,12 +3,13 @@
 use std::collections::HashMap;
 
 use super::driver::{Event, Graph, Mapped};
+use super::experts::ExpertScratch;
 use super::inputs::{Extent, Inputs};
 use super::kernels::SUMMARY_CHUNK;
 use super::memory::{Allocator, Buffer};
 use super::tiling::padded_tokens;
-use super::wire::{Outcome, SUMMARY_BYTES};
-use crate::model::Epilogue;
+use super::wire::{NORMED, Outcome, SUMMARY_BYTES};
+use crate::model::{Epilogue, padded};
 use crate::{Error, LaneShape, PAGE_TOKENS, Program, Sampled};
 
 pub(super) struct Lane {
@@ -21,7 +22,10 @@ pub(super) struct Lane {
 pub(super) struct Scratch {
     pub inputs: Inputs,
     pub residual: Buffer,
-    pub normed: Buffer,
+    pub branch: Buffer,
+    pub projected: Buffer,
+    pub normed: [Buffer; NORMED],
+    pub experts: ExpertScratch,
     pub queries: Buffer,
     pub attended: Buffer,
     pub gated: Buffer,
@@ -44,7 +48,7 @@ impl Lane {
         max_context: usize,
     ) -> Result<Self, Error> {
         let (tokens, rows) = (padded_tokens(shape.tokens()), padded_tokens(shape.rows));
-        let groups = program.kv.windows.len();
+        let groups = program.kv.sights.len();
         let inputs = Inputs::new(allocator, shape, groups, max_context.div_ceil(PAGE_TOKENS))?;
         let heads = || program.layers.iter().map(|layer| layer.heads);
         let query_width = heads().map(|heads| heads.query_width()).max().unwrap_or(0);
@@ -61,18 +65,22 @@ impl Lane {
             .ropes
             .iter()
             .map(|rope| register(rope.frequencies.len(), 8));
+        let (widths, normed) = (program.widths(), || register(program.hidden_size, 2));
         let scratch = Scratch {
             residual: register(program.hidden_size, 4)?,
-            normed: register(program.hidden_size, 2)?,
+            branch: register(widths.branch, 4)?,
+            projected: register(widths.projected, 4)?,
+            normed: [normed()?, normed()?, normed()?],
+            experts: ExpertScratch::new(allocator, program, tokens)?,
             queries: register(query_width, 2)?,
             attended: register(query_width, 2)?,
-            gated: register(program.register_width(), 2)?,
+            gated: register(widths.input, 2)?,
             products: register(product_width.unwrap_or(0), 2)?,
             turns: turns.collect::<Result<_, _>>()?,
             partials: allocator
                 .zeroed(inputs.max_partials * (query_width + 4 * query_heads) * 4)?,
             arrivals: allocator.zeroed(rows * query_heads * 4)?,
-            logits: allocator.zeroed(rows * program.padded_vocab() * 4)?,
+            logits: allocator.zeroed(rows * padded(program.vocab_size) * 4)?,
             summaries: allocator
                 .zeroed(rows * program.vocab_size.div_ceil(SUMMARY_CHUNK) * SUMMARY_BYTES)?,
             outcomes: Mapped::zeroed(rows)?,

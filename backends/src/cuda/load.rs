@@ -9,7 +9,7 @@ use super::forward::Loaded;
 use super::host_pool::HostPool;
 use super::kernels::Kernels;
 use super::lane::Lane;
-use super::memory::Allocator;
+use super::memory::{Allocator, Buffer};
 use super::products::Products;
 use super::transfer::{Movers, Pools};
 use crate::budget::Ram;
@@ -64,6 +64,35 @@ pub(crate) fn probe(index: usize) -> Result<(), Error> {
     Ok(())
 }
 
+/// Makes random weights where they are needed, which for a large model saves most of the start.
+fn make_up_matrices(
+    model: &Model,
+    allocator: &Allocator,
+    kernels: &Kernels,
+) -> Result<Vec<Buffer>, Error> {
+    let matrices = model
+        .program
+        .matrices
+        .iter()
+        .zip((0..).map_while(|index| model.made_up(index)));
+    matrices
+        .map(|(matrix, (key, bound))| {
+            let [live, len] =
+                [matrix.rows(), matrix.padded_rows()].map(|rows| (rows * matrix.cols / 4) as u64);
+            let buffer = allocator.reserve(8 * len as usize)?;
+            // SAFETY: these are the arguments of `make_up`, and the buffer holds `len` groups.
+            unsafe {
+                kernels.make_up.launch(
+                    &allocator.stream,
+                    [1024, 1, 1],
+                    &[&buffer.address, &live, &len, &key, &bound],
+                )
+            }?;
+            allocator.stream.synchronize().map(|()| buffer)
+        })
+        .collect()
+}
+
 impl CudaBackend {
     /// Loads onto a device that has passed [`probe`].
     pub fn open(
@@ -84,11 +113,21 @@ impl CudaBackend {
         let kernels = Kernels::load(program, context.chip, widest.tokens(), &threads.pool)?;
         tracing::debug!("loaded the kernels");
         let products = Products::new(program, widest, &allocator, &kernels)?;
-        let matrices = model.load_matrices(&threads.pool, progress, |_, values| {
-            allocator.upload(&values)
-        })?;
+        let matrices = match model.made_up(0) {
+            Some(_) => make_up_matrices(model, &allocator, &kernels)?,
+            None => model.load_matrices(&threads.pool, progress, |_, values| {
+                allocator.upload(&values)
+            })?,
+        };
         tracing::debug!("loaded the weights");
-        let gains = allocator.upload(&model.load_gains()?)?;
+        let (mut vectors, mut vector_offsets) = (Vec::new(), Vec::new());
+        for vector in model.load_vectors()? {
+            // Kernels read four values at a time.
+            vectors.resize(vectors.len().next_multiple_of(4), 0.0);
+            vector_offsets.push(size_of_val(&vectors[..]) as u64);
+            vectors.extend(vector);
+        }
+        let vectors = allocator.upload(&vectors)?;
         let frequencies = program
             .ropes
             .iter()
@@ -125,6 +164,7 @@ impl CudaBackend {
                 device: format!("cuda:{index} ({})", context.name),
                 vocab_size: program.vocab_size,
                 max_context: options.max_context,
+                expert_layers: program.experts().count(),
                 kv: program.kv.clone(),
                 kv_format: model.kv_format(&format!(
                     "{}, NVRTC {:?}",
@@ -150,7 +190,8 @@ impl CudaBackend {
                 kernels,
                 products,
                 matrices,
-                gains,
+                vectors,
+                vector_offsets,
                 frequencies,
                 kv_buffers,
                 last_sampled,

@@ -91,7 +91,7 @@ impl Allocator {
 
     /// Sets every byte of a buffer that no step is using.
     pub fn fill(&self, buffer: &Buffer, byte: u8) -> Result<(), Error> {
-        // SAFETY: the buffer is live and has this many bytes.
+        // SAFETY: the buffer is live and has this many bytes, which may be none.
         unsafe { sys::cuMemsetD8Async(buffer.address, byte, buffer.bytes, self.stream.raw()) }
             .result()?;
         self.stream.synchronize()

@@ -7,6 +7,7 @@ mod blas;
 mod compile;
 mod copier;
 mod driver;
+mod experts;
 mod forward;
 mod host_pool;
 mod inputs;
@@ -15,6 +16,7 @@ mod lane;
 mod load;
 mod memory;
 mod products;
+mod rows;
 mod tiling;
 mod transfer;
 mod wire;
@@ -141,6 +143,7 @@ impl Backend for CudaBackend {
                 let InFlight { lane, draws } = self.in_flight.remove(index);
                 return Ok(Finished {
                     lane,
+                    experts: self.lanes[lane.0].scratch.experts.distinct.values()[0] as usize,
                     sampled: self.lanes[lane.0].sampled(draws),
                 });
             } else if started.elapsed() < SPIN {

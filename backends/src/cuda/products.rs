@@ -36,6 +36,7 @@ impl Product {
         let matrix = &program.matrices[linear.weight.0];
         let (tokens, output) = match linear.epilogue {
             model::Epilogue::Logits => (draws, Precision::F32),
+            model::Epilogue::Branch | model::Epilogue::Projected => (tokens, Precision::F32),
             _ => (tokens, Precision::Bf16),
         };
         Self {
@@ -199,7 +200,7 @@ impl<'a> Audit<'a> {
                     out: 0,
                 },
                 count: count.address,
-                epilogue: Epilogue::new(EpilogueKind::Logits, expected.address, rows, rows),
+                epilogue: Epilogue::new(EpilogueKind::Wide, expected.address, rows, rows),
             };
             // SAFETY: the buffers were sized for this product, and with no plans `out` is unused.
             unsafe { fused.launch(kernels, stream, &call) }?;

@@ -1,15 +1,17 @@
-//! Which build of each kernel serves which size of work. No choice here changes a bit of output.
+//! Which build of each kernel serves which size of work. No choice by size changes a bit of output.
 
 use super::compile::Unit;
 use super::driver::Chip;
+use crate::KvDtype;
+use crate::model::{Attention, Routing};
 
 /// The keys in one split; `SPLIT` in attention.cu.
 pub(super) const SPLIT_KEYS: usize = 256;
 /// The most tokens in one span of a prefilling row.
 pub(super) const SPAN_TOKENS: usize = 64;
 
-/// Room for linear.cu's barriers.
-const STATIC_SHARED_BYTES: usize = 256;
+/// Room for linear.cu's barriers and slots.
+const STATIC_SHARED_BYTES: usize = 512;
 
 /// Up to this many tokens, the fused linear is faster than cuBLASLt with a separate epilogue.
 pub(super) fn max_fused_tokens(rows: usize, cols: usize) -> usize {
@@ -50,6 +52,7 @@ pub(super) struct LinearTile {
     chunk: usize,
     stages: usize,
     bulk: bool,
+    grouped: bool,
 }
 
 impl LinearTile {
@@ -57,7 +60,7 @@ impl LinearTile {
     /// pipeline in each. Blocks leave room for the next kernel's, which start early.
     pub fn choose(chip: Chip, rows: usize, tokens: usize) -> Self {
         let tall = rows >= 48 * chip.multiprocessors;
-        let [feature_warps, token_warps, token_tiles, chunk, stages] = match (tall, tokens) {
+        let sizes = match (tall, tokens) {
             (false, 0..=8) => [1, 1, 1, 512, 6],
             (false, 9..=16) => [2, 2, 1, 512, 4],
             (false, 17..=64) => [2, 2, 1, 256, 4],
@@ -65,13 +68,29 @@ impl LinearTile {
             (true, 9..=16) => [4, 2, 2, 128, 4],
             _ => [4, 1, 8, 64, 4],
         };
+        Self::fitted(chip, sizes, false)
+    }
+
+    /// For all of a layer's experts, in a step of this many tokens.
+    pub fn for_experts(chip: Chip, routing: Routing, tokens: usize) -> Self {
+        let sizes = match tokens * routing.chosen / routing.experts {
+            0..=5 => [2, 1, 1, 256, 2],
+            6..=24 => [4, 2, 2, 128, 4],
+            _ => [4, 1, 8, 64, 4],
+        };
+        Self::fitted(chip, sizes, true)
+    }
+
+    fn fitted(chip: Chip, sizes: [usize; 5], grouped: bool) -> Self {
+        let [feature_warps, token_warps, token_tiles, chunk, stages] = sizes;
         let tile = Self {
+            grouped,
             feature_warps,
             token_warps,
             token_tiles,
             chunk,
             stages,
-            bulk: chip.arch >= 90 && tokens <= 8,
+            bulk: chip.arch >= 90 && token_warps * token_tiles == 1,
         };
         Self {
             stages: stages.min((chip.shared_bytes - STATIC_SHARED_BYTES) / tile.stage_bytes()),
@@ -113,6 +132,7 @@ impl LinearTile {
                 ("TOKEN_WARPS", self.token_warps),
                 ("TOKEN_TILES", self.token_tiles),
                 ("CHUNK", self.chunk),
+                ("GROUPED", self.grouped.into()),
                 ("BULK", self.bulk.into()),
                 ("STAGES", self.stages),
             ],
@@ -132,24 +152,54 @@ pub(super) enum Phase {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub(super) struct AttentionTile {
     head_dim: usize,
+    dtype: KvDtype,
+    has_sink: bool,
     warps: usize,
     stages: usize,
 }
 
 impl AttentionTile {
-    pub fn choose(chip: Chip, head_dim: usize, phase: Phase) -> Self {
+    pub fn choose(chip: Chip, layer: &Attention, dtype: KvDtype, phase: Phase) -> Self {
+        let head_dim = layer.heads.dim;
         let warps = match phase {
             Phase::Decode => 1,
+            Phase::Prefill if head_dim > 256 => 2,
             Phase::Prefill => 4,
         };
-        let single = Self {
+        let with = |stages| Self {
             head_dim,
+            dtype,
+            has_sink: layer.sight.sink() > 0,
             warps,
-            stages: 1,
+            stages,
         };
-        Self {
-            stages: (chip.shared_bytes / single.shared_bytes()).min(2),
-            ..single
+        let deepest = if with(1).keys() == 64 || head_dim > 256 {
+            2
+        } else {
+            3
+        };
+        let fitting = (2..=deepest)
+            .map(with)
+            .rfind(|tile| tile.shared_bytes() <= chip.shared_bytes);
+        fitting.unwrap_or(with(1))
+    }
+
+    /// The keys in a tile. Like the slice, it decides the order of summation, so it depends on the
+    /// layer alone.
+    fn keys(self) -> usize {
+        match (self.head_dim, self.dtype) {
+            (..=128, KvDtype::Bf16) => 64,
+            (..=256, _) | (_, KvDtype::Bf16) => 32,
+            _ => 16,
+        }
+    }
+
+    /// The dimensions of one warp. Decoding codes takes more warps.
+    fn slice(self) -> usize {
+        if self.dtype != KvDtype::Bf16 && self.head_dim <= 128 {
+            64
+        } else {
+            self.head_dim.min(128)
         }
     }
 
@@ -159,19 +209,37 @@ impl AttentionTile {
     }
 
     pub fn threads(self) -> usize {
-        32 * self.warps
+        32 * self.warps * self.head_dim / self.slice()
     }
 
     pub fn shared_bytes(self) -> usize {
-        self.stages * 2 * 64 * (2 * self.head_dim + 16)
+        let tile = 2 * self.keys() * (2 * self.head_dim + 16);
+        let exchange = if self.slice() < self.head_dim {
+            self.threads() * self.keys() * 2
+        } else {
+            0
+        };
+        exchange
+            + match self.dtype.bits() {
+                16 => self.stages * tile,
+                bits => tile + self.stages * 20 * (2 * self.keys() * self.head_dim * bits / 128),
+            }
     }
 
     pub fn unit(self) -> Unit {
         Unit {
             name: "attention",
-            source: include_str!("kernels/attention.cu"),
+            source: concat!(
+                include_str!("kernels/keys.cuh"),
+                "#line 1\n",
+                include_str!("kernels/attention.cu")
+            ),
             defines: vec![
                 ("HEAD_DIM", self.head_dim),
+                ("SLICE", self.slice()),
+                ("TILE", self.keys()),
+                ("BITS", self.dtype.bits()),
+                ("SINKS", self.has_sink.into()),
                 ("WARPS", self.warps),
                 ("STAGES", self.stages),
             ],

@@ -9,8 +9,9 @@ use std::sync::mpsc::{Receiver, Sender, channel};
 use super::copier::Copier;
 use super::driver::{Address, Context, Mapped, Stream};
 use super::host_pool::HostPool;
+use crate::model::KeyOrder;
 use crate::threads::Joined;
-use crate::{Error, PAGE_TOKENS, PageId, Program, StreamId, Transfer, Transferred};
+use crate::{Error, PageId, Program, StreamId, Transfer, Transferred};
 
 /// Snapshots pass through pinned memory of about this size.
 const WINDOW_BYTES: usize = 8 << 20;
@@ -157,8 +158,9 @@ impl<'a> Mover<'a> {
                     self.copy(stream, pages.zip(window()))?;
                     out.extend_from_slice(&self.window.values()[..parts.len() * page_bytes]);
                 }
-                let position_of = |index, head_dim| index / head_dim % PAGE_TOKENS;
-                pools.program.blank_unwritten(parts, &mut out, position_of);
+                pools
+                    .program
+                    .blank_unwritten(parts, &mut out, KeyOrder::ByPosition);
             }
             Transfer::Write(pages, bytes) => {
                 for (pages, bytes) in pages

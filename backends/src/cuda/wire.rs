@@ -8,6 +8,10 @@ use crate::{Logprob, MAX_TOP_LOGPROBS, Penalties};
 pub(super) const NONE: u32 = u32::MAX;
 /// The size of sample.cu's `Summary`, which the host never reads.
 pub(super) const SUMMARY_BYTES: usize = 24;
+/// The same for a `Tile`.
+pub(super) const TILE_BYTES: usize = 12;
+/// The norms of the residual stream that a lane can hold at once.
+pub(super) const NORMED: usize = 3;
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
@@ -57,8 +61,11 @@ pub(super) struct Outcome {
 pub(super) enum EpilogueKind {
     Qkv,
     Residual,
-    SiluGate,
-    Logits,
+    Gate,
+    /// Stores f32.
+    Wide,
+    /// Stores bf16.
+    Narrow,
 }
 
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
@@ -75,7 +82,8 @@ pub(super) struct Epilogue {
     pub head_dim: u32,
     pub slot_len: u32,
     pub groups: u32,
-    pub padding: u32,
+    pub slot_heads: u32,
+    pub activation: [f32; 2],
 }
 
 impl Epilogue {
@@ -109,5 +117,87 @@ pub(super) struct Attention {
     pub group: u32,
     pub window: u32,
     pub scale_log2: f32,
+    pub sink: u32,
+    pub slot_heads: u32,
     pub padding: u32,
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub(super) struct Heads {
+    pub projected: Address,
+    pub bias: Address,
+    pub gains: Address,
+    pub count: Address,
+    pub stride: u32,
+    pub heads: u32,
+    pub norms_values: u32,
+    pub eps: f32,
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub(super) struct Norm {
+    pub gain: Address,
+    pub eps: f32,
+    pub padding: u32,
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub(super) struct Merge {
+    pub residual: Address,
+    pub branch: Address,
+    pub routed: Address,
+    pub weights: Address,
+    pub scale: Address,
+    pub count: Address,
+    pub of_branch: Norm,
+    pub of_routed: Norm,
+    pub of_sum: Norm,
+    pub next: [Norm; NORMED],
+    pub normed: [Address; NORMED],
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub(super) struct Inject {
+    pub table: Address,
+    pub projected: Address,
+    pub branch: Address,
+    pub gain: Address,
+    pub out: Address,
+    pub width: u32,
+    pub all: u32,
+    pub eps: f32,
+    pub scale: f32,
+    pub activation: [f32; 2],
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub(super) struct Route {
+    pub scores: Address,
+    pub scales: Address,
+    pub count: Address,
+    pub weights: Address,
+    pub members: Address,
+    pub tallies: Address,
+    pub tiles: Address,
+    pub earlier_experts: Address,
+    pub experts: Address,
+    pub max_tokens: u32,
+    pub tile_tokens: u32,
+    pub renormalises: u32,
+    pub padding: u32,
+}
+
+/// The `Rows` of a grouped linear.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub(super) struct Groups {
+    pub tiles: Address,
+    pub members: Address,
+    pub slots_per_input: u32,
+    pub follows_routing: u32,
 }

@@ -7,16 +7,49 @@ use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
 use crate::Error;
-use crate::model::Rope;
+use crate::model::{Heads, Rope};
 
 /// Far above any real model, and low enough that no product of sizes overflows.
 const MAX_SIZE: usize = 1 << 24;
+const MAX_HEADS: usize = 1024;
+const MAX_HEAD_DIM: usize = 512;
 
+#[derive(Clone)]
 pub(crate) struct Config(Map<String, Value>);
 
 impl Config {
     pub fn new(values: Map<String, Value>) -> Self {
         Self(values)
+    }
+
+    /// With the keys of the object `values` set.
+    pub fn with(mut self, values: Value) -> Self {
+        self.0
+            .extend(values.as_object().cloned().unwrap_or_default());
+        self
+    }
+
+    /// With the keys of the object `defaults` set where they are left out. A null stays.
+    pub fn or(self, defaults: Value) -> Self {
+        Self(Map::new()).with(defaults).with(self.0.into())
+    }
+
+    /// The text model's part of a config that also describes other towers.
+    pub fn text_model(self) -> Result<Self, Error> {
+        let text = Self(self.require("text_config")?);
+        // The outer model owns the logits.
+        Ok(match self.get::<bool>("tie_word_embeddings")? {
+            Some(tied) => text.with(serde_json::json!({ "tie_word_embeddings": tied })),
+            None => text,
+        })
+    }
+
+    pub fn has(&self, key: &str) -> bool {
+        self.0.get(key).is_some_and(|value| !value.is_null())
+    }
+
+    pub fn is_set(&self, key: &str) -> Result<bool, Error> {
+        Ok(self.get(key)? == Some(true))
     }
 
     /// The value of `key`; null counts as absent.
@@ -47,6 +80,17 @@ impl Config {
         }
     }
 
+    /// A number from 1 to `limit`.
+    pub fn count(&self, key: &str, limit: usize) -> Result<usize, Error> {
+        match self.size(key, None, 1)? {
+            count if count > limit => Err(refusal(
+                key,
+                format!("{count} is above the limit of {limit}"),
+            )),
+            count => Ok(count),
+        }
+    }
+
     /// A number above zero.
     pub fn positive(&self, key: &str, default: Option<f64>) -> Result<f64, Error> {
         match self.get(key)?.or(default) {
@@ -70,19 +114,108 @@ impl Config {
         }
     }
 
-    /// The rope of `rope_parameters`, or of the older `rope_theta` with `rope_scaling`.
-    pub fn rope(&self, head_dim: usize) -> Result<Rope, Error> {
-        let nested = self.get("rope_scaling")?.or(self.get("rope_parameters")?);
-        let nested = Self(nested.unwrap_or_default());
+    /// Refuses any value of `key`.
+    pub fn expect_absent(&self, key: &str) -> Result<(), Error> {
+        if self.has(key) {
+            Err(refusal(key, "it is not implemented for this model_type"))
+        } else {
+            Ok(())
+        }
+    }
+
+    pub fn heads(&self) -> Result<Heads, Error> {
+        let query = self.count("num_attention_heads", MAX_HEADS)?;
+        let kv = self.size("num_key_value_heads", Some(query), 1)?;
+        let dim = self.size(
+            "head_dim",
+            Some(self.size("hidden_size", None, 16)? / query),
+            16,
+        )?;
+        if !query.is_multiple_of(kv) {
+            Err(refusal(
+                "num_key_value_heads",
+                format!("{kv} does not divide the {query} attention heads"),
+            ))
+        } else if dim > MAX_HEAD_DIM || dim > 128 && !dim.is_multiple_of(128) {
+            Err(refusal(
+                "head_dim",
+                format!(
+                    "{dim} is not up to 128, or a multiple of that up to the limit of {MAX_HEAD_DIM}"
+                ),
+            ))
+        } else {
+            Ok(Heads { query, kv, dim })
+        }
+    }
+
+    /// Each layer's sliding window, by `layer_types` or else by `slides`.
+    pub fn windows(
+        &self,
+        count: usize,
+        slides: impl Fn(usize) -> bool,
+    ) -> Result<Vec<Option<usize>>, Error> {
+        let types: Option<Vec<String>> = self.get("layer_types")?;
+        if types.as_ref().is_some_and(|types| types.len() != count) {
+            return Err(refusal(
+                "layer_types",
+                format!("it does not have {count} entries"),
+            ));
+        }
+        let window = |layer: usize| match types
+            .as_ref()
+            .map_or(layer_type(slides(layer)), |types| &types[layer])
+        {
+            "full_attention" => Ok(None),
+            "sliding_attention" => self.size("sliding_window", None, 1).map(Some),
+            other => Err(refusal(
+                "layer_types",
+                format!("{other:?} is not implemented"),
+            )),
+        };
+        (0..count).map(window).collect()
+    }
+
+    /// The rope of `rope_parameters`, or of the older `rope_theta` with `rope_scaling`. Where each type
+    /// of layer has its own, `slides` says which.
+    pub fn rope(&self, head_dim: usize, slides: Option<bool>) -> Result<Rope, Error> {
+        let mut nested = Self(self.get("rope_parameters")?.unwrap_or_default());
+        if let Some(slides) = slides.filter(|_| !nested.0.is_empty()) {
+            nested = Self(nested.require(layer_type(slides))?);
+        } else if let Some(key) = [true, false]
+            .map(layer_type)
+            .into_iter()
+            .find(|key| nested.has(key))
+        {
+            return Err(refusal(
+                "rope_parameters",
+                format!("{key} is not implemented for this model_type"),
+            ));
+        }
+        let nested = self.get("rope_scaling")?.map_or(nested, Self);
         self.expect("partial_rotary_factor", 1.0)?;
-        nested.expect("partial_rotary_factor", 1.0)?;
         let outer_theta = self.positive("rope_theta", Some(10_000.0))?;
         let mut rope = Rope::new(head_dim, nested.positive("rope_theta", Some(outer_theta))?);
 
         let kind: Option<String> = nested.get("rope_type")?.or(nested.get("type")?);
         let number = |key| nested.positive(key, None).map(|value| value as f32);
+        if kind.as_deref() != Some("proportional") {
+            nested.expect("partial_rotary_factor", 1.0)?;
+        }
         match kind.as_deref().unwrap_or("default") {
             "default" => {}
+            "proportional" => {
+                let turning = (nested.positive("partial_rotary_factor", Some(1.0))?
+                    * head_dim as f64
+                    / 2.0) as usize;
+                let factor = nested.positive("factor", Some(1.0))? as f32;
+                for (pair, frequency) in rope.frequencies.iter_mut().enumerate() {
+                    *frequency = if pair < turning {
+                        *frequency / factor
+                    } else {
+                        0.0
+                    };
+                }
+            }
             "linear" => {
                 let factor = number("factor")?;
                 rope.frequencies.iter_mut().for_each(|f| *f /= factor);
@@ -105,12 +238,21 @@ impl Config {
                 }
             }
             other => {
-                let cause =
-                    format!("{other:?} is not implemented, only default, linear and llama3");
+                let cause = format!(
+                    "{other:?} is not implemented, only default, linear, llama3 and proportional"
+                );
                 return Err(refusal("rope_type", cause));
             }
         }
         Ok(rope)
+    }
+}
+
+fn layer_type(slides: bool) -> &'static str {
+    if slides {
+        "sliding_attention"
+    } else {
+        "full_attention"
     }
 }
 

@@ -1,31 +1,48 @@
 //! Model families. Each turns its `config.json` into a [`Program`] and knows nothing of devices.
 
 mod config;
-pub(crate) mod llama;
+pub(crate) mod decoder;
+mod gemma3;
+mod gemma4;
+mod llama;
+mod qwen;
 
 use std::path::Path;
 
 use crate::{Error, Program, read_json};
 pub(crate) use config::Config;
 
+type Family = fn(Config) -> Result<Program, Error>;
+
+const FAMILIES: [(&str, Family); 9] = [
+    ("llama", llama::llama),
+    ("mistral", llama::mistral),
+    ("qwen2", qwen::qwen2),
+    ("qwen3", qwen::qwen3),
+    ("qwen3_moe", qwen::qwen3_moe),
+    ("gemma3_text", gemma3::program),
+    ("gemma3", |config| gemma3::program(config.text_model()?)),
+    ("gemma4_text", gemma4::program),
+    ("gemma4", |config| gemma4::program(config.text_model()?)),
+];
+
 /// The program for the model in `folder`.
 pub(crate) fn read_program(folder: &Path) -> Result<Program, Error> {
-    program(&Config::new(read_json(&folder.join("config.json"))?))
+    program(Config::new(read_json(&folder.join("config.json"))?))
 }
 
-pub(crate) fn program(config: &Config) -> Result<Program, Error> {
-    if config
-        .get::<serde_json::Value>("quantization_config")?
-        .is_some()
-    {
+pub(crate) fn program(config: Config) -> Result<Program, Error> {
+    if config.has("quantization_config") {
         return Err(Error::Unsupported(
             "config.json has a quantization_config; use a checkpoint in bf16, f16 or f32".into(),
         ));
     }
-    match config.require::<String>("model_type")?.as_str() {
-        "llama" => llama::program(config),
-        other => Err(Error::Unsupported(format!(
-            "the model_type {other:?} is not implemented; use a model of type \"llama\""
+    let model_type: String = config.require("model_type")?;
+    match FAMILIES.iter().find(|(name, _)| *name == model_type) {
+        Some((_, family)) => family(config),
+        None => Err(Error::Unsupported(format!(
+            "the model_type {model_type:?} is not implemented; use a model of one of these: {}",
+            FAMILIES.map(|(name, _)| name).join(", ")
         ))),
     }
 }

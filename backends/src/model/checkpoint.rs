@@ -136,9 +136,21 @@ fn read_header(path: PathBuf) -> Result<Vec<(String, Entry)>, Error> {
             offset: size_of::<u64>() + header_len + start,
             len: end - start,
         };
-        (name, entry)
+        (text_name(name), entry)
     });
     Ok(entries.collect())
+}
+
+/// A tensor's name as it would be in a checkpoint of the text model alone.
+fn text_name(name: String) -> String {
+    match (
+        name.strip_prefix("model.language_model."),
+        name.strip_prefix("language_model."),
+    ) {
+        (Some(rest), _) => format!("model.{rest}"),
+        (_, Some(rest)) => rest.to_owned(),
+        _ => name,
+    }
 }
 
 impl Stored {

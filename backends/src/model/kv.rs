@@ -1,10 +1,11 @@
 //! How a model's layers share one pool of equal pages.
 //!
-//! Layers with the same window form groups of equal depth. A page holds 16 positions of one group,
-//! so any page can serve any group. On the device the pool is `depth` flat buffers; the `i`th layer
-//! of every group lives in buffer `i`, at the same page index.
+//! The pool is `depth` flat buffers, and a page is the slot of one index in each. A slot holds 16
+//! positions of some KV heads of one layer, as `[heads, (keys, values)]` of blocks. Layers that are
+//! alike fill the slots of a group, which has one page table, so any page can serve any group. A layer
+//! that is wider than a slot lies in the same buffer of several groups.
 
-use super::{Attention, Program};
+use super::{Attention, KvDtype, Program, Sight};
 use crate::PagePart;
 
 /// The positions that one page holds.
@@ -13,58 +14,95 @@ pub const PAGE_TOKENS: usize = 16;
 /// The shape of a KV pool.
 #[derive(Debug, Clone)]
 pub struct KvLayout {
-    /// For each layer group, its sliding window, or `None` for full attention.
-    pub windows: Vec<Option<usize>>,
-    /// Layers in each group, which is also the number of buffers.
+    /// One for each layer group.
+    pub sights: Vec<Sight>,
+    pub(crate) dtype: KvDtype,
+    /// The slots in a page, which is also the number of buffers.
     pub(crate) depth: usize,
-    /// The bf16 values that one page takes in one buffer.
+    /// The size of a slot, in units of two bytes.
     pub(crate) slot_len: usize,
     /// One for each layer.
     pub(crate) sites: Vec<KvSite>,
 }
 
-/// Where one layer's KV lives.
-#[derive(Debug, Clone, Copy)]
+/// Where one layer's KV lives. Head `h` is number `h % slot_heads` in group `group + h / slot_heads`.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]
 pub(crate) struct KvSite {
     pub group: usize,
     pub buffer: usize,
+    pub slot_heads: usize,
 }
 
 impl KvLayout {
-    pub(crate) fn new(layers: &[Attention]) -> Self {
-        let alike = |layers: &[Attention], window| {
-            layers.iter().filter(|layer| layer.window == window).count()
+    pub(crate) fn new(layers: &[Attention], dtype: KvDtype) -> Self {
+        // The indices of the layers that store KV, by kind.
+        let mut kinds: Vec<Vec<usize>> = Vec::new();
+        for (index, layer) in layers
+            .iter()
+            .enumerate()
+            .filter(|(index, layer)| layer.source == *index)
+        {
+            let is_alike = |kind: &&mut Vec<usize>| {
+                (layers[kind[0]].sight, layers[kind[0]].heads) == (layer.sight, layer.heads)
+            };
+            match kinds.iter_mut().find(is_alike) {
+                Some(kind) => kind.push(index),
+                None => kinds.push(vec![index]),
+            }
+        }
+        // Deep pages mean few tables, and may leave a tenth of a kind's slots empty for it.
+        let fits = |depth: &usize| {
+            kinds
+                .iter()
+                .all(|kind| 10 * kind.len().next_multiple_of(*depth) <= 11 * kind.len())
         };
-        let counts: Vec<usize> = layers.iter().map(|l| alike(layers, l.window)).collect();
-        let depth = (1..=layers.len())
-            .rfind(|depth| counts.iter().all(|count| count % depth == 0))
+        let depth = (1..=kinds.iter().map(Vec::len).min().unwrap_or(1))
+            .rfind(fits)
+            .unwrap_or(1);
+
+        let heads = || kinds.iter().map(|kind| layers[kind[0]].heads);
+        let head_bytes = |dim| 2 * dtype.block_bytes(dim);
+        let taken = |slot: usize| -> usize {
+            heads()
+                .map(|heads| slot * heads.kv.div_ceil(slot / head_bytes(heads.dim)))
+                .sum()
+        };
+        let whole_layers = heads().map(|heads| heads.kv * head_bytes(heads.dim));
+        let usable =
+            whole_layers.filter(|&slot| heads().all(|heads| head_bytes(heads.dim) <= slot));
+        let slot_bytes = usable
+            .min_by_key(|&slot| (taken(slot), usize::MAX - slot))
             .expect("a model has layers");
 
-        let mut windows = Vec::new();
-        let mut sites = Vec::new();
-        for (index, layer) in layers.iter().enumerate() {
-            let buffer = alike(&layers[..index], layer.window) % depth;
-            if buffer == 0 {
-                windows.push(layer.window);
+        let (mut sights, mut sites) = (Vec::new(), vec![KvSite::default(); layers.len()]);
+        for together in kinds.iter().flat_map(|kind| kind.chunks(depth)) {
+            let Attention { heads, sight, .. } = layers[together[0]];
+            let slot_heads = heads.kv.min(slot_bytes / head_bytes(heads.dim));
+            for (buffer, &layer) in together.iter().enumerate() {
+                sites[layer] = KvSite {
+                    group: sights.len(),
+                    buffer,
+                    slot_heads,
+                };
             }
-            let group = windows.iter().rposition(|&window| window == layer.window);
-            let group = group.expect("pushed for the group's first layer");
-            sites.push(KvSite { group, buffer });
+            sights.extend(std::iter::repeat_n(sight, heads.kv.div_ceil(slot_heads)));
         }
-        let widest = layers.iter().map(|layer| layer.heads.kv_width()).max();
+        let sites = layers.iter().map(|layer| sites[layer.source]).collect();
         Self {
-            windows,
+            sights,
+            dtype,
             depth,
-            slot_len: 2 * PAGE_TOKENS * widest.expect("a model has layers"),
+            slot_len: slot_bytes / 2,
             sites,
         }
     }
 
     /// A layout with these groups and no layers, for back ends that only simulate a device. Each
     /// position takes 8 bytes.
-    pub fn simulated(windows: Vec<Option<usize>>) -> Self {
+    pub fn simulated(sights: Vec<Sight>) -> Self {
         Self {
-            windows,
+            sights,
+            dtype: KvDtype::Bf16,
             depth: 1,
             slot_len: 4 * PAGE_TOKENS,
             sites: Vec::new(),
@@ -75,35 +113,53 @@ impl KvLayout {
     pub fn page_bytes(&self) -> usize {
         self.depth * self.slot_len * 2
     }
+}
 
-    /// The first position that a query at `position` sees.
-    pub fn first_visible(window: Option<usize>, position: usize) -> usize {
-        window.map_or(0, |window| (position + 1).saturating_sub(window))
-    }
+/// How a back end orders the codes in a block of keys. Values always go position by position.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum KeyOrder {
+    #[cfg_attr(not(any(feature = "cuda", feature = "wgpu")), expect(dead_code))]
+    ByPosition,
+    /// `[head_dim / 2, 16 positions, 2]`
+    ByPair,
 }
 
 impl Program {
-    /// Zeroes all in `pages` that `parts` do not cover. `position_of` takes a value's index in its
-    /// slot and the head size, and gives the value's position in the page.
-    pub(crate) fn blank_unwritten(
-        &self,
-        parts: &[PagePart],
-        pages: &mut [u8],
-        position_of: impl Fn(usize, usize) -> usize,
-    ) {
-        let kv = &self.kv;
+    /// Zeroes all in `pages` that `parts` do not cover.
+    pub(crate) fn blank_unwritten(&self, parts: &[PagePart], pages: &mut [u8], keys: KeyOrder) {
+        let (kv, dtype) = (&self.kv, self.kv.dtype);
+        // For each slot of each group, its heads and their size.
+        let mut contents = vec![(0, 0); kv.sights.len() * kv.depth];
+        for (Attention { heads, .. }, site) in self.layers.iter().zip(&kv.sites) {
+            for (group, first) in (site.group..).zip((0..heads.kv).step_by(site.slot_heads)) {
+                contents[group * kv.depth + site.buffer] =
+                    (site.slot_heads.min(heads.kv - first), heads.dim);
+            }
+        }
         for (part, page) in parts.iter().zip(pages.chunks_mut(kv.page_bytes())) {
-            let layers = self.layers.iter().zip(&kv.sites);
-            for (layer, site) in layers.filter(|(_, site)| site.group == part.group) {
-                let slot =
-                    &mut page.as_chunks_mut::<2>().0[site.buffer * kv.slot_len..][..kv.slot_len];
-                let (used, padding) = slot.split_at_mut(2 * PAGE_TOKENS * layer.heads.kv_width());
-                padding.fill([0; 2]);
-                if part.positions < PAGE_TOKENS {
-                    let values = used.iter_mut().enumerate();
-                    values
-                        .filter(|(index, _)| position_of(*index, layer.heads.dim) >= part.positions)
-                        .for_each(|(_, value)| *value = [0; 2]);
+            for (slot, &(heads, dim)) in page
+                .chunks_mut(2 * kv.slot_len)
+                .zip(&contents[part.group * kv.depth..])
+            {
+                let (used, padding) = slot.split_at_mut(heads * 2 * dtype.block_bytes(dim));
+                padding.fill(0);
+                if heads == 0 || part.positions == PAGE_TOKENS {
+                    continue;
+                }
+                let blank = |bytes: &mut [u8], each: usize| {
+                    bytes
+                        .chunks_mut(PAGE_TOKENS * each)
+                        .for_each(|run| run[part.positions * each..].fill(0));
+                };
+                for (index, block) in used.chunks_mut(dtype.block_bytes(dim)).enumerate() {
+                    let (codes, scales) = block.split_at_mut(dtype.code_bytes(dim));
+                    let together = if index % 2 == 0 && keys == KeyOrder::ByPair {
+                        2
+                    } else {
+                        dim
+                    };
+                    blank(codes, together * dtype.bits() / 8);
+                    blank(scales, 4);
                 }
             }
         }

@@ -1,10 +1,14 @@
 //! A model apart from any device: its forward pass and where its weights come from.
 
 mod checkpoint;
+pub(crate) mod codec;
 mod identity;
 mod kv;
+mod ops;
+mod policy;
 mod program;
 mod rope;
+mod tensors;
 mod weights;
 
 use std::path::Path;
@@ -14,12 +18,13 @@ use serde::de::DeserializeOwned;
 use crate::{Error, families};
 use checkpoint::Checkpoint;
 pub use checkpoint::{SHARD_INDEX, weight_files};
+pub(crate) use kv::{KeyOrder, KvSite};
 pub use kv::{KvLayout, PAGE_TOKENS};
+pub(crate) use ops::*;
+pub use policy::{KvDtype, KvWindow, Sight};
 pub use program::Program;
-pub(crate) use program::{
-    Attention, Epilogue, Heads, Linear, Matrix, MatrixId, Norm, Op, Prologue, Rows,
-};
 pub(crate) use rope::Rope;
+pub(crate) use tensors::{Matrix, ROW_MULTIPLE, Rows, Values, padded};
 use weights::Source;
 
 /// A model whose configuration and files have been checked, ready to load onto a device.

@@ -1,10 +1,7 @@
-//! A forward pass as data: a short list of operations that every back end knows how to run.
-//!
-//! Operations pass values through fixed registers with one row for each token: the residual
-//! stream (f32), and the queries, the attended values and the gated values (bf16). A linear takes
-//! its prologue and epilogue as arguments, so a back end can fuse them without a family knowing.
+//! A forward pass as data: a list of operations, and the weights that they name.
 
-use super::{KvLayout, Rope};
+use super::codec::SPREAD;
+use super::*;
 use crate::Error;
 
 /// A model's forward pass, with the shapes and names of its weights.
@@ -16,182 +13,124 @@ pub struct Program {
     pub max_context: usize,
     pub(crate) hidden_size: usize,
     pub(crate) matrices: Vec<Matrix>,
-    /// The tensor names of the norms' gains, each `[hidden_size]`.
-    pub(crate) gains: Vec<String>,
+    pub(crate) vectors: Vec<Vec<Values>>,
     pub(crate) ropes: Vec<Rope>,
     pub(crate) layers: Vec<Attention>,
+    pub(crate) routing: Option<Routing>,
     pub(crate) kv: KvLayout,
     pub(crate) ops: Vec<Op>,
 }
 
-/// An index into [`Program::matrices`].
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) struct MatrixId(pub usize);
-
-#[derive(Debug, Clone, Copy)]
-pub(crate) enum Op {
-    /// Sets the residual stream to each token's row of the table.
-    Embed(MatrixId),
-    Linear(Linear),
-    /// Attends from the queries over this layer's pages, into the attended values.
-    Attention {
-        layer: usize,
-    },
-}
-
-#[derive(Debug, Clone, Copy)]
-pub(crate) struct Linear {
-    pub prologue: Prologue,
-    pub weight: MatrixId,
-    pub epilogue: Epilogue,
-}
-
-/// Where a linear's input comes from.
-#[derive(Debug, Clone, Copy)]
-pub(crate) enum Prologue {
-    Normed(Norm),
-    Attended,
-    Gated,
-}
-
-/// RMS normalisation of the residual stream.
-#[derive(Debug, Clone, Copy)]
-pub(crate) struct Norm {
-    /// An index into [`Program::gains`].
-    pub gain: usize,
-    pub eps: f32,
-}
-
-/// Where a linear's output goes. Every epilogue works on pairs of neighbouring outputs.
-#[derive(Debug, Clone, Copy)]
-pub(crate) enum Epilogue {
-    /// Rotates queries and keys, then stores keys and values in this layer's pages.
-    Qkv { layer: usize },
-    /// Adds to the residual stream.
-    Residual,
-    /// Turns each pair into `silu(first) * second`, in the gated values.
-    SiluGate,
-    /// Gives the logits. This linear comes last, and runs only for tokens that sample.
-    Logits,
-}
-
-/// One layer's attention. Every field may differ from layer to layer.
-#[derive(Debug, Clone, Copy)]
-pub(crate) struct Attention {
-    pub heads: Heads,
-    /// A query sees this many positions, its own included.
-    pub window: Option<usize>,
-    pub scale: f32,
-    /// An index into [`Program::ropes`].
-    pub rope: usize,
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub(crate) struct Heads {
-    pub query: usize,
-    pub kv: usize,
-    pub dim: usize,
-}
-
-impl Heads {
-    pub fn query_width(self) -> usize {
-        self.query * self.dim
-    }
-
-    pub fn kv_width(self) -> usize {
-        self.kv * self.dim
-    }
-
-    /// Query heads that share one KV head.
-    pub fn group(self) -> usize {
-        self.query / self.kv
-    }
-}
-
-/// A weight matrix `[rows, cols]`, stacked from tensors of the checkpoint.
-#[derive(Debug, Clone)]
-pub(crate) struct Matrix {
-    pub cols: usize,
-    pub parts: Vec<Rows>,
-}
-
-/// Rows of a [`Matrix`], ordered so that what an epilogue combines lies side by side.
-#[derive(Debug, Clone)]
-pub(crate) enum Rows {
-    Plain {
-        name: String,
-        rows: usize,
-    },
-    /// Within each head, rows `i` and `i + head_dim / 2` become neighbours. Queries and keys are
-    /// reordered alike, which leaves their dot products as they were.
-    Rotary {
-        name: String,
-        rows: usize,
-        head_dim: usize,
-    },
-    /// Two tensors of `rows` rows each, taking turns.
-    Zipped {
-        names: [String; 2],
-        rows: usize,
-    },
-}
-
-impl Rows {
-    /// The names of the tensors, and the rows of each.
-    pub fn tensors(&self) -> (&[String], usize) {
-        match self {
-            Self::Plain { name, rows } | Self::Rotary { name, rows, .. } => {
-                (std::slice::from_ref(name), *rows)
-            }
-            Self::Zipped { names, rows } => (names, *rows),
-        }
-    }
-
-    /// Where `row` of the `tensor`th tensor goes within this part.
-    pub fn place(&self, tensor: usize, row: usize) -> usize {
-        match self {
-            Self::Plain { .. } => row,
-            Self::Rotary { head_dim, .. } => {
-                let (within, half) = (row % head_dim, head_dim / 2);
-                row - within + within % half * 2 + within / half
-            }
-            Self::Zipped { .. } => row * 2 + tensor,
-        }
-    }
-}
-
-impl Matrix {
-    /// Loaded matrices are padded with zero rows to a multiple of this, so tiles are always whole.
-    pub const ROW_MULTIPLE: usize = 64;
-
-    pub fn rows(&self) -> usize {
-        let tensors = self.parts.iter().map(Rows::tensors);
-        tensors.map(|(names, rows)| names.len() * rows).sum()
-    }
-
-    pub fn padded_rows(&self) -> usize {
-        self.rows().next_multiple_of(Self::ROW_MULTIPLE)
-    }
-}
-
 impl Program {
+    /// Stores KV as `dtype`, and gives sliding layers `window` in place of their own.
+    pub fn set_kv_policy(&mut self, dtype: KvDtype, window: Option<KvWindow>) -> Result<(), Error> {
+        self.check_dtype(dtype)?;
+        if let Some(window) = window {
+            self.check_window(window)?;
+            let sliding = self
+                .layers
+                .iter_mut()
+                .filter_map(|layer| layer.sight.0.as_mut());
+            sliding.for_each(|own| *own = window);
+        }
+        self.lay_out(dtype);
+        Ok(())
+    }
+
+    fn check_dtype(&self, dtype: KvDtype) -> Result<(), Error> {
+        let refuse = |cause: String| {
+            Err(Error::Policy(format!(
+                "--kv-dtype {dtype} does not suit this model: {cause}"
+            )))
+        };
+        for layer in &self.layers {
+            if dtype != KvDtype::Bf16 && !layer.heads.dim.is_multiple_of(SPREAD) {
+                return refuse(format!(
+                    "its head size of {} is no multiple of {SPREAD}; use bf16",
+                    layer.heads.dim
+                ));
+            } else if dtype == KvDtype::Int4 && layer.bias.is_some() {
+                return refuse(
+                    "its keys have biases, whose outliers 4 bits cannot hold; use int8".into(),
+                );
+            }
+        }
+        Ok(())
+    }
+
+    fn check_window(&self, window: KvWindow) -> Result<(), Error> {
+        let own = self
+            .layers
+            .iter()
+            .filter_map(|layer| Some(layer.sight.0?.recent))
+            .min();
+        let cause = match own {
+            None => "it has no sliding layers, and a window on full attention loses what lies outside it; \
+                     leave the flag out, or use --kv-dtype".into(),
+            Some(own) if !(1..=own).contains(&window.recent) => format!("the window must be from 1 to its own {own}"),
+            Some(_) if window.sink > PAGE_TOKENS => format!("the sink must be at most {PAGE_TOKENS}"),
+            Some(_) => return Ok(()),
+        };
+        Err(Error::Policy(format!(
+            "--kv-window {window} does not suit this model: {cause}"
+        )))
+    }
+
+    /// Places the layers' KV, and splits off the epilogues that take whole heads.
+    pub(crate) fn lay_out(&mut self, dtype: KvDtype) {
+        self.kv = KvLayout::new(&self.layers, dtype);
+        let works_on_pairs = |layer: usize| {
+            let Attention {
+                bias, norm, source, ..
+            } = self.layers[layer];
+            dtype == KvDtype::Bf16 && bias.is_none() && norm.is_none() && source == layer
+        };
+        let split = |&op: &Op| match op {
+            Op::Linear(
+                linear @ Linear {
+                    epilogue: Epilogue::Qkv { layer },
+                    ..
+                },
+            ) if !works_on_pairs(layer) => {
+                vec![
+                    Op::Linear(Linear {
+                        epilogue: Epilogue::Branch,
+                        ..linear
+                    }),
+                    Op::Heads { layer },
+                ]
+            }
+            op => vec![op],
+        };
+        self.ops = self.ops.iter().flat_map(split).collect();
+    }
+
     /// The name and shape of every tensor that a checkpoint must hold.
     pub(crate) fn tensors(&self) -> impl Iterator<Item = (&str, Vec<usize>)> {
         let matrices = self.matrices.iter().flat_map(|matrix| {
             matrix.parts.iter().flat_map(move |part| {
-                let (names, rows) = part.tensors();
-                let shape = move |name| (String::as_str(name), vec![rows, matrix.cols]);
-                names.iter().map(shape)
+                part.names
+                    .iter()
+                    .map(move |name| (name.as_str(), [&part.shape[..], &[matrix.cols]].concat()))
             })
         });
-        let gains = self.gains.iter();
-        matrices.chain(gains.map(|name| (name.as_str(), vec![self.hidden_size])))
+        matrices.chain(
+            self.vectors
+                .iter()
+                .flatten()
+                .map(|values| (values.name.as_str(), vec![values.len])),
+        )
     }
 
     /// The bytes that the loaded matrices take.
     pub(crate) fn weight_bytes(&self) -> u64 {
-        let elements = self.matrices.iter().map(|m| m.padded_rows() * m.cols);
-        elements.map(|count| count as u64 * 2).sum()
+        let elements = self
+            .matrices
+            .iter()
+            .map(|m| m.padded_rows() as u64 * m.cols as u64);
+        elements.fold(0, |bytes, count| {
+            bytes.saturating_add(count.saturating_mul(2))
+        })
     }
 
     /// What the weights leave of a device's `free_bytes`.
@@ -205,7 +144,6 @@ impl Program {
         })
     }
 
-    #[cfg(feature = "cuda")]
     pub(crate) fn linears(&self) -> impl Iterator<Item = &Linear> {
         self.ops.iter().filter_map(|op| match op {
             Op::Linear(linear) => Some(linear),
@@ -213,15 +151,47 @@ impl Program {
         })
     }
 
-    /// The most values that any bf16 register holds for one token.
-    pub(crate) fn register_width(&self) -> usize {
-        let widths = self.matrices.iter().map(|matrix| matrix.cols);
-        widths.max().unwrap_or(0)
+    pub(crate) fn experts(&self) -> impl Iterator<Item = &Experts> {
+        self.ops.iter().filter_map(|op| match op {
+            Op::Experts(experts) => Some(experts),
+            _ => None,
+        })
     }
 
-    /// The length of one row of logits as computed, padding included.
-    #[cfg(any(feature = "cuda", feature = "wgpu"))]
-    pub(crate) fn padded_vocab(&self) -> usize {
-        self.vocab_size.next_multiple_of(Matrix::ROW_MULTIPLE)
+    /// The heads that a layer's projection gives: its queries', and if it stores KV, its keys' and values'.
+    pub(crate) fn projected_heads(&self, layer: usize) -> usize {
+        let Attention { heads, source, .. } = self.layers[layer];
+        heads.query + if source == layer { 2 * heads.kv } else { 0 }
     }
+
+    /// The most values that each register holds for one token.
+    pub(crate) fn widths(&self) -> Widths {
+        let mut widths = Widths::default();
+        for linear in self.linears() {
+            let matrix = &self.matrices[linear.weight.0];
+            widths.input = widths.input.max(matrix.cols);
+            match linear.epilogue {
+                Epilogue::Branch => widths.branch = widths.branch.max(matrix.padded_rows()),
+                Epilogue::Projected => widths.projected = matrix.padded_rows(),
+                _ => {}
+            }
+        }
+        if let (Some(routing), Some(experts)) = (self.routing, self.experts().next()) {
+            widths.chosen = routing.chosen;
+            widths.expert = self.matrices[experts.down.0].cols;
+        }
+        widths
+    }
+}
+
+/// Each is 0 if the program has no use for it.
+#[derive(Debug, Clone, Copy, Default)]
+pub(crate) struct Widths {
+    /// Of any linear.
+    pub input: usize,
+    pub branch: usize,
+    pub projected: usize,
+    /// A token's experts, and the gated values of each.
+    pub chosen: usize,
+    pub expert: usize,
 }

@@ -1,7 +1,7 @@
 //! Rotary position embeddings.
 
 /// The angle that each pair of a head turns by, per position.
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, PartialEq)]
 pub(crate) struct Rope {
     pub frequencies: Vec<f32>,
 }

@@ -1,10 +1,11 @@
-//! Builds the matrices and gains that a program names, in bf16 and f32, one at a time.
+//! Builds the matrices and vectors that a program names, in bf16 and f32, one at a time.
 
 use half::bf16;
 use rayon::prelude::*;
 
 use super::checkpoint::Checkpoint;
-use super::{Matrix, Model};
+use super::tensors::pair_up;
+use super::{Matrix, Model, Values};
 use crate::Error;
 use crate::sampling::hash;
 
@@ -31,7 +32,7 @@ impl Model {
             threads.install(|| match &self.source {
                 Source::Stored(checkpoint) => read_matrix(checkpoint, matrix, live),
                 Source::Random => {
-                    fill_randomly(index as u64, (3.0 / matrix.cols as f32).sqrt(), live);
+                    fill_randomly(self.made_up(index).expect("they are random"), live);
                     Ok(())
                 }
             })?;
@@ -43,30 +44,50 @@ impl Model {
         matrices.map(load).collect()
     }
 
-    /// All gains, as `[gains, hidden_size]`.
-    pub(crate) fn load_gains(&self) -> Result<Vec<f32>, Error> {
-        let (names, hidden_size) = (&self.program.gains, self.program.hidden_size);
-        let mut gains = vec![0.0; names.len() * hidden_size];
-        match &self.source {
-            Source::Stored(checkpoint) => {
-                for (name, gain) in names.iter().zip(gains.chunks_mut(hidden_size)) {
-                    checkpoint.tensor(name)?.read(0, gain, |value| value);
+    /// If the weights are made up, the key and the bound of the `index`th matrix's values.
+    pub(crate) fn made_up(&self, index: usize) -> Option<(u64, f32)> {
+        let bound = (3.0 / self.program.matrices[index].cols as f32).sqrt();
+        matches!(self.source, Source::Random).then(|| (hash(0, index as u64), bound))
+    }
+
+    pub(crate) fn load_vectors(&self) -> Result<Vec<Vec<f32>>, Error> {
+        let mut count = 0;
+        let mut load = |part: &Values| {
+            let mut stored = vec![0.0; part.len];
+            match &self.source {
+                Source::Stored(checkpoint) => {
+                    checkpoint
+                        .tensor(&part.name)?
+                        .read(0, &mut stored, |value| value + part.offset)
                 }
+                Source::Random => stored.fill_with(|| {
+                    count += 1;
+                    1.0 + 0.25 * signed_unit(hash(u64::MAX, count - 1))
+                }),
             }
-            Source::Random => {
-                for (index, gain) in gains.iter_mut().enumerate() {
-                    *gain = 1.0 + 0.25 * signed_unit(hash(u64::MAX, index as u64));
-                }
+            let mut placed = vec![0.0; part.len];
+            for (index, value) in stored.into_iter().enumerate() {
+                placed[pair_up(index, part.paired)] = value * part.scale;
             }
-        }
-        Ok(gains)
+            Ok(placed)
+        };
+        let vectors = self.program.vectors.iter();
+        vectors
+            .map(|parts| {
+                Ok(parts
+                    .iter()
+                    .map(&mut load)
+                    .collect::<Result<Vec<_>, Error>>()?
+                    .concat())
+            })
+            .collect()
     }
 }
 
 fn read_matrix(checkpoint: &Checkpoint, matrix: &Matrix, out: &mut [bf16]) -> Result<(), Error> {
     let mut out_rows = out.chunks_mut(matrix.cols);
     for part in &matrix.parts {
-        let (names, rows) = part.tensors();
+        let (names, rows) = (&part.names, part.each());
         let tensors = names.iter().map(|name| checkpoint.tensor(name));
         let tensors = tensors.collect::<Result<Vec<_>, _>>()?;
         let mut origins = vec![(0, 0); names.len() * rows];
@@ -83,9 +104,8 @@ fn read_matrix(checkpoint: &Checkpoint, matrix: &Matrix, out: &mut [bf16]) -> Re
     Ok(())
 }
 
-/// Uniform values within `±bound`.
-fn fill_randomly(seed: u64, bound: f32, out: &mut [bf16]) {
-    let key = hash(0, seed);
+/// Uniform values within `±bound`. `kernels/audit.cu` makes the same.
+fn fill_randomly((key, bound): (u64, f32), out: &mut [bf16]) {
     let fours = out.as_chunks_mut::<4>().0.par_iter_mut().enumerate();
     fours.with_min_len(4096).for_each(|(index, four)| {
         let bits = hash(key, index as u64);

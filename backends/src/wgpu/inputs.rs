@@ -19,7 +19,7 @@ impl Inputs {
             .iter()
             .map(|rope| 2 * rope.frequencies.len())
             .sum();
-        let tables = program.kv.windows.len() * (1 + max_context.div_ceil(PAGE_TOKENS));
+        let tables = program.kv.sights.len() * (2 + max_context.div_ceil(PAGE_TOKENS));
         layout::TOKENS
             + lane.tokens() * (layout::TOKEN_WORDS + turns)
             + lane.rows * (tables + wire::DRAW_WORDS)
@@ -50,10 +50,12 @@ impl Inputs {
     fn add_tokens(&mut self, program: &Program, row: &Row<'_>) {
         let (words, tables) = (&mut self.words, &row.tables);
         let list = words.len();
-        words.resize(list + tables.len(), 0);
+        words.resize(list + 2 * tables.len(), 0);
         for (group, table) in tables.iter().enumerate() {
-            words[list + group] = (words.len() as u32).wrapping_sub(table.first as u32);
-            let used = row.end().div_ceil(PAGE_TOKENS) - table.first;
+            let start = words.len() as u32;
+            words[list + 2 * group..][..2]
+                .copy_from_slice(&[start.wrapping_sub(table.skipped as u32), start]);
+            let used = row.end().div_ceil(PAGE_TOKENS) - table.skipped;
             words.extend(table.pages[..used].iter().map(|page| page.0));
         }
         let mut turns = Vec::new();

@@ -1,11 +1,13 @@
 //! The buffers that one step in flight borrows, with the forward pass bound to them.
 
 use super::inputs::{Inputs, read_outcome};
-use super::kernels::wire::OUTCOME_WORDS;
+use super::kernels::tile;
+use super::kernels::wire::{EXPERTS, OUTCOME_WORDS};
 use super::load::Loaded;
 use super::memory::{Buffer, Readback};
 use super::pipelines::Bound;
-use super::plan::{Operand, Register};
+use super::plan::{Operand, REGISTERS, Register, most_tiles};
+use crate::model::padded;
 use crate::{Error, LaneShape, Row, Sampled};
 
 const FIRST_ADJUSTMENT_BYTES: usize = 64 << 10;
@@ -18,7 +20,6 @@ pub(super) struct Lane {
     registers: Vec<Buffer>,
     /// It grows as needed, as few steps have many.
     adjustments: Buffer,
-    outcomes: Buffer,
     readback: Readback,
     /// Of the step in flight.
     top_counts: Vec<usize>,
@@ -29,31 +30,34 @@ pub(super) fn register_bytes(
     program: &crate::Program,
     shape: LaneShape,
     max_context: usize,
-) -> [usize; 6] {
-    let (hidden, widest) = (
-        shape.tokens() * program.hidden_size,
-        shape.tokens() * program.register_width(),
-    );
-    let inputs = Inputs::max_words(program, shape, max_context);
-    [
-        inputs,
-        hidden,
-        widest,
-        widest,
-        widest,
-        shape.rows * program.padded_vocab(),
-    ]
-    .map(|words| 4 * words)
+) -> [usize; REGISTERS] {
+    let (widths, tokens, hidden) = (program.widths(), shape.tokens(), program.hidden_size);
+    let words = [
+        Inputs::max_words(program, shape, max_context),
+        tokens * hidden,
+        tokens * widths.branch,
+        tokens * widths.projected,
+        tokens * widths.input,
+        tokens * widths.input,
+        tokens * widths.input.max(widths.chosen * widths.expert),
+        tokens * widths.chosen * 2,
+        program
+            .routing
+            .map_or(0, |routing| 1 + most_tiles(routing, tokens) * tile::WORDS),
+        tokens * widths.chosen * hidden,
+        shape.rows * padded(program.vocab_size),
+        shape.rows * OUTCOME_WORDS,
+    ];
+    words.map(|words| 4 * words)
 }
 
 fn bind_sample(
     loaded: &mut Loaded,
     registers: &[Buffer],
     adjustments: &Buffer,
-    outcomes: &Buffer,
 ) -> Result<Bound, Error> {
-    let [inputs, logits] =
-        [Register::Inputs, Register::Logits].map(|register| &registers[register as usize]);
+    let [inputs, logits, outcomes] = [Register::Inputs, Register::Logits, Register::Outcomes]
+        .map(|register| &registers[register as usize]);
     let buffers = [inputs, logits, adjustments, &loaded.last_sampled, outcomes];
     loaded
         .pipelines
@@ -74,7 +78,7 @@ impl Lane {
                 Operand::Shard(matrix, shard) => {
                     std::slice::from_ref(&loaded.matrices[matrix.0][shard])
                 }
-                Operand::Gain(gain) => std::slice::from_ref(&loaded.gains[gain]),
+                Operand::Vector(vector) => std::slice::from_ref(&loaded.vectors[vector.0]),
                 Operand::LastSampled => std::slice::from_ref(&loaded.last_sampled),
                 Operand::Banks(buffer) => &loaded.kv_banks[buffer],
             });
@@ -84,17 +88,13 @@ impl Lane {
                     .bind(&allocator.gpu, launch.kernel, buffers)?,
             );
         }
-        let (adjustments, outcomes) = (
-            allocator.reserve(FIRST_ADJUSTMENT_BYTES)?,
-            allocator.reserve(4 * shape.rows * OUTCOME_WORDS)?,
-        );
+        let adjustments = allocator.reserve(FIRST_ADJUSTMENT_BYTES)?;
         Ok(Self {
-            readback: Readback::new(&allocator.gpu, outcomes.bytes)?,
-            sample: bind_sample(loaded, &registers, &adjustments, &outcomes)?,
+            readback: Readback::new(&allocator.gpu, registers[Register::Outcomes as usize].bytes)?,
+            sample: bind_sample(loaded, &registers, &adjustments)?,
             forward,
             registers,
             adjustments,
-            outcomes,
             top_counts: Vec::new(),
         })
     }
@@ -116,7 +116,7 @@ impl Lane {
                     .next_power_of_two()
                     .min(loaded.limits.binding_bytes),
             )?;
-            self.sample = bind_sample(loaded, &self.registers, &self.adjustments, &self.outcomes)?;
+            self.sample = bind_sample(loaded, &self.registers, &self.adjustments)?;
         }
         self.top_counts = top_counts;
         let gpu = &loaded.allocator.gpu;
@@ -131,6 +131,8 @@ impl Lane {
                     .write_buffer(&self.adjustments.raw, 0, adjustments);
             }
             let mut encoder = gpu.device.create_command_encoder(&Default::default());
+            let outcomes = &self.registers[Register::Outcomes as usize];
+            encoder.clear_buffer(&outcomes.raw, 4 * EXPERTS as u64, Some(4));
             let mut pass = encoder.begin_compute_pass(&Default::default());
             for (bound, launch) in self.forward.iter().zip(&loaded.plan.launches) {
                 bound.dispatch(&mut pass, launch.grid(tokens, draws));
@@ -138,20 +140,23 @@ impl Lane {
             self.sample.dispatch(&mut pass, [draws, 1]);
             drop(pass);
             self.readback
-                .submit(gpu, encoder, &self.outcomes, 4 * draws * OUTCOME_WORDS);
+                .submit(gpu, encoder, outcomes, 4 * draws.max(1) * OUTCOME_WORDS);
             Ok(())
         })
     }
 
-    /// Waits for the step in flight.
-    pub fn collect(&mut self, loaded: &Loaded) -> Result<Vec<Option<Sampled>>, Error> {
-        let sampled = self.readback.take(&loaded.allocator.gpu, true, |bytes| {
+    /// Waits for the step in flight, and gives its draws and its count of distinct experts.
+    pub fn collect(&mut self, loaded: &Loaded) -> Result<(Vec<Option<Sampled>>, usize), Error> {
+        let results = self.readback.take(&loaded.allocator.gpu, true, |bytes| {
             let words: Vec<u32> = bytemuck::pod_collect_to_vec(bytes);
             let outcomes = words.chunks(OUTCOME_WORDS).zip(&self.top_counts);
-            outcomes
-                .map(|(words, &top_count)| read_outcome(words, top_count))
-                .collect()
+            (
+                outcomes
+                    .map(|(words, &top_count)| read_outcome(words, top_count))
+                    .collect(),
+                words[EXPERTS] as usize,
+            )
         });
-        Ok(sampled?.expect("it waited"))
+        Ok(results?.expect("it waited"))
     }
 }

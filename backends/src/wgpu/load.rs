@@ -6,11 +6,13 @@ use std::sync::Arc;
 use super::WgpuBackend;
 use super::adapter::Gpu;
 use super::lane::{Lane, register_bytes};
+use super::limits::Limits;
 use super::memory::{Allocator, Buffer};
 use super::pipelines::Pipelines;
-use super::plan::{Limits, Plan};
+use super::plan::Plan;
 use super::transfer::Mover;
 use crate::budget::Ram;
+use crate::model::padded;
 use crate::threads::Threads;
 use crate::{
     Adjustment, Capacity, Dispatch, Error, LaneShape, LoadOptions, Model, PARKING_STREAMS, Program,
@@ -28,7 +30,7 @@ pub(super) struct Loaded {
     pub pipelines: Pipelines,
     /// Each in shards of whole rows.
     pub matrices: Vec<Vec<Buffer>>,
-    pub gains: Vec<Buffer>,
+    pub vectors: Vec<Buffer>,
     /// Each of the pool's buffers, in banks of whole pages.
     pub kv_banks: Vec<Vec<Buffer>>,
     pub last_sampled: Buffer,
@@ -43,7 +45,7 @@ fn lane_shapes(
 ) -> Result<Vec<LaneShape>, Error> {
     // A draw can have an adjustment for every token, and a spare.
     let rows = limits.fitting(
-        (program.padded_vocab() + 1) * size_of::<Adjustment>(),
+        (padded(program.vocab_size) + 1) * size_of::<Adjustment>(),
         "one session's penalties",
     )?;
     let widest = LaneShape {
@@ -148,10 +150,10 @@ impl WgpuBackend {
             };
             limits.shards(matrix)?.into_iter().map(upload).collect()
         })?;
-        let gains = model.load_gains()?;
-        let gains = gains
-            .chunks(program.hidden_size)
-            .map(|gain| allocator.upload(gain))
+        let vectors = model
+            .load_vectors()?
+            .iter()
+            .map(|vector| allocator.upload(vector))
             .collect::<Result<_, _>>()?;
         let banks = || {
             (0..pool.banks)
@@ -169,7 +171,7 @@ impl WgpuBackend {
             plan,
             pipelines,
             matrices,
-            gains,
+            vectors,
             kv_banks,
             last_sampled,
             allocator,
@@ -187,6 +189,7 @@ impl WgpuBackend {
                 device: format!("wgpu ({name}, {api:?})"),
                 vocab_size: program.vocab_size,
                 max_context: options.max_context,
+                expert_layers: program.experts().count(),
                 kv: program.kv.clone(),
                 kv_format: model.kv_format(&format!("{name}, {api:?}, {driver} {driver_info}")),
                 pages,

@@ -8,6 +8,7 @@ mod adapter;
 mod inputs;
 mod kernels;
 mod lane;
+mod limits;
 mod load;
 mod memory;
 mod pipelines;
@@ -57,9 +58,11 @@ impl Backend for WgpuBackend {
 
     fn collect(&mut self) -> Result<Finished, Error> {
         let lane = self.in_flight.pop_front().expect("a step is in flight");
+        let (sampled, experts) = self.lanes[lane.0].collect(&self.loaded)?;
         Ok(Finished {
             lane,
-            sampled: self.lanes[lane.0].collect(&self.loaded)?,
+            sampled,
+            experts,
         })
     }
 

@@ -1,121 +1,83 @@
-//! Cuts a model to fit an adapter's bindings, and lists the kernels of its forward pass. It needs no
-//! device.
-
-use std::ops::Range;
+//! Lists the kernels of a model's forward pass, with their buffers. It needs no device.
 
 use super::kernels::{
-    Attention, Embed, Kernel, Linear, Output, Pool, Qkv, Sample, Shuttle, TILE_ROWS, TILE_TOKENS,
+    self, Group, Kernel, Lookup, Output, Place, Pool, Qkv, TILE_ROWS, TILE_TOKENS,
 };
-use crate::model::{self, Epilogue, Matrix, MatrixId, Op, Prologue};
-use crate::{Error, Program};
-
-/// wgpu's default, which every adapter has.
-const MAX_GRID: usize = 65_535;
-/// The bindings of the linear that stores KV, besides the banks, and one that Metal takes.
-const OTHER_BINDINGS: usize = 6;
-const MAX_BANKS: usize = 8;
-
-/// What one kernel can be given.
-#[derive(Debug, Clone, Copy)]
-pub(super) struct Limits {
-    pub binding_bytes: usize,
-    pub banks: usize,
-}
-
-impl Limits {
-    pub fn of(limits: &wgpu::Limits) -> Self {
-        // Drivers compute offsets in 32 bits, and some of them with a sign.
-        let bytes = limits
-            .max_storage_buffer_binding_size
-            .min(limits.max_buffer_size)
-            .min(i32::MAX as u64);
-        let banks = limits.max_storage_buffers_per_shader_stage as usize - OTHER_BINDINGS;
-        Self {
-            binding_bytes: bytes as usize / 256 * 256,
-            banks: banks.min(MAX_BANKS),
-        }
-    }
-
-    /// How many `what` of `bytes` each fit one binding.
-    pub fn fitting(self, bytes: usize, what: &str) -> Result<usize, Error> {
-        match self.binding_bytes / bytes {
-            0 => Err(Error::Memory(format!(
-                "{what} would take {} MiB but this adapter binds at most {} MiB; lower --prefill-chunk or \
-                 --max-context, or use a smaller model",
-                bytes.div_ceil(1 << 20),
-                self.binding_bytes >> 20
-            ))),
-            count => Ok(count),
-        }
-    }
-
-    /// The rows of each shard of a matrix, padding included.
-    pub fn shards(self, matrix: &Matrix) -> Result<Vec<Range<usize>>, Error> {
-        let tiles = self.fitting(2 * TILE_ROWS * matrix.cols, "16 rows of a matrix")?;
-        let (step, rows) = (tiles.min(MAX_GRID) * TILE_ROWS, matrix.padded_rows());
-        Ok((0..rows)
-            .step_by(step)
-            .map(|first| first..rows.min(first + step))
-            .collect())
-    }
-
-    pub fn max_pages(self, program: &Program) -> Result<usize, Error> {
-        Ok(self.fitting(2 * program.kv.slot_len, "one page")? * self.banks)
-    }
-
-    /// The fewest equal banks that hold `pages`.
-    pub fn pool(self, program: &Program, pages: usize) -> Pool {
-        let slot_len = program.kv.slot_len;
-        let banks = pages.div_ceil(self.binding_bytes / (2 * slot_len));
-        Pool {
-            banks,
-            bank_pages: pages.div_ceil(banks),
-            slot_len,
-        }
-    }
-}
+use super::limits::Limits;
+use crate::Error;
+use crate::model::*;
 
 /// One of a lane's buffers.
 #[derive(Debug, Clone, Copy)]
 pub(super) enum Register {
     Inputs,
     Residual,
+    Branch,
+    Projected,
     Queries,
     Attended,
     Gated,
+    /// As `kernels/route.rs` describes them.
+    Choices,
+    Tiles,
+    /// Each slot's weighted output.
+    Routed,
     Logits,
+    Outcomes,
 }
+
+pub(super) const REGISTERS: usize = Register::Outcomes as usize + 1;
 
 /// What a kernel's binding gets.
 #[derive(Debug, Clone, Copy)]
 pub(super) enum Operand {
     Lane(Register),
     Shard(MatrixId, usize),
-    Gain(usize),
+    Vector(VectorId),
     LastSampled,
     /// All banks of this one of the pool's buffers.
     Banks(usize),
 }
 
+use Operand::{Banks, Lane, LastSampled, Shard};
+
+/// A kernel that has no use for a vector is bound to the first.
+fn vector(id: Option<VectorId>) -> Operand {
+    Operand::Vector(id.unwrap_or(VectorId(0)))
+}
+
+fn gain(norm: Option<Norm>) -> Operand {
+    vector(norm.map(|norm| norm.gain))
+}
+
+fn eps(norm: Option<Norm>) -> Option<u32> {
+    norm.map(|norm| norm.eps.to_bits())
+}
+
 pub(super) struct Launch {
     pub kernel: Kernel,
     pub operands: Vec<Operand>,
-    /// The rows of its shard, if it has one.
-    rows: usize,
+}
+
+/// The most tiles that this many tokens' experts can need.
+pub(super) fn most_tiles(routing: Routing, tokens: usize) -> usize {
+    let slots = tokens * routing.chosen;
+    slots.min(routing.experts + slots / TILE_TOKENS)
 }
 
 impl Launch {
     pub fn grid(&self, tokens: usize, draws: usize) -> [usize; 2] {
         match self.kernel {
-            Kernel::Linear(Linear { output, .. }) => {
-                let count = if output == Output::Logits {
-                    draws
-                } else {
-                    tokens
-                };
-                [count.div_ceil(TILE_TOKENS), self.rows / TILE_ROWS]
-            }
-            Kernel::Attention(attention) => [attention.heads.query, tokens],
+            Kernel::Linear(linear) => match (linear.group, linear.output) {
+                (Some(group), _) => [most_tiles(group.routing, tokens), linear.rows / TILE_ROWS],
+                (_, Output::Logits(_)) => {
+                    [draws.div_ceil(TILE_TOKENS), linear.shard_rows / TILE_ROWS]
+                }
+                _ => [tokens.div_ceil(TILE_TOKENS), linear.shard_rows / TILE_ROWS],
+            },
+            Kernel::Attention(attention) => [attention.place.heads.query, tokens],
+            Kernel::Heads(heads) => [heads.count, tokens],
+            Kernel::Gather(_) => [1, 1],
             _ => [tokens, 1],
         }
     }
@@ -131,75 +93,21 @@ pub(super) struct Plan {
 
 impl Plan {
     pub fn new(program: &Program, limits: Limits, pool: Pool) -> Result<Self, Error> {
-        use Operand::Lane;
-        let mut launches = Vec::new();
-        for op in &program.ops {
-            match *op {
-                Op::Embed(table) => {
-                    let matrix = &program.matrices[table.0];
-                    for (shard, rows) in limits.shards(matrix)?.into_iter().enumerate() {
-                        launches.push(Launch {
-                            kernel: Kernel::Embed(Embed {
-                                first_row: rows.start,
-                                rows: rows.len(),
-                                cols: matrix.cols,
-                            }),
-                            operands: vec![
-                                Lane(Register::Inputs),
-                                Operand::LastSampled,
-                                Operand::Shard(table, shard),
-                                Lane(Register::Residual),
-                            ],
-                            rows: rows.len(),
-                        });
-                    }
-                }
-                Op::Linear(linear) => {
-                    let shards = limits
-                        .shards(&program.matrices[linear.weight.0])?
-                        .into_iter()
-                        .enumerate();
-                    launches.extend(
-                        shards.map(|(shard, rows)| plan_linear(program, linear, pool, shard, rows)),
-                    );
-                }
-                Op::Attention { layer } => {
-                    let (
-                        model::Attention {
-                            heads,
-                            window,
-                            scale,
-                            ..
-                        },
-                        site,
-                    ) = (program.layers[layer], program.kv.sites[layer]);
-                    launches.push(Launch {
-                        kernel: Kernel::Attention(Attention {
-                            heads,
-                            group: site.group,
-                            window,
-                            scale: scale.to_bits(),
-                            pool,
-                        }),
-                        operands: vec![
-                            Lane(Register::Inputs),
-                            Lane(Register::Queries),
-                            Lane(Register::Attended),
-                            Operand::Banks(site.buffer),
-                        ],
-                        rows: 0,
-                    });
-                }
-            }
-        }
+        let mut planner = Planner {
+            program,
+            limits,
+            pool,
+            launches: Vec::new(),
+        };
+        program.ops.iter().try_for_each(|&op| planner.add(op))?;
         Ok(Self {
-            launches,
-            sample: Kernel::Sample(Sample {
+            launches: planner.launches,
+            sample: Kernel::Sample(kernels::Sample {
                 vocab_size: program.vocab_size,
-                width: program.padded_vocab(),
+                width: padded(program.vocab_size),
             }),
             shuttles: [true, false].map(|into_window| {
-                Kernel::Shuttle(Shuttle {
+                Kernel::Shuttle(kernels::Shuttle {
                     pool,
                     depth: program.kv.depth,
                     into_window,
@@ -209,65 +117,298 @@ impl Plan {
     }
 }
 
-fn plan_linear(
-    program: &Program,
-    linear: model::Linear,
+struct Planner<'a> {
+    program: &'a Program,
+    limits: Limits,
     pool: Pool,
-    shard: usize,
-    rows: Range<usize>,
-) -> Launch {
-    let matrix = &program.matrices[linear.weight.0];
-    let (from, norm) = match linear.prologue {
-        Prologue::Normed(norm) => (Register::Residual, Some(norm)),
-        Prologue::Attended => (Register::Attended, None),
-        Prologue::Gated => (Register::Gated, None),
-    };
-    let mut banks = None;
-    let (output, to, width) = match linear.epilogue {
-        Epilogue::Qkv { layer } => {
-            let (attention, site) = (program.layers[layer], program.kv.sites[layer]);
-            let turns = program.ropes[..attention.rope]
-                .iter()
-                .map(|rope| 2 * rope.frequencies.len())
-                .sum();
-            banks = Some(Operand::Banks(site.buffer));
-            let qkv = Qkv {
-                heads: attention.heads,
-                group: site.group,
-                turns,
-                pool,
-            };
-            (
-                Output::Qkv(qkv),
-                Register::Queries,
-                attention.heads.query_width(),
-            )
+    launches: Vec<Launch>,
+}
+
+impl Planner<'_> {
+    fn push(&mut self, kernel: Kernel, operands: impl Into<Vec<Operand>>) {
+        self.launches.push(Launch {
+            kernel,
+            operands: operands.into(),
+        });
+    }
+
+    fn add(&mut self, op: Op) -> Result<(), Error> {
+        use Register::*;
+        match op {
+            Op::Embed { table, scale } => {
+                for (shard, lookup) in self.lookups(table, scale)? {
+                    self.push(
+                        Kernel::Embed(lookup),
+                        [Lane(Inputs), LastSampled, shard, Lane(Residual)],
+                    );
+                }
+            }
+            Op::Inject(Inject {
+                layer,
+                width,
+                activation,
+                norm,
+                table,
+                scale,
+            }) => {
+                for (shard, table) in self.lookups(table, scale)? {
+                    let kernel = kernels::Inject {
+                        table,
+                        layer,
+                        width,
+                        activation,
+                        eps: norm.eps.to_bits(),
+                    };
+                    self.push(
+                        Kernel::Inject(kernel),
+                        [
+                            Lane(Inputs),
+                            LastSampled,
+                            shard,
+                            Lane(Projected),
+                            Lane(Branch),
+                            gain(Some(norm)),
+                            Lane(Gated),
+                        ],
+                    );
+                }
+            }
+            Op::Heads { layer } => {
+                let (
+                    Attention {
+                        bias,
+                        norm,
+                        norms_values,
+                        ..
+                    },
+                    (qkv, banks),
+                ) = (self.program.layers[layer], self.qkv(layer));
+                let kernel = kernels::Heads {
+                    qkv,
+                    count: self.program.projected_heads(layer),
+                    has_bias: bias.is_some(),
+                    norm: eps(norm),
+                    norms_values,
+                };
+                self.push(
+                    Kernel::Heads(kernel),
+                    [
+                        Lane(Inputs),
+                        Lane(Branch),
+                        vector(bias),
+                        gain(norm),
+                        Lane(Queries),
+                        banks,
+                    ],
+                );
+            }
+            Op::Attention { layer } => {
+                let (Attention { sight, scale, .. }, (Qkv { place, .. }, banks)) =
+                    (self.program.layers[layer], self.qkv(layer));
+                self.push(
+                    Kernel::Attention(kernels::Attention {
+                        place,
+                        sight,
+                        scale: scale.to_bits(),
+                    }),
+                    [Lane(Inputs), Lane(Queries), Lane(Attended), banks],
+                );
+            }
+            Op::Linear(linear) => self.linear(linear)?,
+            Op::Experts(experts) => self.experts(experts)?,
+            Op::Merge(merge) => self.merge(merge),
+            Op::Softcap(cap) => {
+                for launch in &mut self.launches {
+                    if let Kernel::Linear(kernels::Linear {
+                        output: Output::Logits(own),
+                        ..
+                    }) = &mut launch.kernel
+                    {
+                        *own = Some(cap.to_bits());
+                    }
+                }
+            }
         }
-        Epilogue::Residual => (Output::Residual, Register::Residual, matrix.rows()),
-        Epilogue::SiluGate => (Output::SiluGate, Register::Gated, matrix.rows() / 2),
-        Epilogue::Logits => (Output::Logits, Register::Logits, program.padded_vocab()),
-    };
-    let (gain, norm) = (
-        norm.map_or(0, |norm| norm.gain),
-        norm.map(|norm| norm.eps.to_bits()),
-    );
-    let operands = [
-        Operand::Lane(Register::Inputs),
-        Operand::Shard(linear.weight, shard),
-        Operand::Lane(from),
-        Operand::Gain(gain),
-        Operand::Lane(to),
-    ];
-    Launch {
-        kernel: Kernel::Linear(Linear {
-            first_row: rows.start,
-            rows: matrix.rows(),
-            cols: matrix.cols,
-            norm,
-            output,
-            width,
-        }),
-        operands: operands.into_iter().chain(banks).collect(),
-        rows: rows.len(),
+        Ok(())
+    }
+
+    fn lookups(&self, table: MatrixId, scale: f32) -> Result<Vec<(Operand, Lookup)>, Error> {
+        let matrix = &self.program.matrices[table.0];
+        let shards = self.limits.shards(matrix)?.into_iter().enumerate();
+        Ok(shards
+            .map(|(shard, rows)| {
+                (
+                    Shard(table, shard),
+                    Lookup {
+                        first_row: rows.start,
+                        rows: rows.len(),
+                        cols: matrix.cols,
+                        scale: scale.to_bits(),
+                    },
+                )
+            })
+            .collect())
+    }
+
+    fn qkv(&self, layer: usize) -> (Qkv, Operand) {
+        let (Attention { heads, rope, .. }, kv) = (self.program.layers[layer], &self.program.kv);
+        let KvSite {
+            group,
+            buffer,
+            slot_heads,
+        } = kv.sites[layer];
+        let turns = self.program.ropes[..rope]
+            .iter()
+            .map(|rope| 2 * rope.frequencies.len())
+            .sum();
+        (
+            Qkv {
+                place: Place {
+                    heads,
+                    group,
+                    slot_heads,
+                    dtype: kv.dtype,
+                    pool: self.pool,
+                },
+                turns,
+            },
+            Banks(buffer),
+        )
+    }
+
+    fn linear(&mut self, linear: Linear) -> Result<(), Error> {
+        let rows = self.program.matrices[linear.weight.0].rows();
+        let from = match linear.prologue {
+            Prologue::Residual(norm) => (Register::Residual, norm),
+            Prologue::Attended => (Register::Attended, None),
+            Prologue::Gated => (Register::Gated, None),
+        };
+        let mut banks = None;
+        let to = match linear.epilogue {
+            Epilogue::Qkv { layer } => {
+                let (qkv, own) = self.qkv(layer);
+                banks = Some(own);
+                (
+                    Output::Qkv(qkv),
+                    Register::Queries,
+                    qkv.place.heads.query_width(),
+                )
+            }
+            Epilogue::Residual => (Output::Residual, Register::Residual, rows),
+            Epilogue::Gate(activation) => (Output::Gate(activation), Register::Gated, rows / 2),
+            Epilogue::Branch => (Output::Store, Register::Branch, padded(rows)),
+            Epilogue::Projected => (Output::Store, Register::Projected, padded(rows)),
+            Epilogue::Logits => (Output::Logits(None), Register::Logits, padded(rows)),
+        };
+        self.product(linear.weight, from, to, None, banks)
+    }
+
+    fn product(
+        &mut self,
+        weight: MatrixId,
+        (from, norm): (Register, Option<Norm>),
+        (output, to, width): (Output, Register, usize),
+        group: Option<Group>,
+        banks: Option<Operand>,
+    ) -> Result<(), Error> {
+        let matrix = &self.program.matrices[weight.0];
+        let (rows, list) = group.map_or((matrix.rows(), Register::Inputs), |group| {
+            (matrix.rows() / group.routing.experts, Register::Tiles)
+        });
+        for (shard, range) in self.limits.shards(matrix)?.into_iter().enumerate() {
+            let kernel = kernels::Linear {
+                first_row: range.start,
+                shard_rows: range.len(),
+                rows,
+                cols: matrix.cols,
+                norm: eps(norm),
+                output,
+                width,
+                group,
+            };
+            let operands = [
+                Lane(list),
+                Shard(weight, shard),
+                Lane(from),
+                gain(norm),
+                Lane(to),
+            ];
+            self.push(
+                Kernel::Linear(kernel),
+                Vec::from_iter(operands.into_iter().chain(banks)),
+            );
+        }
+        Ok(())
+    }
+
+    fn experts(&mut self, experts: Experts) -> Result<(), Error> {
+        use Register::*;
+        let (routing, size) = (
+            self.program.routing.expect("it has experts"),
+            self.program.matrices[experts.down.0].cols,
+        );
+        let choose = kernels::Choose {
+            routing,
+            has_weights: experts.weights.is_some(),
+        };
+        self.push(
+            Kernel::Choose(choose),
+            [Lane(Branch), vector(experts.weights), Lane(Choices)],
+        );
+        self.push(
+            Kernel::Gather(routing),
+            [Inputs, Choices, Tiles, Outcomes].map(Lane),
+        );
+        let group = |slots_per_input| {
+            Some(Group {
+                routing,
+                slots_per_input,
+            })
+        };
+        self.product(
+            experts.up,
+            (Residual, Some(experts.norm)),
+            (Output::Gate(experts.activation), Gated, size),
+            group(routing.chosen),
+            None,
+        )?;
+        self.product(
+            experts.down,
+            (Gated, None),
+            (Output::Weighted, Routed, self.program.hidden_size),
+            group(1),
+            None,
+        )
+    }
+
+    fn merge(&mut self, Merge { terms, norm, scale }: Merge) {
+        let chosen = self.program.widths().chosen;
+        let (has_branch, chosen, norms) = match terms {
+            Terms::Branch => (true, 0, None),
+            Terms::Routed => (false, chosen, None),
+            Terms::Both(first, second) => (true, chosen, Some([first, second])),
+        };
+        let term_norms = norms.map(|norms| norms.map(|norm| norm.eps.to_bits()));
+        let kernel = kernels::Merge {
+            hidden: self.program.hidden_size,
+            has_branch,
+            chosen,
+            term_norms,
+            norm: eps(norm),
+            is_scaled: scale.is_some(),
+        };
+        let [first, second] = [0, 1].map(|term| gain(norms.map(|norms| norms[term])));
+        self.push(
+            Kernel::Merge(kernel),
+            [
+                Lane(Register::Branch),
+                Lane(Register::Routed),
+                first,
+                second,
+                gain(norm),
+                vector(scale),
+                Lane(Register::Residual),
+            ],
+        );
     }
 }

@@ -6,11 +6,12 @@ use naga::valid::{Capabilities, ValidationFlags, Validator};
 
 use super::WgpuBackend;
 use super::adapter::{Gpu, WORKGROUP_BYTES};
+use super::limits::Limits;
 use super::load::budget;
-use super::plan::{Limits, Plan};
+use super::plan::Plan;
 use crate::budget::Ram;
 use crate::conformance::rig::Rig;
-use crate::conformance::{OPTIONS, mixed_program};
+use crate::conformance::{OPTIONS, mixed_program, varied_programs};
 use crate::{
     Dispatch, Error, Input, LaneId, LoadOptions, Model, Sampler, Step, StreamId, Transfer,
 };
@@ -27,13 +28,19 @@ const SMALL_OPTIONS: LoadOptions = LoadOptions {
 
 #[test]
 fn every_kernel_translates_to_metal_and_fits_an_apple_gpu() {
-    let program = mixed_program();
     let roomy = Limits {
         binding_bytes: 1 << 30,
         ..SMALL
     };
-    let plans = [SMALL, roomy]
-        .map(|limits| Plan::new(&program, limits, limits.pool(&program, 256)).unwrap());
+    let programs = varied_programs()
+        .into_iter()
+        .map(|(_, program)| program)
+        .chain([mixed_program()]);
+    let plans = programs.flat_map(|program| {
+        [SMALL, roomy]
+            .map(|limits| Plan::new(&program, limits, limits.pool(&program, 100)).unwrap())
+    });
+    let plans: Vec<_> = plans.collect();
     let kernels = plans.iter().flat_map(|plan| {
         plan.launches
             .iter()
@@ -71,18 +78,25 @@ fn every_kernel_translates_to_metal_and_fits_an_apple_gpu() {
 
 #[test]
 fn shards_and_banks_change_no_bit() {
+    // The embedding, and the experts' first matrix.
+    check_pieces(mixed_program(), 0, (3, 8));
+    check_pieces(varied_programs().remove(2).1, 4, (3, 4));
+}
+
+fn check_pieces(program: crate::Program, matrix: usize, expected: (usize, usize)) {
     let outcomes = [None, Some(SMALL)].map(|limits| {
-        let mut rig = Rig::new(&|model| {
+        let open = |model: &Model| -> Box<dyn crate::Backend> {
             let gpu = Gpu::shared().unwrap();
             let used = limits.unwrap_or(Limits::of(&gpu.device.limits()));
             let backend = WgpuBackend::load(gpu, used, model, &SMALL_OPTIONS, &|_, _| ()).unwrap();
             let pieces = (
-                backend.loaded.matrices[0].len(),
+                backend.loaded.matrices[matrix].len(),
                 backend.loaded.kv_banks[0].len(),
             );
-            assert_eq!(pieces, if limits.is_some() { (3, 8) } else { (1, 1) });
+            assert_eq!(pieces, if limits.is_some() { expected } else { (1, 1) });
             Box::new(backend)
-        });
+        };
+        let mut rig = Rig::of(&open, program.clone());
         let (first, second) = (rig.seat(0, 200), rig.seat(1, 200));
         let mut draws: Vec<_> = (0..3)
             .map(|chunk| rig.compute(&first, 50 * chunk, 50 * chunk + 50))

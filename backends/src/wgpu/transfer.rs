@@ -8,7 +8,8 @@ use memmap2::MmapMut;
 use super::load::Loaded;
 use super::memory::{Buffer, Readback};
 use super::pipelines::Bound;
-use crate::{Error, PAGE_TOKENS, PageId, StreamId, Transfer, Transferred};
+use crate::model::KeyOrder;
+use crate::{Error, PageId, StreamId, Transfer, Transferred};
 
 const WINDOW_BYTES: usize = 8 << 20;
 const GATHER: usize = 0;
@@ -109,9 +110,7 @@ impl Mover {
                 if let (Transfer::Read(parts), Ok(())) = (&job.transfer, &outcome) {
                     loaded
                         .program
-                        .blank_unwritten(parts, &mut job.out, |index, head_dim| {
-                            index / head_dim % PAGE_TOKENS
-                        });
+                        .blank_unwritten(parts, &mut job.out, KeyOrder::ByPosition);
                 }
                 return Some(Transferred {
                     stream: job.stream,

@@ -50,6 +50,8 @@ struct Report<'a> {
     /// The median over the sessions.
     ttft_ms: f64,
     kv_bytes_per_session: u64,
+    /// The mean, over the layers that have experts and the steps that decode.
+    experts_per_layer: Option<f64>,
     prompt: usize,
     generate: usize,
     device: &'a str,
@@ -61,6 +63,7 @@ struct Run {
     all_first_tokens: Duration,
     first_token: Duration,
     kv_bytes: u64,
+    experts_per_layer: Option<f64>,
 }
 
 pub async fn run(flags: Flags) -> Result<(), Failure> {
@@ -94,6 +97,7 @@ pub async fn run(flags: Flags) -> Result<(), Failure> {
                 prefill_tok_s: (sessions * flags.prompt) as f64 / prefill.as_secs_f64(),
                 ttft_ms: median(runs.iter().map(|run| run.first_token)).as_secs_f64() * 1e3,
                 kv_bytes_per_session: median(runs.iter().map(|run| run.kv_bytes)),
+                experts_per_layer: runs[0].experts_per_layer,
                 prompt: flags.prompt,
                 generate: flags.generate,
                 device: &stats.device,
@@ -123,7 +127,12 @@ fn print_row(report: &Report<'_>) -> io::Result<()> {
     let kv_mib = report.kv_bytes_per_session as f64 / f64::from(1 << 20);
     writeln!(
         io::stdout(),
-        "{sessions:8}{step:>10}{decode:>14}{prefill_tok_s:15.0}{ttft_ms:16.1}{kv_mib:13.1}"
+        "{sessions:8}{step:>10}{decode:>14}{prefill_tok_s:15.0}{ttft_ms:16.1}{kv_mib:13.1}{}",
+        report
+            .experts_per_layer
+            .map_or(String::new(), |count| format!(
+                "  ({count:.1} experts a layer)"
+            ))
     )
 }
 
@@ -155,14 +164,19 @@ async fn measure(
         }
     });
     let first_tokens = all(first_tokens).await?;
+    let before = runtime.admin().stats().await?;
     let decodes = sessions
         .iter()
         .map(|(_, session)| decode(session.clone(), sampling.clone(), generate - 1));
     let (arrivals, kv_bytes): (Vec<_>, Vec<_>) = all(decodes).await?.into_iter().unzip();
+    let after = runtime.admin().stats().await?;
+    let expert_layers = after.expert_layers - before.expert_layers;
     for (_, session) in sessions {
         session.close().await?;
     }
     Ok(Run {
+        experts_per_layer: (expert_layers > 0)
+            .then(|| (after.experts - before.experts) as f64 / expert_layers as f64),
         step: mean_gap(&arrivals),
         all_first_tokens: first_tokens.iter().copied().max().unwrap_or_default(),
         first_token: median(first_tokens.into_iter()),

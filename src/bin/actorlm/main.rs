@@ -26,7 +26,7 @@ enum Command {
     Generate(generate::Flags),
     /// Measure speed through the library's public interface
     Bench(bench::Flags),
-    /// Check that each of many sessions finds its own needle, and no other's
+    /// Check that each session finds its own needle and no other's, and compare KV policies
     Recall(recall::Flags),
 }
 
@@ -64,10 +64,10 @@ fn main() -> ExitCode {
 }
 
 /// Starts a runtime for `work`, and frees the device before the process ends.
-async fn with_runtime(
+async fn with_runtime<T>(
     builder: RuntimeBuilder,
-    work: impl AsyncFnOnce(&Runtime) -> Result<(), Failure>,
-) -> Result<(), Failure> {
+    work: impl AsyncFnOnce(&Runtime) -> Result<T, Failure>,
+) -> Result<T, Failure> {
     let runtime = builder.start().await?;
     let outcome = work(&runtime).await;
     runtime.shutdown().await;

@@ -1,18 +1,17 @@
 // Paged causal attention on tensor cores. Prefill and decode are this one source, built with
 // different WARPS.
 //
-// Tiling: a warp owns 16 queries, each a (token, head) of one KV head. A block walks tiles of 64
-// keys through STAGES buffers. Four tiles make a split. Tiles and splits lie at absolute positions.
+// Tiling: a warp owns 16 queries, each a (token, head) of one KV head, and a SLICE of their
+// dimensions. A block walks tiles of TILE keys, as keys.cuh brings them. Tiles make splits of 256
+// keys, and both lie at absolute positions. With SINKS, the sink is a split of its own before them.
 //
-// Order of summation: within a split, an online softmax over ascending tiles; then `merge` folds
-// the splits in ascending order. A tile or split that a query cannot see leaves its sums exactly
-// as they were. So it does not matter which queries share a block, nor whether one block walks all
-// splits or, for a decoding row, several blocks take them and the last to finish merges.
+// Order of summation: a score adds its slices in ascending order. Within a split, an online softmax
+// runs over ascending tiles; then `merge` folds the splits in ascending order. A tile or split that a
+// query cannot see leaves its sums exactly as they were. So it does not matter which queries share a
+// block, nor whether one block walks all splits or, for a decoding row, several blocks take them and
+// the last to finish merges.
 
-constexpr u32 TILE = 64, SPLIT = 256;
-constexpr u32 THREADS = 32 * WARPS;
-constexpr u32 LINE_BYTES = 2 * HEAD_DIM + 16;  // The padding spreads eight lines over all banks.
-constexpr u32 STAGE_BYTES = 2 * TILE * LINE_BYTES;
+constexpr u32 SPLIT = 256;
 constexpr u32 PARTIAL_LEN = HEAD_DIM + 4;  // The sums, the peak, the total, and padding.
 // The peak before any key. It is finite, so that the difference of two peaks is never NaN.
 constexpr float NO_PEAK = -1e30f;
@@ -26,20 +25,20 @@ struct Span {
 struct Attention {
     const bf16* queries;  // [tokens, query_heads, HEAD_DIM], like out
     bf16* out;
-    const bf16* pages;  // [pages, kv_heads, (key, value), 16, HEAD_DIM]
+    const bf16* pages;  // [pages, slot_heads, (key, value)] of blocks
     const Span* spans;
     const u32* span_count;
-    const int* tables;  // [rows, groups] of where each table would start, then the tables
+    const int* tables;  // [rows, groups, 2] of where each table would start and does, then the tables
     float* partials;    // [slots, query_heads, PARTIAL_LEN]
     u32* arrivals;      // [spans, grid.y], zero between kernels
     u32 query_heads, kv_heads, slot_len, groups, group, window;
     float scale_log2;
-    u32 padding;
+    u32 sink, slot_heads, padding;
 };
 
 // A lane's share of two queries: rows lane / 4 and lane / 4 + 8 of the warp's sixteen.
 struct Sums {
-    float out[HEAD_DIM / 8][4];
+    float out[SLICE / 8][4];
     float peak[2], total[2];
 };
 
@@ -70,56 +69,51 @@ DEVICE u32 normalised(float first, float second, float total) {
     return pack(first * inverse, second * inverse);
 }
 
-DEVICE u32 first_visible(u32 position, u32 window) {
-    return position + 1 - min(position + 1, window);
+DEVICE u32 first_visible(u32 position, const Attention& args) {
+    return max(position + 1 - min(position + 1, args.window), SINKS ? args.sink : 0);
 }
 
-// One block's queries, and the keys that any of them sees.
+// One block's queries, and the keys past the sink that any of them sees.
 struct Walk {
     const Attention& args;
-    const bf16* head_pages;
-    const int* table;
-    u32 stages;
+    Keys keys;
+    char* shared;
     u32 first_key, end_key;
-    u32 first_new_key;  // Keys from here on are written by this step.
     u32 positions[2];
     u32 last_position;  // Of the whole warp.
-    u64 offsets[2];     // Into the queries and the output.
+    u32 slice;          // The warp's first dimension.
+    u64 offsets[2];     // Of that, in the queries and the output.
     bool live[2];
 };
 
-// Keys outside the walk become zeros without being read: a recycled page may hold NaN.
-DEVICE void load_tile(const Walk& walk, u32 first, u32 stage) {
-    constexpr u32 ACROSS = HEAD_DIM / 8;
-    if (first + TILE > walk.first_new_key) await_inputs();
-    int pages[TILE / PAGE_TOKENS];
+// After the stages come the decoded tile, if KV is quantised, and then each warp's partial scores.
+constexpr u32 DECODED = STAGES * STAGE_BYTES, EXCHANGE = DECODED + (BITS == 16 ? 0 : TILE_BYTES);
+
+DEVICE void add_slices(const Walk& walk, float (&scores)[TILE / 8][4]) {
+    const u32 warp = threadIdx.x / 32, queries = warp / SLICES;
+    auto place = [&](u32 of, u32 i) { return (float4*)(walk.shared + EXCHANGE) + (of * (TILE / 8) + i) * 32 + threadIdx.x % 32; };
 #pragma unroll
-    for (u32 page = 0; page < TILE / PAGE_TOKENS; page++) {
-        const u32 key = min(max(first + page * PAGE_TOKENS, walk.first_key), walk.end_key - 1);
-        pages[page] = walk.table[key / PAGE_TOKENS];
-    }
+    for (u32 i = 0; i < TILE / 8; i++) *place(warp, i) = make_float4(scores[i][0], scores[i][1], scores[i][2], scores[i][3]);
+    asm volatile("barrier.sync %0, %1;" :: "r"(1 + queries), "n"(32 * SLICES) : "memory");
 #pragma unroll
-    for (u32 page = 0; page < TILE / PAGE_TOKENS; page++) {
-        const bf16* keys = walk.head_pages + (u64)pages[page] * walk.args.slot_len;
+    for (u32 i = 0; i < TILE / 8; i++) {
+        float4 sum = *place(queries * SLICES, i);
 #pragma unroll
-        for (u32 done = 0; done < PAGE_TOKENS * ACROSS; done += THREADS) {
-            const u32 piece = done + threadIdx.x, line = page * PAGE_TOKENS + piece / ACROSS;
-            if (PAGE_TOKENS * ACROSS % THREADS != 0 && piece >= PAGE_TOKENS * ACROSS) break;
-            const bool present = first + line >= walk.first_key && first + line < walk.end_key;
-            const u32 to = stage + line * LINE_BYTES + piece % ACROSS * 16;
-            copy_async(to, keys + piece * 8, present);
-            copy_async(to + TILE * LINE_BYTES, keys + PAGE_TOKENS * HEAD_DIM + piece * 8, present);
+        for (u32 slice = 1; slice < SLICES; slice++) {
+            const float4 more = *place(queries * SLICES + slice, i);
+            sum = make_float4(sum.x + more.x, sum.y + more.y, sum.z + more.z, sum.w + more.w);
         }
+        scores[i][0] = sum.x, scores[i][1] = sum.y, scores[i][2] = sum.z, scores[i][3] = sum.w;
     }
 }
 
-DEVICE void add_tile(const Walk& walk, const u32 (&queries)[HEAD_DIM / 16][4], u32 first, u32 stage,
+DEVICE void add_tile(const Walk& walk, const u32 (&queries)[SLICE / 16][4], u32 first, bool is_sink, u32 tile,
                      Sums& sums) {
-    const u32 lane = threadIdx.x % 32;
+    const u32 lane = threadIdx.x % 32, stage = tile + 2 * walk.slice;
     float scores[TILE / 8][4] = {};
     const u32 keys = stage + (lane % 8 + lane / 16 * 8) * LINE_BYTES + lane / 8 % 2 * 16;
 #pragma unroll
-    for (u32 dim = 0; dim < HEAD_DIM / 16; dim++) {
+    for (u32 dim = 0; dim < SLICE / 16; dim++) {
 #pragma unroll
         for (u32 key = 0; key < TILE / 16; key++) {
             u32 loaded[4];
@@ -128,11 +122,13 @@ DEVICE void add_tile(const Walk& walk, const u32 (&queries)[HEAD_DIM / 16][4], u
             mma(scores[2 * key + 1], queries[dim], loaded[2], loaded[3]);
         }
     }
+    if (SLICES > 1) add_slices(walk, scores);
 
     u32 weights[TILE / 16][4];
 #pragma unroll
     for (u32 half = 0; half < 2; half++) {
-        const u32 last = walk.positions[half], oldest = first_visible(last, walk.args.window);
+        const u32 position = walk.positions[half], last = is_sink ? min(position, walk.args.sink - 1) : position;
+        const u32 oldest = is_sink ? 0 : first_visible(position, walk.args);
         if (first < oldest || first + TILE - 1 > last) {
 #pragma unroll
             for (u32 i = 0; i < TILE / 4; i++) {
@@ -155,14 +151,14 @@ DEVICE void add_tile(const Walk& walk, const u32 (&queries)[HEAD_DIM / 16][4], u
         }
         sums.total[half] = fmaf(sums.total[half], shrink, total);
 #pragma unroll
-        for (u32 i = 0; i < HEAD_DIM / 4; i++) sums.out[i / 2][2 * half + i % 2] *= shrink;
+        for (u32 i = 0; i < SLICE / 4; i++) sums.out[i / 2][2 * half + i % 2] *= shrink;
     }
 
     const u32 values = stage + (TILE + lane % 16) * LINE_BYTES + lane / 16 * 16;
 #pragma unroll
     for (u32 key = 0; key < TILE / 16; key++) {
 #pragma unroll
-        for (u32 dim = 0; dim < HEAD_DIM / 16; dim++) {
+        for (u32 dim = 0; dim < SLICE / 16; dim++) {
             u32 loaded[4];
             load_matrices_transposed(loaded, values + key * 16 * LINE_BYTES + dim * 32);
             mma(sums.out[2 * dim], weights[key], loaded[0], loaded[1]);
@@ -171,21 +167,22 @@ DEVICE void add_tile(const Walk& walk, const u32 (&queries)[HEAD_DIM / 16][4], u
     }
 }
 
-// Walks the keys from `begin` to `end`, and hands each split's sums to `keep`.
+// Walks the sink, or else the keys from `begin` to `end`, and hands each split's sums to `keep`.
 template <typename Keep>
-DEVICE void walk_keys(const Walk& walk, u32 begin, u32 end, Keep keep) {
-    begin = max(begin, walk.first_key / TILE * TILE);
-    end = min(end, walk.end_key);
+DEVICE void walk_keys(const Walk& walk, bool is_sink, u32 begin, u32 end, Keep keep) {
+    const u32 first_key = is_sink ? 0 : max(begin, walk.first_key), stages = shared_address(walk.shared);
+    begin = first_key / TILE * TILE;
+    end = min(is_sink ? walk.args.sink : end, walk.end_key);
 #pragma unroll 1
     for (u32 stage = 0; stage < STAGES; stage++) {
         const u32 first = begin + stage * TILE;
-        if (first < end) load_tile(walk, first, walk.stages + stage * STAGE_BYTES);
+        if (first < end) load_tile(walk.keys, first_key, end, first, stages + stage * STAGE_BYTES);
         commit_copies();
     }
     await_inputs();
-    u32 queries[HEAD_DIM / 16][4];
+    u32 queries[SLICE / 16][4];
 #pragma unroll
-    for (u32 i = 0; i < HEAD_DIM / 4; i++) {
+    for (u32 i = 0; i < SLICE / 4; i++) {
         const bf16* pair = walk.args.queries + walk.offsets[i % 2] + i / 2 * 8 + threadIdx.x % 4 * 2;
         queries[i / 4][i % 4] = *(const u32*)pair;
     }
@@ -194,12 +191,13 @@ DEVICE void walk_keys(const Walk& walk, u32 begin, u32 end, Keep keep) {
     clear(sums);
 #pragma unroll 1
     for (u32 first = begin, stage = 0; first < end; first += TILE, stage = (stage + 1) % STAGES) {
-        const u32 buffer = walk.stages + stage * STAGE_BYTES;
+        const u32 buffer = stages + stage * STAGE_BYTES;
         await_copies<STAGES - 1>();
+        if (BITS < 16) decode_tile(walk.shared + stage * STAGE_BYTES, walk.shared + DECODED);
         __syncthreads();
-        if (first <= walk.last_position) add_tile(walk, queries, first, buffer, sums);
+        if (first <= walk.last_position) add_tile(walk, queries, first, is_sink, BITS < 16 ? stages + DECODED : buffer, sums);
         __syncthreads();
-        if (first + STAGES * TILE < end) load_tile(walk, first + STAGES * TILE, buffer);
+        if (first + STAGES * TILE < end) load_tile(walk.keys, first_key, end, first + STAGES * TILE, buffer);
         commit_copies();
         if ((first + TILE) % SPLIT == 0 || first + TILE >= end) {
             sums.total[0] = across_lanes<4>(sums.total[0], Sum());
@@ -213,20 +211,22 @@ DEVICE void walk_keys(const Walk& walk, u32 begin, u32 end, Keep keep) {
 DEVICE void attend_alone(const Walk& walk) {
     Sums all;
     clear(all);
-    walk_keys(walk, 0, walk.end_key, [&](const Sums& split) {
+    auto keep = [&](const Sums& split) {
 #pragma unroll
         for (u32 half = 0; half < 2; half++) {
             const float2 factors = merge_peaks(all.peak[half], split.peak[half], walk.args.scale_log2);
             all.total[half] = merge(all.total[half], split.total[half], factors);
 #pragma unroll
-            for (u32 i = 0; i < HEAD_DIM / 4; i++) {
+            for (u32 i = 0; i < SLICE / 4; i++) {
                 float& sum = all.out[i / 2][2 * half + i % 2];
                 sum = merge(sum, split.out[i / 2][2 * half + i % 2], factors);
             }
         }
-    });
+    };
+#pragma unroll 1
+    for (u32 part = !SINKS; part < 2; part++) walk_keys(walk, SINKS && part == 0, 0, walk.end_key, keep);
 #pragma unroll
-    for (u32 i = 0; i < HEAD_DIM / 4; i++) {
+    for (u32 i = 0; i < SLICE / 4; i++) {
         const u32 half = i % 2;
         const float* pair = all.out[i / 2] + 2 * half;
         bf16* to = walk.args.out + walk.offsets[half] + i / 2 * 8 + threadIdx.x % 4 * 2;
@@ -258,33 +258,32 @@ DEVICE void merge_partials(const Attention& args, const float* partials, u32 spl
 // Takes every gridDim.x-th split of a single token's keys, for `heads` heads from `first_head` on.
 DEVICE void attend_shared(const Walk& walk, const Span& span, u32 first_head, u32 heads) {
     const Attention& args = walk.args;
-    const u32 first_split = walk.first_key / SPLIT, splits = (walk.end_key - 1) / SPLIT + 1 - first_split;
+    const u32 first_split = walk.first_key / SPLIT, splits = (walk.end_key - 1) / SPLIT + 1 - first_split + SINKS;
     if (blockIdx.x >= splits) return;
     float* partials = args.partials + ((u64)span.partials * args.query_heads + first_head) * PARTIAL_LEN;
     for (u32 split = blockIdx.x; split < splits; split += gridDim.x) {
-        const u32 begin = (first_split + split) * SPLIT;
-        walk_keys(walk, begin, begin + SPLIT, [&](const Sums& sums) {
+        const u32 begin = (first_split + split - SINKS) * SPLIT;
+        walk_keys(walk, SINKS && split == 0, begin, begin + SPLIT, [&](const Sums& sums) {
 #pragma unroll
             for (u32 half = 0; half < 2; half++) {
                 if (!walk.live[half]) continue;
-                const u32 head = split * args.query_heads + threadIdx.x / 4 + half * 8;
+                const u32 head = split * args.query_heads + threadIdx.x % 32 / 4 + half * 8;
                 float2* to = (float2*)(partials + (u64)head * PARTIAL_LEN);
 #pragma unroll
-                for (u32 i = 0; i < HEAD_DIM / 8; i++) {
+                for (u32 i = 0; i < SLICE / 8; i++) {
                     const float* pair = sums.out[i] + 2 * half;
-                    to[i * 4 + threadIdx.x % 4] = make_float2(pair[0], pair[1]);
+                    to[walk.slice / 2 + i * 4 + threadIdx.x % 4] = make_float2(pair[0], pair[1]);
                 }
-                if (threadIdx.x % 4 == 0) to[HEAD_DIM / 2] = make_float2(sums.peak[half], sums.total[half]);
+                if (threadIdx.x % 4 == 0 && walk.slice == 0) to[HEAD_DIM / 2] = make_float2(sums.peak[half], sums.total[half]);
             }
         });
     }
     __threadfence();
-    __syncwarp();
+    __syncthreads();
     const u32 others = min(splits, gridDim.x) - 1;
-    u32 earlier = 0;
+    u32* arrivals = args.arrivals + blockIdx.z * gridDim.y + blockIdx.y;
     // The last arrival wraps the counter back to zero.
-    if (threadIdx.x == 0) earlier = atomicInc(args.arrivals + blockIdx.z * gridDim.y + blockIdx.y, others);
-    if (__shfl_sync(WHOLE_WARP, earlier, 0) != others) return;
+    if (!__syncthreads_or(threadIdx.x == 0 && atomicInc(arrivals, others) == others)) return;
     __threadfence();
     const u64 offset = ((u64)span.token * args.query_heads + first_head) * HEAD_DIM;
     merge_partials(args, partials, splits, heads, args.out + offset);
@@ -303,13 +302,14 @@ attention(const __grid_constant__ Attention args) {
     if (first_query >= end_query) return;
 
     Walk walk = {args};
-    walk.head_pages = args.pages + kv_head * 2 * PAGE_TOKENS * HEAD_DIM;
-    walk.table = args.tables + args.tables[span.row * args.groups + args.group];
-    walk.stages = shared_address(stages);
-    walk.first_key = first_visible(span.position + first_query / group, args.window);
+    const int* starts = args.tables + 2 * (span.row * args.groups + args.group + kv_head / args.slot_heads);
+    walk.keys = {(const char*)args.pages + kv_head % args.slot_heads * 2 * BLOCK_BYTES, args.tables + starts[0],
+                 args.tables + starts[1], 2 * args.slot_len, WARPS == 1 ? span.position : 0};
+    walk.shared = stages;
+    walk.slice = threadIdx.x / 32 % SLICES * SLICE;
+    walk.first_key = first_visible(span.position + first_query / group, args);
     walk.end_key = span.position + (end_query - 1) / group + 1;
-    walk.first_new_key = WARPS == 1 ? span.position : 0;
-    const u32 warp_query = first_query + threadIdx.x / 32 * 16;
+    const u32 warp_query = first_query + threadIdx.x / 32 / SLICES * 16;
     walk.last_position = span.position + min(warp_query + 15, end_query - 1) / group;
 #pragma unroll
     for (u32 half = 0; half < 2; half++) {
@@ -318,7 +318,7 @@ attention(const __grid_constant__ Attention args) {
         const u64 token = span.token + query / group;
         walk.live[half] = wanted < end_query;
         walk.positions[half] = span.position + query / group;
-        walk.offsets[half] = (token * args.query_heads + kv_head * group + query % group) * HEAD_DIM;
+        walk.offsets[half] = (token * args.query_heads + kv_head * group + query % group) * HEAD_DIM + walk.slice;
     }
 
     if (WARPS == 1 && span.partials != NONE) {

@@ -1,4 +1,13 @@
-// Inputs and a comparison for checking that a cuBLASLt algorithm sums in linear.cu's order.
+// Made-up values, and a comparison for checking that a cuBLASLt algorithm sums in linear.cu's order.
+
+// The same weights as model/weights.rs makes up: `live` groups of four, and then zeros.
+extern "C" __global__ void make_up(uint2* fours, u64 live, u64 len, u64 key, float bound) {
+    for (u64 i = blockIdx.x * blockDim.x + threadIdx.x; i < len; i += gridDim.x * blockDim.x) {
+        const u64 bits = i < live ? hash(key, i) : 0;
+        auto value = [&](u32 shift) { return bound * ((float)(short)(bits >> shift) * 0x1p-15f); };
+        fours[i] = make_uint2(pack(value(0), value(16)), pack(value(32), value(48)));
+    }
+}
 
 // Fills [rows, cols] with random values. With a `mirror` of 1 or -1, the second half of each row
 // is the first times that. A mirrored weight times a negatively mirrored input is zero but for

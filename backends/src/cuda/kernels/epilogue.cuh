@@ -1,15 +1,16 @@
 // What becomes of a linear's outputs. The fused kernel and the one that follows cuBLASLt both call
 // finish_pair, so they round at the same points.
 
-enum EpilogueKind : u32 { QKV, RESIDUAL, SILU_GATE, LOGITS };
+enum EpilogueKind : u32 { QKV, RESIDUAL, GATE, WIDE, NARROW };
 
 struct Epilogue {
-    void* out;            // [tokens, width]: bf16 queries or gated values, f32 residual or logits
-    bf16* pages;          // QKV: [pages, kv_heads, (key, value), 16, head_dim]
+    void* out;            // [tokens, width]: f32 for RESIDUAL and WIDE, else bf16
+    bf16* pages;          // QKV: [pages, slot_heads, (key, value), 16, head_dim]
     const u32* slots;     // QKV: [tokens, groups] from this group on, each page * 16 + offset
     const float2* turns;  // QKV: [tokens, head_dim / 2] of (cos, sin)
     u32 kind, features, width;
-    u32 kv_heads, head_dim, slot_len, groups, padding;
+    u32 kv_heads, head_dim, slot_len, groups, slot_heads;
+    float2 activation;    // GATE: its coefficients
 };
 
 // What a pair's epilogue reads. It is fetched apart, so that several pairs share one wait.
@@ -20,36 +21,43 @@ struct Fetched {
 
 DEVICE Fetched fetch(const Epilogue& e, u32 token, u32 feature) {
     if (e.kind == QKV) {
-        return {e.turns[(token * e.head_dim + feature % e.head_dim) / 2], e.slots[token * e.groups]};
+        u32 group = 0;
+        if (e.slot_heads < e.kv_heads && feature >= e.width) {
+            group = (feature - e.width) / e.head_dim % e.kv_heads / e.slot_heads;
+        }
+        return {e.turns[(token * e.head_dim + feature % e.head_dim) / 2], e.slots[token * e.groups + group]};
     }
     if (e.kind == RESIDUAL) return {*(float2*)((float*)e.out + (u64)token * e.width + feature)};
     return {};
 }
 
+DEVICE float2 rotate(float2 pair, float2 turn) {
+    return make_float2(pair.x * turn.x - pair.y * turn.y, pair.y * turn.x + pair.x * turn.y);
+}
+
 DEVICE void finish_qkv(const Epilogue& e, u32 token, u32 feature, float2 pair, Fetched fetched) {
     const u32 at = feature % e.head_dim, kv_width = e.kv_heads * e.head_dim, slot = fetched.slot;
     const bool is_value = feature >= e.width + kv_width;
-    if (!is_value) {
-        const float2 turn = fetched.pair;
-        pair = make_float2(pair.x * turn.x - pair.y * turn.y, pair.y * turn.x + pair.x * turn.y);
-    }
+    if (!is_value) pair = rotate(pair, fetched.pair);
     bf16* to = (bf16*)e.out + (u64)token * e.width + feature;
     if (feature >= e.width) {
-        const u32 head = (feature - e.width) % kv_width / e.head_dim;
+        u32 head = (feature - e.width) % kv_width / e.head_dim;
+        if (e.slot_heads < e.kv_heads) head %= e.slot_heads;
         const u32 line = (head * 2 + is_value) * PAGE_TOKENS + slot % PAGE_TOKENS;
         to = e.pages + (u64)(slot / PAGE_TOKENS) * e.slot_len + line * e.head_dim + at;
     }
     *(u32*)to = pack(pair.x, pair.y);
 }
 
-DEVICE float silu_gate(float2 pair) {
-    return __fdividef(pair.x, 1.0f + __expf(-pair.x)) * pair.y;
+DEVICE float gate(float2 pair, float2 activation) {
+    const float inner = pair.x * fmaf(activation.y * pair.x, pair.x, activation.x);
+    return __fdividef(pair.x, 1.0f + __expf(-inner)) * pair.y;
 }
 
 // Takes outputs `feature` and `feature + 1` of one token.
 DEVICE void finish_pair(const Epilogue& e, u32 token, u32 feature, float2 pair, Fetched fetched) {
     const u64 row = (u64)token * e.width;
-    if (e.kind == LOGITS) {
+    if (e.kind == WIDE) {
         *(float2*)((float*)e.out + row + feature) = pair;
         return;
     }
@@ -59,7 +67,9 @@ DEVICE void finish_pair(const Epilogue& e, u32 token, u32 feature, float2 pair, 
         finish_qkv(e, token, feature, pair, fetched);
     } else if (e.kind == RESIDUAL) {
         *(float2*)((float*)e.out + row + feature) = make_float2(fetched.pair.x + pair.x, fetched.pair.y + pair.y);
+    } else if (e.kind == NARROW) {
+        *(u32*)((bf16*)e.out + row + feature) = pack(pair.x, pair.y);
     } else {
-        ((bf16*)e.out)[row + feature / 2] = (bf16)pack(silu_gate(pair), 0.0f);
+        ((bf16*)e.out)[row + feature / 2] = (bf16)pack(gate(pair, e.activation), 0.0f);
     }
 }

@@ -1,4 +1,5 @@
 // A linear with its epilogue, for few tokens, where reading the weights is all that takes time.
+// With GROUPED, it runs all of a layer's experts at once.
 //
 // Tiling: a block has FEATURE_WARPS x TOKEN_WARPS summing warps, each with 16 features and
 // TOKEN_TILES tiles of 8 tokens. Further warps only copy, as stages.cuh describes, and those that
@@ -21,24 +22,64 @@ DEVICE void add_columns(float (&sums)[TOKEN_TILES][4], u32 weights, u32 inputs, 
     }
 }
 
-// weight: [padded features, cols]; input: [*count, cols]. Grid: (token tiles, feature tiles).
+#if GROUPED
+
+// Each block takes one of route.cu's tiles, whose slots are the rows of the output.
+struct Rows {
+    const Tile* tiles;
+    const u32* members;
+    u32 slots_per_input;
+    u32 follows_routing;  // Else a kernel has waited for the routing before releasing this one.
+};
+
+__shared__ u32 slots[TOKENS];
+
+#else
+
+struct Rows {
+    const u32* count;
+};
+
+#endif
+
+// weight: [padded features, cols], or one such for each expert; input: [rows, cols].
+// Grid: (token tiles, feature tiles), or with GROUPED the reverse, so that absent tiles come last.
 extern "C" __global__ void __launch_bounds__(THREADS)
-linear(const bf16* weight, const bf16* input, const u32* count, u32 cols, Epilogue epilogue) {
+linear(const bf16* weight, const bf16* input, Rows rows, u32 cols, Epilogue epilogue) {
     extern __shared__ __align__(16) char stages[];
+#if GROUPED
+    if (rows.follows_routing) await_inputs();
     release_next_kernel();
+    const Tile tile = rows.tiles[1 + blockIdx.y];
+    if (blockIdx.y >= rows.tiles[0].live) return;
+    if (threadIdx.x < tile.live) slots[threadIdx.x] = rows.members[tile.first + threadIdx.x];
+    __syncthreads();
+    const u32 first_feature = blockIdx.x * FEATURES;
+    weight += (u64)tile.expert * epilogue.features * cols;
+    auto out_row = [&](u32 token) { return slots[token]; };
+    auto in_row = [&](u32 token) { return input + (u64)(slots[token] / rows.slots_per_input) * cols; };
+#else
+    release_next_kernel();
+    const u32 first_token = blockIdx.x * TOKENS, first_feature = blockIdx.y * FEATURES;
+    auto out_row = [&](u32 token) { return first_token + token; };
+    auto in_row = [&](u32 token) { return input + (u64)first_token * cols + (u64)token * cols; };
+#endif
     open_stages();
     const u32 base = shared_address(stages);
-    const u32 first_token = blockIdx.x * TOKENS, first_feature = blockIdx.y * FEATURES;
     if (threadIdx.x >= SUMMING + COPYING) {
-        stream_rows<FEATURES, true>(base, weight + (u64)first_feature * cols, FEATURES, cols);
+        weight += (u64)first_feature * cols;
+        stream_rows<FEATURES, true>(base, [&](u32 row) { return weight + (u64)row * cols; }, FEATURES, cols);
         return;
     }
     // Lines of absent tokens keep whatever they held: columns of an mma never mix.
-    const u32 live = max(*count, first_token) - first_token;
+#if GROUPED
+    const u32 live = tile.live;
+#else
+    const u32 live = max(*rows.count, first_token) - first_token;
+#endif
     await_inputs();
     if (threadIdx.x >= SUMMING) {
-        const bf16* rows = input + (u64)first_token * cols;
-        stream_rows<TOKENS, false>(base + FEATURES * LINE_BYTES, rows, live, cols);
+        stream_rows<TOKENS, false>(base + FEATURES * LINE_BYTES, in_row, live, cols);
         return;
     }
 
@@ -55,7 +96,7 @@ linear(const bf16* weight, const bf16* input, const u32* count, u32 cols, Epilog
     auto fetch_operands = [&] {
 #pragma unroll
         for (u32 i = 0; i < 2 * TOKEN_TILES; i++) {
-            if (is_live(i)) fetched[i] = fetch(epilogue, first_token + own_token(i), own_feature);
+            if (is_live(i)) fetched[i] = fetch(epilogue, out_row(own_token(i)), own_feature);
         }
     };
     // With one tile of tokens there are registers to spare, and the loads hide behind the sum.
@@ -83,6 +124,6 @@ linear(const bf16* weight, const bf16* input, const u32* count, u32 cols, Epilog
 #pragma unroll
     for (u32 i = 0; i < 2 * TOKEN_TILES; i++) {
         const float2 pair = make_float2(sums[i / 2][i % 2], sums[i / 2][i % 2 + 2]);
-        if (is_live(i)) finish_pair(epilogue, first_token + own_token(i), own_feature, pair, fetched[i]);
+        if (is_live(i)) finish_pair(epilogue, out_row(own_token(i)), own_feature, pair, fetched[i]);
     }
 }

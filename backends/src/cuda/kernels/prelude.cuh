@@ -39,6 +39,24 @@ struct Draw {
     u32 padding[2];
 };
 
+// Some of one expert's tokens: `live` slots, listed from index `first` of the members.
+struct Tile {
+    u32 expert, first, live;
+};
+
+// The same as model/codec.rs's sizes.
+DEVICE constexpr u32 scale_group(u32 bits) {
+    return bits == 4 ? 32 : 64;
+}
+
+DEVICE constexpr u32 code_bytes(u32 head_dim, u32 bits) {
+    return PAGE_TOKENS * head_dim * bits / 8;
+}
+
+DEVICE constexpr u32 block_bytes(u32 head_dim, u32 bits) {
+    return code_bytes(head_dim, bits) + (bits == 16 ? 0 : head_dim / scale_group(bits) * PAGE_TOKENS * 4);
+}
+
 // From sm_90 on, a kernel may start while earlier ones still run. Until await_inputs it may read
 // only weights, the step's inputs and the KV of earlier steps, and may write nothing. Some thread
 // of every kernel must call it, so that a kernel's end implies the end of all before it.

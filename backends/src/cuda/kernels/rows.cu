@@ -23,7 +23,7 @@ stage(const uint4* host, uint4* device, const u32* lengths, Sections sections) {
 // residual: [tokens, cols]. Grid: (tokens).
 extern "C" __global__ void __launch_bounds__(THREADS)
 embed(const bf16* table, const Token* tokens, const u32* count, const u32* last_sampled,
-      float2* residual, u32 cols) {
+      float2* residual, u32 cols, float scale) {
     release_next_kernel();
     await_inputs();
     if (blockIdx.x >= *count) return;
@@ -32,7 +32,8 @@ embed(const bf16* table, const Token* tokens, const u32* count, const u32* last_
     const u32* row = (const u32*)(table + (u64)id * cols);
 #pragma unroll 4
     for (u32 pair = threadIdx.x; pair < cols / 2; pair += THREADS) {
-        residual[(u64)blockIdx.x * (cols / 2) + pair] = unpack(row[pair]);
+        const float2 values = unpack(row[pair]);
+        residual[(u64)blockIdx.x * (cols / 2) + pair] = make_float2(values.x * scale, values.y * scale);
     }
 }
 
@@ -91,6 +92,59 @@ rms_norm(const float4* residual, const float4* gain, const Draw* draws, const u3
     }
 }
 
+// Rounds the residual stream to bf16. Grid: (tokens).
+extern "C" __global__ void __launch_bounds__(THREADS)
+narrow(const float2* residual, const u32* count, u32* out, u32 cols) {
+    release_next_kernel();
+    if (blockIdx.x >= *count) return;
+    await_inputs();
+    const u64 row = (u64)blockIdx.x * (cols / 2);
+    for (u32 pair = threadIdx.x; pair < cols / 2; pair += THREADS) {
+        out[row + pair] = pack(residual[row + pair].x, residual[row + pair].y);
+    }
+}
+
+// The table and the projected values begin at this layer's columns, and have `all` of them in a row.
+struct Inject {
+    const bf16* table;
+    const float *projected, *branch, *gain;
+    bf16* out;
+    u32 width, all;
+    float eps, scale;
+    float2 activation;
+};
+
+// Grid: (tokens).
+extern "C" __global__ void __launch_bounds__(THREADS)
+inject(Inject args, const Token* tokens, const u32* count, const u32* last_sampled) {
+    release_next_kernel();
+    const u64 row = blockIdx.x;
+    if (row >= *count) return;
+    await_inputs();
+    const u64 id = tokens[row].id == NONE ? last_sampled[tokens[row].stream] : tokens[row].id;
+    const float* projected = args.projected + row * ((args.all + 63) / 64 * 64);
+    const float* branch = args.branch + row * ((args.width + 63) / 64 * 64);
+    float sum = 0.0f;
+    for (u32 i = threadIdx.x; i < args.width; i += THREADS) sum = fmaf(projected[i], projected[i], sum);
+    const float scale = rsqrtf(across_block<THREADS / 32>(sum, Sum()) / args.width + args.eps);
+    for (u32 i = threadIdx.x; i < args.width; i += THREADS) {
+        const float input = projected[i] * scale * args.gain[i] + unpack(args.table[id * args.all + i]).x * args.scale;
+        args.out[row * args.width + i] = (bf16)pack(gate(make_float2(branch[i], input), args.activation), 0.0f);
+    }
+}
+
+// logits: [draws, width]. Grid: (width / 4 / THREADS, draws).
+extern "C" __global__ void __launch_bounds__(THREADS)
+softcap(float4* logits, const u32* count, u32 width, float cap) {
+    release_next_kernel();
+    await_inputs();
+    const u32 group = blockIdx.x * THREADS + threadIdx.x;
+    if (blockIdx.y >= *count || group >= width / 4) return;
+    auto capped = [&](float logit) { return cap * tanhf(logit / cap); };
+    float4& four = logits[(u64)blockIdx.y * (width / 4) + group];
+    four = make_float4(capped(four.x), capped(four.y), capped(four.z), capped(four.w));
+}
+
 // The epilogue of a product that cuBLASLt computed, eight features to a thread.
 // products: [tokens, stride]. Grid: (tokens, features / 8 / THREADS).
 extern "C" __global__ void __launch_bounds__(THREADS)
@@ -103,10 +157,10 @@ finish(const uint4* products, const u32* count, u32 stride, Epilogue e) {
     const float2 pairs[4] = {unpack(eight.x), unpack(eight.y), unpack(eight.z), unpack(eight.w)};
     const u64 row = (u64)token * e.width;
     // The two largest outputs are written as whole vectors, with finish_pair's arithmetic.
-    if (e.kind == SILU_GATE) {
+    if (e.kind == GATE) {
         *(uint2*)((bf16*)e.out + row + feature / 2) =
-            make_uint2(pack(silu_gate(pairs[0]), silu_gate(pairs[1])),
-                       pack(silu_gate(pairs[2]), silu_gate(pairs[3])));
+            make_uint2(pack(gate(pairs[0], e.activation), gate(pairs[1], e.activation)),
+                       pack(gate(pairs[2], e.activation), gate(pairs[3], e.activation)));
     } else if (e.kind == RESIDUAL) {
         float4* sums = (float4*)((float*)e.out + row + feature);
         const float4 a = sums[0], b = sums[1];

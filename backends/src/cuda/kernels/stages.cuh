@@ -1,5 +1,6 @@
 // How linear.cu's rows reach shared memory: chunks of CHUNK columns pass through STAGES buffers.
 // The copying warps call stream_rows, and the summing warps await_chunk and leave_chunk.
+// `from` gives the address of a row.
 //
 // With BULK, which needs sm_90, the copy engine moves a row's chunk in one request. Without it,
 // threads copy 16 bytes each, which is faster for short chunks.
@@ -49,8 +50,8 @@ DEVICE void leave_chunk(u32 chunk) {
     asm volatile("mbarrier.arrive.shared.b64 _, [%0];" :: "r"(shared_address(drained + chunk % STAGES)) : "memory");
 }
 
-template <u32 ROWS, bool WEIGHTS>
-DEVICE void stream_rows(u32 lines, const bf16* from, u32 live, u32 cols) {
+template <u32 ROWS, bool WEIGHTS, typename Row>
+DEVICE void stream_rows(u32 lines, Row from, u32 live, u32 cols) {
     // Weights are read once, and must not push the inputs, which every block reads, out of L2.
     u64 policy;
     if (WEIGHTS) asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
@@ -69,7 +70,7 @@ DEVICE void stream_rows(u32 lines, const bf16* from, u32 live, u32 cols) {
             const u32 to = lines + stage * STAGE_BYTES + line_offset<WEIGHTS>(row);
             asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
                          "[%0], [%1], %2, [%3], %4;"
-                         :: "r"(to), "l"(from + (u64)row * cols + col), "r"(bytes), "r"(barrier), "l"(policy)
+                         :: "r"(to), "l"(from(row) + col), "r"(bytes), "r"(barrier), "l"(policy)
                          : "memory");
         }
     }
@@ -86,8 +87,8 @@ DEVICE void await_chunk(u32) {
 
 DEVICE void leave_chunk(u32) {}
 
-template <u32 ROWS, bool WEIGHTS>
-DEVICE void stream_rows(u32 lines, const bf16* from, u32 live, u32 cols) {
+template <u32 ROWS, bool WEIGHTS, typename Row>
+DEVICE void stream_rows(u32 lines, Row from, u32 live, u32 cols) {
     constexpr u32 ACROSS = CHUNK / 8, DOWN = COPYING / ACROSS;
     const u32 thread = (threadIdx.x - SUMMING) % COPYING, chunks = (cols + CHUNK - 1) / CHUNK;
     for (u32 chunk = 0; chunk < chunks + STAGES - 1; chunk++) {
@@ -101,7 +102,7 @@ DEVICE void stream_rows(u32 lines, const bf16* from, u32 live, u32 cols) {
 #pragma unroll
             for (u32 first = 0; first < ROWS; first += DOWN) {
                 const u32 row = first + thread / ACROSS;
-                if (row < live) copy_async(to + line_offset<WEIGHTS>(row), from + (u64)row * cols + col);
+                if (row < live) copy_async(to + line_offset<WEIGHTS>(row), from(row) + col);
             }
         }
         commit_copies();

@@ -10,10 +10,9 @@
 
 use cubecl::prelude::*;
 
-use super::pages::{Pool, line_of, load};
-use super::{Bindings, Packed, layout, table_of, token_field, unpack};
-use crate::PAGE_TOKENS;
-use crate::model::Heads;
+use super::pages::{Place, block_of, decode, page_of};
+use super::{Bindings, Packed, layout, token_field};
+use crate::Sight;
 
 const TILE: usize = 128;
 /// Far below any score, and finite, as Metal's fast arithmetic assumes.
@@ -22,18 +21,16 @@ const MASKED: f32 = -1e30;
 /// Bindings: the inputs, the queries, the attended values, the banks. Grid: (query heads, tokens).
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub(in crate::wgpu) struct Attention {
-    pub heads: Heads,
-    pub group: usize,
-    pub window: Option<usize>,
+    pub place: Place,
+    pub sight: Sight,
     /// The bits of the scores' scale.
     pub scale: u32,
-    pub pool: Pool,
 }
 
 impl Attention {
     pub(super) fn define(self, bindings: &mut Bindings) -> usize {
         let (inputs, queries, out) = (bindings.read(), bindings.read(), bindings.write());
-        let banks = bindings.banks(self.pool, false);
+        let banks = bindings.banks(self.place.pool, false);
         attend::expand(
             &mut bindings.builder.scope,
             inputs,
@@ -46,6 +43,16 @@ impl Attention {
     }
 }
 
+/// `position` if it is in sight, or else `last`.
+#[cube]
+fn in_sight(position: usize, first: usize, last: usize, #[comptime] sink: usize) -> usize {
+    select(
+        position >= first || position < sink,
+        position.min(last),
+        last,
+    )
+}
+
 #[cube]
 fn attend(
     inputs: &Array<u32>,
@@ -54,19 +61,19 @@ fn attend(
     banks: &Sequence<Array<Packed>>,
     #[comptime] spec: Attention,
 ) {
-    let dim = comptime!(spec.heads.dim);
+    let dim = comptime!(spec.place.heads.dim);
+    let sink = comptime!(spec.sight.sink());
     let runs = comptime!(dim / 8);
     let lanes = comptime!(TILE / runs);
     let lane_keys = comptime!(TILE.div_ceil(lanes));
     let thread = UNIT_POS_X as usize;
     let token = CUBE_POS_Y as usize;
-    let kv_head = CUBE_POS_X as usize / comptime!(spec.heads.group());
-    let own = (token * spec.heads.query + CUBE_POS_X as usize) * dim;
-    let table = table_of(inputs, token, spec.group);
+    let kv_head = CUBE_POS_X as usize / comptime!(spec.place.heads.group());
+    let own = (token * spec.place.heads.query + CUBE_POS_X as usize) * dim;
     let last = token_field(inputs, token, layout::POSITION) as usize;
     let mut first = 0usize;
-    if comptime!(spec.window.is_some()) {
-        let behind = comptime!(spec.window.unwrap_or(1) - 1);
+    if comptime!(spec.sight.0.is_some()) {
+        let behind = comptime!(spec.sight.0.map_or(0, |window| window.recent - 1));
         first = last - last.min(behind);
     }
 
@@ -88,32 +95,45 @@ fn attend(
     for index in 0..8usize {
         sums[index] = 0.0;
     }
-    let mut base = first / TILE * TILE;
+    let mut eight = Array::<f32>::new(8usize);
+    let is_short = comptime!(lane_keys <= 16);
+    let mut base = select(sink > 0, 0usize, first / TILE * TILE);
     while base <= last {
-        let position = (base + thread).max(first).min(last);
-        let page = inputs[table + position / PAGE_TOKENS];
+        let position = in_sight(base + thread, first, last, sink);
+        let page = page_of(inputs, token, kv_head, position, spec.place);
         let mut score = f32::new(MASKED);
         if position == base + thread {
             score = 0.0;
-            let line = line_of(kv_head, position, dim);
-            #[unroll]
-            for run in 0..runs {
-                let key = load(banks, page as usize, line + comptime!(run * 8), spec.pool);
+            let together = comptime!(1usize << runs.trailing_zeros().min(3));
+            for chunk in 0..comptime!(runs / together) {
                 #[unroll]
-                for index in 0..8usize {
-                    score = fma(query[comptime!(run * 8 + index)], unpack(key, index), score);
+                for turn in 0..together {
+                    let run = chunk * together + turn;
+                    decode(
+                        banks,
+                        page,
+                        block_of(kv_head, false, spec.place),
+                        position,
+                        run,
+                        &mut eight,
+                        spec.place,
+                    );
+                    #[unroll]
+                    for index in 0..8usize {
+                        score = fma(query[run * 8 + index], eight[index], score);
+                    }
                 }
             }
         }
         scores[thread] = score;
-        pages[thread] = page;
+        pages[thread] = page as u32;
         sync_cube();
 
         if lane < lanes {
             let before = peak;
-            #[unroll]
+            #[unroll(is_short)]
             for turn in 0..lane_keys {
-                let key = lane + comptime!(turn * lanes);
+                let key = lane + turn * lanes;
                 peak = peak.max(select(
                     key < TILE,
                     scores[key.min(comptime!(TILE - 1))],
@@ -126,27 +146,34 @@ fn attend(
             for index in 0..8usize {
                 sums[index] *= fade;
             }
-            #[unroll]
+            #[unroll(is_short)]
             for turn in 0..lane_keys {
-                let wanted = lane + comptime!(turn * lanes);
+                let wanted = lane + turn * lanes;
                 let key = wanted.min(comptime!(TILE - 1));
-                let position = (base + key).max(first).min(last);
+                let position = in_sight(base + key, first, last, sink);
                 let weight = select(
                     position == base + wanted && wanted < TILE,
                     (scores[key] - peak).exp(),
                     0.0f32,
                 );
-                let offset = line_of(kv_head + spec.heads.kv, position, dim) + thread % runs * 8;
-                let value = load(banks, pages[key] as usize, offset, spec.pool);
+                decode(
+                    banks,
+                    pages[key] as usize,
+                    block_of(kv_head, true, spec.place),
+                    position,
+                    thread % runs,
+                    &mut eight,
+                    spec.place,
+                );
                 total += weight;
                 #[unroll]
                 for index in 0..8usize {
-                    sums[index] = fma(weight, unpack(value, index), sums[index]);
+                    sums[index] = fma(weight, eight[index], sums[index]);
                 }
             }
         }
         sync_cube();
-        base += TILE;
+        base = (base + TILE).max(first / TILE * TILE);
     }
 
     // `[lanes, head_dim]`. The scores' place now takes each lane's peak, and the pages' its total.

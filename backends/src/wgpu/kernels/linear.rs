@@ -1,4 +1,4 @@
-//! The embedding, and a linear with its prologue and epilogue.
+//! A linear with its prologue and epilogue.
 //!
 //! Tiling: a workgroup takes 16 rows and up to 8 tokens. Each thread has 4 of the rows, and is one of
 //! 32 lanes that take turns at runs of 8 columns.
@@ -8,12 +8,10 @@
 
 use cubecl::prelude::*;
 
-use super::pages::{Pool, line_of, store};
-use super::{
-    Bindings, Floats, Packed, layout, round, table_of, token_field, token_id, unpack, wire,
-};
+use super::pages::{Place, Pool, block_of, page_of, store};
+use super::{Bindings, Floats, Packed, activate, layout, round, tile, token_field, unpack, wire};
 use crate::PAGE_TOKENS;
-use crate::model::Heads;
+use crate::model::{Activation, Routing};
 
 pub(in crate::wgpu) const TILE_ROWS: usize = 16;
 pub(in crate::wgpu) const TILE_TOKENS: usize = 8;
@@ -23,60 +21,6 @@ const THREADS: usize = TILE_ROWS / THREAD_ROWS * LANES;
 /// The padding keeps the threads that add up lanes in different banks.
 const LANE_STRIDE: usize = LANES + 1;
 
-/// Sets the residual stream of the tokens whose rows are in this shard of the table.
-///
-/// Bindings: the inputs, the last sampled tokens, the shard, the residual stream. Grid: (tokens).
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub(in crate::wgpu) struct Embed {
-    pub first_row: usize,
-    pub rows: usize,
-    pub cols: usize,
-}
-
-impl Embed {
-    pub(super) fn define(self, bindings: &mut Bindings) -> usize {
-        let (inputs, last_sampled, table, out) = (
-            bindings.read(),
-            bindings.read(),
-            bindings.read(),
-            bindings.write(),
-        );
-        embed::expand(
-            &mut bindings.builder.scope,
-            inputs,
-            last_sampled,
-            table,
-            out,
-            self,
-        );
-        THREADS
-    }
-}
-
-#[cube]
-fn embed(
-    inputs: &Array<u32>,
-    last_sampled: &Array<u32>,
-    table: &Array<Packed>,
-    out: &mut Array<f32>,
-    #[comptime] spec: Embed,
-) {
-    let token = CUBE_POS_X as usize;
-    // This wraps for a row of an earlier shard.
-    let row = token_id(inputs, last_sampled, token) as usize - spec.first_row;
-    if row < spec.rows {
-        let mut run = UNIT_POS_X as usize;
-        while run < comptime!(spec.cols / 8) {
-            let values = table[row * comptime!(spec.cols / 8) + run];
-            #[unroll]
-            for index in 0..8usize {
-                out[token * spec.cols + run * 8 + index] = unpack(values, index);
-            }
-            run += THREADS;
-        }
-    }
-}
-
 /// One shard of a matrix's rows.
 ///
 /// Bindings: the inputs, the shard, the input register, the gain (unread without a norm), the output
@@ -84,7 +28,8 @@ fn embed(
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub(in crate::wgpu) struct Linear {
     pub first_row: usize,
-    /// Of the whole matrix, without its padding.
+    pub shard_rows: usize,
+    /// Of the whole matrix without its padding, or of one expert.
     pub rows: usize,
     pub cols: usize,
     /// The bits of the norm's epsilon.
@@ -92,29 +37,53 @@ pub(in crate::wgpu) struct Linear {
     pub output: Output,
     /// Of the output register.
     pub width: usize,
+    /// With one, the experts' tiles take the place of the inputs, and the output has a row for each slot.
+    pub group: Option<Group>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub(in crate::wgpu) struct Group {
+    pub routing: Routing,
+    pub slots_per_input: usize,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub(in crate::wgpu) enum Output {
     Qkv(Qkv),
     Residual,
-    SiluGate,
-    Logits,
+    Gate(Activation),
+    Store,
+    /// Times its slot's weight.
+    Weighted,
+    /// With the bits of a cap, if there is one.
+    Logits(Option<u32>),
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub(in crate::wgpu) struct Qkv {
-    pub heads: Heads,
-    pub group: usize,
+    pub place: Place,
     /// Where this layer's rope begins among a token's turns.
     pub turns: usize,
-    pub pool: Pool,
 }
 
 impl Linear {
     fn qkv(self) -> Option<Qkv> {
         match self.output {
             Output::Qkv(qkv) => Some(qkv),
+            _ => None,
+        }
+    }
+
+    fn activation(self) -> Option<Activation> {
+        match self.output {
+            Output::Gate(activation) => Some(activation),
+            _ => None,
+        }
+    }
+
+    fn cap(self) -> Option<f32> {
+        match self.output {
+            Output::Logits(cap) => cap.map(f32::from_bits),
             _ => None,
         }
     }
@@ -132,7 +101,7 @@ impl Linear {
             bank_pages: 0,
             slot_len: 0,
         };
-        let banks = bindings.banks(self.qkv().map_or(unused, |qkv| qkv.pool), true);
+        let banks = bindings.banks(self.qkv().map_or(unused, |qkv| qkv.place.pool), true);
         linear::expand(
             &mut bindings.builder.scope,
             inputs,
@@ -157,19 +126,36 @@ fn linear(
     banks: &mut Sequence<Array<u32>>,
     #[comptime] spec: Linear,
 ) {
-    let draws_only = comptime!(spec.output == Output::Logits);
+    let draws_only = comptime!(matches!(spec.output, Output::Logits(_)));
+    let is_grouped = comptime!(spec.group.is_some());
     let is_normed = comptime!(spec.norm.is_some());
     let runs = comptime!(spec.cols / 8);
     let first = CUBE_POS_X as usize * TILE_TOKENS;
-    let live = inputs[comptime!(if draws_only {
-        layout::DRAW_COUNT
+    let record = 1 + CUBE_POS_X as usize * tile::WORDS;
+    let mut tile_row = CUBE_POS_Y as usize * TILE_ROWS;
+    let mut first_feature = tile_row;
+    let mut live = 0usize;
+    if is_grouped {
+        if CUBE_POS_X < inputs[0] {
+            // This wraps for a row of an earlier shard.
+            tile_row += inputs[record + tile::EXPERT] as usize * spec.rows - spec.first_row;
+            live = select(
+                tile_row < spec.shard_rows,
+                inputs[record + tile::LIVE] as usize,
+                0usize,
+            );
+        }
     } else {
-        layout::TOKEN_COUNT
-    })] as usize
-        - first;
+        first_feature += spec.first_row;
+        live = inputs[comptime!(if draws_only {
+            layout::DRAW_COUNT
+        } else {
+            layout::TOKEN_COUNT
+        })] as usize
+            - first;
+    }
     let thread = UNIT_POS_X as usize;
     let lane = thread % LANES;
-    let tile_row = CUBE_POS_Y as usize * TILE_ROWS;
     let own_row = thread / LANES * THREAD_ROWS;
 
     let mut starts = Array::<u32>::new(TILE_TOKENS);
@@ -185,6 +171,12 @@ fn linear(
                     + wire::TOKEN];
             }
         }
+        if is_grouped {
+            if slot < live {
+                token = inputs[record + tile::SLOTS + slot]
+                    / comptime!(spec.group.map_or(1, |group| group.slots_per_input) as u32);
+            }
+        }
         starts[slot] = token * comptime!((spec.cols / 4) as u32);
         squares[slot] = 0.0;
         #[unroll]
@@ -194,7 +186,7 @@ fn linear(
     }
 
     let mut loaded = Array::<Packed>::new(THREAD_ROWS);
-    let mut run = lane;
+    let mut run = select(live > 0, lane, runs);
     while run < runs {
         #[unroll]
         for row in 0..THREAD_ROWS {
@@ -252,7 +244,7 @@ fn linear(
 
     let slot = thread / comptime!(TILE_ROWS / 2);
     let row = thread % comptime!(TILE_ROWS / 2) * 2;
-    let feature = tile_row + row + spec.first_row;
+    let feature = first_feature + row;
     if slot < live && slot < TILE_TOKENS && feature < spec.rows {
         let mut even = add_lanes(&partials, slot * lines + row);
         let mut odd = add_lanes(&partials, slot * lines + row + 1);
@@ -263,7 +255,15 @@ fn linear(
             even *= scale;
             odd *= scale;
         }
-        finish(inputs, out, banks, first + slot, feature, even, odd, spec);
+        let mut token = first + slot;
+        if is_grouped {
+            token = inputs[record + tile::SLOTS + slot] as usize;
+        }
+        if comptime!(spec.output == Output::Weighted) {
+            even *= f32::reinterpret(inputs[record + tile::WEIGHTS + slot]);
+            odd *= f32::reinterpret(inputs[record + tile::WEIGHTS + slot]);
+        }
+        finish(inputs, out, banks, token, feature, even, odd, spec);
     }
 }
 
@@ -293,40 +293,59 @@ fn finish(
     if comptime!(spec.output == Output::Residual) {
         out[at] += even;
         out[at + 1] += odd;
-    } else if comptime!(spec.output == Output::SiluGate) {
-        // The bound keeps the exponential finite, as Metal's fast arithmetic assumes.
-        out[token * spec.width + feature / 2] = even / (1.0 + (-even).min(80.0).exp()) * odd;
-    } else if comptime!(spec.output == Output::Logits) {
+    } else if comptime!(spec.activation().is_some()) {
+        out[token * spec.width + feature / 2] =
+            activate(even, comptime!(spec.activation().expect("it gates"))) * odd;
+    } else if comptime!(spec.cap().is_some()) {
+        out[at] = capped(even, spec);
+        out[at + 1] = capped(odd, spec);
+    } else if comptime!(spec.qkv().is_none()) {
         out[at] = even;
         out[at + 1] = odd;
     } else {
         let qkv = comptime!(spec.qkv().expect("no other output is left"));
-        let head = feature / qkv.heads.dim;
-        let within = feature % qkv.heads.dim;
+        let heads = comptime!(qkv.place.heads);
+        let head = feature / heads.dim;
+        let within = feature % heads.dim;
+        let is_value = head >= comptime!(heads.query + heads.kv);
         let mut x = even;
         let mut y = odd;
-        if head < comptime!(qkv.heads.query + qkv.heads.kv) {
+        if !is_value {
             let turn = token_field(inputs, token, layout::TURNS) as usize + qkv.turns + within;
             let cos = f32::reinterpret(inputs[turn]);
             let sin = f32::reinterpret(inputs[turn + 1]);
             x = even * cos - odd * sin;
             y = odd * cos + even * sin;
         }
-        if head < qkv.heads.query {
+        if head < heads.query {
             out[at] = x;
             out[at + 1] = y;
         } else {
             let position = token_field(inputs, token, layout::POSITION) as usize;
-            let page = inputs[table_of(inputs, token, qkv.group) + position / PAGE_TOKENS] as usize;
-            let offset = line_of(head - qkv.heads.query, position, qkv.heads.dim) + within;
+            let kv_head = (head - heads.query) % heads.kv;
+            let offset = block_of(kv_head, is_value, qkv.place)
+                + position % PAGE_TOKENS * heads.dim
+                + within;
             store::<u32>(
                 banks,
-                page,
+                page_of(inputs, token, kv_head, position, qkv.place),
                 offset,
                 round(x) | (round(y) << 16),
                 2usize,
-                qkv.pool,
+                qkv.place.pool,
             );
         }
     }
+}
+
+/// A logit that is not finite stays so, to be found when it is sampled.
+#[cube]
+fn capped(logit: f32, #[comptime] spec: Linear) -> f32 {
+    let cap = comptime!(spec.cap().expect("there is one"));
+    let is_finite = (u32::reinterpret(logit) & 0x7f80_0000u32) != 0x7f80_0000u32;
+    select(
+        is_finite,
+        (logit / cap).clamp(-15.0, 15.0).tanh() * cap,
+        logit,
+    )
 }

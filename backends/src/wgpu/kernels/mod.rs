@@ -14,8 +14,11 @@
 )]
 
 mod attention;
+mod heads;
 mod linear;
 mod pages;
+mod route;
+mod rows;
 mod sample;
 
 use cubecl::ir::AddressType;
@@ -24,9 +27,13 @@ use cubecl::wgpu::WgslCompiler;
 use cubecl::{Compiler, ExecutionMode};
 
 use crate::Error;
+use crate::model::{Activation, Routing};
 pub(super) use attention::Attention;
-pub(super) use linear::{Embed, Linear, Output, Qkv, TILE_ROWS, TILE_TOKENS};
-pub(super) use pages::{Pool, Shuttle};
+pub(super) use heads::Heads;
+pub(super) use linear::{Group, Linear, Output, Qkv, TILE_ROWS, TILE_TOKENS};
+pub(super) use pages::{Place, Pool, Shuttle};
+pub(super) use route::{Choose, tile};
+pub(super) use rows::{Inject, Lookup, Merge};
 pub(super) use sample::{Sample, wire};
 
 /// The most threads in any workgroup.
@@ -45,8 +52,8 @@ pub(super) mod layout {
     /// The first token's record.
     pub const TOKENS: usize = 3;
 
-    /// A token's record. `TABLES` holds the place of a list with one page table's place for each
-    /// layer group, and `TURNS` that of its `(cos, sin)` pairs for every rope.
+    /// A token's record. `TABLES` holds the place of a list with two places for each layer group:
+    /// where its table would begin with no pages skipped, and where it does. `TURNS` holds that of its `(cos, sin)` pairs for every rope.
     pub const ID: usize = 0;
     pub const STREAM: usize = 1;
     pub const POSITION: usize = 2;
@@ -72,10 +79,26 @@ fn token_id(inputs: &Array<u32>, last_sampled: &Array<u32>, token: usize) -> u32
     id
 }
 
-/// Adding a page's index gives its place. It wraps where a sliding layer has let its first pages go.
+/// An integer that is larger for a higher value.
 #[cube]
-fn table_of(inputs: &Array<u32>, token: usize, #[comptime] group: usize) -> usize {
-    inputs[token_field(inputs, token, layout::TABLES) as usize + group] as usize
+fn ordered(value: f32) -> u32 {
+    let bits = u32::reinterpret(value);
+    select(
+        bits > 0x8000_0000u32,
+        bits ^ layout::NONE,
+        bits | 0x8000_0000u32,
+    )
+}
+
+#[cube]
+fn activate(x: f32, #[comptime] activation: Activation) -> f32 {
+    let inner = x * fma(
+        comptime!(activation.coefficients()[1]) * x,
+        x,
+        f32::new(comptime!(activation.coefficients()[0])),
+    );
+    // The bound keeps the exponential finite, as Metal's fast arithmetic assumes.
+    x / (1.0 + (-inner).min(80.0).exp())
 }
 
 /// The `index`th of eight.
@@ -103,7 +126,12 @@ fn round(value: f32) -> u32 {
 /// One build of one kernel.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub(super) enum Kernel {
-    Embed(Embed),
+    Embed(Lookup),
+    Inject(Inject),
+    Merge(Merge),
+    Heads(Heads),
+    Choose(Choose),
+    Gather(Routing),
     Linear(Linear),
     Attention(Attention),
     Sample(Sample),
@@ -166,7 +194,12 @@ impl Kernel {
         };
         AddressType::U32.register(&mut bindings.builder.scope);
         let threads = match self {
-            Self::Embed(kernel) => kernel.define(&mut bindings),
+            Self::Embed(table) => table.define_embed(&mut bindings),
+            Self::Inject(kernel) => kernel.define(&mut bindings),
+            Self::Merge(kernel) => kernel.define(&mut bindings),
+            Self::Heads(kernel) => kernel.define(&mut bindings),
+            Self::Choose(kernel) => kernel.define(&mut bindings),
+            Self::Gather(routing) => route::define_gather(routing, &mut bindings),
             Self::Linear(kernel) => kernel.define(&mut bindings),
             Self::Attention(kernel) => kernel.define(&mut bindings),
             Self::Sample(kernel) => kernel.define(&mut bindings),

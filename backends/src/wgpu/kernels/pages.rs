@@ -1,11 +1,13 @@
 //! How kernels reach a layer's KV, which may be cut into several banks to fit a binding.
 //!
-//! A page's slot is `[keys then values, kv heads, 16 positions, head_dim]`.
+//! A block's codes are `[16 positions, head_dim]`, with the first in a word's lowest bits. Offsets count
+//! two bytes each.
 
 use cubecl::prelude::*;
 
-use super::{Bindings, Packed};
-use crate::PAGE_TOKENS;
+use super::{Bindings, Packed, layout, token_field, unpack};
+use crate::model::Heads;
+use crate::{KvDtype, PAGE_TOKENS};
 
 const THREADS: usize = 128;
 
@@ -13,19 +15,93 @@ const THREADS: usize = 128;
 pub(in crate::wgpu) struct Pool {
     pub banks: usize,
     pub bank_pages: usize,
-    /// The bf16 values of one page in one layer.
+    /// Of one page in one layer.
     pub slot_len: usize,
 }
 
-/// The offset in a slot, in bf16 values, of one position of a head. Value heads follow key heads.
-#[cube]
-pub(super) fn line_of(head: usize, position: usize, #[comptime] head_dim: usize) -> usize {
-    (head * PAGE_TOKENS + position % PAGE_TOKENS) * head_dim
+/// Where one layer's KV is within its banks.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub(in crate::wgpu) struct Place {
+    pub heads: Heads,
+    pub group: usize,
+    pub slot_heads: usize,
+    pub dtype: KvDtype,
+    pub pool: Pool,
 }
 
-/// Reads the eight values at `offset` of a page's slot.
+/// The page with a head's `position`, in the row that `token` belongs to.
 #[cube]
-pub(super) fn load(
+pub(super) fn page_of(
+    inputs: &Array<u32>,
+    token: usize,
+    head: usize,
+    position: usize,
+    #[comptime] place: Place,
+) -> usize {
+    let starts = token_field(inputs, token, layout::TABLES) as usize
+        + 2 * (head / place.slot_heads + place.group);
+    // The sum wraps where a sliding layer has let pages go.
+    inputs[inputs[starts + select(position < PAGE_TOKENS, 1usize, 0usize)] as usize
+        + position / PAGE_TOKENS] as usize
+}
+
+/// The offset in a slot of a head's keys or values.
+#[cube]
+pub(super) fn block_of(head: usize, is_value: bool, #[comptime] place: Place) -> usize {
+    (head % place.slot_heads * 2 + select(is_value, 1usize, 0usize))
+        * comptime!(place.dtype.block_bytes(place.heads.dim) / 2)
+}
+
+#[cube]
+fn word_of(words: Packed, index: usize) -> u32 {
+    select(
+        index < 2,
+        select(index == 0, words[0], words[1]),
+        select(index == 2, words[2], words[3]),
+    )
+}
+
+/// Gives the `run`th eight dimensions of one position of a block.
+#[cube]
+pub(super) fn decode(
+    banks: &Sequence<Array<Packed>>,
+    page: usize,
+    block: usize,
+    position: usize,
+    run: usize,
+    out: &mut Array<f32>,
+    #[comptime] place: Place,
+) {
+    let bits = comptime!(place.dtype.bits());
+    let offset =
+        (position % PAGE_TOKENS * comptime!(place.heads.dim / 8) + run) * comptime!(bits / 2);
+    let words = load(banks, page, block + offset, place.pool);
+    if comptime!(bits == 16) {
+        #[unroll]
+        for index in 0..8usize {
+            out[index] = unpack(words, index);
+        }
+    } else {
+        let scales = block + comptime!(place.dtype.code_bytes(place.heads.dim) / 2);
+        let index = run / comptime!(place.dtype.group() / 8) * PAGE_TOKENS + position % PAGE_TOKENS;
+        let scale = word_of(load(banks, page, scales + 2 * index, place.pool), index % 4);
+        #[unroll]
+        for index in 0..8usize {
+            let word = word_of(words, offset % 8 / 2 + comptime!(index * bits / 32));
+            let code =
+                (word >> comptime!((index * bits % 32) as u32)) & comptime!((1u32 << bits) - 1);
+            out[index] = fma(
+                f32::cast_from(code),
+                f32::reinterpret(scale << 16),
+                f32::reinterpret(scale & 0xffff_0000u32),
+            );
+        }
+    }
+}
+
+/// Reads the aligned 16 bytes around `offset` of a page's slot.
+#[cube]
+fn load(
     banks: &Sequence<Array<Packed>>,
     page: usize,
     offset: usize,

@@ -7,7 +7,7 @@
 
 use cubecl::prelude::*;
 
-use super::{Bindings, MAX_THREADS, layout, token_field, token_id};
+use super::{Bindings, MAX_THREADS, layout, ordered, token_field, token_id};
 use layout::NONE;
 
 const THREADS: usize = MAX_THREADS as usize;
@@ -37,7 +37,9 @@ pub(in crate::wgpu) mod wire {
     /// Of `exp(logit - peak)`.
     pub const TOTAL: usize = 4;
     pub const CHOSEN: usize = 5;
-    pub const TOP: usize = 7;
+    /// Of the whole step, in the first outcome alone.
+    pub const EXPERTS: usize = 7;
+    pub const TOP: usize = 8;
     pub const OUTCOME_WORDS: usize = TOP + 2 * crate::MAX_TOP_LOGPROBS;
 }
 
@@ -85,9 +87,7 @@ fn mix(word: u64) -> u64 {
 /// An integer that is larger for a higher score, and among equal scores for a lower token.
 #[cube]
 fn rank(score: f32, token: usize) -> u64 {
-    let bits = u32::reinterpret(score);
-    let ordered = select(bits > 0x8000_0000u32, bits ^ NONE, bits | 0x8000_0000u32);
-    join(ordered, NONE - token as u32)
+    join(ordered(score), NONE - token as u32)
 }
 
 #[cube]

@@ -1,0 +1,85 @@
+//! Small programs that between them reach every edge of every kernel.
+
+use serde_json::{Value, json};
+
+use super::OPTIONS;
+use crate::families::decoder::{Block, Decoder};
+use crate::families::{Config, program};
+use crate::model::{Epilogue, Heads, Rope};
+use crate::{KvDtype, Program};
+
+fn config(values: Value) -> Config {
+    Config::new(Default::default())
+        .with(json!({ "max_position_embeddings": OPTIONS.max_context }))
+        .with(values)
+}
+
+/// Layers that differ in every way they can, with sizes that end in the middle of tiles.
+pub(crate) fn mixed_program() -> Program {
+    let config = config(
+        json!({ "vocab_size": 6401, "hidden_size": 48, "num_hidden_layers": 4, "rms_norm_eps": 1e-5 }),
+    );
+    let mut decoder = Decoder::new(&config, "hidden_act", false).unwrap();
+    for (query, kv, dim, window, theta) in [
+        (18, 1, 16, Some(70), 1e4),
+        (6, 2, 64, None, 1e5),
+        (1, 1, 128, None, 1e6),
+        (2, 2, 64, Some(300), 1e5),
+    ] {
+        let block = Block::new(Heads { query, kv, dim }, Rope::new(dim, theta));
+        decoder.attention(
+            Block {
+                window,
+                scale: 3.0 * block.scale,
+                ..block
+            },
+            Epilogue::Residual,
+        );
+        decoder.mlp("post_attention_layernorm", 560, Epilogue::Residual);
+    }
+    decoder.finish(&config).unwrap()
+}
+
+/// Every other operation and each KV policy, with heads of every build and layers that span groups.
+pub(crate) fn varied_programs() -> Vec<(String, Program)> {
+    let gemma = json!({
+        "model_type": "gemma4_text", "vocab_size": 301, "hidden_size": 64, "intermediate_size": 48,
+        "num_hidden_layers": 3, "layer_types": ["sliding_attention", "full_attention", "full_attention"],
+        "num_attention_heads": 4, "num_key_value_heads": 4, "num_global_key_value_heads": 1,
+        "sliding_window": 90, "attention_k_eq_v": true, "num_kv_shared_layers": 1, "final_logit_softcapping": 4.0,
+        "hidden_size_per_layer_input": 16, "vocab_size_per_layer_input": 301, "tie_word_embeddings": false,
+        "enable_moe_block": true, "num_experts": 5, "top_k_experts": 3, "moe_intermediate_size": 32,
+    });
+    let qwen_moe = json!({
+        "model_type": "qwen3_moe", "vocab_size": 301, "hidden_size": 64, "num_hidden_layers": 2,
+        "num_attention_heads": 6, "num_key_value_heads": 2, "head_dim": 64,
+        "num_experts": 70, "num_experts_per_tok": 8, "moe_intermediate_size": 32,
+    });
+    let qwen = json!({
+        "model_type": "qwen2", "vocab_size": 301, "hidden_size": 48, "intermediate_size": 32, "num_hidden_layers": 2,
+        "num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 128,
+        "use_sliding_window": true, "sliding_window": 300, "max_window_layers": 1,
+    });
+    let varied = |(values, dtype, window): (&Value, KvDtype, Option<&str>)| {
+        let mut program = program(config(values.clone())).unwrap();
+        program
+            .set_kv_policy(dtype, window.map(|window| window.parse().unwrap()))
+            .unwrap();
+        // With made-up gains, Gemma 4's scale of 1 gives scores so large that rounding picks the key.
+        program
+            .layers
+            .iter_mut()
+            .for_each(|layer| layer.scale = 2.0 / (layer.heads.dim as f32).sqrt());
+        (
+            format!("{} in {dtype} with {window:?}", values["model_type"]),
+            program,
+        )
+    };
+    let cases = [
+        (&gemma, KvDtype::Bf16, Some("4+64")),
+        (&gemma, KvDtype::Int4, None),
+        (&qwen_moe, KvDtype::Int8, None),
+        (&qwen, KvDtype::Int8, Some("16+270")),
+    ];
+    cases.map(varied).into()
+}

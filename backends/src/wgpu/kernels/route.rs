@@ -1,0 +1,140 @@
+//! Chooses each token's experts, and cuts each expert's tokens into tiles for the linears. A slot is one
+//! of a token's experts.
+//!
+//! Tiling: a thread for each expert. To choose, a workgroup takes one token; one workgroup makes all tiles.
+//!
+//! Order of summation: the softmax adds its terms from the best down.
+
+use cubecl::prelude::*;
+
+use super::linear::TILE_TOKENS;
+use super::{Bindings, layout, ordered, wire};
+use crate::model::{Routing, padded};
+
+/// The words of a tile. A first word before them all counts them.
+pub(in crate::wgpu) mod tile {
+    pub const EXPERT: usize = 0;
+    pub const LIVE: usize = 1;
+    pub const SLOTS: usize = 2;
+    pub const WEIGHTS: usize = SLOTS + super::TILE_TOKENS;
+    pub const WORDS: usize = WEIGHTS + super::TILE_TOKENS;
+}
+
+/// Gives each slot its expert and its weight.
+///
+/// Bindings: the branch, the experts' own weights, the choices. Grid: (tokens).
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub(in crate::wgpu) struct Choose {
+    pub routing: Routing,
+    pub has_weights: bool,
+}
+
+impl Choose {
+    pub(super) fn define(self, bindings: &mut Bindings) -> usize {
+        let (scores, weights, choices) = (bindings.read(), bindings.read(), bindings.write());
+        choose::expand(&mut bindings.builder.scope, scores, weights, choices, self);
+        self.routing.experts
+    }
+}
+
+#[cube]
+fn choose(
+    scores: &Array<f32>,
+    weights: &Array<f32>,
+    choices: &mut Array<u32>,
+    #[comptime] spec: Choose,
+) {
+    let routing = comptime!(spec.routing);
+    let expert = UNIT_POS_X as usize;
+    let row = CUBE_POS_X as usize * comptime!(padded(routing.experts));
+    let score = scores[row + expert];
+    // Ranking by bits gives every expert a place of its own, even among NaN.
+    let mut rank = 0usize;
+    for other in 0..routing.experts {
+        let key = ordered(scores[row + other]);
+        rank += select(
+            key > ordered(score) || (key == ordered(score) && other < expert),
+            1usize,
+            0usize,
+        );
+    }
+    let mut sorted = SharedMemory::<f32>::new(routing.experts);
+    sorted[rank] = score;
+    sync_cube();
+    if rank < routing.chosen {
+        let mut total = 0.0f32;
+        for index in 0..comptime!(if routing.renormalises {
+            routing.chosen
+        } else {
+            routing.experts
+        }) {
+            total += (sorted[index] - sorted[0]).exp();
+        }
+        let mut weight = (score - sorted[0]).exp() / total;
+        if comptime!(spec.has_weights) {
+            weight *= weights[expert];
+        }
+        let slot = CUBE_POS_X as usize * routing.chosen + rank;
+        choices[2 * slot] = expert as u32;
+        choices[2 * slot + 1] = u32::reinterpret(weight);
+    }
+}
+
+/// Bindings: the inputs, the choices, the tiles, the outcomes. Grid: one workgroup.
+pub(super) fn define_gather(routing: Routing, bindings: &mut Bindings) -> usize {
+    let (inputs, choices, tiles, outcomes) = (
+        bindings.read(),
+        bindings.read(),
+        bindings.write(),
+        bindings.write(),
+    );
+    gather::expand(
+        &mut bindings.builder.scope,
+        inputs,
+        choices,
+        tiles,
+        outcomes,
+        routing,
+    );
+    routing.experts
+}
+
+#[cube]
+fn gather(
+    inputs: &Array<u32>,
+    choices: &Array<u32>,
+    tiles: &mut Array<u32>,
+    outcomes: &mut Array<u32>,
+    #[comptime] routing: Routing,
+) {
+    let expert = UNIT_POS_X as usize;
+    let slots = inputs[layout::TOKEN_COUNT] as usize * routing.chosen;
+    let mut members = 0usize;
+    for slot in 0..slots {
+        members += select(choices[2 * slot] == UNIT_POS_X, 1usize, 0usize);
+    }
+    let mut counts = SharedMemory::<u32>::new(routing.experts);
+    counts[expert] = ((members + comptime!(TILE_TOKENS - 1)) / TILE_TOKENS) as u32;
+    sync_cube();
+    let mut first = 0usize;
+    let mut running = counts[expert].min(1u32);
+    for other in 0..expert {
+        first += counts[other] as usize;
+        running += counts[other].min(1u32);
+    }
+    let mut done = 0usize;
+    for slot in 0..slots {
+        if choices[2 * slot] == UNIT_POS_X {
+            let record = 1 + (first + done / TILE_TOKENS) * tile::WORDS;
+            tiles[record + tile::EXPERT] = UNIT_POS_X;
+            tiles[record + tile::LIVE] = (done % TILE_TOKENS + 1) as u32;
+            tiles[record + tile::SLOTS + done % TILE_TOKENS] = slot as u32;
+            tiles[record + tile::WEIGHTS + done % TILE_TOKENS] = choices[2 * slot + 1];
+            done += 1;
+        }
+    }
+    if expert == comptime!(routing.experts - 1) {
+        tiles[0] = first as u32 + counts[expert];
+        outcomes[wire::EXPERTS] += running;
+    }
+}
