@@ -61,8 +61,11 @@ impl Text {
         let named = settings.get("eos_token").and_then(template::token_text);
         let mut end_tokens = Vec::from_iter(named.and_then(|text| tokenizer.token_to_id(text)));
         for path in ["config.json", "generation_config.json"].map(|name| folder.join(name)) {
-            let listed = match read_optional(&path)?.remove("eos_token_id") {
-                None | Some(Value::Null) => continue,
+            let config = Value::from(read_optional(&path)?);
+            let places = ["/eos_token_id", "/text_config/eos_token_id"];
+            let mut listed = places.iter().filter_map(|place| config.pointer(place));
+            let listed = match listed.find(|ids| !ids.is_null()).cloned() {
+                None => continue,
                 Some(list @ Value::Array(_)) => list,
                 Some(one) => Value::Array(vec![one]),
             };
