@@ -5,8 +5,8 @@ use std::time::Duration;
 use ractor::DerivedActorRef;
 
 use crate::{
-    AdminMessage, Audit, Dispatch, Error, Events, LengthLimits, ReplyTo, Runtime, SessionInfo,
-    SortBy, Stats, Target,
+    AdminMessage, Audit, Dispatch, Error, Events, Fault, LengthLimits, ReplyTo, Runtime,
+    SessionInfo, SortBy, Stats, Target,
 };
 
 /// A handle that sends the supervisor [`AdminMessage`]s and waits for the answers. Get one from
@@ -169,6 +169,11 @@ impl Admin {
     /// The same as [`Runtime::shutdown`].
     pub async fn shutdown(&self) {
         self.0.shutdown().await;
+    }
+
+    /// Causes a fault, if the runtime was built to [allow](crate::RuntimeBuilder::allow_faults) that.
+    pub async fn inject(&self, fault: Fault) -> Result<(), Error> {
+        self.ask(|reply| AdminMessage::Inject(fault, reply)).await
     }
 
     /// The events from now on.

@@ -1,16 +1,12 @@
-//! Settings, and the way from a model's name to a running runtime.
+//! A runtime's settings.
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use actorlm_actors::{Engine, Seed, Settings};
-use actorlm_backends::{Choice, LoadOptions, Model};
-
-use crate::lasting::seed;
-use crate::storage::StateFolder;
-use crate::text::Text;
-use crate::{Device, Dispatch, Error, KvDtype, KvWindow, ModelError, Runtime};
+#[cfg(doc)]
+use crate::Runtime;
+use crate::{Device, Dispatch, KvDtype, KvWindow, Weights};
 
 pub(crate) const DEFAULT_MAX_SESSIONS: usize = 16_384;
 
@@ -34,6 +30,20 @@ pub enum Progress<'a> {
         /// Bytes in all.
         total: u64,
     },
+}
+
+/// Where guesses at the next tokens come from. One step checks them all, and keeps a guess only if it
+/// is the token that would have been drawn, so this changes speed and never a result.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Speculation {
+    /// Nothing is guessed.
+    #[default]
+    Off,
+    /// From earlier in the session's own history, which suits replies that copy.
+    Ngram,
+    /// From a smaller model with the same vocabulary: a folder or a hub id.
+    Model(PathBuf),
 }
 
 pub(crate) type OnProgress = Arc<dyn Fn(Progress<'_>) + Send + Sync>;
@@ -61,20 +71,23 @@ pub struct RuntimeBuilder {
     pub(crate) device: Device,
     pub(crate) dispatch: Option<Dispatch>,
     pub(crate) kv_budget: Option<u64>,
-    kv_dtype: KvDtype,
+    pub(crate) kv_dtype: KvDtype,
     pub(crate) kv_window: Option<KvWindow>,
     pub(crate) host_budget: Option<u64>,
     pub(crate) park_after: Option<Duration>,
-    expire_after: Option<Duration>,
-    prefix_sharing: bool,
-    state_dir: Option<PathBuf>,
-    parent: Option<ractor::ActorCell>,
+    pub(crate) expire_after: Option<Duration>,
+    pub(crate) prefix_sharing: bool,
+    pub(crate) state_dir: Option<PathBuf>,
+    pub(crate) parent: Option<ractor::ActorCell>,
     pub(crate) max_context: Option<usize>,
     pub(crate) max_sessions: usize,
     pub(crate) prefill_chunk: Option<usize>,
     pub(crate) threads: Option<usize>,
-    random_weights: bool,
-    on_progress: OnProgress,
+    pub(crate) weights: Weights,
+    pub(crate) speculation: Speculation,
+    pub(crate) allow_faults: bool,
+    pub(crate) random_weights: bool,
+    pub(crate) on_progress: OnProgress,
 }
 
 impl RuntimeBuilder {
@@ -96,6 +109,9 @@ impl RuntimeBuilder {
             max_sessions: DEFAULT_MAX_SESSIONS,
             prefill_chunk: None,
             threads: None,
+            weights: Weights::Auto,
+            speculation: Speculation::Off,
+            allow_faults: false,
             random_weights: false,
             on_progress: Arc::new(|_| ()),
         }
@@ -223,6 +239,27 @@ impl RuntimeBuilder {
         }
     }
 
+    /// How the matrices are held; by default as the checkpoint has them.
+    pub fn weights(self, weights: Weights) -> Self {
+        Self { weights, ..self }
+    }
+
+    /// Checks several guessed tokens in each step; by default none.
+    pub fn speculate(self, speculation: Speculation) -> Self {
+        Self {
+            speculation,
+            ..self
+        }
+    }
+
+    /// Lets [`Admin::inject`](crate::Admin::inject) cause faults, some of which corrupt sessions. This is for testing.
+    pub fn allow_faults(self, allow_faults: bool) -> Self {
+        Self {
+            allow_faults,
+            ..self
+        }
+    }
+
     /// Makes up the weights, for measuring speed. Only `config.json` is read, so sessions take
     /// token ids and give no text.
     pub fn random_weights(self, random_weights: bool) -> Self {
@@ -239,120 +276,6 @@ impl RuntimeBuilder {
             ..self
         }
     }
-
-    /// Fetches the model if need be, and checks the settings against it without loading its weights.
-    pub async fn check(&self) -> Result<(), Error> {
-        self.open_model().await.map(drop)
-    }
-
-    async fn open_model(&self) -> Result<(Choice, Model, Option<Text>), Error> {
-        for (name, value, most) in [
-            ("max_sessions", Some(self.max_sessions), 1 << 24),
-            ("prefill_chunk", self.prefill_chunk, 1 << 15),
-            ("threads", self.threads, 1 << 10),
-        ] {
-            value.map_or(Ok(()), |value| check_count(name, value, most))?;
-        }
-        let Self {
-            device,
-            random_weights,
-            ..
-        } = *self;
-        let choice = blocking(move || actorlm_backends::choose(device)).await?;
-        let folder = self.find_model().await?;
-        let (mut model, text) = blocking(move || -> Result<_, Error> {
-            Ok(match random_weights {
-                true => (Model::with_random_weights(&folder)?, None),
-                false => (Model::open(&folder)?, Some(Text::open(&folder)?)),
-            })
-        })
-        .await?;
-        model.program.set_kv_policy(self.kv_dtype, self.kv_window)?;
-        self.max_context.map_or(Ok(()), |tokens| {
-            check_count("max_context", tokens, model.program.max_context)
-        })?;
-        Ok((choice, model, text))
-    }
-
-    /// Fetches the model if need be, loads it, and starts the supervisor.
-    pub async fn start(self) -> Result<Runtime, Error> {
-        let (Choice { device, reason }, model, text) = self.open_model().await?;
-        let (fingerprint, model) =
-            blocking(move || model.fingerprint().map(|fingerprint| (fingerprint, model))).await?;
-        let max_context = self.max_context.unwrap_or(model.program.max_context);
-
-        let (folder, of_model) = (self.state_dir, fingerprint.clone());
-        let opened = blocking(move || {
-            folder
-                .map(|folder| StateFolder::open(&folder, &of_model))
-                .transpose()
-        });
-        let (state, stored) = opened.await?.unzip();
-        let options = LoadOptions {
-            kv_budget: self.kv_budget,
-            host_budget: self.host_budget,
-            max_context,
-            max_sessions: self.max_sessions,
-            prefill_chunk: self.prefill_chunk,
-            threads: self.threads,
-        };
-        let settings = Settings {
-            device_reason: reason,
-            dispatch: self.dispatch,
-            max_sessions: self.max_sessions,
-            prefix_sharing: self.prefix_sharing,
-            park_after: self.park_after,
-            expire_after: self.expire_after,
-            parent: self.parent,
-            observer: state.as_ref().map(StateFolder::observer),
-        };
-        let open = move || {
-            let progress = |done, total| (self.on_progress)(Progress::Load { done, total });
-            actorlm_backends::open(device, &model, &options, &progress)
-        };
-        let engine = Engine::start(settings, open).await?;
-        for (label, stored) in stored.into_iter().flatten() {
-            let seed = Seed {
-                policy: stored.policy,
-                ..seed(Some(label.clone()), stored.conversation, stored.tokens)
-            };
-            let session = engine.spawn(seed).await?.establish();
-            state
-                .as_ref()
-                .expect("it held the session")
-                .adopt(session.id(), label);
-        }
-        Ok(Runtime::new(engine, text, fingerprint, state))
-    }
-
-    async fn find_model(&self) -> Result<PathBuf, Error> {
-        if self.model.is_dir() {
-            return Ok(self.model.clone());
-        }
-        let not_found = |cure: &str| {
-            Error::from(ModelError::NotFound {
-                name: self.model.clone(),
-                cure: cure.into(),
-            })
-        };
-        if self.model.exists() {
-            return Err(not_found(
-                "it is a file; give the folder that holds config.json",
-            ));
-        }
-        let Some(id) = self.model.to_str().and_then(hub_id) else {
-            return Err(not_found(
-                "give a folder, or a hub id such as HuggingFaceTB/SmolLM2-135M-Instruct",
-            ));
-        };
-        #[cfg(feature = "hub")]
-        return crate::hub::fetch(id, self.random_weights, &self.on_progress).await;
-        #[cfg(not(feature = "hub"))]
-        Err(not_found(&format!(
-            "give a folder, or build with the `hub` feature to download {}/{}",
-            id.0, id.1
-        )))
-    }
 }
 
 impl std::fmt::Debug for RuntimeBuilder {
@@ -362,41 +285,5 @@ impl std::fmt::Debug for RuntimeBuilder {
             .field("model", &self.model)
             .field("device", &self.device)
             .finish_non_exhaustive()
-    }
-}
-
-/// The owner and the name, if `text` has the form of a hub id.
-fn hub_id(text: &str) -> Option<(&str, &str)> {
-    let is_name = |part: &str| {
-        let allowed = |c: char| c.is_ascii_alphanumeric() || "-_.".contains(c);
-        part.starts_with(|c: char| c.is_ascii_alphanumeric()) && part.chars().all(allowed)
-    };
-    text.split_once('/')
-        .filter(|(owner, name)| is_name(owner) && is_name(name))
-}
-
-fn check_count(name: &'static str, value: usize, most: usize) -> Result<(), Error> {
-    if (1..=most).contains(&value) {
-        Ok(())
-    } else {
-        Err(Error::invalid(name, value, format!("from 1 to {most}")))
-    }
-}
-
-/// Runs slow work off the async threads.
-pub(crate) async fn blocking<T, E>(
-    work: impl FnOnce() -> Result<T, E> + Send + 'static,
-) -> Result<T, Error>
-where
-    T: Send + 'static,
-    E: Into<Error> + Send + 'static,
-{
-    match tokio::task::spawn_blocking(work)
-        .await
-        .map_err(tokio::task::JoinError::try_into_panic)
-    {
-        Ok(result) => result.map_err(Into::into),
-        Err(Ok(panic)) => std::panic::resume_unwind(panic),
-        Err(Err(_cancelled)) => Err(Error::ShutDown),
     }
 }

@@ -1,70 +1,56 @@
-//! Chat messages, apart from any template.
+//! A session's conversation, apart from any template.
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-/// Who a message is from.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-#[non_exhaustive]
-pub enum Role {
-    /// Standing instructions.
-    System,
-    /// The person or program that the model talks to.
-    User,
-    /// The model.
-    Assistant,
-}
-
-/// One message. Its content is always plain text, even where it spells a special token.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-#[non_exhaustive]
-pub struct Message {
-    /// Who it is from.
-    pub role: Role,
-    /// What it says.
-    pub content: String,
-}
-
-impl Message {
-    /// A message of standing instructions.
-    pub fn system(content: impl Into<String>) -> Self {
-        Self {
-            role: Role::System,
-            content: content.into(),
-        }
-    }
-
-    /// A message to the model.
-    pub fn user(content: impl Into<String>) -> Self {
-        Self {
-            role: Role::User,
-            content: content.into(),
-        }
-    }
-
-    /// A message from the model.
-    pub fn assistant(content: impl Into<String>) -> Self {
-        Self {
-            role: Role::Assistant,
-            content: content.into(),
-        }
-    }
-}
+use crate::{Message, SessionOptions, Tool};
 
 /// What [`Session::chat`](crate::Session::chat) adds: a user's text, a message, or several.
 #[derive(Debug, Clone)]
-pub struct Turn(pub(crate) Vec<Message>);
+pub struct Turn {
+    pub(crate) messages: Vec<Message>,
+    /// What they are added to, if not to the session's conversation.
+    base: Option<Conversation>,
+}
+
+impl Turn {
+    /// Replaces the session's conversation, for callers that keep their own and send all of it each
+    /// time. The system prompt, tools and template arguments are those of `options`.
+    pub fn whole(options: SessionOptions, messages: Vec<Message>) -> Self {
+        Self {
+            messages,
+            base: Some(options.conversation),
+        }
+    }
+
+    /// Joins `conversation`, as a turn that ended when the history had this many tokens.
+    pub(crate) fn join(self, conversation: &mut Conversation, history_tokens: usize) {
+        if let Some(base) = self.base {
+            *conversation = Conversation {
+                end_tokens: conversation.end_tokens.take(),
+                ..base
+            };
+        }
+        conversation.turns.push(TurnMark {
+            first_message: conversation.messages.len(),
+            history_tokens,
+        });
+        conversation.messages.extend(self.messages);
+    }
+}
 
 impl From<Vec<Message>> for Turn {
     fn from(messages: Vec<Message>) -> Self {
-        Self(messages)
+        Self {
+            messages,
+            base: None,
+        }
     }
 }
 
 impl From<Message> for Turn {
     fn from(message: Message) -> Self {
-        Self(vec![message])
+        vec![message].into()
     }
 }
 
@@ -80,11 +66,16 @@ impl<T: AsRef<str> + ?Sized> From<&T> for Turn {
     }
 }
 
-/// All that a chat template is given. Snapshots and state folders hold it as JSON.
+/// All that a session has beside its tokens and its policy. Snapshots and state folders hold it as JSON.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub(crate) struct Conversation {
     pub messages: Vec<Message>,
     pub template_arguments: Map<String, Value>,
+    #[serde(default)]
+    pub tools: Vec<Tool>,
+    /// What ends a raw generation, if not the model's own tokens.
+    #[serde(default)]
+    pub end_tokens: Option<Vec<u32>>,
     turns: Vec<TurnMark>,
 }
 
@@ -97,14 +88,6 @@ struct TurnMark {
 }
 
 impl Conversation {
-    pub fn add_turn(&mut self, messages: Vec<Message>, history_tokens: usize) {
-        self.turns.push(TurnMark {
-            first_message: self.messages.len(),
-            history_tokens,
-        });
-        self.messages.extend(messages);
-    }
-
     /// Drops the turns that ended after this many tokens.
     pub fn rewind(&mut self, history_tokens: usize) {
         while let Some(turn) = self

@@ -10,7 +10,9 @@ use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use tracing_subscriber::EnvFilter;
 
 use crate::builder::DEFAULT_MAX_SESSIONS;
-use crate::{Device, Dispatch, KvDtype, KvWindow, Progress, Runtime, RuntimeBuilder};
+use crate::{
+    Device, Dispatch, KvDtype, KvWindow, Progress, Runtime, RuntimeBuilder, Speculation, Weights,
+};
 
 /// Which model to load, and how.
 #[derive(Debug, Clone, clap::Args)]
@@ -18,7 +20,7 @@ use crate::{Device, Dispatch, KvDtype, KvWindow, Progress, Runtime, RuntimeBuild
 pub struct ModelFlags {
     /// A Hugging Face Hub id, or a folder
     #[arg(long, default_value = "HuggingFaceTB/SmolLM2-135M-Instruct")]
-    model: PathBuf,
+    pub model: PathBuf,
     /// auto, cpu, cuda[:N] or wgpu
     #[arg(long, default_value = "auto")]
     #[allow(rustdoc::broken_intra_doc_links, reason = "this is help text")]
@@ -28,7 +30,10 @@ pub struct ModelFlags {
     dispatch: DispatchFlag,
     /// Memory for all sessions' KV, such as 64MiB; by default 90% of the device's free memory, or 45% on wgpu
     #[arg(long, value_name = "SIZE", value_parser = parse_size)]
-    kv_budget: Option<u64>,
+    pub kv_budget: Option<u64>,
+    /// How the matrices are held: auto (as stored), int8 or int4
+    #[arg(long, value_name = "TYPE", default_value = "auto")]
+    weights: Weights,
     /// How keys and values are stored: bf16, int8 or int4
     #[arg(long, value_name = "TYPE", default_value = "bf16")]
     pub kv_dtype: KvDtype,
@@ -37,7 +42,7 @@ pub struct ModelFlags {
     pub kv_window: Option<KvWindow>,
     /// Host memory for parked sessions' KV; by default a quarter of RAM
     #[arg(long, value_name = "SIZE", value_parser = parse_size)]
-    host_budget: Option<u64>,
+    pub host_budget: Option<u64>,
     /// Park a session that has been idle this long, such as 30s; by default 1m on a GPU with its own memory
     #[arg(long, value_name = "TIME", value_parser = humantime::parse_duration)]
     park_after: Option<Duration>,
@@ -46,13 +51,16 @@ pub struct ModelFlags {
     no_prefix_sharing: bool,
     /// The longest history; by default the model's context
     #[arg(long, value_name = "TOKENS", value_parser = Self::count())]
-    max_context: Option<usize>,
+    pub max_context: Option<usize>,
     /// The most open sessions
     #[arg(long, value_name = "N", default_value_t = DEFAULT_MAX_SESSIONS, value_parser = Self::count())]
     pub max_sessions: usize,
     /// The most prompt tokens in one step; by default 2048 on CUDA and 256 elsewhere
     #[arg(long, value_name = "TOKENS", value_parser = Self::count())]
     prefill_chunk: Option<usize>,
+    /// Where guesses at the next tokens come from: off, ngram, or a draft model's id or folder. It never changes a result
+    #[arg(long, value_name = "SOURCE", default_value = "off")]
+    speculate: PathBuf,
     /// CPU threads; by default one for each core
     #[arg(long, value_name = "N", value_parser = Self::count())]
     threads: Option<usize>,
@@ -78,6 +86,12 @@ impl ModelFlags {
         let mut builder = Runtime::builder(&self.model)
             .device(self.device)
             .kv_dtype(self.kv_dtype)
+            .weights(self.weights)
+            .speculate(match self.speculate.to_str() {
+                Some("off") => Speculation::Off,
+                Some("ngram") => Speculation::Ngram,
+                _ => Speculation::Model(self.speculate.clone()),
+            })
             .max_sessions(self.max_sessions)
             .prefix_sharing(!self.no_prefix_sharing)
             .on_progress(move |progress| {
@@ -118,14 +132,26 @@ fn show(shown: &mut Option<ProgressBar>, progress: Progress<'_>) {
     bar.set_position(done);
 }
 
-/// Sends warnings and the choice of device to standard error, or whatever `RUST_LOG` asks for.
-pub fn log_to_stderr() {
+/// How log lines are written.
+#[derive(Debug, Clone, Copy, clap::ValueEnum)]
+pub enum LogFormat {
+    /// For people
+    Text,
+    /// One JSON object to a line
+    Json,
+}
+
+/// Sends warnings, the choice of device and a server's addresses to standard error, or whatever `RUST_LOG` asks for.
+pub fn log_to_stderr(format: LogFormat) {
     let filter = EnvFilter::try_from_default_env()
-        .unwrap_or_else(|_| "error,actorlm=warn,actorlm::start=info".into());
+        .unwrap_or_else(|_| "error,actorlm=warn,actorlm::start=info,actorlm::serve=info".into());
     let logs = tracing_subscriber::fmt()
         .with_env_filter(filter)
         .with_writer(std::io::stderr);
-    logs.with_ansi(std::io::stderr().is_terminal()).init();
+    match format {
+        LogFormat::Text => logs.with_ansi(std::io::stderr().is_terminal()).init(),
+        LogFormat::Json => logs.json().flatten_event(true).init(),
+    }
 }
 
 fn parse_size(text: &str) -> Result<u64, String> {

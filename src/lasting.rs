@@ -6,9 +6,9 @@ use std::sync::Arc;
 use actorlm_actors::{Claim, Seed};
 use parking_lot::Mutex;
 
-use crate::builder::blocking;
 use crate::change::Change;
 use crate::conversation::Conversation;
+use crate::start::blocking;
 use crate::storage::snapshot::Snapshot;
 use crate::{Error, Policy, Runtime, Session};
 

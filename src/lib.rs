@@ -29,34 +29,48 @@ mod admin;
 mod builder;
 mod change;
 mod conversation;
+#[cfg(any(feature = "cli", feature = "serve"))]
+mod fields;
 #[cfg(feature = "cli")]
 mod flags;
 mod forward;
 #[cfg(feature = "hub")]
 mod hub;
 mod lasting;
+mod message;
 mod reply;
 mod runtime;
 mod sampling;
+#[cfg(feature = "serve")]
+pub mod serve;
 mod session;
+mod start;
 mod storage;
 mod text;
+mod tools;
 
 pub use actorlm_actors::{
-    Activity, AdminMessage, Audit, Error, Event, Events, FinishReason, LengthLimits, Piece, Policy,
-    ReplyTo, SessionId, SessionInfo, SortBy, Stats, Target,
+    Activity, AdminMessage, Audit, Error, Event, Events, Fault, FinishReason, LengthLimits, Piece,
+    Policy, ReplyTo, SessionId, SessionInfo, SortBy, Stats, Target, ToolCall,
 };
-pub use actorlm_backends::{Device, Dispatch, Error as ModelError, KvDtype, KvWindow, Logprob};
+pub use actorlm_backends::{
+    Device, Dispatch, Error as ModelError, KvDtype, KvWindow, Logprob, Weights,
+};
 pub use admin::Admin;
-pub use builder::{Progress, RuntimeBuilder};
-pub use conversation::{Message, Role, Turn};
+pub use builder::{Progress, RuntimeBuilder, Speculation};
+pub use conversation::Turn;
+#[cfg(any(feature = "cli", feature = "serve"))]
+#[doc(hidden)]
+pub use fields::Fields;
 #[cfg(feature = "cli")]
 #[doc(hidden)]
-pub use flags::{ModelFlags, log_to_stderr};
+pub use flags::{LogFormat, ModelFlags, log_to_stderr};
 pub use forward::{Delivery, ReplyMessage};
+pub use message::{Message, Role};
 /// The version of ractor whose types this crate uses.
 pub use ractor;
 pub use reply::{Completion, Reply};
 pub use runtime::Runtime;
 pub use sampling::Sampling;
 pub use session::{Input, Session, SessionOptions};
+pub use tools::{Tool, ToolChoice};

@@ -7,7 +7,7 @@ use actorlm_actors::Reader;
 
 use crate::change::Change;
 use crate::storage::Receipt;
-use crate::{Error, FinishReason, Message, Piece};
+use crate::{Error, FinishReason, Message, Piece, ToolCall, Turn};
 
 /// A generation in progress: a stream with one [`Piece`] for each token.
 ///
@@ -32,16 +32,16 @@ pub struct Reply {
     /// `None` once the generation has ended.
     change: Option<Change>,
     /// A chat turn's messages, ending with as much of the reply as was read.
-    turn: Option<Vec<Message>>,
+    turn: Option<Turn>,
     /// The last piece waits for this, so that a reply that was read to its end is on the disk.
     receipt: Option<Receipt>,
 }
 
-fn extend_reply(turn: &mut [Message], text: &str) {
-    turn.last_mut()
+fn extend_reply(turn: &mut Turn, piece: &Piece) {
+    turn.messages
+        .last_mut()
         .expect("a turn ends with its reply")
-        .content
-        .push_str(text);
+        .push(piece);
 }
 
 /// A whole reply.
@@ -50,6 +50,10 @@ fn extend_reply(turn: &mut [Message], text: &str) {
 pub struct Completion {
     /// The pieces' text, joined.
     pub text: String,
+    /// Their reasoning, joined.
+    pub reasoning: String,
+    /// The tools that the model calls.
+    pub tool_calls: Vec<ToolCall>,
     /// One for each token.
     pub pieces: Vec<Piece>,
     /// The length of the history before the reply.
@@ -66,10 +70,10 @@ impl Completion {
 }
 
 impl Reply {
-    pub(crate) fn new(reader: Reader, mut change: Change, mut turn: Option<Vec<Message>>) -> Self {
+    pub(crate) fn new(reader: Reader, mut change: Change, mut turn: Option<Turn>) -> Self {
         change.may_differ = true;
         turn.iter_mut()
-            .for_each(|turn| turn.push(Message::assistant("")));
+            .for_each(|turn| turn.messages.push(Message::assistant("")));
         Self {
             reader,
             change: Some(change),
@@ -80,7 +84,7 @@ impl Reply {
 
     /// Has the state folder take a generation that is about to end, or else makes it fail.
     fn poll_stored(&mut self, context: &mut Context<'_>) -> Poll<()> {
-        let (Some(change), Some(text)) =
+        let (Some(change), Some(last)) =
             (&mut self.change, ready!(self.reader.poll_ending(context)))
         else {
             return Poll::Ready(());
@@ -89,8 +93,8 @@ impl Reply {
             let len = change.session.handle.history_len();
             self.receipt = change.store(|conversation| {
                 if let Some(mut turn) = self.turn.clone() {
-                    extend_reply(&mut turn, text);
-                    conversation.add_turn(turn, len);
+                    last.inspect(|piece| extend_reply(&mut turn, piece));
+                    turn.join(conversation, len);
                 }
             });
         }
@@ -108,10 +112,10 @@ impl Reply {
         self.reader.cancel();
         if let (Some(change), Some(turn)) = (self.change.take(), self.turn.take()) {
             let session = &change.session;
-            session
-                .conversation
-                .lock()
-                .add_turn(turn, session.handle.history_len());
+            turn.join(
+                &mut session.conversation.lock(),
+                session.handle.history_len(),
+            );
         }
     }
 
@@ -142,8 +146,12 @@ impl Reply {
 
     /// Only for a reply that has ended.
     pub(crate) fn completion(&self, pieces: Vec<Piece>) -> Result<Completion, Error> {
+        let mut message = Message::assistant("");
+        pieces.iter().for_each(|piece| message.push(piece));
         Ok(Completion {
-            text: pieces.iter().map(|piece| piece.text.as_str()).collect(),
+            text: message.content,
+            reasoning: message.reasoning,
+            tool_calls: message.tool_calls,
             prompt_tokens: self.prompt_tokens(),
             finish_reason: self.reader.outcome().expect("the reader has ended")?,
             pieces,
@@ -158,7 +166,7 @@ impl futures_core::Stream for Reply {
         ready!(self.poll_stored(context));
         let piece = ready!(self.reader.poll_next(context));
         match (&piece, &mut self.turn) {
-            (Some(Ok(piece)), Some(turn)) => extend_reply(turn, &piece.text),
+            (Some(Ok(piece)), Some(turn)) => extend_reply(turn, piece),
             (Some(Err(_)), turn) => *turn = None,
             _ => {}
         }

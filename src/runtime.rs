@@ -6,10 +6,11 @@ use std::sync::Arc;
 use actorlm_actors::Engine;
 use tokio::sync::Semaphore;
 
-use crate::builder::blocking;
 use crate::lasting::seed;
+use crate::start::blocking;
 use crate::storage::StateFolder;
 use crate::text::Text;
+use crate::tools::check_tools;
 use crate::{Admin, Error, RuntimeBuilder, Session, SessionOptions};
 
 /// A snapshot's KV passes through memory whole, so only this many are saved or loaded at once.
@@ -56,8 +57,16 @@ impl Runtime {
         self.spawn_with(SessionOptions::default()).await
     }
 
-    /// Spawns a session with a label, a system prompt or template arguments.
+    /// Spawns a session with a label, a system prompt, tools or template arguments.
     pub async fn spawn_with(&self, options: SessionOptions) -> Result<Session, Error> {
+        check_tools(&options.conversation.tools)?;
+        self.engine.check_tokens(
+            options
+                .conversation
+                .end_tokens
+                .as_deref()
+                .unwrap_or_default(),
+        )?;
         let seed = seed(options.label, options.conversation, Vec::new());
         self.establish(self.engine.spawn(seed).await?).await
     }
@@ -84,7 +93,14 @@ impl Runtime {
 
     /// The text of `tokens`, leaving out special ones.
     pub fn detokenize(&self, tokens: &[u32]) -> Result<String, Error> {
+        self.engine.check_tokens(tokens)?;
         self.text()?.decode(tokens)
+    }
+
+    /// The bytes that a token stands for, which may be part of a character. A special token gives its spelling.
+    pub fn token_bytes(&self, token: u32) -> Result<&[u8], Error> {
+        self.engine.check_tokens(&[token])?;
+        self.text()?.spelling(token)
     }
 
     /// Ends every session now, and returns when the device's memory is free. Calls on any handle

@@ -7,8 +7,8 @@ use std::ops::RangeInclusive;
 use actorlm_actors::Generation;
 use actorlm_backends::{MAX_TOP_LOGPROBS, Sampler};
 
-use crate::text::transcriber;
-use crate::{Error, Runtime};
+use crate::text::{Format, Occasion, Outline, Watchers};
+use crate::{Error, Runtime, ToolChoice};
 
 const MAX_STOP_STRINGS: usize = 64;
 const MAX_STOP_BYTES: usize = 1024;
@@ -31,7 +31,7 @@ pub struct Sampling {
     seed: Option<u64>,
     logit_bias: BTreeMap<u32, f32>,
     max_tokens: Option<usize>,
-    stop: Vec<String>,
+    outline: Outline,
     ignore_eos: bool,
 }
 
@@ -113,11 +113,35 @@ impl Sampling {
     /// Ends when the text reaches `stop`, which is left out of it. Call it once for each string:
     /// up to 64, of up to 1,024 bytes.
     pub fn stop(mut self, stop: impl Into<String>) -> Self {
-        self.stop.push(stop.into());
+        self.outline.stop.push(stop.into());
         self
     }
 
-    /// Goes on past the model's end-of-sequence tokens.
+    /// Holds the text to a JSON schema of up to 64 KiB and 32 levels. A reply that is cut short is a prefix of such JSON.
+    pub fn json_schema(mut self, schema: serde_json::Value) -> Self {
+        self.outline.format = Some(Format::Json(schema));
+        self
+    }
+
+    /// Holds the whole text to a regular expression, in the syntax of the `regex` crate. It replaces any schema.
+    pub fn regex(mut self, pattern: impl Into<String>) -> Self {
+        self.outline.format = Some(Format::Regex(pattern.into()));
+        self
+    }
+
+    /// Whether a chat reply calls the conversation's tools; by default as the model likes.
+    pub fn tool_choice(mut self, choice: ToolChoice) -> Self {
+        self.outline.tool_choice = choice;
+        self
+    }
+
+    /// Whether a chat reply may have several tool calls; by default it may.
+    pub fn parallel_tool_calls(mut self, allowed: bool) -> Self {
+        self.outline.single_call = !allowed;
+        self
+    }
+
+    /// Goes on past the end-of-sequence tokens, unless the reply is held to a form.
     pub fn ignore_eos(self, ignore_eos: bool) -> Self {
         Self { ignore_eos, ..self }
     }
@@ -149,10 +173,10 @@ impl Sampling {
         within("top_logprobs", top_logprobs, 0..=MAX_TOP_LOGPROBS)?;
         within(
             "the number of stop strings",
-            self.stop.len(),
+            self.outline.stop.len(),
             0..=MAX_STOP_STRINGS,
         )?;
-        for stop in &self.stop {
+        for stop in &self.outline.stop {
             within(
                 "the length of a stop string",
                 stop.len(),
@@ -165,24 +189,38 @@ impl Sampling {
         if self.max_tokens == Some(0) {
             return Err(Error::invalid("max_tokens", 0, "at least 1"));
         }
-        Ok(())
+        self.outline.format.as_ref().map_or(Ok(()), Format::check)
     }
 
-    /// `continues_text` says whether the reply runs on from the prompt, as opposed to a new message.
-    pub(crate) fn into_generation(
-        self,
+    /// The settings have been checked.
+    pub(crate) async fn into_generation(
+        mut self,
         runtime: &Runtime,
-        continues_text: bool,
+        occasion: Occasion<'_>,
     ) -> Result<Generation, Error> {
-        self.check()?;
-        if !self.stop.is_empty() {
-            runtime.text()?;
-        }
-        let end_tokens = runtime
-            .text
-            .as_ref()
-            .filter(|_| !self.ignore_eos)
-            .map(|text| text.end_tokens.clone());
+        let Watchers {
+            transcriber,
+            guide,
+            banned,
+        } = match &runtime.text {
+            None if self.outline == Outline::default() => Watchers {
+                transcriber: Box::new(|_, _| Ok(Default::default())),
+                guide: None,
+                banned: None,
+            },
+            _ => self.outline.watchers(runtime.text()?, &occasion).await?,
+        };
+        self.logit_bias.extend(banned.map(|token| (token, -100.0)));
+        // A grammar's last step is the model's own end token.
+        let end_tokens = match occasion {
+            _ if self.ignore_eos && guide.is_none() => Vec::new(),
+            Occasion::Raw(Some(own)) if guide.is_none() => own,
+            _ => runtime
+                .text
+                .as_ref()
+                .map(|text| text.end_tokens.clone())
+                .unwrap_or_default(),
+        };
         Ok(Generation {
             sampler: Sampler {
                 seed: self.seed.unwrap_or_else(|| RandomState::new().hash_one(())),
@@ -190,8 +228,9 @@ impl Sampling {
             },
             logit_bias: self.logit_bias.into_iter().collect(),
             max_tokens: self.max_tokens.unwrap_or(usize::MAX),
-            end_tokens: end_tokens.unwrap_or_default(),
-            transcriber: transcriber(runtime.text.clone(), self.stop, continues_text),
+            end_tokens,
+            transcriber,
+            guide,
         })
     }
 }

@@ -1,5 +1,6 @@
 //! The handle on one session, in terms of text and chat.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use actorlm_actors::{Prompt, SessionHandle};
@@ -7,7 +8,9 @@ use parking_lot::Mutex;
 
 use crate::change::Change;
 use crate::conversation::Conversation;
-use crate::{Error, Message, Reply, Runtime, Sampling, SessionId, SessionInfo, Turn};
+use crate::text::Occasion;
+use crate::tools::check_tools;
+use crate::{Error, Message, Reply, Runtime, Sampling, SessionId, SessionInfo, Tool, Turn};
 
 /// Raw text or token ids. Special tokens spelled in raw text are read as those tokens, and at the
 /// start of a history it gets the tokenizer's beginning-of-sequence token.
@@ -70,6 +73,18 @@ impl SessionOptions {
     /// Opens the conversation with this system prompt.
     pub fn system(mut self, prompt: impl Into<String>) -> Self {
         self.conversation.messages = vec![Message::system(prompt)];
+        self
+    }
+
+    /// Offers the model a tool. Call it once for each, up to 128.
+    pub fn tool(mut self, tool: Tool) -> Self {
+        self.conversation.tools.push(tool);
+        self
+    }
+
+    /// Has only these tokens end the session's raw generations. Chat replies still end at the model's own.
+    pub fn end_tokens(mut self, tokens: impl IntoIterator<Item = u32>) -> Self {
+        self.conversation.end_tokens = Some(BTreeSet::from_iter(tokens).into_iter().collect());
         self
     }
 
@@ -159,33 +174,35 @@ impl Session {
     /// # Ok(()) }
     /// ```
     pub async fn chat(&self, turn: impl Into<Turn>, sampling: Sampling) -> Result<Reply, Error> {
-        let Turn(added) = turn.into();
-        if added
-            .iter()
-            .all(|message| message.content.trim().is_empty())
-        {
+        let turn = turn.into();
+        if turn.messages.iter().all(Message::is_blank) {
             return Err(Error::EmptyPrompt);
         }
-        let generation = sampling.into_generation(&self.runtime, false)?;
+        sampling.check()?;
         let change = self.change()?;
         let mut whole = self.conversation.lock().clone();
-        whole.messages.extend_from_slice(&added);
-        let bytes = whole
-            .messages
-            .iter()
-            .map(|message| message.content.len())
-            .sum();
-        let text = self.runtime.text()?;
-        let tokens = text
-            .run(bytes, self.runtime.max_context(), move |text| {
-                text.encode_chat(&whole)
-            })
+        turn.clone().join(&mut whole, 0);
+        let tools = whole.tools.clone();
+        check_tools(&tools)?;
+        let tokens = self
+            .runtime
+            .text()?
+            .encode_chat(whole, self.runtime.max_context())
+            .await?;
+        let generation = sampling
+            .into_generation(
+                &self.runtime,
+                Occasion::Chat {
+                    tools: &tools,
+                    prompt: &tokens,
+                },
+            )
             .await?;
         let reader = change
             .claim
             .generate(Prompt::Replace(tokens), generation)
             .await?;
-        Ok(Reply::new(reader, change, Some(added)))
+        Ok(Reply::new(reader, change, Some(turn)))
     }
 
     /// Adds to the history and computes its KV, all or nothing. Returns the history's length.
@@ -193,7 +210,10 @@ impl Session {
         let mut change = self.change()?;
         let edit = change
             .claim
-            .append(self.tokens(input.into()).await?)
+            .append(
+                self.tokens(input.into(), self.handle.history_len() == 0)
+                    .await?,
+            )
             .await?;
         change.commit(Some(edit), |_| ()).await?;
         Ok(self.handle.history_len())
@@ -211,9 +231,35 @@ impl Session {
         input: impl Into<Input>,
         sampling: Sampling,
     ) -> Result<Reply, Error> {
-        let generation = sampling.into_generation(&self.runtime, true)?;
         let change = self.change()?;
-        let prompt = Prompt::Append(self.tokens(input.into()).await?);
+        let prompt = Prompt::Append(
+            self.tokens(input.into(), self.handle.history_len() == 0)
+                .await?,
+        );
+        self.go_on(change, prompt, sampling).await
+    }
+
+    /// The same as [`complete`](Self::complete), but `input` becomes the whole history. KV is kept for
+    /// the part that has not changed.
+    pub async fn complete_whole(
+        &self,
+        input: impl Into<Input>,
+        sampling: Sampling,
+    ) -> Result<Reply, Error> {
+        let change = self.change()?;
+        let prompt = Prompt::Replace(self.tokens(input.into(), true).await?);
+        self.go_on(change, prompt, sampling).await
+    }
+
+    async fn go_on(
+        &self,
+        change: Change,
+        prompt: Prompt,
+        sampling: Sampling,
+    ) -> Result<Reply, Error> {
+        sampling.check()?;
+        let occasion = Occasion::Raw(self.conversation.lock().end_tokens.clone());
+        let generation = sampling.into_generation(&self.runtime, occasion).await?;
         Ok(Reply::new(
             change.claim.generate(prompt, generation).await?,
             change,
@@ -221,16 +267,17 @@ impl Session {
         ))
     }
 
-    async fn tokens(&self, input: Input) -> Result<Vec<u32>, Error> {
+    async fn tokens(&self, input: Input, begins: bool) -> Result<Vec<u32>, Error> {
         match input {
             Input::Tokens(tokens) => Ok(tokens),
             Input::Text(raw) if raw.is_empty() => Err(Error::EmptyPrompt),
             Input::Text(raw) => {
-                let (text, begins) = (self.runtime.text()?, self.handle.history_len() == 0);
-                text.run(raw.len(), self.runtime.max_context(), move |text| {
-                    text.encode(&raw, begins)
-                })
-                .await
+                self.runtime
+                    .text()?
+                    .run(raw.len(), self.runtime.max_context(), move |text| {
+                        text.encode(&raw, begins)
+                    })
+                    .await
             }
         }
     }

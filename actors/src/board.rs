@@ -26,6 +26,8 @@ pub(crate) struct Totals {
     pub computed_tokens: Counter,
     pub sampled_tokens: Counter,
     pub shared_tokens: Counter,
+    pub drafted_tokens: Counter,
+    pub accepted_tokens: Counter,
     pub expert_layers: Counter,
     pub experts: Counter,
     pub copied_pages: Counter,

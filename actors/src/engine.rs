@@ -9,11 +9,12 @@ use tokio::sync::{oneshot, watch};
 
 use crate::board::Board;
 use crate::dispatching::Dispatching;
+use crate::faults::{Armed, Faulty};
 use crate::mailbox::Places;
 use crate::session::Limits;
 use crate::step::{Link, StepThread};
 use crate::supervisor::{Arguments, Birth, Message, Supervisor};
-use crate::{AdminMessage, Claim, Error, Observer, ReplyTo, Seed, SessionHandle};
+use crate::{AdminMessage, Claim, Drafting, Error, Observer, ReplyTo, Seed, SessionHandle};
 
 /// How an [`Engine`] schedules.
 pub struct Settings {
@@ -30,6 +31,8 @@ pub struct Settings {
     pub park_after: Option<Duration>,
     /// When an idle session is closed; by default never.
     pub expire_after: Option<Duration>,
+    /// Whether [`AdminMessage::Inject`] is obeyed.
+    pub allow_faults: bool,
     /// The actor to link the supervisor under.
     pub parent: Option<ActorCell>,
     /// Sees every event.
@@ -82,22 +85,27 @@ impl Shared {
 }
 
 impl Engine {
-    /// Starts the step thread, which calls `open` and keeps the back end, then the supervisor.
+    /// Starts the step thread, which calls `open` and keeps the back end and the drafter, then the supervisor.
     pub async fn start(
         settings: Settings,
-        open: impl FnOnce() -> Result<Box<dyn Backend>, backends::Error> + Send + 'static,
+        open: impl FnOnce() -> Result<(Box<dyn Backend>, Drafting), backends::Error> + Send + 'static,
     ) -> Result<Self, Error> {
         let (opened, capacity) = oneshot::channel::<Result<Capacity, backends::Error>>();
         let (linked, link) = oneshot::channel();
         let (alive, step_thread) = watch::channel(());
+        let armed = settings.allow_faults.then(Armed::default);
+        let for_backend = armed.clone();
         let run = move || {
             let _alive = alive;
             match open() {
                 Err(failure) => drop(opened.send(Err(failure))),
-                Ok(backend) => {
+                Ok((mut backend, drafting)) => {
+                    if let Some(armed) = for_backend {
+                        backend = Box::new(Faulty::new(backend, armed));
+                    }
                     let _ = opened.send(Ok(backend.capacity().clone()));
                     if let Ok(link) = link.blocking_recv() {
-                        StepThread::run(backend, link);
+                        StepThread::run(backend, drafting, link);
                     }
                 }
             }
@@ -127,6 +135,7 @@ impl Engine {
         let arguments = Arguments {
             capacity,
             settings,
+            armed,
             dispatching,
             board: board.clone(),
             step_thread: command,
@@ -165,6 +174,11 @@ impl Engine {
     /// Checks that a history of `len` tokens fits the context and the KV budget.
     pub fn check_len(&self, len: usize) -> Result<(), Error> {
         self.0.board.limits.check_len(len)
+    }
+
+    /// Checks that every token is in the vocabulary.
+    pub fn check_tokens(&self, tokens: &[u32]) -> Result<(), Error> {
+        self.0.board.limits.check_tokens(tokens.iter().copied())
     }
 
     /// Engines with the same format give a model's KV the same bytes.

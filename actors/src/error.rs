@@ -99,6 +99,9 @@ pub enum Error {
     /// Text could not be turned into tokens or back.
     #[error("{0}")]
     Text(String),
+    /// A schema or a regular expression cannot be enforced.
+    #[error("the output cannot be constrained: {0}; mend or simplify the schema or regex")]
+    Constraint(String),
     /// The model could not be fetched from the hub.
     #[error("{0}")]
     Download(String),

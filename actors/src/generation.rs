@@ -1,6 +1,7 @@
 //! What a generation is asked for, and what it yields.
 
 use actorlm_backends::{Logprob, Sampler};
+use serde_json::{Map, Value};
 
 use crate::Error;
 
@@ -25,7 +26,13 @@ pub struct Generation {
     pub end_tokens: Vec<u32>,
     /// Runs in the session's actor.
     pub transcriber: Transcriber,
+    /// Limits each draw. Its session sits steps out while it thinks, and no other waits.
+    pub guide: Option<Guide>,
 }
+
+/// Takes the token that was just drawn, or `None` at the start, and gives the
+/// [mask](actorlm_backends::Draw::mask) for the next. It runs on a blocking thread.
+pub type Guide = Box<dyn FnMut(Option<u32>) -> Result<Vec<u32>, Error> + Send>;
 
 /// Gives the text for the last token of a history. The reason is set if that token is the last.
 pub type Transcriber =
@@ -36,6 +43,10 @@ pub type Transcriber =
 pub struct Transcribed {
     /// The text that is now final.
     pub text: String,
+    /// The same for reasoning.
+    pub reasoning: String,
+    /// The calls that are now whole.
+    pub tool_calls: Vec<ToolCall>,
     /// Whether the generation ends here.
     pub stops: bool,
 }
@@ -47,6 +58,10 @@ pub struct Piece {
     /// The text that this token completes. It is empty while a character or a possible stop
     /// string is unfinished.
     pub text: String,
+    /// The same for what the model thinks before it answers, which is kept out of `text`.
+    pub reasoning: String,
+    /// The tool calls that this token completes, which are kept out of `text`.
+    pub tool_calls: Vec<ToolCall>,
     /// The token's id.
     pub token: u32,
     /// Its log-probability under the model, before penalties, bias and temperature.
@@ -57,6 +72,33 @@ pub struct Piece {
     pub logits_digest: u64,
     /// Set on the last piece.
     pub finish_reason: Option<FinishReason>,
+}
+
+/// A model's request to run a tool.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct ToolCall {
+    /// Ties a result to this call. It follows from the history, so a replay gives the same.
+    pub id: String,
+    /// The tool's name.
+    pub name: String,
+    /// Its arguments.
+    pub arguments: Map<String, Value>,
+}
+
+impl ToolCall {
+    /// A call, as for a conversation that was held elsewhere.
+    pub fn new(
+        id: impl Into<String>,
+        name: impl Into<String>,
+        arguments: Map<String, Value>,
+    ) -> Self {
+        Self {
+            id: id.into(),
+            name: name.into(),
+            arguments,
+        }
+    }
 }
 
 /// Why a generation ended.

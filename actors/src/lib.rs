@@ -7,8 +7,10 @@
 mod admin;
 mod board;
 mod dispatching;
+mod draft;
 mod engine;
 mod error;
+mod faults;
 mod generation;
 mod mailbox;
 mod memory;
@@ -24,8 +26,12 @@ pub use admin::{
     Activity, AdminMessage, Audit, Event, Events, Observer, ReplyTo, SessionInfo, SortBy, Stats,
     Target,
 };
+pub use draft::Drafting;
 pub use engine::{Engine, Settings};
 pub use error::Error;
-pub use generation::{FinishReason, Generation, Piece, Prompt, Transcribed, Transcriber};
+pub use faults::Fault;
+pub use generation::{
+    FinishReason, Generation, Guide, Piece, Prompt, ToolCall, Transcribed, Transcriber,
+};
 pub use memory::SavedKv;
 pub use session::{Claim, Edit, LengthLimits, Policy, Reader, Seed, SessionHandle, SessionId};

@@ -8,9 +8,11 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::time::Instant;
 
 use actorlm_backends::{Sampler, StreamId, Transfer};
+use parking_lot::Mutex;
 use ractor::ActorRef;
 
 use crate::board::Board;
+use crate::draft::Trust;
 use crate::memory::Residence;
 use crate::session::{Message, Record};
 use crate::step::Counts;
@@ -36,6 +38,8 @@ pub(crate) struct Control {
     pub followed_to: AtomicUsize,
     /// How many tokens of the prompt it has computed itself.
     pub computed_tokens: AtomicUsize,
+    /// The latest mask of a guided generation, after the position that it is for.
+    pub mask: Mutex<Option<(usize, Arc<[u32]>)>>,
 }
 
 impl Control {
@@ -101,12 +105,15 @@ pub(crate) struct Decoding {
     /// The longest that the history may grow, unless the session's own limits say less.
     pub max_len: usize,
     pub finish_reason: Option<FinishReason>,
+    pub is_guided: bool,
+    pub trust: Trust,
 }
 
 /// Why a ticket that is not over takes no step.
 pub(crate) enum Hold {
     Paused,
     Reader,
+    Mask,
     Until(Instant),
 }
 
@@ -175,17 +182,25 @@ impl Ticket {
             .min()
     }
 
+    /// How many more tokens its reader has room for.
+    pub fn credit(&self) -> usize {
+        let renewed = self.control.taken() / RENEWAL_TOKENS * RENEWAL_TOKENS;
+        (renewed + CREDIT_TOKENS).saturating_sub(self.tokens.len() - self.prompt_len)
+    }
+
     /// What keeps it from a step, beyond `awaited` tokens that are being drawn.
     pub fn hold(&self, board: &Board, awaited: usize) -> Option<Hold> {
         if !self.takes_steps() {
             return None;
         }
         let steering = self.session.steering.lock();
-        let renewed = self.control.taken() / RENEWAL_TOKENS * RENEWAL_TOKENS;
+        let has_mask = || matches!(*self.control.mask.lock(), Some((position, _)) if position == self.tokens.len() + awaited);
         if steering.paused || board.paused.load(Ordering::Relaxed) {
             Some(Hold::Paused)
-        } else if self.tokens.len() - self.prompt_len + awaited >= renewed + CREDIT_TOKENS {
+        } else if awaited >= self.credit() {
             Some(Hold::Reader)
+        } else if self.decoding().is_some_and(|decoding| decoding.is_guided) && !has_mask() {
+            Some(Hold::Mask)
         } else {
             let due = steering
                 .due

@@ -10,6 +10,9 @@ use crate::{
 /// Streams beyond those that sessions may keep, so that one without a stream can always be parked.
 pub const PARKING_STREAMS: usize = 2;
 
+/// The draws that a single-session lane has room for.
+const NARROW_DRAWS: usize = 8;
+
 /// A loaded model on a device, with its KV pool and its streams.
 ///
 /// Steps are queued by [`submit`](Self::submit) and run without further help from the caller.
@@ -48,7 +51,7 @@ pub trait Backend {
 pub struct Finished {
     /// The lane that is free again.
     pub lane: LaneId,
-    /// One for each row that drew, in row order; `None` where the logits were not finite.
+    /// One for each draw, in row order; `None` where the logits were not finite.
     pub sampled: Vec<Option<Sampled>>,
     /// The distinct experts that ran, summed over the layers.
     pub experts: usize,
@@ -57,7 +60,7 @@ pub struct Finished {
 /// The most that one step on a lane can hold.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct LaneShape {
-    /// Sessions in the step.
+    /// Sessions in the step. One that draws several times counts that often.
     pub rows: usize,
     /// Tokens of rows that are still reading a prompt. Decoding rows come on top.
     pub prefill_tokens: usize,
@@ -72,7 +75,7 @@ impl LaneShape {
     /// for [`Dispatch::Streams`].
     pub(crate) fn with_narrow_lanes(self, narrow: usize) -> Vec<Self> {
         let single = Self {
-            rows: 1,
+            rows: self.rows.min(NARROW_DRAWS),
             prefill_tokens: self.prefill_tokens.min(256),
         };
         [vec![self; 2], vec![single; narrow]].concat()
@@ -104,6 +107,8 @@ pub struct Capacity {
     pub streams: usize,
     /// The first two lanes are the widest, and alike.
     pub lanes: Vec<LaneShape>,
+    /// About how many more tokens double the time of a step that has one.
+    pub doubling_tokens: usize,
     /// The mode to use unless another is asked for.
     pub default_dispatch: Dispatch,
     /// How batched steps were found to differ from serial ones on this device. They are not to be used then.
@@ -119,6 +124,7 @@ impl Capacity {
             Dispatch::Serial | Dispatch::Streams => 1,
         };
         assert!((1..=max_rows).contains(&step.rows.len()));
+        assert!(step.rows.iter().map(|row| row.width()).sum::<usize>() <= lane.rows);
         assert!(step.rows.iter().map(|row| row.token_count()).sum::<usize>() <= lane.tokens());
         let in_vocab = |token: u32| (token as usize) < self.vocab_size;
         let mut streams = HashSet::with_capacity(step.rows.len());
@@ -128,7 +134,12 @@ impl Capacity {
             if let Input::Tokens(tokens) = row.input {
                 assert!(tokens.iter().copied().all(in_vocab));
             }
-            if let Some(draw) = &row.draw {
+            assert!(row.draws.len() <= row.token_count());
+            for draw in &row.draws {
+                assert!(
+                    draw.mask
+                        .is_none_or(|mask| mask.len() == self.vocab_size.div_ceil(32))
+                );
                 assert!(draw.adjustments.iter().all(|entry| in_vocab(entry.token)));
                 assert!(draw.sampler.top_logprobs <= MAX_TOP_LOGPROBS);
             }

@@ -41,6 +41,16 @@ impl Ram {
     }
 }
 
+/// Says, before anything is loaded, what a pool of `pages` and the weights will take.
+pub(crate) fn announce(program: &Program, pages: usize) {
+    let kv_bytes = (pages * program.kv.page_bytes()) as u64;
+    tracing::info!(
+        target: "actorlm::start",
+        "the weights take {} MiB, and KV up to {} MiB, which holds {} tokens",
+        program.weight_bytes() >> 20, kv_bytes >> 20, kv_bytes / program.kv_bytes_per_token()
+    );
+}
+
 impl LoadOptions {
     /// The bytes that all sessions would take at their longest.
     fn most_bytes(&self, program: &Program) -> u64 {
@@ -55,9 +65,11 @@ impl LoadOptions {
         let budget = match self.kv_budget {
             Some(budget) if budget > free_bytes => {
                 return Err(Error::Memory(format!(
-                    "the KV budget is {} MiB but the device has {} MiB left; lower --kv-budget",
+                    "the KV budget is {} MiB but the device has {} MiB left beside {} MiB of weights; use {}a lower --kv-budget",
                     budget >> 20,
-                    free_bytes >> 20
+                    free_bytes >> 20,
+                    program.weight_bytes() >> 20,
+                    program.smaller_weights()
                 )));
             }
             Some(budget) => budget,

@@ -40,10 +40,11 @@ impl Probe {
                     pages,
                 })
                 .collect(),
-            draw: Some(Draw {
+            draws: vec![Draw {
                 sampler,
                 adjustments: &[],
-            }),
+                mask: None,
+            }],
         }
     }
 }
@@ -151,6 +152,7 @@ mod tests {
             };
             let rows = step.rows.iter().map(|row| Row {
                 tables: cross(row).tables.clone(),
+                draws: row.draws.clone(),
                 ..*row
             });
             self.0.submit(&Step {

@@ -30,8 +30,8 @@ pub use budget::LoadOptions;
 pub use device::{Choice, Device, choose, open};
 pub use error::Error;
 pub use model::{
-    KvDtype, KvLayout, KvWindow, Model, PAGE_TOKENS, Program, SHARD_INDEX, Sight, read_json,
-    read_text, weight_files,
+    KvDtype, KvLayout, KvWindow, Model, PAGE_TOKENS, Program, SHARD_INDEX, Sight, Weights,
+    read_json, read_text, refuse_format, weight_files,
 };
 pub use sampling::{Adjustment, Draw, Logprob, MAX_TOP_LOGPROBS, Penalties, Sampled, Sampler};
 pub use step::{Dispatch, Input, LaneId, PageId, PageSpan, Row, Step, StreamId};

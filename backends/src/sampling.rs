@@ -1,11 +1,15 @@
 //! What to sample and what comes back.
 //!
 //! Sampling is a pure function of the logits, these settings and the position. In order: penalties
-//! and bias, temperature, top-k, top-p, min-p, then Gumbel-max over a counter-based hash. No back
+//! and bias, the mask, temperature, top-k, top-p, min-p, then Gumbel-max over a counter-based hash. No back
 //! end keeps sampling state, so a token computed past a stop needs no undoing.
 
 /// The most alternatives that a draw can report.
 pub const MAX_TOP_LOGPROBS: usize = 20;
+
+/// The score of a token that a mask forbids. It has no weight at any temperature, and is finite, as
+/// Metal's fast arithmetic assumes. `kernels/sample.cu` has the same.
+pub(crate) const FORBIDDEN: f32 = -1e8;
 
 /// Checked sampling settings. The default is greedy.
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -106,6 +110,8 @@ pub struct Draw<'a> {
     pub sampler: &'a Sampler,
     /// At most one for each token. A back end adds [`crate::Input::LastSampled`] to the counts.
     pub adjustments: &'a [Adjustment],
+    /// Bit `i % 32` of word `i / 32` says whether token `i` may be drawn. At least one may.
+    pub mask: Option<&'a [u32]>,
 }
 
 /// A token and its log-probability under the model, before penalties, bias and temperature.

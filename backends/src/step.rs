@@ -15,7 +15,7 @@ pub struct StreamId(pub u32);
 pub struct LaneId(pub usize);
 
 /// How sessions' steps reach the device. All modes give the same bits.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, serde::Serialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Dispatch {
     /// One forward pass for all ready sessions.
@@ -54,11 +54,22 @@ pub struct Row<'a> {
     pub input: Input<'a>,
     /// One page table for each layer group, covering every position that the row reads or writes.
     pub tables: Vec<PageSpan<'a>>,
-    /// Whether and how to sample after the last input token.
-    pub draw: Option<Draw<'a>>,
+    /// How to sample after each of the last so many input tokens. After a row with several, the
+    /// stream's [`Input::LastSampled`] is undefined.
+    pub draws: Vec<Draw<'a>>,
 }
 
-impl Row<'_> {
+impl<'a> Row<'a> {
+    /// Each draw, after the offset in the row of the token that it follows.
+    pub fn placed_draws(&self) -> impl Iterator<Item = (usize, &Draw<'a>)> {
+        (self.token_count() - self.draws.len()..).zip(&self.draws)
+    }
+
+    /// How many of the lane's rows it takes.
+    pub fn width(&self) -> usize {
+        self.draws.len().max(1)
+    }
+
     /// How many tokens the row computes.
     pub fn token_count(&self) -> usize {
         match self.input {

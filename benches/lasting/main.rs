@@ -53,7 +53,7 @@ enum Measurement {
 #[tokio::main]
 async fn main() -> Result<(), Error> {
     let flags = Flags::parse();
-    actorlm::log_to_stderr();
+    actorlm::log_to_stderr(actorlm::LogFormat::Text);
     for measurement in flags.measurements {
         // A prefix cache would hand these sessions the pages whose copying is being measured.
         let shares = !matches!(

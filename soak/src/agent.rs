@@ -1,223 +1,516 @@
-//! One simulated caller. It keeps its own copy of the history, which the session must match.
+//! One simulated caller. It knows what its session's history may be after each operation, and checks that it is.
 
-use std::path::PathBuf;
-use std::time::Duration;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
 
-use actorlm::{Error, Runtime, Sampling, Session};
+use actorlm::serve::proto::actorlm::Sampling;
+use futures_util::StreamExt;
 
-use crate::ledger::{Ledger, Record};
+use crate::ledger::{Check, Trace};
+use crate::oracle::Generation;
+use crate::run::Run;
+use crate::target::{Cause, Order, Origin, Refusal, Token};
+use crate::workload::{Mishap, Op, Style};
 
-/// How many of an agent's generations are kept for replay, chosen evenly from all of them.
-const KEPT_RECORDS: usize = 2;
-/// A session is closed once its history is longer than this.
-const LIFE_TOKENS: usize = 600;
+/// How long a stall or a pause lasts.
+const HOLD: Duration = Duration::from_millis(100);
+const POLL: Duration = Duration::from_millis(2);
+
+enum Trouble {
+    Refused(Refusal),
+    Broke(Check, String),
+}
+
+impl From<Refusal> for Trouble {
+    fn from(refusal: Refusal) -> Self {
+        Self::Refused(refusal)
+    }
+}
+
+/// A history that the session may have.
+#[derive(Clone)]
+struct Possible {
+    tokens: Vec<u32>,
+    /// A server may have taken this many more from a reply than its client saw.
+    unseen: usize,
+}
 
 pub struct Agent {
-    runtime: Runtime,
+    run: Arc<Run>,
     index: usize,
-    /// Where its snapshots go.
-    file: PathBuf,
-    random: fastrand::Rng,
+    /// Empty while it has none.
+    session: String,
     history: Vec<u32>,
-    generations: usize,
-    ledger: Ledger,
+    /// What the running operation may leave, if it is cut off.
+    possible: Vec<Possible>,
+    /// What a restart may bring back, as a reply that was hung up on is not acknowledged.
+    unacknowledged: Vec<Possible>,
+    /// The count of outages when its history was last checked.
+    epoch: u64,
+    was_killed: bool,
+    trace: Trace,
+    /// Of the running operation.
+    generated: Vec<Token>,
 }
 
 impl Agent {
-    pub fn new(runtime: Runtime, index: usize, file: PathBuf, random: fastrand::Rng) -> Self {
+    pub fn new(run: Arc<Run>, index: usize) -> Self {
         Self {
-            file,
-            runtime,
+            epoch: run.epoch(),
+            run,
             index,
-            random,
+            session: String::new(),
             history: Vec::new(),
-            generations: 0,
-            ledger: Ledger::default(),
+            possible: Vec::new(),
+            unacknowledged: Vec::new(),
+            was_killed: false,
+            trace: Trace {
+                agent: Some(index),
+                operations: Vec::new(),
+            },
+            generated: Vec::new(),
         }
     }
 
-    /// Works through one session after another for as long as `goes_on`.
-    pub async fn live(mut self, goes_on: impl Fn() -> bool + Sync) -> Ledger {
-        while goes_on() {
-            if let Err(failure) = self.live_one_session(&goes_on).await {
-                self.ledger
-                    .violation(format_args!("agent {} got: {failure}", self.index));
-                break;
-            }
-        }
-        self.ledger
-    }
-
-    async fn live_one_session(
-        &mut self,
-        goes_on: &(impl Fn() -> bool + Sync),
-    ) -> Result<(), Error> {
-        let mut session = loop {
-            // Another agent's fork can take the last place for a moment.
-            match self.runtime.spawn().await {
-                Err(Error::TooManySessions { .. }) => tokio::task::yield_now().await,
-                spawned => break spawned?,
-            }
-        };
-        self.history.clear();
-        while goes_on() && self.history.len() < LIFE_TOKENS {
-            let outcome = match self.random.u8(..16) {
-                0 => self.send_nonsense(&session).await,
-                1..4 => self.append(&session).await,
-                4 => self.rewind(&session).await,
-                5 => self.move_on(&mut session).await,
-                6 => self.disturb(&session).await,
-                _ => self.generate(&session).await,
-            };
-            self.ledger.summary.operations += 1;
-            if session.history().await? != self.history {
-                self.ledger.violation(format_args!(
-                    "agent {}'s history is not {:?}",
-                    self.index, self.history
-                ));
-                break;
-            }
-            match outcome {
-                Err(Error::ContextOverflow { .. } | Error::KvOverflow { .. }) => break,
-                other => other?,
-            }
-        }
-        session.close().await.map(drop)
-    }
-
-    /// Often the start of one of a few texts, so that sessions begin alike.
-    fn tokens(&mut self) -> Vec<u32> {
-        let longest = if self.random.u8(..8) == 0 { 300 } else { 20 };
-        let seed = if self.random.bool() {
-            self.random.u64(..3)
-        } else {
-            self.random.u64(..)
-        };
-        let mut text = fastrand::Rng::with_seed(seed);
-        (0..self.random.usize(1..longest))
-            .map(|_| text.u32(..self.runtime.vocab_size() as u32))
-            .collect()
-    }
-
-    async fn rewind(&mut self, session: &Session) -> Result<(), Error> {
-        self.history
-            .truncate(self.random.usize(..=self.history.len()));
-        session.rewind(self.history.len()).await
-    }
-
-    /// Goes on in a fork of the session, or in a copy that has been through a file.
-    async fn move_on(&mut self, session: &mut Session) -> Result<(), Error> {
-        let next = if self.random.u8(..4) > 0 {
-            session.fork().await
-        } else {
-            session.save(&self.file).await?;
-            self.runtime.load(&self.file).await
-        };
-        match next {
-            Err(Error::TooManySessions { .. }) => Ok(()),
-            next => {
-                // The old one writes to any page that the two share, and must not disturb the new one.
-                let old = std::mem::replace(session, next?);
-                let (appended, closed) = (old.append([0, 0]).await, old.close().await);
-                appended.and(closed).map(drop)
-            }
-        }
-    }
-
-    async fn disturb(&mut self, session: &Session) -> Result<(), Error> {
-        self.ledger.summary.faults += 1;
-        let admin = self.runtime.admin();
-        match self.random.u8(..4) {
-            0 => admin.crash(session.id()).await,
-            1 => admin.restart(session.id()).await,
-            _ => admin.park(session.id()).await,
-        }
-    }
-
-    async fn append(&mut self, session: &Session) -> Result<(), Error> {
-        let tokens = self.tokens();
-        session.append(&tokens).await?;
-        self.history.extend(tokens);
-        Ok(())
-    }
-
-    async fn send_nonsense(&mut self, session: &Session) -> Result<(), Error> {
-        self.ledger.summary.faults += 1;
-        let unknown = session.append([0, u32::MAX]).await;
-        let undefined = session
-            .complete([0], Sampling::with_temperature(f32::NAN))
-            .await;
-        if unknown.is_ok() || undefined.is_ok() {
-            self.ledger.violation(format_args!(
-                "agent {}'s bad request was accepted",
-                self.index
-            ));
-        }
-        Ok(())
-    }
-
-    async fn generate(&mut self, session: &Session) -> Result<(), Error> {
-        let (prompt, max_tokens) = (self.tokens(), self.random.usize(1..100));
-        let sampling = match self.random.u8(..3) {
-            0 => Sampling::greedy(),
-            1 => Sampling::with_temperature(0.8).top_p(0.9),
-            _ => Sampling::with_temperature(1.0)
-                .top_k(40)
-                .repetition_penalty(1.2)
-                .frequency_penalty(0.3),
-        };
-        let sampling = sampling.seed(self.random.u64(..)).max_tokens(max_tokens);
-        let (cancel_at, stall_at) = (
-            self.random.usize(..4 * max_tokens),
-            self.random.usize(..8 * max_tokens),
+    pub fn report(&self, check: Check, what: impl std::fmt::Display) {
+        self.run.ledger.lock().violation(
+            check,
+            format!("agent {}: {what}", self.index),
+            self.trace.clone(),
         );
+    }
 
-        let mut reply = session.complete(&prompt, sampling.clone()).await?;
-        let (mut pieces, kill_at) = (Vec::new(), self.random.usize(..40 * max_tokens));
-        while pieces.len() < cancel_at
-            && let Some(piece) = reply.next().await
+    /// Performs and checks one operation, and gives what it generated.
+    pub async fn perform(&mut self, op: Op) -> Vec<u32> {
+        if self.session.is_empty() && !matches!(op, Op::Open) {
+            Box::pin(self.perform(Op::Open)).await;
+            if self.session.is_empty() {
+                return Vec::new();
+            }
+        }
+        let op = Arc::new(op);
+        self.trace.operations.retain(|_| !matches!(*op, Op::Open));
+        self.trace.operations.push(op.clone());
+        let before = self.history.clone();
+        (self.possible, self.generated, self.was_killed) =
+            (vec![exactly(before.clone())], Vec::new(), false);
+        let outcome = self.apply(&op).await;
+        self.run.ledger.lock().count(|tally| tally.operations += 1);
+        if let Err(trouble) = self.settle(outcome, &before).await {
+            match trouble {
+                Trouble::Broke(check, what) => self.report(check, what),
+                Trouble::Refused(refusal) => self.report(
+                    Check::Isolation,
+                    format!("no fault explains this: {refusal}"),
+                ),
+            }
+            self.leave().await;
+        } else if let (Op::Generate { text, style, .. }, false) = (&*op, self.generated.is_empty())
         {
-            if matches!(piece, Err(Error::Restarted)) && pieces.len() >= kill_at {
+            let history = [before, text.tokens(self.run.vocab_size)].concat();
+            let generation = Generation {
+                history,
+                style: *style,
+                tokens: self.generated.clone(),
+                trace: self.trace.clone(),
+            };
+            self.run.oracle.check(generation, self.run.ledger.clone());
+        }
+        self.generated.iter().map(|token| token.id).collect()
+    }
+
+    /// Closes its session, in a run that has no outages.
+    pub async fn close(&mut self) {
+        let session = std::mem::take(&mut self.session);
+        let _ = self.call(|| self.run.target.close(&session)).await;
+    }
+
+    /// Closes all of its sessions.
+    pub async fn leave(&mut self) {
+        self.session.clear();
+        self.history.clear();
+        self.run.calm().await;
+        let _ = self.close_strays().await;
+    }
+
+    /// A call that was cut off may have opened a session that nobody knows of.
+    async fn close_strays(&self) -> Result<(), Trouble> {
+        for name in self
+            .call(|| self.run.target.sessions_of(self.index))
+            .await?
+        {
+            if name != self.session {
+                let _ = self.call(|| self.run.target.close(&name)).await;
+            }
+        }
+        Ok(())
+    }
+
+    async fn timely<T>(&self, work: impl Future<Output = T>) -> Result<T, Trouble> {
+        let late = |_| {
+            Trouble::Broke(
+                Check::Wait,
+                format!("it waited longer than {:?}", self.run.max_wait),
+            )
+        };
+        tokio::time::timeout(self.run.max_wait, work)
+            .await
+            .map_err(late)
+    }
+
+    async fn call<T, F: Future<Output = Result<T, Refusal>>>(
+        &self,
+        call: impl Fn() -> F,
+    ) -> Result<T, Trouble> {
+        let retrying = async {
+            loop {
+                match call().await {
+                    Err(Refusal {
+                        cause: Cause::Busy, ..
+                    }) if self.run.target.is_remote() => tokio::time::sleep(POLL).await,
+                    outcome => return outcome,
+                }
+            }
+        };
+        Ok(self.timely(retrying).await??)
+    }
+
+    fn is_excused(&self, cause: Cause) -> bool {
+        let ledger = &mut *self.run.ledger.lock();
+        let owed = match cause {
+            Cause::Restarted => return self.was_killed,
+            Cause::Row => &mut ledger.owed_rows,
+            Cause::Allocation => &mut ledger.owed_allocations,
+            _ => return false,
+        };
+        owed.checked_sub(1).map(|fewer| *owed = fewer).is_some()
+    }
+
+    /// Works out what the history may be now, and compares.
+    async fn settle(
+        &mut self,
+        outcome: Result<(), Trouble>,
+        before: &[u32],
+    ) -> Result<(), Trouble> {
+        match outcome {
+            Ok(()) => {}
+            Err(Trouble::Refused(_)) if self.run.is_disturbed(self.epoch) => {}
+            Err(Trouble::Refused(refusal)) if self.is_excused(refusal.cause) => {
+                self.possible = vec![exactly(before.into())]
+            }
+            Err(trouble) => return Err(trouble),
+        }
+        loop {
+            let was_disturbed = self.run.is_disturbed(self.epoch);
+            let epoch = self.run.calm().await;
+            match self.compare(was_disturbed || epoch != self.epoch).await {
+                Err(_) if self.run.is_disturbed(epoch) => {}
+                Ok(()) if self.run.is_disturbed(epoch) => {
+                    self.possible = vec![exactly(self.history.clone())]
+                }
+                outcome => {
+                    self.epoch = epoch;
+                    return outcome;
+                }
+            }
+        }
+    }
+
+    async fn compare(&mut self, after_outage: bool) -> Result<(), Trouble> {
+        let run = self.run.clone();
+        if after_outage {
+            self.possible.extend(self.unacknowledged.clone());
+            self.close_strays().await?;
+        }
+        if self.session.is_empty() {
+            return Ok(());
+        }
+        let is_unsure = self.possible.len() > 1 || self.possible[0].unseen > 0;
+        let settled = async || {
+            while is_unsure && run.target.is_busy(&self.session).await? {
+                tokio::time::sleep(POLL).await;
+            }
+            run.target.history(&self.session).await
+        };
+        let history = match self.timely(settled()).await? {
+            Err(_) if after_outage && !run.target.keeps(self.index) => {
+                self.leave().await;
                 return Ok(());
             }
-            pieces.push(piece?);
-            if pieces.len() == kill_at {
-                self.ledger.summary.faults += 1;
-                self.runtime.admin().restart(session.id()).await?;
-            }
-            if pieces.len() == stall_at {
-                self.ledger.summary.faults += 1;
-                tokio::time::sleep(Duration::from_millis(200)).await;
-            }
-        }
-        self.ledger.summary.faults += u64::from(
-            pieces
-                .last()
-                .is_none_or(|piece| piece.finish_reason.is_none()),
-        );
-        self.history.extend(prompt);
-        let record = Record {
-            agent: self.index,
-            history: self.history.clone(),
-            sampling,
-            pieces,
+            history => history?,
         };
-        self.history
-            .extend(record.pieces.iter().map(|piece| piece.token));
-        if !record.pieces.is_empty() {
-            self.keep(record);
+        let fits = |possible: &Possible| {
+            history.starts_with(&possible.tokens)
+                && history.len() <= possible.tokens.len() + possible.unseen
+        };
+        if !self.possible.iter().any(fits) {
+            let expected = &self.possible[self.possible.len() - 1].tokens;
+            let same = history
+                .iter()
+                .zip(expected)
+                .take_while(|(a, b)| a == b)
+                .count();
+            let what = format!(
+                "its history has {} tokens where {} were acknowledged, and they differ from {same} on",
+                history.len(),
+                expected.len()
+            );
+            return Err(Trouble::Broke(Check::History, what));
+        }
+        self.history = history;
+        Ok(())
+    }
+
+    /// Notes that the history is `tokens` from now on, also after a restart.
+    fn acknowledge(&mut self, tokens: Vec<u32>) {
+        self.possible = vec![exactly(tokens)];
+        self.unacknowledged.clear();
+    }
+
+    fn fault(&self, kind: &'static str) {
+        self.run.ledger.lock().fault(kind);
+    }
+
+    async fn apply(&mut self, op: &Op) -> Result<(), Trouble> {
+        let (run, session) = (self.run.clone(), self.session.clone());
+        let (target, file) = (&*run.target, format!("soak-{}", self.index));
+        match op {
+            Op::Open => {
+                self.session.clear();
+                self.history.clear();
+                self.acknowledge(Vec::new());
+                if !session.is_empty() {
+                    self.call(|| target.close(&session)).await?;
+                }
+                self.session = self.call(|| target.open(self.index, Origin::Empty)).await?;
+            }
+            Op::Append { text, patience } => {
+                self.append(text.tokens(run.vocab_size), *patience).await?
+            }
+            Op::Generate {
+                text,
+                style,
+                max_tokens,
+                mishap,
+            } => {
+                self.generate(text.tokens(run.vocab_size), *style, *max_tokens, *mishap)
+                    .await?
+            }
+            Op::Rewind { percent } => {
+                let kept = self.history
+                    [..self.history.len() * usize::from(*percent.min(&100)) / 100]
+                    .to_vec();
+                self.possible.push(exactly(kept.clone()));
+                self.call(|| target.rewind(&session, kept.len())).await?;
+                self.acknowledge(kept);
+            }
+            Op::Fork => self.move_to(|| Origin::Fork(&session)).await?,
+            Op::Reload if run.has_snapshots => {
+                self.call(|| target.save(&session, &file)).await?;
+                self.move_to(|| Origin::Snapshot(&file)).await?;
+                self.call(|| target.delete_snapshot(&file)).await?;
+            }
+            Op::Reload => {}
+            Op::LoadCorrupt { place } => {
+                if let Some(path) = target.snapshot_path(&file) {
+                    self.call(|| target.save(&session, &file)).await?;
+                    crate::faults::corrupt(&path, *place).map_err(|cause| {
+                        Trouble::Broke(
+                            Check::History,
+                            format!("its snapshot cannot be read: {cause}"),
+                        )
+                    })?;
+                    self.fault("corrupt_snapshot");
+                    must_refuse(
+                        self.call(|| target.open(self.index, Origin::Snapshot(&file)))
+                            .await,
+                        Cause::Storage,
+                        "a corrupt snapshot",
+                    )?;
+                }
+            }
+            Op::BadRequest => {
+                self.fault("bad_request");
+                let undefined = Sampling {
+                    temperature: Some(f32::NAN),
+                    ..Sampling::default()
+                };
+                must_refuse(
+                    self.call(|| target.append(&session, vec![0, u32::MAX]))
+                        .await,
+                    Cause::Invalid,
+                    "an unknown token",
+                )?;
+                must_refuse(
+                    self.call(|| target.generate(&session, vec![0], undefined.clone()))
+                        .await,
+                    Cause::Invalid,
+                    "a temperature of NaN",
+                )?;
+                must_refuse(
+                    self.call(|| target.rewind(&session, self.history.len() + 1))
+                        .await,
+                    Cause::Invalid,
+                    "a rewind past the end",
+                )?;
+            }
+            Op::Suffer { mishap } => self.suffer(*mishap).await?,
+            Op::Idle { millis } => tokio::time::sleep(Duration::from_millis(*millis)).await,
         }
         Ok(())
     }
 
-    /// Reservoir sampling, so that memory does not grow with the duration.
-    fn keep(&mut self, record: Record) {
-        self.generations += 1;
-        let records = &mut self.ledger.records;
-        if records.len() < KEPT_RECORDS {
-            records.push(record);
-        } else if let Some(slot) = records.get_mut(self.random.usize(..self.generations)) {
-            *slot = record;
+    async fn move_to<'a>(&mut self, origin: impl Fn() -> Origin<'a>) -> Result<(), Trouble> {
+        let run = self.run.clone();
+        let new = self.call(|| run.target.open(self.index, origin())).await?;
+        let old = std::mem::replace(&mut self.session, new);
+        self.acknowledge(self.history.clone());
+        // The old one writes to any page that the two share, which must not reach the new one.
+        let written = self.call(|| run.target.append(&old, vec![0, 0])).await;
+        self.call(|| run.target.close(&old)).await.and(written)
+    }
+
+    async fn append(&mut self, tokens: Vec<u32>, patience: Option<u64>) -> Result<(), Trouble> {
+        let whole = [&self.history[..], &tokens].concat();
+        self.possible.push(exactly(whole.clone()));
+        // Nothing tells when a server has seen that a client gave up.
+        let patience = patience
+            .filter(|_| !self.run.target.is_remote())
+            .map_or(Duration::MAX, Duration::from_micros);
+        match tokio::time::timeout(
+            patience,
+            self.call(|| self.run.target.append(&self.session, tokens.clone())),
+        )
+        .await
+        {
+            Ok(appended) => appended.map(|()| self.acknowledge(whole)),
+            Err(_) => {
+                self.fault("abandoned_append");
+                self.unacknowledged.extend(self.possible.pop());
+                Ok(())
+            }
         }
+    }
+
+    async fn suffer(&mut self, mishap: Mishap) -> Result<(), Trouble> {
+        let (kind, orders): (_, &[fn(&str) -> Order<'_>]) = match mishap {
+            Mishap::Panic => ("panic", &[|session| Order::Panic(session)]),
+            Mishap::Kill => ("kill", &[|session| Order::Kill(session)]),
+            Mishap::Park => ("park", &[|session| Order::Park(session)]),
+            Mishap::Cancel => ("cancel", &[|session| Order::Cancel(session)]),
+            Mishap::Pause => (
+                "pause",
+                &[
+                    |session| Order::Pause(session),
+                    |session| Order::Resume(session),
+                ],
+            ),
+            Mishap::Stall => ("stall", &[]),
+            Mishap::HangUp => ("hang_up", &[]),
+        };
+        self.fault(kind);
+        self.was_killed |= matches!(mishap, Mishap::Panic | Mishap::Kill);
+        for (index, order) in orders.iter().enumerate() {
+            if index > 0 {
+                tokio::time::sleep(HOLD).await;
+            }
+            match self
+                .call(|| self.run.target.order(order(&self.session)))
+                .await
+            {
+                // The steps of a reply that was just dropped may still be on the device.
+                Err(Trouble::Refused(Refusal {
+                    cause: Cause::Busy, ..
+                })) if mishap == Mishap::Park => {}
+                outcome => outcome?,
+            }
+        }
+        if mishap == Mishap::Stall {
+            tokio::time::sleep(HOLD).await;
+        }
+        Ok(())
+    }
+
+    async fn generate(
+        &mut self,
+        prompt: Vec<u32>,
+        style: Style,
+        max_tokens: u32,
+        mishap: Option<(Mishap, usize)>,
+    ) -> Result<(), Trouble> {
+        let (run, mut since) = (self.run.clone(), Instant::now());
+        let slack = if run.target.is_remote() {
+            max_tokens as usize
+        } else {
+            0
+        };
+        self.possible.push(Possible {
+            tokens: [&self.history[..], &prompt].concat(),
+            unseen: slack,
+        });
+        let mut reply = self
+            .call(|| {
+                run.target
+                    .generate(&self.session, prompt.clone(), style.sampling(max_tokens))
+            })
+            .await?;
+        loop {
+            if let Some((mishap, _)) = mishap.filter(|(_, after)| *after == self.generated.len()) {
+                self.suffer(mishap).await?;
+                since = Instant::now();
+                if mishap == Mishap::HangUp {
+                    // A server may have met an injected failure that this client never saw, and undone the reply.
+                    self.unacknowledged.push(self.possible[0].clone());
+                    self.possible.drain(..usize::from(slack == 0));
+                    return Ok(());
+                }
+            }
+            let Some(token) = self.timely(reply.next()).await?.transpose()? else {
+                break;
+            };
+            let (waited, is_first) = (
+                std::mem::replace(&mut since, Instant::now()).elapsed(),
+                self.generated.is_empty(),
+            );
+            run.ledger.lock().count(|tally| {
+                tally.tokens += 1;
+                if is_first {
+                    &mut tally.first_token
+                } else {
+                    &mut tally.between_tokens
+                }
+                .record(waited);
+            });
+            self.generated.push(token);
+            self.possible[1].tokens.push(token.id);
+        }
+        let is_cancelled =
+            matches!(mishap, Some((Mishap::Cancel, _))) || run.is_disturbed(self.epoch);
+        if self.generated.len() != max_tokens as usize && !is_cancelled {
+            return Err(Trouble::Broke(
+                Check::History,
+                format!(
+                    "a reply of {max_tokens} tokens ended after {}",
+                    self.generated.len()
+                ),
+            ));
+        }
+        self.acknowledge(self.possible[1].tokens.clone());
+        Ok(())
+    }
+}
+
+fn exactly(tokens: Vec<u32>) -> Possible {
+    Possible { tokens, unseen: 0 }
+}
+
+fn must_refuse<T>(outcome: Result<T, Trouble>, cause: Cause, what: &str) -> Result<(), Trouble> {
+    match outcome {
+        Ok(_) => Err(Trouble::Broke(
+            Check::Isolation,
+            format!("{what} was accepted"),
+        )),
+        Err(Trouble::Refused(refusal)) if refusal.cause == cause => Ok(()),
+        Err(trouble) => Err(trouble),
     }
 }

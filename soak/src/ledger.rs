@@ -1,123 +1,233 @@
-//! What the agents did, and the check of their generations against lone replays.
+//! What has been done and found so far, and the summary of it.
 
+use std::collections::BTreeMap;
 use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
 
-use actorlm::{Error, Piece, Runtime, Sampling};
+use hdrhistogram::Histogram;
+use serde::{Deserialize, Serialize};
 
-/// A generation, with all that is needed to run it again.
-pub struct Record {
-    pub agent: usize,
-    pub history: Vec<u32>,
-    pub sampling: Sampling,
-    pub pieces: Vec<Piece>,
+use crate::watch::Growth;
+use crate::workload::Op;
+
+/// The load stops after this many, as later ones mostly follow from the first.
+pub const MAX_VIOLATIONS: usize = 20;
+
+/// The promise that was broken.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Check {
+    /// A generation differs from its lone replay.
+    Bits,
+    /// A history is not what was acknowledged.
+    History,
+    /// A call failed with no fault to excuse it, or a bad one succeeded.
+    Isolation,
+    Wait,
+    /// Pages or streams do not add up.
+    Books,
+    Growth,
 }
 
-#[derive(Default, serde::Serialize)]
+/// An agent's operations since it opened a session.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct Trace {
+    pub agent: Option<usize>,
+    pub operations: Vec<Arc<Op>>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Violation {
+    pub check: Check,
+    pub what: String,
+    pub seed: u64,
+    #[serde(flatten)]
+    pub trace: Trace,
+}
+
+/// In microseconds.
+#[derive(Clone)]
+pub struct Latency(Histogram<u64>);
+
+#[derive(Debug, Clone, Copy, Serialize)]
+pub struct Percentiles {
+    pub p50: f64,
+    pub p99: f64,
+}
+
+impl Default for Latency {
+    fn default() -> Self {
+        Self(Histogram::new(2).expect("two digits are allowed"))
+    }
+}
+
+impl Latency {
+    pub fn record(&mut self, time: Duration) {
+        self.0
+            .record(time.as_micros() as u64)
+            .expect("it grows as needed");
+    }
+
+    pub fn millis(&self) -> Option<Percentiles> {
+        let at = |quantile| self.0.value_at_quantile(quantile) as f64 / 1e3;
+        (!self.0.is_empty()).then(|| Percentiles {
+            p50: at(0.5),
+            p99: at(0.99),
+        })
+    }
+}
+
+/// The work of some stretch of time.
+#[derive(Clone, Default)]
+pub struct Tally {
+    pub operations: u64,
+    pub tokens: u64,
+    pub faults: BTreeMap<&'static str, u64>,
+    pub first_token: Latency,
+    pub between_tokens: Latency,
+}
+
+#[derive(Default)]
+pub struct Ledger {
+    pub seed: u64,
+    pub whole: Tally,
+    /// Since the last sample, and since the last level of a ramp.
+    pub interval: Tally,
+    pub level: Tally,
+    pub generations: u64,
+    pub compared: u64,
+    pub violations: Vec<Violation>,
+    /// Failures that have been injected and that no call has met yet.
+    pub owed_rows: u64,
+    pub owed_allocations: u64,
+}
+
+impl Ledger {
+    pub fn count(&mut self, change: impl Fn(&mut Tally)) {
+        [&mut self.whole, &mut self.interval, &mut self.level]
+            .into_iter()
+            .for_each(change);
+    }
+
+    pub fn fault(&mut self, kind: &'static str) {
+        self.count(|tally| *tally.faults.entry(kind).or_default() += 1);
+    }
+
+    pub fn violation(&mut self, check: Check, what: impl ToString, trace: Trace) {
+        if self.violations.len() < MAX_VIOLATIONS {
+            let violation = Violation {
+                check,
+                what: what.to_string(),
+                seed: self.seed,
+                trace,
+            };
+            eprintln!(
+                "violation: {}\n{}",
+                violation.what,
+                serde_json::json!(violation)
+            );
+            self.violations.push(violation);
+        }
+    }
+}
+
+/// One level of a ramp.
+#[derive(Serialize)]
+pub struct Level {
+    pub sessions: usize,
+    pub tokens_per_second: f64,
+    pub first_token_ms: Option<Percentiles>,
+    pub between_tokens_ms: Option<Percentiles>,
+    pub kv_bytes: u64,
+    pub host_bytes: u64,
+    pub process_bytes: Option<u64>,
+}
+
+/// What only some scenarios find out.
+#[derive(Default, Serialize)]
+pub struct Findings {
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub levels: Vec<Level>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub asked: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub recalled: Option<u64>,
+}
+
+#[derive(Serialize)]
 pub struct Summary {
     pub operations: u64,
-    /// Cancels, stalls, bad requests, forced parks, panics and kills.
     pub faults: u64,
     /// Generations that were replayed alone.
     pub compared: u64,
-    pub violations: u64,
+    pub violations: usize,
+    pub generations: u64,
+    pub tokens: u64,
+    pub scenario: crate::Scenario,
+    pub seed: u64,
+    pub sessions: usize,
+    pub seconds: f64,
+    pub model: String,
+    pub target: &'static str,
+    pub faults_by_kind: BTreeMap<&'static str, u64>,
+    pub first_token_ms: Option<Percentiles>,
+    pub between_tokens_ms: Option<Percentiles>,
+    pub growth: Option<Growth>,
+    #[serde(flatten)]
+    pub findings: Findings,
+    /// Since the last restart.
+    pub stats: actorlm::serve::proto::actorlm::Stats,
+    pub details: Vec<Violation>,
+}
+
+pub fn mib(bytes: u64) -> f64 {
+    bytes as f64 / f64::from(1 << 20)
 }
 
 impl fmt::Display for Summary {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let pair = |times: Option<Percentiles>| {
+            times.map_or("-".into(), |times| {
+                format!("{:.1}/{:.1}", times.p50, times.p99)
+            })
+        };
+        if !self.findings.levels.is_empty() {
+            writeln!(
+                f,
+                "sessions    tok/s  first token p50/p99 ms  between p50/p99 ms   KV MiB  parked MiB  process MiB"
+            )?;
+        }
+        for level in &self.findings.levels {
+            let (first, between) = (pair(level.first_token_ms), pair(level.between_tokens_ms));
+            let process = level
+                .process_bytes
+                .map_or("-".into(), |bytes| format!("{:.0}", mib(bytes)));
+            writeln!(
+                f,
+                "{:8}{:9.0}{first:>24}{between:>20}{:9.1}{:12.1}{process:>13}",
+                level.sessions,
+                level.tokens_per_second,
+                mib(level.kv_bytes),
+                mib(level.host_bytes)
+            )?;
+        }
+        if let (Some(asked), Some(recalled)) = (self.findings.asked, self.findings.recalled) {
+            writeln!(f, "{recalled} of {asked} codes recalled")?;
+        }
+        if let Some(growth) = &self.growth {
+            writeln!(f, "after warm-up: {growth}")?;
+        }
         let Self {
             operations,
             faults,
             compared,
             violations,
+            ..
         } = self;
         write!(
             f,
             "{operations} operations, {faults} faults, {compared} compared, {violations} violations"
         )
-    }
-}
-
-#[derive(Default)]
-pub struct Ledger {
-    pub summary: Summary,
-    pub records: Vec<Record>,
-}
-
-impl Ledger {
-    pub fn violation(&mut self, what: fmt::Arguments<'_>) {
-        self.summary.violations += 1;
-        eprintln!("violation: {what}");
-    }
-
-    pub fn absorb(&mut self, other: Self) {
-        self.summary.operations += other.summary.operations;
-        self.summary.faults += other.summary.faults;
-        self.summary.violations += other.summary.violations;
-        self.records.extend(other.records);
-    }
-
-    /// Runs each record again with the runtime to itself, and compares the bits of its logits.
-    pub async fn replay(&mut self, runtime: &Runtime) -> Result<(), Error> {
-        for Record {
-            agent,
-            history,
-            sampling,
-            pieces,
-        } in std::mem::take(&mut self.records)
-        {
-            let reply = runtime
-                .spawn()
-                .await?
-                .complete(&history, sampling.clone().max_tokens(pieces.len()))
-                .await?;
-            let bits = |pieces: &[Piece]| {
-                pieces
-                    .iter()
-                    .map(|piece| (piece.token, piece.logits_digest))
-                    .collect::<Vec<_>>()
-            };
-            self.summary.compared += 1;
-            if bits(&reply.finish().await?.pieces) != bits(&pieces) {
-                self.violation(format_args!(
-                    "agent {agent} got other bits than a lone run of {history:?} with {sampling:?}"
-                ));
-            }
-        }
-        Ok(())
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[tokio::test]
-    async fn one_changed_bit_is_a_violation() {
-        let runtime = Runtime::builder("../tests/fixtures/tiny-bf16")
-            .device(actorlm::Device::Cpu)
-            .start()
-            .await
-            .unwrap();
-        let (history, sampling) = (vec![5, 6], Sampling::greedy().max_tokens(4));
-        let reply = runtime
-            .spawn()
-            .await
-            .unwrap()
-            .complete(&history, sampling.clone())
-            .await
-            .unwrap();
-        let (pieces, mut ledger) = (reply.finish().await.unwrap().pieces, Ledger::default());
-        for flip in [0, 1] {
-            let mut pieces = pieces.clone();
-            pieces[2].logits_digest ^= flip;
-            ledger.records.push(Record {
-                agent: 0,
-                history: history.clone(),
-                sampling: sampling.clone(),
-                pieces,
-            });
-        }
-        ledger.replay(&runtime).await.unwrap();
-        assert_eq!((ledger.summary.compared, ledger.summary.violations), (2, 1));
     }
 }

@@ -20,7 +20,7 @@ fn problem(path: &Path, cause: impl ToString) -> Error {
     }
 }
 
-fn token_bytes(tokens: &[u32]) -> Vec<u8> {
+pub(crate) fn token_bytes(tokens: &[u32]) -> Vec<u8> {
     tokens
         .iter()
         .flat_map(|token| token.to_le_bytes())

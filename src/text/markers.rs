@@ -4,18 +4,19 @@
 //! occurs nowhere else. Afterwards the tags show which markers the template wrote and which a user
 //! did. Text with no such spelling is tokenised in one call, exactly as transformers would.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::sync::OnceLock;
 
 use serde_json::Value;
-use tokenizers::Tokenizer;
+use tokenizers::{AddedToken, Tokenizer};
 
+use super::dialect::STRUCTURAL;
 use super::failed;
 use crate::Error;
 
 pub(super) struct Markers {
-    spellings: Vec<String>,
-    ids: HashSet<u32>,
+    /// The tokens that only a template may write.
+    guarded: HashMap<u32, AddedToken>,
     /// A copy of the tokenizer that knows no special tokens, made when first needed.
     plain: OnceLock<Tokenizer>,
 }
@@ -40,20 +41,18 @@ fn each_string(value: &mut Value, visit: &mut impl FnMut(&mut String)) {
 
 impl Markers {
     pub fn new(tokenizer: &Tokenizer) -> Self {
-        let special = tokenizer
-            .get_added_tokens_decoder()
-            .into_iter()
-            .filter(|(_, token)| token.special);
-        let (ids, spellings) = special.map(|(id, token)| (id, token.content)).unzip();
+        let added = tokenizer.get_added_tokens_decoder().into_iter();
+        let guarded: HashMap<_, _> = added
+            .filter(|(_, token)| token.special || STRUCTURAL.contains(&&*token.content))
+            .collect();
         Self {
-            spellings,
-            ids,
+            guarded,
             plain: OnceLock::new(),
         }
     }
 
     pub fn is_special(&self, token: u32) -> bool {
-        self.ids.contains(&token)
+        self.guarded.get(&token).is_some_and(|token| token.special)
     }
 
     /// Tokenises what `render` makes of `variables`, whose strings all stay plain text.
@@ -66,8 +65,9 @@ impl Markers {
         let mut spelled = HashSet::new();
         each_string(&mut variables, &mut |text| {
             spelled.extend(
-                self.spellings
-                    .iter()
+                self.guarded
+                    .values()
+                    .map(|token| &token.content)
                     .filter(|spelling| text.contains(*spelling)),
             );
         });
@@ -116,6 +116,8 @@ impl Markers {
     ) -> Result<Vec<u32>, Error> {
         let plain = self.plain.get_or_init(|| {
             let mut plain = tokenizer.clone();
+            let unspecial = self.guarded.values().filter(|token| !token.special);
+            let _ = plain.add_special_tokens(unspecial.map(|token| token.clone().special(true)));
             plain.set_encode_special_tokens(true);
             plain
         });
@@ -132,7 +134,9 @@ impl Markers {
             .map(|(&id, &span)| (Some(id), span));
         let (mut tokens, mut run, mut run_start) = (Vec::new(), Vec::new(), 0);
         for (id, (start, end)) in found.chain([(None, (text.len(), text.len()))]) {
-            if let Some(id) = id.filter(|id| !self.is_special(*id) || holds_forged(start, end)) {
+            if let Some(id) =
+                id.filter(|id| !self.guarded.contains_key(id) || holds_forged(start, end))
+            {
                 run.push(id);
                 continue;
             }

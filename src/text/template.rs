@@ -2,10 +2,14 @@
 
 use std::collections::BTreeMap;
 use std::fmt::Write;
+use std::io;
 use std::path::Path;
 
 use actorlm_backends::read_text;
+use minijinja::value::Kwargs;
 use minijinja::{Environment, ErrorKind, context};
+use serde::Serialize;
+use serde_json::ser::{Formatter, PrettyFormatter};
 use serde_json::{Map, Value};
 
 use crate::Error;
@@ -56,6 +60,60 @@ fn strftime_now(format: &str) -> Result<String, minijinja::Error> {
     Ok(text)
 }
 
+/// Python's `json.dumps` puts a space after each comma and colon.
+struct Spaced;
+
+impl Formatter for Spaced {
+    fn begin_array_value<W: io::Write + ?Sized>(
+        &mut self,
+        out: &mut W,
+        first: bool,
+    ) -> io::Result<()> {
+        out.write_all(if first { b"" } else { b", " })
+    }
+
+    fn begin_object_key<W: io::Write + ?Sized>(
+        &mut self,
+        out: &mut W,
+        first: bool,
+    ) -> io::Result<()> {
+        self.begin_array_value(out, first)
+    }
+
+    fn begin_object_value<W: io::Write + ?Sized>(&mut self, out: &mut W) -> io::Result<()> {
+        out.write_all(b": ")
+    }
+}
+
+fn format_json(value: &Value, formatter: impl Formatter) -> String {
+    let mut text = Vec::new();
+    value
+        .serialize(&mut serde_json::Serializer::with_formatter(
+            &mut text, formatter,
+        ))
+        .expect("its keys are strings");
+    String::from_utf8(text).expect("JSON is UTF-8")
+}
+
+pub(super) fn spaced_json(value: &Value) -> String {
+    format_json(value, Spaced)
+}
+
+/// The filter of transformers, which unlike Jinja's escapes nothing for HTML.
+fn tojson(value: &minijinja::Value, options: Kwargs) -> Result<String, minijinja::Error> {
+    let mut value = serde_json::to_value(value).map_err(|cause| refuse(cause.to_string()))?;
+    if options.get::<Option<bool>>("sort_keys")? == Some(true) {
+        value.sort_all_objects();
+    }
+    Ok(match options.get::<Option<u8>>("indent")? {
+        Some(indent) => format_json(
+            &value,
+            PrettyFormatter::with_indent(&vec![b' '; indent.into()]),
+        ),
+        None => spaced_json(&value),
+    })
+}
+
 impl Template {
     pub fn open(folder: &Path, settings: &Map<String, Value>) -> Result<Self, Error> {
         let mut environment = Environment::new();
@@ -68,6 +126,7 @@ impl Template {
             Err::<(), _>(refuse(message))
         });
         environment.add_function("strftime_now", strftime_now);
+        environment.add_filter("tojson", tojson);
         let tokens = settings.iter().filter(|(name, _)| name.ends_with("_token"));
         let tokens: BTreeMap<_, _> = tokens
             .filter_map(|(name, token)| Some((name, token_text(token)?)))
@@ -90,13 +149,19 @@ impl Template {
         Ok(Self { environment })
     }
 
+    fn template(&self) -> minijinja::Template<'_, '_> {
+        self.environment
+            .get_template(NAME)
+            .expect("added when opened")
+    }
+
+    pub fn source(&self) -> String {
+        self.template().source().into()
+    }
+
     pub fn render(&self, variables: &Value) -> Result<String, Error> {
         let variables = context! { add_generation_prompt => true, ..minijinja::Value::from_serialize(variables) };
-        let template = self
-            .environment
-            .get_template(NAME)
-            .expect("added when opened");
-        template.render(variables).map_err(|cause| {
+        self.template().render(variables).map_err(|cause| {
             Error::Text(format!(
                 "the chat template refused the conversation: {cause}"
             ))

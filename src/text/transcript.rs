@@ -5,20 +5,20 @@ use std::sync::Arc;
 use actorlm_actors::{Transcribed, Transcriber};
 
 use super::Text;
-use crate::{Error, FinishReason};
+use super::splitter::{Parts, Splitter};
+use crate::storage::token_bytes;
+use crate::{Error, FinishReason, ToolCall};
 
 /// Enough of a prompt to tell how the next token joins it.
 const CONTEXT_TOKENS: usize = 4;
 
-/// With `continues_text`, the first token keeps the space that joins it to the prompt.
-pub(crate) fn transcriber(
-    text: Option<Arc<Text>>,
+/// A chat reply has a `splitter`. Any other runs on from its prompt, so its first token keeps the space
+/// that joins them.
+pub(super) fn transcriber(
+    text: Arc<Text>,
     stops: Vec<String>,
-    mut continues_text: bool,
+    mut splitter: Option<Splitter>,
 ) -> Transcriber {
-    let Some(text) = text else {
-        return Box::new(|_, _| Ok(Transcribed::default()));
-    };
     let (mut decoder, mut gate) = (
         Decoder::default(),
         StopGate {
@@ -26,6 +26,7 @@ pub(crate) fn transcriber(
             held: String::new(),
         },
     );
+    let mut continues_text = splitter.is_none();
     Box::new(move |history, finish_reason| {
         let (&token, before) = history
             .split_last()
@@ -37,8 +38,44 @@ pub(crate) fn transcriber(
         // The end marker is no part of the text, even if the tokenizer does not call it special.
         let token = (finish_reason != Some(FinishReason::EndOfSequence)).then_some(token);
         let is_last = finish_reason.is_some();
-        Ok(gate.pass(&decoder.push(&text, token, is_last)?, is_last))
+        let Some(splitter) = &mut splitter else {
+            return Ok(gate.pass(&decoder.push(&text, token, is_last)?, is_last));
+        };
+        let mark = token
+            .and_then(|token| text.dialect.mark(token))
+            .filter(|mark| splitter.heeds(*mark));
+        let mut parts = Parts::default();
+        splitter.text(
+            &decoder.push(
+                &text,
+                token.filter(|_| mark.is_none()),
+                is_last || mark.is_some(),
+            )?,
+            &mut parts,
+        );
+        mark.inspect(|mark| splitter.mark(*mark, &mut parts));
+        if is_last {
+            splitter.finish(&mut parts);
+        }
+        let calls = parts.calls.into_iter().enumerate();
+        Ok(Transcribed {
+            reasoning: parts.reasoning,
+            tool_calls: calls
+                .map(|(index, (name, arguments))| {
+                    ToolCall::new(call_id(history, index), name, arguments)
+                })
+                .collect(),
+            ..gate.pass(&parts.text, is_last)
+        })
     })
+}
+
+fn call_id(history: &[u32], index: usize) -> String {
+    let hash = blake3::Hasher::new()
+        .update(&token_bytes(history))
+        .update(&index.to_le_bytes())
+        .finalize();
+    format!("call_{}", &hash.to_hex()[..24])
 }
 
 /// A token's text depends on its neighbours, so each is decoded after those before it. Unlike the
@@ -93,6 +130,7 @@ impl StopGate {
         Transcribed {
             text: self.held.drain(..end).collect(),
             stops: stop.is_some(),
+            ..Transcribed::default()
         }
     }
 }

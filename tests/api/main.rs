@@ -32,6 +32,7 @@ macro_rules! on_device {
 }
 
 mod actors;
+mod agents;
 mod checkpoints;
 #[cfg(all(feature = "cli", feature = "hub"))]
 mod command;
@@ -41,10 +42,14 @@ mod exact;
 mod families;
 mod fixtures;
 mod lasting;
+mod quantised;
 mod reference;
 mod refusals;
+#[cfg(all(feature = "serve", feature = "hub"))]
+mod serve;
 mod sessions;
 mod snapshots;
+mod speculation;
 #[cfg(feature = "state")]
 mod state;
 mod text;

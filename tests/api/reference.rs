@@ -132,9 +132,37 @@ async fn smollm2_is_as_close_to_float32_as_transformers_bfloat16(device: Device)
     assert_as_close(check(builder(smollm2(), device), "smollm2-135m", device).await);
 }
 
+async fn so_are_checkpoints_that_mlx_lm_quantised(device: Device) {
+    for name in ["mlx-qwen3-moe", "mlx-gemma4-moe"] {
+        assert_as_close_on_average(
+            check(
+                builder(format!("tests/fixtures/{name}"), device),
+                name,
+                device,
+            )
+            .await,
+        );
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs ACTORLM_TEST_MLX_MODEL, the folder that tests/reference/make_quantised.py writes"]
+async fn so_is_smollm2_as_mlx_lm_quantised_it() {
+    let folder = std::env::var("ACTORLM_TEST_MLX_MODEL").unwrap();
+    assert_as_close(
+        check(
+            builder(folder, Device::Cpu),
+            "smollm2-135m-mlx",
+            Device::Cpu,
+        )
+        .await,
+    );
+}
+
 on_every_device!(
     tiny_checkpoints_are_as_close_to_float32_as_transformers_bfloat16,
     so_is_every_other_family,
+    so_are_checkpoints_that_mlx_lm_quantised,
     so_is_a_window_with_sinks_under_the_same_mask;
     real weights:
     smollm2_is_as_close_to_float32_as_transformers_bfloat16,

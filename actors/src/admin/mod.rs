@@ -9,7 +9,7 @@ use std::time::Duration;
 use actorlm_backends::Dispatch;
 use ractor::RpcReplyPort;
 
-use crate::{Error, LengthLimits, SessionId};
+use crate::{Error, Fault, LengthLimits, SessionId};
 pub(crate) use event::Publisher;
 pub use event::{Event, Events, Observer};
 pub use reports::{Activity, Audit, SessionInfo, SortBy, Stats};
@@ -53,8 +53,8 @@ impl fmt::Display for Target {
     }
 }
 
-/// A message to a runtime's supervisor. None changes which tokens a session gives, and handling one
-/// never waits for a step.
+/// A message to a runtime's supervisor. None but [`Inject`](Self::Inject) changes which tokens a
+/// session gives, and handling one never waits for a step.
 #[derive(Debug)]
 #[non_exhaustive]
 pub enum AdminMessage {
@@ -101,4 +101,6 @@ pub enum AdminMessage {
     ShutDown(ReplyTo<()>),
     /// Asks for the events from now on.
     Subscribe(ReplyTo<Events>),
+    /// Causes a fault, in a runtime that was started to allow that. This is for testing.
+    Inject(Fault, ReplyTo<()>),
 }

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use actorlm_backends::Dispatch;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use crate::{Policy, SessionId};
 
@@ -29,7 +29,7 @@ pub struct Stats {
     pub sessions: usize,
     /// Sessions that take part in steps.
     pub running: usize,
-    /// Sessions that wait for pages, a stream, or a prefix that another is computing.
+    /// Sessions that wait for pages, a stream, their grammar, or a prefix that another is computing.
     pub waiting: usize,
     /// Sessions that wait for their readers.
     pub stalled: usize,
@@ -59,6 +59,10 @@ pub struct Stats {
     pub sampled_tokens: u64,
     /// Tokens so far whose KV was found by prefix sharing.
     pub shared_tokens: u64,
+    /// Draft tokens put through the model so far.
+    pub drafted_tokens: u64,
+    /// Those of them that were right.
+    pub accepted_tokens: u64,
     /// Layers with experts that have run so far, counting each once a step.
     pub expert_layers: u64,
     /// The distinct experts that ran in each of those, summed.
@@ -82,7 +86,7 @@ pub struct Stats {
 pub enum Activity {
     /// It takes part in steps, or its KV is being fetched, saved or loaded.
     Running,
-    /// It waits for pages, a stream, or a prefix that another session is computing.
+    /// It waits for pages, a stream, its grammar, or a prefix that another session is computing.
     Waiting,
     /// It waits for its reader.
     Stalled,
@@ -132,7 +136,8 @@ pub struct SessionInfo {
 }
 
 /// The order of a list of sessions. Ties go to the oldest session.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum SortBy {
     /// Oldest first.

@@ -221,6 +221,15 @@ impl KvCache {
         true
     }
 
+    /// Takes back the positions from `len` on, which the latest step computed in vain.
+    pub fn shrink(&mut self, len: usize) {
+        if len.div_ceil(PAGE_TOKENS) < self.len.div_ceil(PAGE_TOKENS) {
+            self.keep(len);
+        }
+        self.len = len;
+        self.gauge.tokens.store(len, Ordering::Relaxed);
+    }
+
     pub(super) fn take_spare(&mut self, count: usize, ledger: &mut Ledger) {
         self.spare
             .extend((0..count).map(|_| ledger.at(Place::Device).take()));

@@ -153,6 +153,15 @@ impl Store {
         }
     }
 
+    /// A planted bug: takes a page that nobody will give back.
+    pub fn leak_page(&self) {
+        self.change(|ledger| {
+            _ = ledger
+                .ensure(Place::Device, 1)
+                .map(|()| ledger.at(Place::Device).take())
+        });
+    }
+
     pub fn streams_held(&self) -> usize {
         self.ledger.lock().stream_holders.len()
     }

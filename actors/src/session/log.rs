@@ -90,6 +90,16 @@ impl Log {
         }
     }
 
+    /// A planted bug: drops the last token, if there is one and no edit is open. Says whether it did.
+    pub fn lose_token(&mut self) -> bool {
+        let kept = self
+            .tokens
+            .len()
+            .checked_sub(1)
+            .filter(|_| self.open.is_none());
+        kept.map(|kept| self.splice(kept, &[])).is_some()
+    }
+
     /// How much KV may stay, given the changes since the last call. The last token's never does: a
     /// draw needs its logits.
     pub fn take_sound_len(&mut self) -> usize {

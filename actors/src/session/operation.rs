@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use actorlm_backends::Sampled;
+use parking_lot::Mutex;
 use ractor::ActorRef;
 use tokio::sync::mpsc::Sender;
 
@@ -13,7 +14,7 @@ use crate::generation::common_prefix;
 use crate::step::Counts;
 use crate::ticket::{Control, Decoding, Goal, TicketId};
 use crate::{
-    Error, FinishReason, Generation, Piece, Policy, Prompt, SavedKv, Transcriber, supervisor,
+    Error, FinishReason, Generation, Guide, Piece, Policy, Prompt, SavedKv, Transcriber, supervisor,
 };
 
 pub(crate) struct Request {
@@ -46,6 +47,7 @@ pub(super) struct Operation {
     /// Set until the ticket has been made.
     pub unsent: Option<Goal>,
     transcriber: Option<Transcriber>,
+    guide: Option<Arc<Mutex<Guide>>>,
     events: Sender<Event>,
     board: Arc<Board>,
     supervisor: ActorRef<supervisor::Message>,
@@ -82,6 +84,7 @@ impl Operation {
             control,
             unsent: None,
             transcriber: None,
+            guide: None,
             events,
             board,
             supervisor,
@@ -164,9 +167,14 @@ impl Operation {
             max_tokens,
             end_tokens,
             transcriber,
+            guide,
         } = generation;
         self.transcriber = Some(transcriber);
+        self.guide = guide.map(|guide| Arc::new(Mutex::new(guide)));
+        self.prepare_mask(None, history.len());
         Decoding {
+            is_guided: self.guide.is_some(),
+            trust: Default::default(),
             counts: Counts::new(sampler.penalties, &logit_bias, history),
             max_len: history
                 .len()
@@ -176,6 +184,22 @@ impl Operation {
             sampler,
             end_tokens,
         }
+    }
+
+    /// Has the guide, if there is one, work out what may stand at `position`, after `drawn`.
+    fn prepare_mask(&self, drawn: Option<u32>, position: usize) {
+        let Some(guide) = self.guide.clone() else {
+            return;
+        };
+        let (ticket, control) = (self.ticket, self.control.clone());
+        let (events, supervisor) = (self.events.clone(), self.supervisor.clone());
+        tokio::task::spawn_blocking(move || match guide.lock()(drawn) {
+            Ok(mask) => {
+                *control.mask.lock() = Some((position, mask.into()));
+                let _ = supervisor.cast(supervisor::Message::Review(ticket));
+            }
+            Err(failure) => drop(events.try_send(Event::Failed(failure))),
+        });
     }
 
     pub fn emit(&self, event: Event) {
@@ -191,12 +215,15 @@ impl Operation {
         log: &mut Log,
     ) -> bool {
         let transcriber = self.transcriber.as_mut().expect("only generations sample");
-        log.push_generated(sampled.chosen.token);
+        let token = sampled.chosen.token;
+        log.push_generated(token);
         let event =
             transcriber(log.tokens(), finish_reason).map_or_else(Event::Failed, |transcribed| {
                 Event::Piece(Piece {
                     text: transcribed.text,
-                    token: sampled.chosen.token,
+                    reasoning: transcribed.reasoning,
+                    tool_calls: transcribed.tool_calls,
+                    token,
                     logprob: sampled.chosen.logprob,
                     top_logprobs: sampled.top,
                     logits_digest: sampled.logits_digest,
@@ -214,6 +241,9 @@ impl Operation {
             })
         );
         self.emit(event);
+        if goes_on {
+            self.prepare_mask(Some(token), log.tokens().len());
+        }
         !goes_on
     }
 }

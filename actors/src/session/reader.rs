@@ -90,16 +90,16 @@ impl Reader {
     }
 
     /// Waits for the next event without taking it. If taking it would end the generation and keep
-    /// all that the history has now, this gives the text that it would add.
-    pub fn poll_ending(&mut self, context: &mut Context<'_>) -> Poll<Option<&str>> {
+    /// all that the history has now, this gives the piece that it would add, if any.
+    pub fn poll_ending(&mut self, context: &mut Context<'_>) -> Poll<Option<Option<&Piece>>> {
         if let (Some(edit), None) = (&self.edit, &self.peeked) {
             let event = ready!(self.events.poll_recv(context));
             self.peeked =
                 Some(event.unwrap_or_else(|| Event::Failed(edit.claim.session().silence())));
         }
         Poll::Ready(match &self.peeked {
-            Some(Event::Piece(piece)) => piece.finish_reason.map(|_| piece.text.as_str()),
-            Some(Event::Cancelled) => Some(""),
+            Some(Event::Piece(piece)) => piece.finish_reason.map(|_| Some(piece)),
+            Some(Event::Cancelled) => Some(None),
             _ => None,
         })
     }

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use actorlm_backends::{Adjustment, Penalties};
 
 /// Lists only the tokens that matter, so plain sampling sends the device nothing.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(crate) struct Counts {
     adjustments: Vec<Adjustment>,
     places: HashMap<u32, usize>,
@@ -44,6 +44,17 @@ impl Counts {
         if self.counting {
             self.entry(token).generated += 1;
         }
+    }
+
+    /// What the adjustments would be after each of `tokens`, unless they would stay as they are.
+    pub fn after_each(&self, tokens: &[u32]) -> Vec<Vec<Adjustment>> {
+        let mut counts = None;
+        let after = |&token: &u32| {
+            let counts = counts.get_or_insert_with(|| self.clone());
+            counts.add_generated(token);
+            counts.adjustments.clone()
+        };
+        tokens.iter().filter(|_| self.counting).map(after).collect()
     }
 
     pub fn adjustments(&self) -> &[Adjustment] {

@@ -6,12 +6,13 @@
 mod counts;
 mod planner;
 mod runner;
+mod speculation;
 
 use std::collections::{BTreeMap, HashMap};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, RecvTimeoutError};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use actorlm_backends::{Backend, Dispatch, Error, LaneId, Step, StreamId, Transferred};
 use ractor::ActorRef;
@@ -19,9 +20,10 @@ use ractor::ActorRef;
 use crate::board::Board;
 use crate::supervisor::Message;
 use crate::ticket::{Ticket, TicketId};
-use crate::{Audit, ReplyTo};
+use crate::{Audit, Drafting, ReplyTo};
 pub(crate) use counts::Counts;
 use runner::{Chunk, Runner};
+use speculation::Speculation;
 
 /// How often transfers are looked at while no step runs.
 const TRANSFER_POLL: Duration = Duration::from_micros(50);
@@ -52,11 +54,13 @@ impl Link {
 struct InFlight {
     rows: Vec<(TicketId, Chunk)>,
     span: tracing::Span,
+    since: Instant,
 }
 
 pub(crate) struct StepThread {
     /// Declared first, so that the device has finished before any ticket's pages are freed.
     backend: Box<dyn Backend>,
+    speculation: Option<Speculation>,
     link: Link,
     /// The mode of the steps in flight.
     dispatch: Dispatch,
@@ -69,8 +73,11 @@ pub(crate) struct StepThread {
 
 impl StepThread {
     /// Runs until the supervisor is gone. If the device fails, so does every ticket from then on.
-    pub fn run(backend: Box<dyn Backend>, link: Link) {
+    pub fn run(backend: Box<dyn Backend>, drafting: Drafting, link: Link) {
         let mut thread = Self {
+            speculation: drafting
+                .into_drafter(backend.capacity())
+                .map(|drafter| Speculation::new(drafter, backend.capacity())),
             lanes: backend.capacity().lanes.iter().map(|_| None).collect(),
             backend,
             dispatch: link.dispatch,
@@ -87,6 +94,7 @@ impl StepThread {
         tracing::error!(%failure, "no more steps can run");
         let Self {
             backend,
+            speculation,
             link,
             running,
             transferring,
@@ -94,7 +102,7 @@ impl StepThread {
         } = thread;
         let _ = link.board.failure.set(failure.into());
         link.tell(Message::DeviceLost);
-        drop(backend);
+        drop((backend, speculation));
         let later = link.commands.iter().filter_map(|command| match command {
             Command::Admit(ticket) => Some(ticket),
             Command::SetDispatch(_) => None,
@@ -123,7 +131,11 @@ impl StepThread {
                 Dispatch::Streams => self.lanes.len(),
             };
             for lane in 0..lanes {
-                if self.lanes[lane].is_none() {
+                // A batch that ran ahead would leave out those that wait to draft.
+                let waits = self.dispatch == Dispatch::Batched
+                    && self.speculation.is_some()
+                    && self.running.values().any(Runner::holds_back);
+                if self.lanes[lane].is_none() && !waits {
                     self.submit(LaneId(lane))?;
                 }
             }
@@ -134,6 +146,9 @@ impl StepThread {
                 .running
                 .extract_if(.., |_, runner| runner.should_leave(&self.link.board))
             {
+                if let Some(speculation) = &mut self.speculation {
+                    speculation.forget(runner.ticket.id);
+                }
                 self.link.tell(Message::Returned(runner.ticket));
             }
         }
@@ -205,6 +220,7 @@ impl StepThread {
     fn submit(&mut self, lane: LaneId) -> Result<(), Error> {
         let (dispatch, board, front) = (self.dispatch, &self.link.board, self.front);
         let mut shape = self.backend.capacity().lanes[lane.0];
+        let most_draws = shape.rows;
         if dispatch != Dispatch::Batched {
             shape.rows = 1;
         }
@@ -214,10 +230,14 @@ impl StepThread {
                 .filter_map(|runner| runner.demand(board, dispatch)),
             shape,
         );
+        let mut drafts = match &mut self.speculation {
+            Some(speculation) => speculation.draft(&plan, &self.running, most_draws)?,
+            None => HashMap::new(),
+        };
         let begin = |(id, tokens)| {
             let runner = self.running.get_mut(&id)?;
             self.front = self.front.max(runner.pass);
-            Some((id, runner.begin(tokens, front)?))
+            Some((id, runner.begin(tokens, drafts.remove(&id), front)?))
         };
         let chunks: Vec<_> = plan.into_iter().filter_map(begin).collect();
         if chunks.is_empty() {
@@ -242,34 +262,51 @@ impl StepThread {
         })?;
         board.totals.steps.add(1);
         board.totals.computed_tokens.add(tokens);
-        self.lanes[lane.0] = Some(InFlight { rows: chunks, span });
+        board.totals.drafted_tokens.add(
+            chunks
+                .iter()
+                .map(|(_, chunk)| chunk.draws.saturating_sub(1))
+                .sum(),
+        );
+        self.lanes[lane.0] = Some(InFlight {
+            rows: chunks,
+            span,
+            since: Instant::now(),
+        });
         Ok(())
     }
 
     fn deliver(&mut self) -> Result<(), Error> {
         let finished = self.backend.collect()?;
-        let InFlight { rows, span } = self.lanes[finished.lane.0]
+        let InFlight { rows, span, since } = self.lanes[finished.lane.0]
             .take()
             .expect("its step was submitted");
         let _span = span.enter();
-        self.link
-            .board
-            .totals
-            .sampled_tokens
-            .add(finished.sampled.len());
-        self.link.board.totals.experts.add(finished.experts);
-        self.link
-            .board
-            .totals
+        let totals = &self.link.board.totals;
+        totals.sampled_tokens.add(finished.sampled.len());
+        totals.experts.add(finished.experts);
+        totals
             .expert_layers
             .add(self.backend.capacity().expert_layers);
-        let mut drawn = finished.sampled.into_iter();
+        if let Some(speculation) = &mut self.speculation {
+            speculation.time_step(
+                since,
+                rows.iter().map(|(_, chunk)| chunk.end - chunk.start).sum(),
+            );
+        }
+        let (mut drawn, row_count) = (&finished.sampled[..], rows.len());
         for (id, chunk) in rows {
             let runner = self
                 .running
                 .get_mut(&id)
                 .expect("a ticket stays while it is in flight");
-            runner.end(chunk, &mut drawn);
+            let own = drawn
+                .split_off(..chunk.draws)
+                .expect("one result for each draw");
+            totals.accepted_tokens.add(runner.end(chunk, own));
+            if let Some(speculation) = &mut self.speculation {
+                runner.wants_draft = speculation.is_promising(runner, row_count);
+            }
             if chunk.start < runner.ticket.leads_to {
                 self.link.tell(Message::Computed(id, chunk.end));
             }

@@ -93,6 +93,7 @@ impl Admission {
             None => Reason::Ready,
             Some(Hold::Paused) => Reason::Held(Activity::Paused),
             Some(Hold::Reader) => Reason::Held(Activity::Stalled),
+            Some(Hold::Mask) => Reason::Held(Activity::Waiting),
             Some(Hold::Until(due)) => {
                 let (id, wait) = (ticket.id, due.saturating_duration_since(Instant::now()));
                 self.supervisor

@@ -11,7 +11,7 @@ use crate::dispatching::Dispatching;
 use crate::memory::Place;
 use crate::session::{self, Record};
 use crate::step::Command;
-use crate::{Activity, AdminMessage, Error, Event, Policy, ReplyTo, Stats, Target};
+use crate::{Activity, AdminMessage, Error, Event, Fault, Policy, ReplyTo, Stats, Target};
 
 /// An admin who waits for the operations in progress.
 pub(super) struct Drain {
@@ -131,7 +131,29 @@ impl State {
                 });
             }
             AdminMessage::Subscribe(reply) => answer(reply, Ok(self.admission.events.subscribe())),
+            AdminMessage::Inject(fault, reply) => answer(reply, self.inject(fault)),
         }
+    }
+
+    fn inject(&self, fault: Fault) -> Result<(), Error> {
+        let armed = self.armed.as_ref().ok_or_else(|| {
+            Error::invalid(
+                "the fault",
+                fault,
+                "sent to a runtime started with --allow-faults",
+            )
+        })?;
+        match fault {
+            Fault::LeakedPage => self.admission.store.leak_page(),
+            Fault::LostToken => {
+                _ = self
+                    .members
+                    .records()
+                    .any(|record| record.log.lock().lose_token())
+            }
+            _ => _ = armed.lock().insert(fault),
+        }
+        Ok(())
     }
 
     /// Finds a session for work that replies when it is done.
@@ -264,6 +286,8 @@ impl State {
             steps: totals.steps.get(),
             computed_tokens: totals.computed_tokens.get(),
             sampled_tokens: totals.sampled_tokens.get(),
+            drafted_tokens: totals.drafted_tokens.get(),
+            accepted_tokens: totals.accepted_tokens.get(),
             shared_tokens: totals.shared_tokens.get(),
             expert_layers: totals.expert_layers.get(),
             experts: totals.experts.get(),

@@ -20,6 +20,7 @@ use tokio::sync::{OwnedSemaphorePermit, watch};
 use crate::admin::Publisher;
 use crate::board::Board;
 use crate::dispatching::Dispatching;
+use crate::faults::Armed;
 use crate::mailbox::Answer;
 use crate::memory::Store;
 use crate::session::Record;
@@ -83,6 +84,7 @@ pub(crate) struct Supervisor;
 pub(crate) struct Arguments {
     pub capacity: Capacity,
     pub settings: Settings,
+    pub armed: Option<Armed>,
     pub dispatching: Dispatching,
     pub board: Arc<Board>,
     pub step_thread: Sender<Command>,
@@ -100,6 +102,8 @@ pub(crate) struct State {
     members: Members,
     admission: Admission,
     drains: Vec<Drain>,
+    /// `None` unless faults are allowed.
+    armed: Option<Armed>,
     device_freed: watch::Receiver<()>,
 }
 
@@ -162,6 +166,7 @@ impl State {
         let Arguments {
             capacity,
             settings,
+            armed,
             dispatching,
             board,
             step_thread,
@@ -203,6 +208,7 @@ impl State {
             expire_after,
             members: Members::default(),
             drains: Vec::new(),
+            armed,
             device_freed,
         }
     }

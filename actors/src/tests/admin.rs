@@ -11,9 +11,11 @@ async fn priorities_share_out_the_steps_and_starve_nobody() {
         dispatch: Some(Dispatch::Serial),
         ..settings()
     };
-    let engine = Engine::start(settings, move || Ok(Box::new(device)))
-        .await
-        .unwrap();
+    let engine = Engine::start(settings, move || {
+        Ok((Box::new(device) as _, crate::Drafting::Off))
+    })
+    .await
+    .unwrap();
     let mut readers = Vec::new();
     for priority in [1, 10, 30] {
         let mut session = Tracked::spawn(&engine).await;
@@ -244,9 +246,11 @@ async fn in_serial_mode_a_long_prompt_takes_turns_with_a_decoding_session() {
         dispatch: Some(Dispatch::Serial),
         ..settings()
     };
-    let engine = Engine::start(settings, move || Ok(Box::new(device)))
-        .await
-        .unwrap();
+    let engine = Engine::start(settings, move || {
+        Ok((Box::new(device) as _, crate::Drafting::Off))
+    })
+    .await
+    .unwrap();
     let (mut reading, mut decoding) =
         (Tracked::spawn(&engine).await, Tracked::spawn(&engine).await);
     let _readers = [

@@ -1,6 +1,7 @@
 //! The actors' promises, on a simulated device that is short of everything.
 
 mod admin;
+mod guided;
 mod memory;
 mod random;
 pub(crate) mod simulator;
@@ -20,6 +21,7 @@ const PATIENCE: Duration = Duration::from_secs(60);
 
 fn settings() -> Settings {
     Settings {
+        allow_faults: false,
         device_reason: String::new(),
         dispatch: None,
         max_sessions: 1000,
@@ -32,9 +34,25 @@ fn settings() -> Settings {
 }
 
 async fn start_with(settings: Settings, capacity: Capacity) -> Engine {
-    Engine::start(settings, move || Ok(Box::new(Simulator::new(capacity))))
-        .await
-        .unwrap()
+    start_drafting(settings, capacity, None).await
+}
+
+/// With `slips`, a second simulator drafts, and is wrong about once in so many tokens.
+async fn start_drafting(settings: Settings, capacity: Capacity, slips: Option<u64>) -> Engine {
+    let open = move || {
+        let mut small = Simulator::new(capacity.clone());
+        small.slips = slips;
+        let drafting = if slips.is_some() {
+            Drafting::Model(Box::new(small))
+        } else {
+            Drafting::Off
+        };
+        let mut target = Simulator::new(capacity);
+        // The drafter must be worth its time.
+        target.toil = if slips.is_some() { 20_000 } else { 0 };
+        Ok((Box::new(target) as _, drafting))
+    };
+    Engine::start(settings, open).await.unwrap()
 }
 
 async fn start(pages: usize, host_pages: usize, streams: usize) -> Engine {
@@ -58,6 +76,7 @@ fn generation(max_tokens: usize) -> Generation {
         max_tokens,
         end_tokens: vec![],
         transcriber,
+        guide: None,
     }
 }
 

@@ -24,6 +24,8 @@ async fn generate(session: &mut Tracked, random: &mut Rng) -> Result<(), Error> 
     session.history.extend(tokens(random));
     let stops = |history: &[u32], _| {
         Ok(Transcribed {
+            reasoning: String::new(),
+            tool_calls: Vec::new(),
             text: String::new(),
             stops: history[history.len() - 1].is_multiple_of(97),
         })
@@ -31,6 +33,7 @@ async fn generate(session: &mut Tracked, random: &mut Rng) -> Result<(), Error> 
     let request = Generation {
         end_tokens: (0..8).collect(),
         transcriber: Box::new(stops),
+        guide: (random.u8(..6) == 0).then(|| Box::new(|_| Ok(vec![0x5555_5555_u32; 32])) as _),
         ..generation(random.usize(1..130))
     };
     let mut reader = session
@@ -182,13 +185,15 @@ async fn any_sequence_of_operations_keeps_every_bit_and_ends_with_every_page_fre
             ..settings()
         };
         let capacity = capacity(pages, host_pages, streams);
-        let engine = start_with(
+        let slips = (seed % 3 == 1).then_some(4);
+        let engine = start_drafting(
             settings,
             if seed % 4 < 2 {
                 with_sinks(capacity)
             } else {
                 capacity
             },
+            slips,
         )
         .await;
         let lives: Vec<_> = (0..12)

@@ -89,7 +89,8 @@ struct Row {
     start: usize,
     tokens: Option<Vec<u32>>,
     tables: Vec<(usize, usize, Vec<PageId>)>,
-    draws: bool,
+    /// The mask of each draw.
+    draws: Vec<Option<Vec<u32>>>,
 }
 
 /// Steps and transfers run only when they are collected, as late as a real device could run them.
@@ -102,6 +103,10 @@ pub struct Simulator {
     random: fastrand::Rng,
     /// The stream of each step's first row.
     pub served: Arc<Mutex<Vec<StreamId>>>,
+    /// It draws a wrong token about once in this many.
+    pub slips: Option<u64>,
+    /// How many hashes a step wastes.
+    pub toil: u64,
     /// The first step does not end until this opens.
     pub gate: Option<Receiver<()>>,
 }
@@ -125,6 +130,7 @@ pub fn capacity(pages: usize, host_pages: usize, streams: usize) -> Capacity {
             };
             4
         ],
+        doubling_tokens: 100,
         default_dispatch: Dispatch::Batched,
         batching_fault: None,
     }
@@ -140,11 +146,13 @@ impl Simulator {
             transfers: Vec::new(),
             random: fastrand::Rng::with_seed(1),
             served: Arc::default(),
+            slips: None,
+            toil: 0,
             gate: None,
         }
     }
 
-    fn run(&mut self, row: &Row) -> Result<Option<Sampled>, Error> {
+    fn run(&mut self, row: &Row) -> Result<Vec<Option<Sampled>>, Error> {
         let slot = |group: usize, at: usize| {
             let (kept, skipped, pages) = &row.tables[group];
             PageSpan {
@@ -170,24 +178,33 @@ impl Simulator {
                 self.kv[slot(group, at)] = hash((group, before, token));
             }
         }
-        let logits_digest = digest(
-            &self.capacity.kv.sights,
-            row.start + tokens.len(),
-            |group, at| self.kv[slot(group, at)],
-        );
-        let token = (logits_digest % u64::from(PLAIN)) as u32;
-        if row.draws {
+        let draw = |(len, mask): (usize, &Option<Vec<u32>>)| {
+            let logits_digest = digest(&self.capacity.kv.sights, len, |group, at| {
+                self.kv[slot(group, at)]
+            });
+            let slip = self
+                .slips
+                .is_some_and(|slips| hash(logits_digest).is_multiple_of(slips));
+            let first = ((logits_digest % u64::from(PLAIN)) as u32 + u32::from(slip)) % PLAIN;
+            let allows = |token: &u32| {
+                mask.as_ref()
+                    .is_none_or(|mask| mask[*token as usize / 32] >> (token % 32) & 1 == 1)
+            };
+            let token = (first..PLAIN).chain(0..first).find(allows).unwrap();
             self.last_sampled.insert(row.stream, token);
-        }
-        let sampled = Sampled {
-            chosen: Logprob {
-                token,
-                logprob: 0.0,
-            },
-            top: Vec::new(),
-            logits_digest,
+            (!tokens.contains(&POISON)).then_some(Sampled {
+                chosen: Logprob {
+                    token,
+                    logprob: 0.0,
+                },
+                top: Vec::new(),
+                logits_digest,
+            })
         };
-        Ok((!tokens.contains(&POISON)).then_some(sampled))
+        Ok((row.start + tokens.len() + 1 - row.draws.len()..)
+            .zip(&row.draws)
+            .map(draw)
+            .collect())
     }
 }
 
@@ -216,7 +233,11 @@ impl Backend for Simulator {
                 .iter()
                 .map(|span| (span.kept, span.skipped, span.pages.to_vec()))
                 .collect(),
-            draws: row.draw.is_some(),
+            draws: row
+                .draws
+                .iter()
+                .map(|draw| draw.mask.map(<[u32]>::to_vec))
+                .collect(),
         });
         self.served.lock().push(step.rows[0].stream);
         self.queue.push((step.lane, step.dispatch, rows.collect()));
@@ -225,6 +246,7 @@ impl Backend for Simulator {
 
     fn collect(&mut self) -> Result<Finished, Error> {
         self.gate.take().map(|gate| gate.recv());
+        std::hint::black_box((0..self.toil).fold(0, |sum, _| hash(sum)));
         // Steps on different streams end in any order.
         let (_, dispatch, rows) = &self.queue[self.random.usize(..self.queue.len())];
         let is_next = |(_, _, other): &(_, _, Vec<Row>)| {
@@ -235,8 +257,7 @@ impl Backend for Simulator {
             .remove(self.queue.iter().position(is_next).unwrap());
         let mut sampled = Vec::new();
         for row in &rows {
-            let result = self.run(row)?;
-            sampled.extend(row.draws.then_some(result));
+            sampled.extend(self.run(row)?);
         }
         Ok(Finished {
             lane,

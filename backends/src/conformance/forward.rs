@@ -1,9 +1,9 @@
 //! The forward pass is right, and its bits depend on the token history alone.
 
 use super::rig::Rig;
-use super::{Open, twin, varied_programs};
+use super::{Open, coded_programs, twin, varied_programs};
 use crate::sampling::hash;
-use crate::{Input, Sampled, Sampler};
+use crate::{Input, Program, Sampled, Sampler};
 
 /// Long enough for three splits of attention, and to leave both windows.
 const LEN: usize = 600;
@@ -136,7 +136,15 @@ fn check_company(rig: &mut Rig, tokens: &[u32], alone: &[(usize, Sampled)], most
 }
 
 pub(super) fn every_operation_and_kv_policy_is_right_and_exact(open: Open) {
-    for (name, program) in varied_programs() {
+    check_programs(open, varied_programs());
+}
+
+pub(super) fn quantised_weights_are_right_and_exact(open: Open) {
+    check_programs(open, coded_programs());
+}
+
+fn check_programs(open: Open, programs: Vec<(String, Program)>) {
+    for (name, program) in programs {
         let mut rig = Rig::of(open, program);
         let is_software = rig.backend.capacity().device.contains("llvmpipe");
         let (len, rows) = if is_software { (140, 3) } else { (LEN, 20) };
@@ -168,6 +176,48 @@ pub(super) fn every_operation_and_kv_policy_is_right_and_exact(open: Open) {
         }
         check_company(&mut rig, &tokens[..len.min(300)], &decoded, rows);
         super::transfer::check_read(&mut rig, 35);
+    }
+}
+
+pub(super) fn a_row_can_draw_after_each_of_its_tokens(open: Open) {
+    let mut rig = Rig::new(open);
+    let (tokens, sampler) = (rig.tokens(6, 300), sampler());
+    let alone = run_alone(&mut rig, &tokens, |_| 1);
+    let (seats, mut done) = (
+        [0, 1, 2].map(|stream| rig.seat(stream, tokens.len())),
+        [0; 3],
+    );
+    for step in 0.. {
+        let (mut rows, mut expected) = (Vec::new(), Vec::new());
+        for (index, (seat, done)) in seats
+            .iter()
+            .zip(&mut done)
+            .enumerate()
+            .filter(|(_, (_, done))| **done < tokens.len())
+        {
+            let end = tokens
+                .len()
+                .min(*done + 1 + hash(step, index as u64) as usize % 12);
+            // Now and then the row begins with tokens that do not draw.
+            let first = if step % 4 == 3 {
+                done.midpoint(end)
+            } else {
+                *done
+            };
+            let mut row = seat.row(*done, Input::Tokens(&tokens[*done..end]), &sampler, &[]);
+            row.draws = row.draws.repeat(end - first);
+            rows.push(row);
+            expected.extend(
+                alone[first..end]
+                    .iter()
+                    .map(|(_, sampled)| Some(sampled.clone())),
+            );
+            *done = end;
+        }
+        if rows.is_empty() {
+            break;
+        }
+        assert_eq!(rig.step(rows), expected, "in step {step}");
     }
 }
 

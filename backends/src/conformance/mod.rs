@@ -9,7 +9,7 @@ mod twin;
 
 use crate::cpu::{CpuBackend, Isa};
 use crate::{Backend, LoadOptions, Model};
-pub(crate) use programs::{mixed_program, varied_programs};
+pub(crate) use programs::{coded_programs, mixed_program, varied_programs};
 
 /// Opens a model on the back end under test.
 pub(crate) type Open<'a> = &'a dyn Fn(&Model) -> Box<dyn Backend>;
@@ -61,9 +61,12 @@ on_every_backend!(
     forward::chunks_do_not_change_a_bit,
     forward::company_does_not_change_a_bit,
     forward::every_operation_and_kv_policy_is_right_and_exact,
+    forward::quantised_weights_are_right_and_exact,
+    forward::a_row_can_draw_after_each_of_its_tokens,
     forward::a_row_that_reads_nan_fails_alone,
     sampling::draws_follow_the_definition,
     sampling::draws_are_as_frequent_as_they_are_likely,
+    sampling::a_mask_forbids_like_a_ban,
     sampling::a_fed_token_counts_like_a_known_one,
     transfer::moved_pages_give_the_same_bits,
     transfer::a_read_holds_only_the_positions_asked_for,
@@ -78,5 +81,6 @@ fn slower_instruction_sets_are_right_and_exact_too() {
     for isa in Isa::available().into_iter().skip(1) {
         forward::agrees_with_the_plain_burn_twin(&|model| open_cpu(isa, model));
         forward::chunks_do_not_change_a_bit(&|model| open_cpu(isa, model));
+        forward::quantised_weights_are_right_and_exact(&|model| open_cpu(isa, model));
     }
 }

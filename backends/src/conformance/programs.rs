@@ -6,12 +6,21 @@ use super::OPTIONS;
 use crate::families::decoder::{Block, Decoder};
 use crate::families::{Config, program};
 use crate::model::{Epilogue, Heads, Rope};
-use crate::{KvDtype, Program};
+use crate::{KvDtype, Program, Weights};
 
 fn config(values: Value) -> Config {
     Config::new(Default::default())
         .with(json!({ "max_position_embeddings": OPTIONS.max_context }))
         .with(values)
+}
+
+/// With made-up gains, Gemma 4's scale of 1 gives scores so large that rounding picks the key.
+fn with_mild_scores(mut program: Program) -> Program {
+    program
+        .layers
+        .iter_mut()
+        .for_each(|layer| layer.scale = 2.0 / (layer.heads.dim as f32).sqrt());
+    program
 }
 
 /// Layers that differ in every way they can, with sizes that end in the middle of tiles.
@@ -65,14 +74,9 @@ pub(crate) fn varied_programs() -> Vec<(String, Program)> {
         program
             .set_kv_policy(dtype, window.map(|window| window.parse().unwrap()))
             .unwrap();
-        // With made-up gains, Gemma 4's scale of 1 gives scores so large that rounding picks the key.
-        program
-            .layers
-            .iter_mut()
-            .for_each(|layer| layer.scale = 2.0 / (layer.heads.dim as f32).sqrt());
         (
             format!("{} in {dtype} with {window:?}", values["model_type"]),
-            program,
+            with_mild_scores(program),
         )
     };
     let cases = [
@@ -82,4 +86,36 @@ pub(crate) fn varied_programs() -> Vec<(String, Program)> {
         (&qwen, KvDtype::Int8, Some("16+270")),
     ];
     cases.map(varied).into()
+}
+
+/// Each coding in each kind of matrix, with rows of fewer groups than a kernel has warps, and of more than it holds at once.
+pub(crate) fn coded_programs() -> Vec<(String, Program)> {
+    let llama = json!({
+        "model_type": "llama", "vocab_size": 6401, "hidden_size": 64, "intermediate_size": 2368, "num_hidden_layers": 1,
+        "num_attention_heads": 3, "num_key_value_heads": 1, "head_dim": 32, "tie_word_embeddings": true,
+    });
+    let gemma = json!({
+        "model_type": "gemma4_text", "vocab_size": 301, "hidden_size": 64, "intermediate_size": 48, "num_hidden_layers": 2,
+        "num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 64, "global_head_dim": 64, "sliding_window": 90,
+        "hidden_size_per_layer_input": 32, "vocab_size_per_layer_input": 301,
+        "enable_moe_block": true, "num_experts": 5, "top_k_experts": 3, "moe_intermediate_size": 32,
+    });
+    let [llama, gemma] =
+        [llama, gemma].map(|values| with_mild_scores(program(config(values)).unwrap()));
+    let coded = |(program, weights): (&Program, Weights)| {
+        let mut program = program.clone();
+        program.hold_weights_as(weights);
+        (
+            format!("{weights} weights, {} layers", program.layers.len()),
+            program,
+        )
+    };
+    [
+        (&llama, Weights::Int4),
+        (&llama, Weights::Int8),
+        (&gemma, Weights::Int4),
+        (&gemma, Weights::Int8),
+    ]
+    .map(coded)
+    .into()
 }

@@ -115,16 +115,16 @@ impl Seat {
                     pages: &spans[skipped],
                 }
             });
-        let draw = Some(Draw {
-            sampler,
-            adjustments,
-        });
         Row {
             stream: self.stream,
             start,
             input,
             tables: tables.collect(),
-            draw,
+            draws: vec![Draw {
+                sampler,
+                adjustments,
+                mask: None,
+            }],
         }
     }
 }

@@ -220,3 +220,46 @@ pub(super) fn a_fed_token_counts_like_a_known_one(open: Open) {
         );
     }
 }
+
+pub(super) fn a_mask_forbids_like_a_ban(open: Open) {
+    let mut rig = Rig::new(open);
+    let (vocab_size, seats) = (
+        rig.model.program.vocab_size as u32,
+        [0, 1].map(|stream| rig.seat(stream, 1)),
+    );
+    for seed in 0..40 {
+        let sampler = Sampler {
+            temperature: [0.0, 0.5, 1.0][seed as usize % 3],
+            top_k: [0, 4][seed as usize % 2],
+            top_p: [1.0, 1.0, 1.0, 1.0, 0.6][seed as usize % 5],
+            seed,
+            top_logprobs: 2,
+            ..Sampler::default()
+        };
+        let allows = |token: u32| token == vocab_size - 1 || hash(seed, token.into()) % 400 < seed;
+        let mut mask = vec![0; vocab_size.div_ceil(32) as usize];
+        for token in (0..vocab_size).filter(|&token| allows(token)) {
+            mask[token as usize / 32] |= 1 << (token % 32);
+        }
+        let biased = |token, bias| Adjustment {
+            token,
+            bias,
+            ..Adjustment::default()
+        };
+        let forbidden = || (0..vocab_size).filter(|&token| !allows(token));
+        let bans: Vec<_> = forbidden().map(|token| biased(token, -1e4)).collect();
+        // No bias lifts a forbidden token.
+        let lures: Vec<_> = forbidden()
+            .take(seed as usize % 4)
+            .map(|token| biased(token, 100.0))
+            .collect();
+        let mut masked = seats[0].row(0, Input::Tokens(&PROMPT), &sampler, &lures);
+        masked.draws[0].mask = Some(&mask);
+        let drawn = rig.step(vec![
+            masked,
+            seats[1].row(0, Input::Tokens(&PROMPT), &sampler, &bans),
+        ]);
+        assert!(allows(drawn[0].as_ref().unwrap().chosen.token));
+        assert_eq!(drawn[0], drawn[1], "{sampler:?}");
+    }
+}

@@ -31,10 +31,20 @@ struct Twin<'a> {
 pub(super) fn logprobs(model: &Model, tokens: &[u32]) -> Vec<f32> {
     let threads = Threads::start(Some(1)).unwrap();
     let weights = model.load_matrices(&threads.pool, &|_, _| (), |shape, stored| {
+        let decode = |row: &[u32]| -> Vec<f32> {
+            match shape.coding {
+                Some(coding) => coding.decode(row, shape.cols).collect(),
+                None => bytemuck::cast_slice::<_, half::bf16>(row)
+                    .iter()
+                    .map(|&value| value.into())
+                    .collect(),
+            }
+        };
         Ok(matrix(
-            stored[..shape.rows() * shape.cols]
-                .iter()
-                .map(|&value| value.into())
+            stored
+                .chunks(shape.row_words())
+                .take(shape.rows())
+                .flat_map(decode)
                 .collect(),
             shape.rows(),
         ))

@@ -122,6 +122,7 @@ impl Attend<'_> {
         PackInput {
             values: queries,
             norm: None,
+            coding: None,
             words,
         }
         .run(simd);

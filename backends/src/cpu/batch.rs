@@ -20,6 +20,7 @@ pub(super) struct OwnedDraw {
     pub token: usize,
     pub sampler: Sampler,
     pub adjustments: Vec<Adjustment>,
+    pub mask: Option<Vec<u32>>,
 }
 
 struct OwnedRow {
@@ -39,8 +40,9 @@ impl Batch {
                 position,
                 row: index,
             }));
-            draws.extend(row.draw.map(|draw| OwnedDraw {
-                token: tokens.len() - 1,
+            draws.extend(row.placed_draws().map(|(offset, draw)| OwnedDraw {
+                token: tokens.len() - row.token_count() + offset,
+                mask: draw.mask.map(<[u32]>::to_vec),
                 sampler: *draw.sampler,
                 adjustments: draw.adjustments.to_vec(),
             }));

@@ -124,6 +124,7 @@ impl Loaded {
             self.isa.run(PackInput {
                 values,
                 norm,
+                coding: self.matrices[experts.up.0].coding,
                 words,
             });
         });
@@ -147,6 +148,7 @@ impl Loaded {
             self.isa.run(PackInput {
                 values,
                 norm: None,
+                coding: self.matrices[experts.down.0].coding,
                 words,
             })
         });

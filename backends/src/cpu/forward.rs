@@ -13,7 +13,7 @@ use super::memory::Buffer;
 use super::pages::LayerPages;
 use super::sample::Sample;
 use super::simd::Isa;
-use crate::model::{Epilogue, Linear, Op, Prologue};
+use crate::model::{Epilogue, Linear, Matrix, Op, Prologue};
 use crate::{LaneShape, PageId, Program, Sampled};
 
 /// Fewer rows than this are done sooner than another thread can be asked to.
@@ -126,7 +126,7 @@ impl Loaded {
 
     /// Runs a linear's prologue into `scratch.inputs`, and returns how many tokens that holds.
     fn pack_inputs(&self, linear: &Linear, batch: &Batch, scratch: &mut Scratch) -> usize {
-        let cols = self.program.matrices[linear.weight.0].cols;
+        let Matrix { cols, coding, .. } = self.program.matrices[linear.weight.0];
         let (register, norm) = match linear.prologue {
             Prologue::Residual(norm) => (
                 &scratch.residual,
@@ -158,6 +158,7 @@ impl Loaded {
                 self.isa.run(PackInput {
                     values,
                     norm,
+                    coding,
                     words,
                 });
             });
@@ -242,6 +243,7 @@ impl Loaded {
                 logits,
                 sampler: &draw.sampler,
                 adjustments: &draw.adjustments,
+                mask: draw.mask.as_deref(),
                 uncounted: input.id.is_none().then(|| self.token_id(batch, draw.token)),
                 position: input.position + 1,
             });

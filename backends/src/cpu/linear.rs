@@ -1,6 +1,6 @@
-//! Matrix products over packed bf16 weights.
+//! Matrix products over packed weights. `coded.rs` has the sums for quantised ones.
 //!
-//! Weights lie in panels of 32 output features, as `[cols / 2, 32, 2]`, and each vector lane owns
+//! In bf16, weights lie in panels of 32 output features, as `[cols / 2, 32, 2]`, and each vector lane owns
 //! one output. So an output is a single chain of additions over ascending pairs of columns,
 //! whatever the tile and whichever tokens are beside it.
 
@@ -9,56 +9,72 @@ use std::ops::Range;
 use half::bf16;
 use rayon::prelude::*;
 
+use super::coded;
 use super::memory::Buffer;
 use super::simd::{Isa, Kernel, LANES, Simd, fold, prefetch};
 use crate::Error;
+use crate::model::{Coding, Matrix};
 
 /// The output features in one panel.
 pub(super) const PANEL: usize = 2 * LANES;
 /// A task's inputs should stay in the second-level cache while its panels stream past.
 const TASK_TOKENS: usize = 128;
-const TASK_WEIGHTS: usize = 32 * 1024;
-/// How far ahead to ask for weights, in values.
-const PREFETCH: usize = 1024;
+const TASK_WORDS: usize = 16 * 1024;
+/// How far ahead to ask for weights, in words.
+const PREFETCH: usize = 512;
 
 /// A weight matrix in panels.
 pub(super) struct Packed {
     values: Buffer,
     cols: usize,
+    row_words: usize,
+    pub coding: Option<Coding>,
 }
 
 impl Packed {
-    pub fn new(rows: &[bf16], cols: usize) -> Result<Self, Error> {
-        let mut values = Buffer::zeroed(rows.len())?;
-        let panels = values.as_mut_slice().par_chunks_mut(PANEL * cols);
+    pub fn new(rows: &[u32], matrix: &Matrix) -> Result<Self, Error> {
+        let (cols, coding, row_words) = (matrix.cols, matrix.coding, matrix.row_words());
+        let mut values = Buffer::zeroed(2 * rows.len())?;
+        let panels = bytemuck::cast_slice_mut::<_, u32>(values.as_mut_slice())
+            .par_chunks_mut(PANEL * row_words);
         panels
-            .zip(rows.par_chunks(PANEL * cols))
+            .zip(rows.par_chunks(PANEL * row_words))
             .for_each(|(panel, rows)| {
-                let panel = panel.as_chunks_mut::<2>().0;
-                for (feature, row) in rows.chunks(cols).enumerate() {
-                    for (pair, values) in row.as_chunks().0.iter().enumerate() {
-                        panel[pair * PANEL + feature] = *values;
+                if let Some(coding) = coding {
+                    return coded::pack_panel(coding, cols, rows, panel);
+                }
+                for (feature, row) in rows.chunks(row_words).enumerate() {
+                    for (pair, word) in row.iter().enumerate() {
+                        panel[pair * PANEL + feature] = *word;
                     }
                 }
             });
-        Ok(Self { values, cols })
+        Ok(Self {
+            values,
+            cols,
+            row_words,
+            coding,
+        })
     }
 
     #[inline(always)]
-    fn panel(&self, index: usize) -> &[bf16] {
-        let len = PANEL * self.cols;
+    fn panel(&self, index: usize) -> &[u32] {
+        let len = 2 * PANEL * self.row_words;
         // SAFETY: weights are never written after `new`.
-        unsafe { self.values.shared().read(index * len, len) }
+        bytemuck::cast_slice(unsafe { self.values.shared().read(index * len, len) })
     }
 
     /// Copies out one row from column `first` on, times `scale`. This is how an embedding shares its memory with the logits' linear.
     pub fn read_row(&self, row: usize, first: usize, scale: f32, out: &mut [f32]) {
-        let pairs = self.panel(row / PANEL).as_chunks::<2>().0;
-        let pairs = pairs[first / 2 * PANEL + row % PANEL..]
-            .iter()
-            .step_by(PANEL);
-        for (out, pair) in out.as_chunks_mut().0.iter_mut().zip(pairs) {
-            *out = pair.map(|value| f32::from(value) * scale);
+        let (panel, feature) = (self.panel(row / PANEL), row % PANEL);
+        for (out, col) in out.iter_mut().zip(first..) {
+            *out = scale
+                * match self.coding {
+                    Some(coding) => coded::weight_at(coding, panel, feature, col),
+                    None => bytemuck::must_cast::<_, [bf16; 2]>(panel[col / 2 * PANEL + feature])
+                        [col % 2]
+                        .into(),
+                };
         }
     }
 }
@@ -73,6 +89,8 @@ pub(super) struct PackInput<'a> {
     pub values: &'a [f32],
     /// The gain and the epsilon.
     pub norm: Option<(&'a [f32], f32)>,
+    /// Of the matrix that it is for.
+    pub coding: Option<Coding>,
     pub words: &'a mut [u32],
 }
 
@@ -81,21 +99,32 @@ impl Kernel for PackInput<'_> {
 
     #[inline(always)]
     fn run<S: Simd>(self, _: S) {
-        let pairs = self.values.as_chunks::<2>().0;
-        let Some((gain, eps)) = self.norm else {
-            for (pair, words) in pairs.iter().zip(self.words.chunks_exact_mut(S::PAIR_WORDS)) {
+        let mut norm = None;
+        if let Some((gain, eps)) = self.norm {
+            let squares: &mut [f32] =
+                bytemuck::cast_slice_mut(&mut self.words[..self.values.len()]);
+            for (square, value) in squares.iter_mut().zip(self.values) {
+                *square = value * value;
+            }
+            let mean = fold(squares, 0.0, |a, b| a + b) / self.values.len() as f32;
+            norm = Some((1.0 / (mean + eps).sqrt(), gain));
+        }
+        if let Some(coding) = self.coding {
+            return coded::pack_input(coding, self.values, norm, self.words);
+        }
+        let pairs = self
+            .values
+            .as_chunks::<2>()
+            .0
+            .iter()
+            .zip(self.words.chunks_exact_mut(S::PAIR_WORDS));
+        let Some((scale, gain)) = norm else {
+            for (pair, words) in pairs {
                 S::pack_pair(*pair, words);
             }
             return;
         };
-        let squares: &mut [f32] = bytemuck::cast_slice_mut(&mut self.words[..self.values.len()]);
-        for (square, value) in squares.iter_mut().zip(self.values) {
-            *square = value * value;
-        }
-        let mean = fold(squares, 0.0, |a, b| a + b) / self.values.len() as f32;
-        let scale = 1.0 / (mean + eps).sqrt();
-        let words = self.words.chunks_exact_mut(S::PAIR_WORDS);
-        for ((pair, gain), words) in pairs.iter().zip(gain.as_chunks::<2>().0).zip(words) {
+        for ((pair, words), gain) in pairs.zip(gain.as_chunks::<2>().0) {
             S::pack_pair(
                 [pair[0] * scale * gain[0], pair[1] * scale * gain[1]],
                 words,
@@ -125,7 +154,7 @@ pub(super) fn multiply(
     parts: &[Part],
     sink: &impl Sink,
 ) {
-    let task_panels = TASK_WEIGHTS.div_ceil(PANEL * weight.cols);
+    let task_panels = TASK_WORDS.div_ceil(PANEL * weight.row_words);
     parts.par_iter().for_each(|Part { tokens, rows }| {
         let strips = (rows.len() / PANEL).div_ceil(task_panels);
         (0..strips * tokens.len().div_ceil(TASK_TOKENS))
@@ -136,6 +165,7 @@ pub(super) fn multiply(
                     rows.start / PANEL + task % strips * task_panels,
                 );
                 isa.run(Task {
+                    isa,
                     weight,
                     inputs,
                     tokens: token..tokens.end.min(token + TASK_TOKENS),
@@ -148,6 +178,7 @@ pub(super) fn multiply(
 }
 
 struct Task<'a, K> {
+    isa: Isa,
     weight: &'a Packed,
     inputs: &'a [u32],
     tokens: Range<usize>,
@@ -191,18 +222,18 @@ impl<K: Sink> Task<'_, K> {
             from: weights.as_ptr().wrapping_add(
                 weights.len() + weights.len() * (done * passes + first * T) / (tokens * passes),
             ),
-            pace: (2 * PANEL * T).div_ceil(tokens * passes),
+            pace: (PANEL * T).div_ceil(tokens * passes),
         };
         if S::ROOMY || T == 1 {
             let near = Fetch {
                 from: weights.as_ptr().wrapping_add(PREFETCH),
-                pace: 2 * PANEL,
+                pace: PANEL,
             };
             let fetch = if T == tokens { near } else { share(0, 1) };
-            chains::<S, T, 2>(simd, weights, inputs, 0, fetch, &mut out);
+            self.chains::<S, T, 2>(simd, weights, inputs, 0, fetch, &mut out);
         } else {
-            chains::<S, T, 1>(simd, weights, inputs, 0, share(0, 2), &mut out);
-            chains::<S, T, 1>(simd, weights, inputs, 1, share(1, 2), &mut out);
+            self.chains::<S, T, 1>(simd, weights, inputs, 0, share(0, 2), &mut out);
+            self.chains::<S, T, 1>(simd, weights, inputs, 1, share(1, 2), &mut out);
         }
         for (offset, values) in out.iter().enumerate() {
             let values = bytemuck::must_cast_ref(values);
@@ -214,13 +245,36 @@ impl<K: Sink> Task<'_, K> {
         }
         T
     }
+
+    #[inline(always)]
+    fn chains<S: Simd, const T: usize, const V: usize>(
+        &self,
+        simd: S,
+        panel: &[u32],
+        inputs: &[u32],
+        first: usize,
+        fetch: Fetch,
+        out: &mut [[[f32; LANES]; 2]; T],
+    ) {
+        match self.weight.coding {
+            None => chains::<S, T, V>(simd, bytemuck::cast_slice(panel), inputs, first, fetch, out),
+            Some(coding) => self.isa.run(coded::Chains::<T, V> {
+                coding,
+                panel,
+                inputs,
+                first,
+                fetch,
+                out,
+            }),
+        }
+    }
 }
 
-/// The weights that one pass asks for: so many values for each pair of columns.
+/// The weights that one pass asks for: so many words for each word of a row.
 #[derive(Clone, Copy)]
-struct Fetch {
-    from: *const bf16,
-    pace: usize,
+pub(super) struct Fetch {
+    pub from: *const u32,
+    pub pace: usize,
 }
 
 /// Runs the sums of `V` vectors of a panel, from vector `first` on, for `T` tokens.
@@ -240,7 +294,7 @@ fn chains<S: Simd, const T: usize, const V: usize>(
     for (pair, step) in steps.iter().enumerate() {
         let mut weights = [simd.load_pairs(&step[first]); V];
         for (vector, weights) in weights.iter_mut().enumerate() {
-            prefetch(fetch.from.wrapping_add(pair * fetch.pace + vector * PANEL));
+            prefetch(fetch.from.wrapping_add(pair * fetch.pace + vector * LANES));
             *weights = simd.load_pairs(&step[first + vector]);
         }
         for (token, sums) in sums.iter_mut().enumerate() {

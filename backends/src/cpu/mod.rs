@@ -1,7 +1,8 @@
-//! The CPU back end: vectorised kernels over bf16 weights in Flex tensors, on one thread pool.
+//! The CPU back end: vectorised kernels over weights in Flex tensors, on one thread pool.
 
 mod attention;
 mod batch;
+mod coded;
 mod epilogue;
 mod experts;
 mod forward;
@@ -61,9 +62,10 @@ impl CpuBackend {
     ) -> Result<Self, Error> {
         let program = &model.program;
         let (pages, host_pages) = options.unified_pages(program)?;
+        crate::budget::announce(program, pages);
         let threads = Threads::start(options.threads)?;
         let matrices = model.load_matrices(&threads.pool, progress, |matrix, values| {
-            threads.pool.install(|| Packed::new(&values, matrix.cols))
+            threads.pool.install(|| Packed::new(&values, matrix))
         })?;
         let buffer_len = (pages + host_pages) * program.kv.slot_len;
         let kv_buffers = (0..program.kv.depth).map(|_| Buffer::zeroed(buffer_len));
@@ -87,6 +89,7 @@ impl CpuBackend {
             unified_memory: true,
             streams: options.max_sessions.min(pages) + PARKING_STREAMS,
             lanes: widest.with_narrow_lanes(NARROW_LANES),
+            doubling_tokens: isa.doubling_tokens(),
             default_dispatch: Dispatch::Batched,
             batching_fault: None,
         };

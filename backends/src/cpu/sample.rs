@@ -3,13 +3,14 @@
 use std::cmp::Ordering;
 
 use super::simd::{Kernel, Simd, exp, fold, max};
-use crate::sampling::{hash, mix};
+use crate::sampling::{FORBIDDEN, hash, mix};
 use crate::{Adjustment, Logprob, Sampled, Sampler};
 
 pub(super) struct Sample<'a> {
     pub logits: &'a [f32],
     pub sampler: &'a Sampler,
     pub adjustments: &'a [Adjustment],
+    pub mask: Option<&'a [u32]>,
     /// A generated token that `adjustments` does not count yet.
     pub uncounted: Option<u32>,
     /// Where the sampled token will stand.
@@ -79,6 +80,15 @@ impl Sample<'_> {
             entry.generated += u32::from(self.uncounted == Some(entry.token));
             let score = &mut scores[entry.token as usize];
             *score = self.sampler.penalties.apply(*score, &entry);
+        }
+        for (scores, word) in scores.chunks_mut(32).zip(self.mask.unwrap_or_default()) {
+            for (bit, score) in scores.iter_mut().enumerate() {
+                *score = if word >> bit & 1 == 1 {
+                    *score
+                } else {
+                    FORBIDDEN
+                };
+            }
         }
     }
 

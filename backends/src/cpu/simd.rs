@@ -14,6 +14,8 @@ pub(super) trait Simd: Copy {
     type Floats: Copy;
     /// Sixteen pairs of bf16, ready for [`Self::dot`].
     type Pairs: Copy;
+    /// Sixteen 32-bit integers, or sixteen pairs of 16-bit ones.
+    type Ints: Copy;
     /// Whether there are registers for 16 accumulators.
     const ROOMY: bool;
     /// The words that [`Self::pack_pair`] writes.
@@ -29,6 +31,14 @@ pub(super) trait Simd: Copy {
     fn splat_pair(self, words: &[u32]) -> Self::Pairs;
     /// Adds the products of the pairs' second values, then of their first.
     fn dot(self, sum: Self::Floats, a: Self::Pairs, b: Self::Pairs) -> Self::Floats;
+    fn load_ints(self, words: &[u32; LANES]) -> Self::Ints;
+    /// The `index`th run of `BITS` bits in each half of each word.
+    fn field<const BITS: u32>(self, words: Self::Ints, index: u32) -> Self::Ints;
+    /// Adds the products of each pair with `pair`.
+    fn dot_ints(self, sum: Self::Ints, pairs: Self::Ints, pair: u32) -> Self::Ints;
+    fn to_floats(self, ints: Self::Ints) -> Self::Floats;
+    /// The f16 values in the low and in the high halves.
+    fn widen_halves(self, words: &[u32; LANES]) -> [Self::Floats; 2];
 
     /// Rounds two values to bf16, in the form that is quickest to repeat.
     #[inline(always)]
@@ -64,6 +74,54 @@ macro_rules! pairs_as_floats {
         #[inline(always)]
         fn dot(self, sum: Self::Floats, a: Self::Pairs, b: Self::Pairs) -> Self::Floats {
             self.fma(self.fma(sum, a[1], b[1]), a[0], b[0])
+        }
+    };
+}
+
+/// The integer operations as plain loops, which the compiler vectorises.
+macro_rules! ints_as_arrays {
+    () => {
+        type Ints = [u32; LANES];
+
+        #[inline(always)]
+        fn load_ints(self, words: &[u32; LANES]) -> Self::Ints {
+            *words
+        }
+
+        #[inline(always)]
+        fn field<const BITS: u32>(self, words: Self::Ints, index: u32) -> Self::Ints {
+            words.map(|word| word >> (index * BITS) & (((1 << BITS) - 1) * 0x0001_0001))
+        }
+
+        #[inline(always)]
+        fn dot_ints(self, sum: Self::Ints, pairs: Self::Ints, pair: u32) -> Self::Ints {
+            let [low, high] =
+                [pair as i16, (pair >> 16) as i16].map(|half| i32::from(half).cast_unsigned());
+            std::array::from_fn(|lane| {
+                sum[lane]
+                    .wrapping_add((pairs[lane] & 0xffff).wrapping_mul(low))
+                    .wrapping_add((pairs[lane] >> 16).wrapping_mul(high))
+            })
+        }
+
+        #[inline(always)]
+        fn to_floats(self, ints: Self::Ints) -> Self::Floats {
+            bytemuck::must_cast(ints.map(|int| int.cast_signed() as f32))
+        }
+
+        #[inline(always)]
+        fn widen_halves(self, words: &[u32; LANES]) -> [Self::Floats; 2] {
+            // Moved into an f32, a finite f16 is too small by 2^112. The largest exponent stays the largest.
+            let widen = |half: u32| {
+                let exponent = if half & 0x7c00 == 0x7c00 {
+                    0x7f80_0000
+                } else {
+                    0
+                };
+                f32::from_bits((half & 0x8000) << 16 | (half & 0x7fff) << 13 | exponent)
+                    * f32::from_bits((127 + 112) << 23)
+            };
+            bytemuck::must_cast([words.map(widen), words.map(|word| widen(word >> 16))])
         }
     };
 }
@@ -123,6 +181,15 @@ impl Isa {
             #[cfg(target_arch = "aarch64")]
             Self::Neon(_) => "NEON",
             Self::Portable => "portable",
+        }
+    }
+
+    /// See [`crate::Capacity::doubling_tokens`].
+    pub(super) fn doubling_tokens(self) -> usize {
+        match self {
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx512Bf16(_) => 10,
+            _ => 4,
         }
     }
 
@@ -204,6 +271,7 @@ impl Simd for Portable {
     type Floats = [f32; LANES];
     const ROOMY: bool = false;
     pairs_as_floats!();
+    ints_as_arrays!();
 
     #[inline(always)]
     fn splat(self, value: f32) -> Self::Floats {

@@ -25,6 +25,8 @@ pub(super) struct Product {
     pub cols: usize,
     pub tokens: usize,
     pub output: Precision,
+    /// cuBLASLt takes only products without one.
+    pub coding: Option<crate::model::Coding>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]

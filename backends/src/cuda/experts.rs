@@ -6,7 +6,7 @@ use super::inputs::Section;
 use super::memory::{Allocator, Buffer};
 use super::tiling::LinearTile;
 use super::wire::{self, EpilogueKind, TILE_BYTES};
-use crate::model::Experts;
+use crate::model::{Experts, MatrixId};
 use crate::{Error, Program};
 
 /// One lane's buffers. A slot is one of a token's experts.
@@ -49,7 +49,17 @@ impl Pass<'_> {
         let (loaded, own, extent) = (self.loaded, &self.scratch.experts, self.extent);
         let (program, input) = (&loaded.program, self.normed(Some(experts.norm), false)?);
         let routing = program.routing.expect("it has experts");
-        let tile = LinearTile::for_experts(loaded.chip, routing, extent.tokens);
+        let tile_of = |id: MatrixId| {
+            LinearTile::for_experts(
+                loaded.chip,
+                routing,
+                extent.tokens,
+                program.matrices[id.0].coding,
+            )
+        };
+        let tile_tokens = tile_of(experts.up)
+            .tokens()
+            .min(tile_of(experts.down).tokens());
         let is = |other: Option<&Experts>| other.is_some_and(|other| other.up == experts.up);
         let so_far = own.tallies.address + 4 * (routing.experts as u64 + 1);
         let route = wire::Route {
@@ -71,7 +81,7 @@ impl Pass<'_> {
                 so_far
             },
             max_tokens: own.max_tokens as u32,
-            tile_tokens: tile.tokens() as u32,
+            tile_tokens: tile_tokens as u32,
             renormalises: routing.renormalises.into(),
             padding: 0,
         };
@@ -90,7 +100,7 @@ impl Pass<'_> {
             } else {
                 extent.tokens
             };
-        let most_tiles = slots.min(routing.experts + slots / tile.tokens());
+        let most_tiles = slots.min(routing.experts + slots / tile_tokens);
         let (hidden, size) = (program.hidden_size, program.matrices[experts.down.0].cols);
         let gate = wire::Epilogue {
             activation: experts.activation.coefficients(),
@@ -107,6 +117,7 @@ impl Pass<'_> {
                 slots_per_input: if is_first { routing.chosen as u32 } else { 1 },
                 follows_routing: is_first.into(),
             };
+            let tile = tile_of(weight);
             let mut kernel = loaded.kernels.linear[&tile];
             kernel.shared_bytes = tile.shared_bytes(cols);
             let (weight, grid) = (

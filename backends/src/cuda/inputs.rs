@@ -9,7 +9,7 @@ use super::driver::{Address, Mapped};
 use super::memory::{Allocator, Buffer};
 use super::tiling::{SPAN_TOKENS, SPLIT_KEYS, padded_tokens, shares_splits};
 use super::wire::{Draw, NONE, Span, Token};
-use crate::{Adjustment, Error, Input, KvLayout, LaneShape, PAGE_TOKENS, Row};
+use crate::{Error, Input, KvLayout, LaneShape, PAGE_TOKENS, Row};
 
 /// The unit in which sections are placed and copied.
 type Quad = [u32; 4];
@@ -50,11 +50,11 @@ pub(super) struct Inputs {
     pub lengths: Mapped<u32>,
     pub starts: [u32; SECTIONS],
     pub max_partials: usize,
-    /// Read in place by the sampling kernel, as most steps have none.
-    adjustments: Mapped<Adjustment>,
+    /// Adjustments and masks. The sampling kernel reads them in place, as most steps have none.
+    extras: Mapped<Quad>,
     /// Outgrown buffers. Freeing one would wait for the device, and together they are smaller
     /// than the current one.
-    outgrown: Vec<Mapped<Adjustment>>,
+    outgrown: Vec<Mapped<Quad>>,
     sections: [Vec<u32>; SECTIONS],
 }
 
@@ -87,7 +87,7 @@ impl Inputs {
             starts,
             max_partials: MAX_PARTIALS
                 .min(lane.rows * (max_pages * PAGE_TOKENS).div_ceil(SPLIT_KEYS) + lane.rows),
-            adjustments: Mapped::zeroed(4096)?,
+            extras: Mapped::zeroed(4096)?,
             outgrown: Vec::new(),
             sections: Default::default(),
         })
@@ -162,6 +162,7 @@ impl Inputs {
     fn write_tokens(&mut self, rows: &[Row<'_>], kv: &KvLayout) -> usize {
         let sink_splits = usize::from(kv.sights.iter().any(|sight| sight.sink() > 0));
         let (mut partials, mut most_splits) = (0, 1);
+        let width = rows.iter().map(Row::width).sum();
         for (index, row) in rows.iter().enumerate() {
             let first_token = self.len(Section::Tokens);
             for position in row.start..row.end() {
@@ -189,70 +190,72 @@ impl Inputs {
                 position: (row.start + offset) as u32,
                 row: index as u32,
                 partials: NONE,
+                first_new: row.start as u32,
             };
-            let splits = row.end().div_ceil(SPLIT_KEYS);
-            if row.token_count() > 1 {
+            if row.token_count() > row.width() {
                 // Late spans have the most keys, so they should start first.
                 for offset in (0..row.token_count()).step_by(SPAN_TOKENS).rev() {
                     self.push(Section::PrefillSpans, span(offset));
                 }
-            } else if partials + splits + sink_splits <= self.max_partials
-                && shares_splits(rows.len(), splits)
-            {
-                self.push(
-                    Section::DecodeSpans,
-                    Span {
-                        partials: partials as u32,
-                        ..span(0)
-                    },
-                );
-                partials += splits + sink_splits;
-                most_splits = most_splits.max(splits);
-            } else {
-                self.push(Section::DecodeSpans, span(0));
+                continue;
+            }
+            // Each token of a draft decodes like a row of its own, so that the step is one graph.
+            let splits = row.end().div_ceil(SPLIT_KEYS);
+            for offset in 0..row.token_count() {
+                let mut span = Span {
+                    count: 1,
+                    ..span(offset)
+                };
+                if partials + splits + sink_splits <= self.max_partials
+                    && shares_splits(width, splits)
+                {
+                    span.partials = partials as u32;
+                    partials += splits + sink_splits;
+                    most_splits = most_splits.max(splits);
+                }
+                self.push(Section::DecodeSpans, span);
             }
         }
         most_splits
     }
 
     fn write_draws(&mut self, rows: &[Row<'_>]) -> Result<(), Error> {
-        let needed: usize = rows
-            .iter()
-            .flat_map(|row| row.draw)
-            .map(|draw| draw.adjustments.len())
-            .sum();
-        if needed > self.adjustments.values().len() {
+        let quads = |draw: &crate::Draw<'_>| {
+            draw.adjustments.len() + draw.mask.map_or(0, |mask| mask.len().div_ceil(4))
+        };
+        let needed: usize = rows.iter().flat_map(|row| &row.draws).map(quads).sum();
+        if needed > self.extras.values().len() {
             let larger = Mapped::zeroed(needed.next_power_of_two())?;
             self.outgrown
-                .push(std::mem::replace(&mut self.adjustments, larger));
+                .push(std::mem::replace(&mut self.extras, larger));
         }
-        let (mut tokens, mut written) = (0, 0);
+        let (mut first_token, mut written) = (0, 0);
         for row in rows {
-            tokens += row.token_count();
-            let Some(crate::Draw {
-                sampler,
-                adjustments,
-            }) = row.draw
-            else {
-                continue;
-            };
-            self.adjustments.values()[written..][..adjustments.len()].copy_from_slice(adjustments);
-            let draw = Draw {
-                noise_key: sampler.noise_key(row.end()),
-                adjustments: self.adjustments.address()
-                    + (written * size_of::<Adjustment>()) as u64,
-                adjustment_count: adjustments.len() as u32,
-                token: tokens as u32 - 1,
-                top_k: sampler.top_k,
-                top_logprobs: sampler.top_logprobs as u32,
-                temperature: sampler.temperature,
-                top_p: sampler.top_p,
-                min_p: sampler.min_p,
-                penalties: sampler.penalties,
-                padding: [0; 2],
-            };
-            self.push(Section::Draws, draw);
-            written += adjustments.len();
+            for (offset, draw) in row.placed_draws() {
+                let mut place = |words: &[u32]| {
+                    self.extras.values()[written..].as_flattened_mut()[..words.len()]
+                        .copy_from_slice(words);
+                    let address = self.extras.address() + (written * size_of::<Quad>()) as u64;
+                    written += words.len().div_ceil(4);
+                    address
+                };
+                let sampler = draw.sampler;
+                let draw = Draw {
+                    noise_key: sampler.noise_key(row.start + offset + 1),
+                    adjustments: place(bytemuck::cast_slice(draw.adjustments)),
+                    adjustment_count: draw.adjustments.len() as u32,
+                    token: (first_token + offset) as u32,
+                    top_k: sampler.top_k,
+                    top_logprobs: sampler.top_logprobs as u32,
+                    temperature: sampler.temperature,
+                    top_p: sampler.top_p,
+                    min_p: sampler.min_p,
+                    penalties: sampler.penalties,
+                    mask: draw.mask.map_or(0, place),
+                };
+                self.push(Section::Draws, draw);
+            }
+            first_token += row.token_count();
         }
         Ok(())
     }

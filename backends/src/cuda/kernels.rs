@@ -59,17 +59,26 @@ impl Builds {
             defines: Vec::new(),
         };
         let linear = program.linears().flat_map(|linear| {
-            let rows = program.matrices[linear.weight.0].padded_rows();
-            padded_sizes(max_tokens).map(move |tokens| LinearTile::choose(chip, rows, tokens))
+            let matrix = &program.matrices[linear.weight.0];
+            let (rows, coding) = (matrix.padded_rows(), matrix.coding);
+            padded_sizes(max_tokens)
+                .map(move |tokens| LinearTile::choose(chip, rows, tokens, coding))
         });
         let attention = program.layers.iter().flat_map(|layer| {
             [Phase::Decode, Phase::Prefill]
                 .map(|phase| AttentionTile::choose(chip, layer, program.kv.dtype, phase))
         });
-        let grouped = program.routing.into_iter().flat_map(|routing| {
-            padded_sizes(max_tokens)
-                .map(move |tokens| LinearTile::for_experts(chip, routing, tokens))
-        });
+        let grouped = program
+            .experts()
+            .flat_map(|experts| [experts.up, experts.down])
+            .flat_map(|id| {
+                let (routing, coding) = (
+                    program.routing.expect("it has experts"),
+                    program.matrices[id.0].coding,
+                );
+                padded_sizes(max_tokens)
+                    .map(move |tokens| LinearTile::for_experts(chip, routing, tokens, coding))
+            });
         let with = |unit: Unit, defines: [_; 2]| Unit {
             defines: defines.into(),
             ..unit
@@ -207,6 +216,11 @@ mod tests {
             .map(|(_, program)| program);
         let programs: Vec<_> = varied
             .chain([crate::conformance::mixed_program()])
+            .chain(
+                crate::conformance::coded_programs()
+                    .into_iter()
+                    .map(|(_, program)| program),
+            )
             .collect();
         for (arch, multiprocessors, shared_bytes) in
             [(80, 108, 166_912), (86, 2, 101_376), (90, 132, 232_448)]

@@ -12,7 +12,7 @@ use super::lane::Lane;
 use super::memory::{Allocator, Buffer};
 use super::products::Products;
 use super::transfer::{Movers, Pools};
-use crate::budget::Ram;
+use crate::budget::{Ram, announce};
 use crate::threads::Threads;
 use crate::{Capacity, Error, LaneShape, LoadOptions, Model, PAGE_TOKENS, PARKING_STREAMS};
 
@@ -104,7 +104,10 @@ impl CudaBackend {
         let (program, allocator) = (&model.program, Allocator::new(index)?);
         let (context, threads) = (&allocator.context, Threads::start(options.threads)?);
         // Refuses what cannot fit before the slow part.
-        options.pool_pages(program, program.room_beside_weights(context.free_bytes()?)?)?;
+        announce(
+            program,
+            options.pool_pages(program, program.room_beside_weights(context.free_bytes()?)?)?,
+        );
         let host_pages = options.host_pages(program, Ram::now())?;
         let widest = LaneShape {
             rows: MAX_ROWS,
@@ -114,9 +117,23 @@ impl CudaBackend {
         tracing::debug!("loaded the kernels");
         let products = Products::new(program, widest, &allocator, &kernels)?;
         let matrices = match model.made_up(0) {
-            Some(_) => make_up_matrices(model, &allocator, &kernels)?,
-            None => model.load_matrices(&threads.pool, progress, |_, values| {
-                allocator.upload(&values)
+            Some(_)
+                if program
+                    .matrices
+                    .iter()
+                    .all(|matrix| matrix.coding.is_none()) =>
+            {
+                make_up_matrices(model, &allocator, &kernels)?
+            }
+            _ => model.load_matrices(&threads.pool, progress, |matrix, rows| {
+                match matrix.coding {
+                    Some(coding) => allocator.upload(
+                        &threads
+                            .pool
+                            .install(|| super::coded::arrange(matrix, coding, &rows)),
+                    ),
+                    None => allocator.upload(&rows),
+                }
             })?,
         };
         tracing::debug!("loaded the weights");
@@ -176,6 +193,7 @@ impl CudaBackend {
                 unified_memory: false,
                 streams,
                 lanes: shapes,
+                doubling_tokens: if program.routing.is_some() { 6 } else { 100 },
                 default_dispatch: crate::Dispatch::Batched,
                 batching_fault: None,
             },

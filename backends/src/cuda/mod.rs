@@ -4,6 +4,7 @@
 //! also stay on the device, where the next step picks them up.
 
 mod blas;
+mod coded;
 mod compile;
 mod copier;
 mod driver;
@@ -127,7 +128,7 @@ impl Backend for CudaBackend {
             }
         }
         lane.ended.record(stream)?;
-        let draws = step.rows.iter().filter(|row| row.draw.is_some()).count();
+        let draws = step.rows.iter().map(|row| row.draws.len()).sum();
         self.in_flight.push(InFlight {
             lane: step.lane,
             draws,

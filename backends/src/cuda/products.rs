@@ -44,6 +44,7 @@ impl Product {
             cols: matrix.cols,
             tokens,
             output,
+            coding: matrix.coding,
         }
     }
 }
@@ -68,6 +69,7 @@ impl Products {
         let largest: HashSet<_> = program
             .linears()
             .map(|linear| Product::of(program, linear, tokens, draws))
+            .filter(|product| product.coding.is_none())
             .collect();
         let (mut plans, mut refused) = (HashMap::new(), 0);
         for largest in largest {
@@ -111,7 +113,8 @@ impl Products {
         // SAFETY: the arguments are those of `linear` and `finish`; the sizes are the caller's.
         unsafe {
             let (Some(blas), Some(plan)) = (&self.blas, self.plans.get(&product)) else {
-                let tile = LinearTile::choose(self.chip, product.rows, product.tokens);
+                let tile =
+                    LinearTile::choose(self.chip, product.rows, product.tokens, product.coding);
                 let mut kernel = kernels.linear[&tile];
                 kernel.shared_bytes = tile.shared_bytes(product.cols);
                 let grid = [

@@ -46,31 +46,31 @@ impl Pass<'_> {
         })
     }
 
+    fn table(&self, id: MatrixId) -> wire::Table {
+        let Matrix { cols, coding, .. } = self.loaded.program.matrices[id.0];
+        let Coding { bits, group } = coding.unwrap_or(Coding { bits: 16, group: 0 });
+        wire::Table {
+            words: self.loaded.matrices[id.0].address,
+            cols: cols as u32,
+            bits: bits as u16,
+            group: group as u16,
+        }
+    }
+
     pub(super) fn embed(&self, table: MatrixId, scale: f32) -> Result<(), Error> {
         let (loaded, grid, (tokens, count)) = (
             self.loaded,
             [self.extent.tokens, 1, 1],
             self.section(Section::Tokens),
         );
-        let (table, cols) = (
-            loaded.matrices[table.0].address,
-            loaded.program.hidden_size as u32,
-        );
+        let table = self.table(table);
         let (last_sampled, residual) = (loaded.last_sampled.address, self.scratch.residual.address);
         // SAFETY: these are the arguments of `embed`; see `new`.
         unsafe {
             loaded.kernels.embed.launch(
                 self.stream,
                 grid,
-                &[
-                    &table,
-                    &tokens,
-                    &count,
-                    &last_sampled,
-                    &residual,
-                    &cols,
-                    &scale,
-                ],
+                &[&table, &tokens, &count, &last_sampled, &residual, &scale],
             )
         }?;
         for (frequencies, turns) in loaded.frequencies.iter().zip(&self.scratch.turns) {
@@ -200,13 +200,13 @@ impl Pass<'_> {
             (self.loaded, self.scratch, self.section(Section::Tokens));
         let first = (inject.layer * inject.width) as u64;
         let arguments = wire::Inject {
-            table: loaded.matrices[inject.table.0].address + 2 * first,
+            table: self.table(inject.table),
             projected: scratch.projected.address + 4 * first,
             branch: scratch.branch.address,
             gain: self.vector(Some(inject.norm.gain)),
             out: scratch.gated.address,
             width: inject.width as u32,
-            all: loaded.program.matrices[inject.table.0].cols as u32,
+            first: first as u32,
             eps: inject.norm.eps,
             scale: inject.scale,
             activation: inject.activation.coefficients(),

@@ -3,7 +3,7 @@
 use super::compile::Unit;
 use super::driver::Chip;
 use crate::KvDtype;
-use crate::model::{Attention, Routing};
+use crate::model::{Attention, Coding, Routing};
 
 /// The keys in one split; `SPLIT` in attention.cu.
 pub(super) const SPLIT_KEYS: usize = 256;
@@ -43,9 +43,128 @@ pub(super) fn padded_sizes(tokens: usize) -> impl Iterator<Item = usize> {
     sizes.take_while(move |&size| size <= padded_tokens(tokens))
 }
 
+/// A build of the kernel `linear`.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub(super) enum LinearTile {
+    Plain(PlainTile),
+    Coded(CodedTile),
+}
+
+impl LinearTile {
+    pub fn choose(chip: Chip, rows: usize, tokens: usize, coding: Option<Coding>) -> Self {
+        let tall = rows >= 48 * chip.multiprocessors;
+        match coding {
+            Some(coding) if tokens <= 64 && !tall => {
+                Self::Coded(CodedTile::new(coding, tokens.min(16), false))
+            }
+            Some(coding) => Self::Coded(CodedTile::new(coding, tokens, false)),
+            None => Self::Plain(PlainTile::choose(chip, tall, tokens)),
+        }
+    }
+
+    /// For all of a layer's experts, in a step of this many tokens.
+    pub fn for_experts(
+        chip: Chip,
+        routing: Routing,
+        tokens: usize,
+        coding: Option<Coding>,
+    ) -> Self {
+        let each = tokens * routing.chosen / routing.experts;
+        match coding {
+            Some(coding) => Self::Coded(CodedTile::new(coding, each * 3 / 2, true)),
+            None => Self::Plain(PlainTile::for_experts(chip, each)),
+        }
+    }
+
+    pub fn features(self) -> usize {
+        16 * match self {
+            Self::Plain(tile) => tile.feature_warps,
+            Self::Coded(tile) => tile.feature_tiles,
+        }
+    }
+
+    pub fn tokens(self) -> usize {
+        8 * match self {
+            Self::Plain(tile) => tile.token_tiles * tile.token_warps,
+            Self::Coded(tile) => tile.token_tiles,
+        }
+    }
+
+    pub fn threads(self) -> usize {
+        match self {
+            Self::Plain(tile) => {
+                32 * tile.feature_warps * tile.token_warps + if tile.bulk { 64 } else { 128 }
+            }
+            Self::Coded(_) => 256,
+        }
+    }
+
+    /// A short row fills only the first stages.
+    pub fn shared_bytes(self, cols: usize) -> usize {
+        match self {
+            Self::Plain(tile) => tile.stages.min(cols.div_ceil(tile.chunk)) * tile.stage_bytes(),
+            Self::Coded(_) => 0,
+        }
+    }
+
+    pub fn unit(self) -> Unit {
+        match self {
+            Self::Plain(tile) => tile.unit(),
+            Self::Coded(tile) => tile.unit(),
+        }
+    }
+}
+
+/// The parameters of coded.cu.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub(super) struct CodedTile {
+    coding: Coding,
+    feature_tiles: usize,
+    token_tiles: usize,
+    depth: usize,
+    grouped: bool,
+}
+
+impl CodedTile {
+    /// The largest tiles are all that the registers hold.
+    fn new(coding: Coding, tokens: usize, grouped: bool) -> Self {
+        let [feature_tiles, token_tiles, depth] = match tokens {
+            0..=8 => [1, 1, 4],
+            9..=16 => [2, 2, 2],
+            _ => [16 / coding.bits, 4, 2],
+        };
+        Self {
+            coding,
+            feature_tiles,
+            token_tiles,
+            depth,
+            grouped,
+        }
+    }
+
+    fn unit(self) -> Unit {
+        Unit {
+            name: "coded",
+            source: concat!(
+                include_str!("kernels/share.cuh"),
+                "#line 1\n",
+                include_str!("kernels/coded.cu")
+            ),
+            defines: vec![
+                ("BITS", self.coding.bits),
+                ("GROUP", self.coding.group),
+                ("FEATURE_TILES", self.feature_tiles),
+                ("TOKEN_TILES", self.token_tiles),
+                ("DEPTH", self.depth),
+                ("GROUPED", self.grouped.into()),
+            ],
+        }
+    }
+}
+
 /// The parameters of linear.cu.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub(super) struct LinearTile {
+pub(super) struct PlainTile {
     feature_warps: usize,
     token_warps: usize,
     token_tiles: usize,
@@ -55,11 +174,10 @@ pub(super) struct LinearTile {
     grouped: bool,
 }
 
-impl LinearTile {
+impl PlainTile {
     /// A matrix with few rows needs a block for every 16 of them to occupy the chip, and a deep
     /// pipeline in each. Blocks leave room for the next kernel's, which start early.
-    pub fn choose(chip: Chip, rows: usize, tokens: usize) -> Self {
-        let tall = rows >= 48 * chip.multiprocessors;
+    fn choose(chip: Chip, tall: bool, tokens: usize) -> Self {
         let sizes = match (tall, tokens) {
             (false, 0..=8) => [1, 1, 1, 512, 6],
             (false, 9..=16) => [2, 2, 1, 512, 4],
@@ -71,9 +189,8 @@ impl LinearTile {
         Self::fitted(chip, sizes, false)
     }
 
-    /// For all of a layer's experts, in a step of this many tokens.
-    pub fn for_experts(chip: Chip, routing: Routing, tokens: usize) -> Self {
-        let sizes = match tokens * routing.chosen / routing.experts {
+    fn for_experts(chip: Chip, tokens_each: usize) -> Self {
+        let sizes = match tokens_each {
             0..=5 => [2, 1, 1, 256, 2],
             6..=24 => [4, 2, 2, 128, 4],
             _ => [4, 1, 8, 64, 4],
@@ -98,31 +215,15 @@ impl LinearTile {
         }
     }
 
-    pub fn features(self) -> usize {
-        16 * self.feature_warps
-    }
-
-    pub fn tokens(self) -> usize {
-        8 * self.token_tiles * self.token_warps
-    }
-
-    pub fn threads(self) -> usize {
-        32 * self.feature_warps * self.token_warps + if self.bulk { 64 } else { 128 }
-    }
-
     fn stage_bytes(self) -> usize {
-        (self.features() + self.tokens()) * (2 * self.chunk + 16)
+        (16 * self.feature_warps + 8 * self.token_tiles * self.token_warps) * (2 * self.chunk + 16)
     }
 
-    /// A short row fills only the first stages.
-    pub fn shared_bytes(self, cols: usize) -> usize {
-        self.stages.min(cols.div_ceil(self.chunk)) * self.stage_bytes()
-    }
-
-    pub fn unit(self) -> Unit {
+    fn unit(self) -> Unit {
         Unit {
             name: "linear",
             source: concat!(
+                include_str!("kernels/share.cuh"),
                 include_str!("kernels/stages.cuh"),
                 "#line 1\n",
                 include_str!("kernels/linear.cu")

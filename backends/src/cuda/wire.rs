@@ -29,6 +29,7 @@ pub(super) struct Span {
     pub position: u32,
     pub row: u32,
     pub partials: u32,
+    pub first_new: u32,
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -44,7 +45,7 @@ pub(super) struct Draw {
     pub top_p: f32,
     pub min_p: f32,
     pub penalties: Penalties,
-    pub padding: [u32; 2],
+    pub mask: Address,
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -161,14 +162,23 @@ pub(super) struct Merge {
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
+pub(super) struct Table {
+    pub words: Address,
+    pub cols: u32,
+    pub bits: u16,
+    pub group: u16,
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
 pub(super) struct Inject {
-    pub table: Address,
+    pub table: Table,
     pub projected: Address,
     pub branch: Address,
     pub gain: Address,
     pub out: Address,
     pub width: u32,
-    pub all: u32,
+    pub first: u32,
     pub eps: f32,
     pub scale: f32,
     pub activation: [f32; 2],

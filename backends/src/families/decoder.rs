@@ -125,7 +125,11 @@ impl Decoder {
     }
 
     pub fn matrix(&mut self, parts: Vec<Rows>, cols: usize) -> MatrixId {
-        self.program.matrices.push(Matrix { cols, parts });
+        self.program.matrices.push(Matrix {
+            cols,
+            parts,
+            coding: None,
+        });
         MatrixId(self.program.matrices.len() - 1)
     }
 

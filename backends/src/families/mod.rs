@@ -9,6 +9,7 @@ mod qwen;
 
 use std::path::Path;
 
+use crate::model::check_quantisation;
 use crate::{Error, Program, read_json};
 pub(crate) use config::Config;
 
@@ -32,10 +33,8 @@ pub(crate) fn read_program(folder: &Path) -> Result<Program, Error> {
 }
 
 pub(crate) fn program(config: Config) -> Result<Program, Error> {
-    if config.has("quantization_config") {
-        return Err(Error::Unsupported(
-            "config.json has a quantization_config; use a checkpoint in bf16, f16 or f32".into(),
-        ));
+    for key in ["quantization", "quantization_config"] {
+        check_quantisation(&config.get(key)?.unwrap_or_default())?;
     }
     let model_type: String = config.require("model_type")?;
     match FAMILIES.iter().find(|(name, _)| *name == model_type) {

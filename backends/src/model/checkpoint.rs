@@ -8,8 +8,11 @@ use std::sync::Arc;
 use memmap2::{Mmap, MmapOptions};
 use safetensors::{Dtype, SafeTensors};
 
-use super::read_json;
+use super::stored::{Coded, Plain, Stored};
+use super::{Coding, read_json, refuse_format};
 use crate::Error;
+
+const FLOATS: [Dtype; 3] = [Dtype::BF16, Dtype::F16, Dtype::F32];
 
 #[derive(Debug)]
 pub(super) struct Checkpoint {
@@ -30,12 +33,6 @@ struct Entry {
 struct Shard {
     path: PathBuf,
     file: File,
-}
-
-/// One tensor, mapped for as long as this lives so that loading never holds the whole file.
-pub(super) struct Stored {
-    dtype: Dtype,
-    bytes: Mmap,
 }
 
 #[derive(serde::Deserialize)]
@@ -77,15 +74,53 @@ impl Checkpoint {
         })
     }
 
+    pub fn has(&self, name: &str) -> bool {
+        self.entries.contains_key(name)
+    }
+
+    /// The names of a quantised tensor's scales and biases.
+    fn companions(&self, name: &str) -> Option<[String; 2]> {
+        let module = name
+            .strip_suffix("weight")
+            .filter(|_| self.entries[name].dtype == Dtype::U32)?;
+        Some(["scales", "biases"].map(|kind| format!("{module}{kind}")))
+    }
+
+    /// How a tensor that is there is quantised, if it is, given its columns.
+    pub fn coding(&self, name: &str, cols: usize) -> Option<Coding> {
+        let last = |name: &str| self.entries.get(name)?.shape.last().copied();
+        Some(Coding {
+            bits: last(name)?.checked_mul(32)? / cols,
+            group: cols.checked_div(last(&self.companions(name)?[0])?)?,
+        })
+    }
+
     /// Checks that the tensor is there, with this shape and a type that can be read.
     pub fn check(&self, name: &str, shape: &[usize]) -> Result<(), Error> {
+        let (&cols, rows) = shape.split_last().expect("no tensor is a scalar");
+        let Some(coding) = self.has(name).then(|| self.coding(name, cols)).flatten() else {
+            return self.check_entry(name, shape, &FLOATS);
+        };
+        let Coding { bits, group } = coding;
+        if ![4, 8].contains(&bits) || ![32, 64, 128].contains(&group) || !cols.is_multiple_of(group)
+        {
+            return Err(refuse_format(&format!("{bits}-bit, group {group} MLX")));
+        }
+        self.check_entry(name, &[rows, &[coding.words(cols)]].concat(), &[Dtype::U32])?;
+        let mut companions = self.companions(name).into_iter().flatten();
+        companions.try_for_each(|name| {
+            self.check_entry(&name, &[rows, &[cols / group]].concat(), &FLOATS)
+        })
+    }
+
+    fn check_entry(&self, name: &str, shape: &[usize], dtypes: &[Dtype]) -> Result<(), Error> {
         let Some(entry) = self.entries.get(name) else {
             let cause = format!("config.json calls for the tensor {name}, which no file holds");
             return Err(Error::file(&self.folder, cause));
         };
-        if !matches!(entry.dtype, Dtype::BF16 | Dtype::F16 | Dtype::F32) {
+        if !dtypes.contains(&entry.dtype) {
             return Err(Error::Unsupported(format!(
-                "{name} is stored as {}; use a checkpoint in bf16, f16 or f32",
+                "{name} is stored as {}; use a checkpoint in bf16, f16 or f32, or an MLX one of 4 or 8 bits",
                 entry.dtype
             )));
         }
@@ -100,11 +135,23 @@ impl Checkpoint {
     }
 
     /// Maps a tensor that has passed [`Self::check`].
-    pub fn tensor(&self, name: &str) -> Result<Stored, Error> {
+    pub fn tensor(&self, name: &str, cols: usize) -> Result<Stored, Error> {
+        Ok(match self.coding(name, cols).zip(self.companions(name)) {
+            Some((coding, [scales, biases])) => Stored::Coded(Coded {
+                coding,
+                codes: self.map(name)?.bytes,
+                scales: self.map(&scales)?,
+                biases: self.map(&biases)?,
+            }),
+            None => Stored::Plain(self.map(name)?),
+        })
+    }
+
+    fn map(&self, name: &str) -> Result<Plain, Error> {
         let entry = &self.entries[name];
         let mut range = MmapOptions::new();
         range.offset(entry.offset as u64).len(entry.len);
-        Ok(Stored {
+        Ok(Plain {
             dtype: entry.dtype,
             bytes: entry.shard.map(&range)?,
         })
@@ -150,23 +197,5 @@ fn text_name(name: String) -> String {
         (Some(rest), _) => format!("model.{rest}"),
         (_, Some(rest)) => rest.to_owned(),
         _ => name,
-    }
-}
-
-impl Stored {
-    /// Fills `out` with the values from index `start` on.
-    pub fn read<T>(&self, start: usize, out: &mut [T], convert: impl Fn(f32) -> T) {
-        fn fill<T, const N: usize>(bytes: &[u8], out: &mut [T], decode: impl Fn([u8; N]) -> T) {
-            for (value, stored) in out.iter_mut().zip(bytes.as_chunks().0) {
-                *value = decode(*stored);
-            }
-        }
-        let bytes = &self.bytes[start * (self.dtype.bitsize() / 8)..];
-        match self.dtype {
-            Dtype::BF16 => fill(bytes, out, |b| convert(half::bf16::from_le_bytes(b).into())),
-            Dtype::F16 => fill(bytes, out, |b| convert(half::f16::from_le_bytes(b).into())),
-            Dtype::F32 => fill(bytes, out, |b| convert(f32::from_le_bytes(b))),
-            other => unreachable!("{other} passed the check"),
-        }
     }
 }

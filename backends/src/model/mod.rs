@@ -2,12 +2,15 @@
 
 mod checkpoint;
 pub(crate) mod codec;
+mod coding;
 mod identity;
 mod kv;
+mod mlx;
 mod ops;
 mod policy;
 mod program;
 mod rope;
+mod stored;
 mod tensors;
 mod weights;
 
@@ -18,8 +21,12 @@ use serde::de::DeserializeOwned;
 use crate::{Error, families};
 use checkpoint::Checkpoint;
 pub use checkpoint::{SHARD_INDEX, weight_files};
+pub use coding::Weights;
+pub(crate) use coding::{Coding, unpack_scale};
 pub(crate) use kv::{KeyOrder, KvSite};
 pub use kv::{KvLayout, PAGE_TOKENS};
+pub(crate) use mlx::check_quantisation;
+pub use mlx::refuse_format;
 pub(crate) use ops::*;
 pub use policy::{KvDtype, KvWindow, Sight};
 pub use program::Program;
@@ -38,10 +45,37 @@ pub struct Model {
 impl Model {
     /// Reads `config.json` and the headers of the safetensors files in `folder`.
     pub fn open(folder: &Path) -> Result<Self, Error> {
-        let program = families::read_program(folder)?;
+        let mut files = std::fs::read_dir(folder)
+            .into_iter()
+            .flatten()
+            .flatten()
+            .map(|entry| entry.path());
+        if files.any(|file| file.extension().is_some_and(|kind| kind == "gguf"))
+            && !weight_files(folder)?
+                .iter()
+                .any(|file| folder.join(file).exists())
+        {
+            return Err(refuse_format("GGUF"));
+        }
+        let mut program = families::read_program(folder)?;
         let checkpoint = Checkpoint::open(folder)?;
+        program.find_stacked_experts(|name| checkpoint.has(name));
         for (name, shape) in program.tensors() {
             checkpoint.check(name, &shape)?;
+        }
+        for matrix in &mut program.matrices {
+            // Tensors that share a matrix all fit its widest codes and its shortest groups.
+            let codings = matrix
+                .parts
+                .iter()
+                .flat_map(|part| &part.names)
+                .map(|name| checkpoint.coding(name, matrix.cols));
+            matrix.coding = codings.collect::<Option<Vec<_>>>().map(|codings| Coding {
+                bits: codings.iter().fold(0, |bits, coding| coding.bits.max(bits)),
+                group: codings
+                    .iter()
+                    .fold(coding::GROUPS[0], |group, coding| coding.group.min(group)),
+            });
         }
         Ok(Self {
             program,

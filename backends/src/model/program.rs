@@ -1,6 +1,7 @@
 //! A forward pass as data: a list of operations, and the weights that they name.
 
 use super::codec::SPREAD;
+use super::coding::GROUPS;
 use super::*;
 use crate::Error;
 
@@ -124,24 +125,70 @@ impl Program {
 
     /// The bytes that the loaded matrices take.
     pub(crate) fn weight_bytes(&self) -> u64 {
-        let elements = self
-            .matrices
-            .iter()
-            .map(|m| m.padded_rows() as u64 * m.cols as u64);
-        elements.fold(0, |bytes, count| {
-            bytes.saturating_add(count.saturating_mul(2))
-        })
+        let bytes = self.matrices.iter().map(|matrix| {
+            (matrix.padded_rows() as u64).saturating_mul(4 * matrix.row_words() as u64)
+        });
+        bytes.fold(0, u64::saturating_add)
     }
 
     /// What the weights leave of a device's `free_bytes`.
     pub(crate) fn room_beside_weights(&self, free_bytes: u64) -> Result<u64, Error> {
         free_bytes.checked_sub(self.weight_bytes()).ok_or_else(|| {
             Error::Memory(format!(
-                "the weights take {} MiB but the device has {} MiB free; use a smaller model",
+                "the weights take {} MiB but the device has {} MiB free; use {}a smaller model",
                 self.weight_bytes() >> 20,
-                free_bytes >> 20
+                free_bytes >> 20,
+                self.smaller_weights()
             ))
         })
+    }
+
+    /// The flags that would shrink the weights, as the start of a list of cures.
+    pub(crate) fn smaller_weights(&self) -> String {
+        let cure = |weights| {
+            let mut smaller = self.clone();
+            smaller.hold_weights_as(weights);
+            let bytes = smaller.weight_bytes();
+            (bytes < self.weight_bytes())
+                .then(|| format!("--weights {weights} ({} MiB) or ", bytes >> 20))
+        };
+        [Weights::Int8, Weights::Int4]
+            .into_iter()
+            .filter_map(cure)
+            .collect()
+    }
+
+    /// Quantises each matrix that has more bits than `weights`, unless its rows hold no whole groups.
+    pub fn hold_weights_as(&mut self, weights: Weights) {
+        let bits = match weights {
+            Weights::Auto => return,
+            Weights::Int8 => 8,
+            Weights::Int4 => 4,
+        };
+        // A router is small, and one wrong choice of expert costs much.
+        let routers = self.ops.windows(2).filter_map(|pair| match pair {
+            [Op::Linear(router), Op::Experts(_)] => Some(router.weight),
+            _ => None,
+        });
+        let routers: Vec<_> = routers.collect();
+        for (index, matrix) in self.matrices.iter_mut().enumerate() {
+            let bits = if routers.contains(&MatrixId(index)) {
+                8
+            } else {
+                bits
+            };
+            if matrix.coding.is_none_or(|coding| coding.bits > bits) {
+                let group = GROUPS
+                    .into_iter()
+                    .find(|group| matrix.cols.is_multiple_of(*group));
+                matrix.coding = group.map(|group| Coding { bits, group });
+            }
+        }
+    }
+
+    /// The memory of one token's KV, while no window has been left.
+    pub fn kv_bytes_per_token(&self) -> u64 {
+        (self.kv.page_bytes() * self.kv.sights.len() / PAGE_TOKENS) as u64
     }
 
     pub(crate) fn linears(&self) -> impl Iterator<Item = &Linear> {

@@ -1,10 +1,14 @@
 //! How the matrices and vectors of a program are made of a checkpoint's tensors.
 
+use super::Coding;
+
 /// A weight matrix `[rows, cols]`, stacked from tensors of the checkpoint.
 #[derive(Debug, Clone)]
 pub(crate) struct Matrix {
     pub cols: usize,
     pub parts: Vec<Rows>,
+    /// `None` for bf16.
+    pub coding: Option<Coding>,
 }
 
 /// Rows of a [`Matrix`], ordered so that what an epilogue combines lies side by side.
@@ -70,6 +74,13 @@ impl Matrix {
 
     pub fn padded_rows(&self) -> usize {
         padded(self.rows())
+    }
+
+    /// The 32-bit words of one loaded row.
+    pub fn row_words(&self) -> usize {
+        self.coding.map_or(self.cols / 2, |coding| {
+            coding.words(self.cols) + self.cols / coding.group
+        })
     }
 }
 

@@ -1,11 +1,13 @@
-//! Builds the matrices and vectors that a program names, in bf16 and f32, one at a time.
+//! Builds the matrices and vectors that a program names, one at a time.
 
 use half::bf16;
 use rayon::prelude::*;
 
 use super::checkpoint::Checkpoint;
+use super::coding::pack_scale;
+use super::stored::Stored;
 use super::tensors::pair_up;
-use super::{Matrix, Model, Values};
+use super::{Coding, Matrix, Model, Values};
 use crate::Error;
 use crate::sampling::hash;
 
@@ -16,23 +18,27 @@ pub(super) enum Source {
 }
 
 impl Model {
-    /// Hands each matrix to `keep` as `[padded_rows, cols]`, and reports bytes done and in all.
+    /// Hands each matrix to `keep` as `[padded_rows, row_words]`, and reports bytes done and in all.
     pub(crate) fn load_matrices<T>(
         &self,
         threads: &rayon::ThreadPool,
         progress: &dyn Fn(u64, u64),
-        mut keep: impl FnMut(&Matrix, Vec<bf16>) -> Result<T, Error>,
+        mut keep: impl FnMut(&Matrix, Vec<u32>) -> Result<T, Error>,
     ) -> Result<Vec<T>, Error> {
         let total = self.program.weight_bytes();
         let mut done = 0;
         let matrices = self.program.matrices.iter().enumerate();
         let load = |(index, matrix): (usize, &Matrix)| {
-            let mut values = bytemuck::zeroed_vec(matrix.padded_rows() * matrix.cols);
-            let live = &mut values[..matrix.rows() * matrix.cols];
+            let mut values = bytemuck::zeroed_vec(matrix.padded_rows() * matrix.row_words());
+            let live = &mut values[..matrix.rows() * matrix.row_words()];
             threads.install(|| match &self.source {
                 Source::Stored(checkpoint) => read_matrix(checkpoint, matrix, live),
                 Source::Random => {
-                    fill_randomly(self.made_up(index).expect("they are random"), live);
+                    let made_up = self.made_up(index).expect("they are random");
+                    match matrix.coding {
+                        Some(coding) => code_randomly(made_up, matrix, coding, live),
+                        None => fill_randomly(made_up, bytemuck::cast_slice_mut(live)),
+                    }
                     Ok(())
                 }
             })?;
@@ -57,7 +63,7 @@ impl Model {
             match &self.source {
                 Source::Stored(checkpoint) => {
                     checkpoint
-                        .tensor(&part.name)?
+                        .tensor(&part.name, part.len)?
                         .read(0, &mut stored, |value| value + part.offset)
                 }
                 Source::Random => stored.fill_with(|| {
@@ -84,11 +90,13 @@ impl Model {
     }
 }
 
-fn read_matrix(checkpoint: &Checkpoint, matrix: &Matrix, out: &mut [bf16]) -> Result<(), Error> {
-    let mut out_rows = out.chunks_mut(matrix.cols);
+fn read_matrix(checkpoint: &Checkpoint, matrix: &Matrix, out: &mut [u32]) -> Result<(), Error> {
+    let mut out_rows = out.chunks_mut(matrix.row_words());
     for part in &matrix.parts {
         let (names, rows) = (&part.names, part.each());
-        let tensors = names.iter().map(|name| checkpoint.tensor(name));
+        let tensors = names
+            .iter()
+            .map(|name| checkpoint.tensor(name, matrix.cols));
         let tensors = tensors.collect::<Result<Vec<_>, _>>()?;
         let mut origins = vec![(0, 0); names.len() * rows];
         for tensor in 0..names.len() {
@@ -97,9 +105,26 @@ fn read_matrix(checkpoint: &Checkpoint, matrix: &Matrix, out: &mut [bf16]) -> Re
             }
         }
         let work: Vec<_> = origins.into_iter().zip(out_rows.by_ref()).collect();
-        work.into_par_iter().for_each(|((tensor, row), out)| {
-            tensors[tensor].read(row * matrix.cols, out, bf16::from_f32);
-        });
+        work.into_par_iter().for_each_init(
+            || vec![0.0; matrix.cols],
+            |values, ((tensor, row), out)| {
+                let start = row * matrix.cols;
+                match (&tensors[tensor], matrix.coding) {
+                    (Stored::Coded(coded), Some(to))
+                        if coded.coding.bits <= to.bits && coded.coding.group >= to.group =>
+                    {
+                        coded.copy(start, matrix.cols, to, out)
+                    }
+                    (tensor, Some(coding)) => {
+                        tensor.read(start, values, |value| value);
+                        coding.encode(values, out);
+                    }
+                    (tensor, None) => {
+                        tensor.read(start, bytemuck::cast_slice_mut(out), bf16::from_f32)
+                    }
+                }
+            },
+        );
     }
     Ok(())
 }
@@ -111,6 +136,25 @@ fn fill_randomly((key, bound): (u64, f32), out: &mut [bf16]) {
         let bits = hash(key, index as u64);
         *four = [0, 16, 32, 48].map(|shift| bf16::from_f32(bound * signed_unit(bits >> shift)));
     });
+}
+
+/// The same spread in random codes, with scales of either sign that differ from group to group.
+fn code_randomly((key, bound): (u64, f32), matrix: &Matrix, coding: Coding, out: &mut [u32]) {
+    out.par_chunks_mut(matrix.row_words())
+        .enumerate()
+        .for_each(|(index, row)| {
+            let (key, words) = (hash(key, index as u64), coding.words(matrix.cols));
+            for (at, word) in row.iter_mut().enumerate() {
+                let bits = hash(key, at as u64);
+                *word = if at < words {
+                    bits as u32
+                } else {
+                    let edge = (bound * (1.0 + 0.25 * signed_unit(bits)))
+                        .copysign(signed_unit(bits >> 16));
+                    pack_scale(-2.0 * edge / coding.top() as f32, edge)
+                };
+            }
+        });
 }
 
 fn signed_unit(bits: u64) -> f32 {

@@ -1,10 +1,13 @@
 //! A step's rows as the words that the kernels read, and its outcomes back.
 
 use super::kernels::{layout, wire};
-use crate::{Adjustment, Input, LaneShape, Logprob, PAGE_TOKENS, Penalties, Program, Row, Sampled};
+use crate::{
+    Adjustment, Draw, Input, LaneShape, Logprob, PAGE_TOKENS, Penalties, Program, Row, Sampled,
+};
 
 pub(super) struct Inputs {
     pub words: Vec<u32>,
+    /// Masks lie among them, each in whole entries.
     pub adjustments: Vec<Adjustment>,
     pub tokens: usize,
     /// For each draw, how many of the likeliest tokens it reports.
@@ -37,7 +40,9 @@ impl Inputs {
         let mut draws = Vec::new();
         for row in rows {
             inputs.add_tokens(program, row);
-            draws.extend(inputs.add_draw(row).into_iter().flatten());
+            for (offset, draw) in row.placed_draws() {
+                draws.extend(inputs.add_draw(row, offset, draw));
+            }
         }
         let words = &mut inputs.words;
         words[layout::TOKEN_COUNT] = tokens as u32;
@@ -77,9 +82,13 @@ impl Inputs {
         }
     }
 
-    fn add_draw(&mut self, row: &Row<'_>) -> Option<[u32; wire::DRAW_WORDS]> {
-        let (draw, first) = (row.draw?, self.adjustments.len());
-        let sampler = draw.sampler;
+    fn add_draw(
+        &mut self,
+        row: &Row<'_>,
+        offset: usize,
+        draw: &Draw<'_>,
+    ) -> [u32; wire::DRAW_WORDS] {
+        let (sampler, first) = (draw.sampler, self.adjustments.len());
         self.adjustments.extend_from_slice(draw.adjustments);
         if matches!(row.input, Input::LastSampled) && sampler.penalties != Penalties::NONE {
             self.adjustments.push(Adjustment {
@@ -88,8 +97,11 @@ impl Inputs {
             });
         }
         self.top_counts.push(sampler.top_logprobs);
-        let (mut record, key) = ([0; wire::DRAW_WORDS], sampler.noise_key(row.end()));
-        record[wire::TOKEN] = self.tokens as u32 - 1;
+        let (mut record, key) = (
+            [0; wire::DRAW_WORDS],
+            sampler.noise_key(row.start + offset + 1),
+        );
+        record[wire::TOKEN] = (self.tokens - row.token_count() + offset) as u32;
         record[wire::NOISE_KEY..][..2].copy_from_slice(&[key as u32, (key >> 32) as u32]);
         (record[wire::FIRST_ADJUSTMENT], record[wire::ADJUSTMENTS]) =
             (first as u32, (self.adjustments.len() - first) as u32);
@@ -100,7 +112,15 @@ impl Inputs {
             (sampler.top_p.to_bits(), sampler.min_p.to_bits());
         record[wire::PENALTIES..]
             .copy_from_slice(&bytemuck::must_cast::<_, [u32; 3]>(sampler.penalties));
-        Some(record)
+        record[wire::MASK] = draw.mask.map_or(layout::NONE, |mask| {
+            let start = self.adjustments.len();
+            self.adjustments
+                .resize(start + mask.len().div_ceil(4), Adjustment::default());
+            bytemuck::cast_slice_mut(&mut self.adjustments[start..])[..mask.len()]
+                .copy_from_slice(mask);
+            4 * start as u32
+        });
+        record
     }
 }
 

@@ -11,7 +11,7 @@ use super::memory::{Allocator, Buffer};
 use super::pipelines::Pipelines;
 use super::plan::Plan;
 use super::transfer::Mover;
-use crate::budget::Ram;
+use crate::budget::{Ram, announce};
 use crate::model::padded;
 use crate::threads::Threads;
 use crate::{
@@ -43,9 +43,10 @@ fn lane_shapes(
     options: &LoadOptions,
     limits: Limits,
 ) -> Result<Vec<LaneShape>, Error> {
-    // A draw can have an adjustment for every token, and a spare.
+    // A draw can have an adjustment for every token, a spare and a mask.
+    let vocab_size = padded(program.vocab_size);
     let rows = limits.fitting(
-        (padded(program.vocab_size) + 1) * size_of::<Adjustment>(),
+        (vocab_size + 1 + vocab_size.div_ceil(128)) * size_of::<Adjustment>(),
         "one session's penalties",
     )?;
     let widest = LaneShape {
@@ -130,6 +131,7 @@ impl WgpuBackend {
             )));
         }
         let pages = pages.min(max_pages);
+        announce(program, pages);
         let (pool, streams) = (
             limits.pool(program, pages),
             options.max_sessions.min(pages) + PARKING_STREAMS,
@@ -146,7 +148,8 @@ impl WgpuBackend {
         let (allocator, threads) = (Allocator::new(gpu), Threads::start(options.threads)?);
         let matrices = model.load_matrices(&threads.pool, progress, |matrix, values| {
             let upload = |rows: std::ops::Range<usize>| {
-                allocator.upload(&values[rows.start * matrix.cols..rows.end * matrix.cols])
+                allocator
+                    .upload(&values[rows.start * matrix.row_words()..rows.end * matrix.row_words()])
             };
             limits.shards(matrix)?.into_iter().map(upload).collect()
         })?;
@@ -197,6 +200,7 @@ impl WgpuBackend {
                 unified_memory: false,
                 streams,
                 lanes: shapes,
+                doubling_tokens: 8,
                 default_dispatch: Dispatch::Serial,
                 batching_fault: None,
             },

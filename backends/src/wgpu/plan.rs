@@ -242,7 +242,7 @@ impl Planner<'_> {
                     Lookup {
                         first_row: rows.start,
                         rows: rows.len(),
-                        cols: matrix.cols,
+                        format: kernels::RowFormat::of(matrix),
                         scale: scale.to_bits(),
                     },
                 )
@@ -320,7 +320,7 @@ impl Planner<'_> {
                 first_row: range.start,
                 shard_rows: range.len(),
                 rows,
-                cols: matrix.cols,
+                format: kernels::RowFormat::of(matrix),
                 norm: eps(norm),
                 output,
                 width,

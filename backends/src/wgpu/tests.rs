@@ -11,7 +11,7 @@ use super::load::budget;
 use super::plan::Plan;
 use crate::budget::Ram;
 use crate::conformance::rig::Rig;
-use crate::conformance::{OPTIONS, mixed_program, varied_programs};
+use crate::conformance::{OPTIONS, coded_programs, mixed_program, varied_programs};
 use crate::{
     Dispatch, Error, Input, LaneId, LoadOptions, Model, Sampler, Step, StreamId, Transfer,
 };
@@ -34,6 +34,7 @@ fn every_kernel_translates_to_metal_and_fits_an_apple_gpu() {
     };
     let programs = varied_programs()
         .into_iter()
+        .chain(coded_programs())
         .map(|(_, program)| program)
         .chain([mixed_program()]);
     let plans = programs.flat_map(|program| {

@@ -58,6 +58,12 @@ pub struct Flags {
     /// End an answer at this text; may be given several times
     #[arg(long, value_name = "TEXT")]
     stop: Vec<String>,
+    /// Hold each answer to this JSON schema, such as '{"type": "object"}'
+    #[arg(long, value_name = "JSON", value_parser = |text: &str| serde_json::from_str::<serde_json::Value>(text))]
+    json_schema: Option<serde_json::Value>,
+    /// Hold each answer to this regular expression
+    #[arg(long, value_name = "REGEX", conflicts_with = "json_schema")]
+    regex: Option<String>,
     #[command(flatten)]
     model: ModelFlags,
 }
@@ -73,6 +79,12 @@ impl Flags {
             .presence_penalty(self.presence_penalty)
             .frequency_penalty(self.frequency_penalty);
         let sampling = self.seed.into_iter().fold(sampling, Sampling::seed);
+        let sampling = self
+            .json_schema
+            .iter()
+            .cloned()
+            .fold(sampling, Sampling::json_schema);
+        let sampling = self.regex.iter().fold(sampling, Sampling::regex);
         self.stop.iter().fold(sampling, Sampling::stop)
     }
 
@@ -134,19 +146,21 @@ pub async fn run(flags: Flags) -> Result<(), Failure> {
     .await
 }
 
+fn show(out: &mut (impl Write + IsTerminal), text: &str) -> io::Result<()> {
+    // The model's words must not become commands to the terminal.
+    let is_safe = |c: &char| !c.is_control() || "\n\t".contains(*c) || !out.is_terminal();
+    let text: String = text.chars().filter(is_safe).collect();
+    out.write_all(text.as_bytes())?;
+    out.flush()
+}
+
 async fn answer(session: &Session, prompt: &str, sampling: &Sampling) -> Result<(), Failure> {
     let mut reply = session.chat(prompt, sampling.clone()).await?;
     let (mut out, mut finish_reason) = (io::stdout(), None);
     while let Some(piece) = reply.next().await {
-        let mut piece = piece?;
-        if out.is_terminal() {
-            // The model's words must not become commands to the terminal.
-            piece
-                .text
-                .retain(|c| !c.is_control() || c == '\n' || c == '\t');
-        }
-        out.write_all(piece.text.as_bytes())?;
-        out.flush()?;
+        let piece = piece?;
+        show(&mut io::stderr(), &piece.reasoning)?;
+        show(&mut out, &piece.text)?;
         finish_reason = piece.finish_reason;
     }
     writeln!(out)?;

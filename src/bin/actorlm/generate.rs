@@ -34,6 +34,10 @@ pub struct Flags {
 struct Output {
     id: Value,
     text: String,
+    #[serde(skip_serializing_if = "String::is_empty")]
+    reasoning: String,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    tool_calls: Vec<Value>,
     token_ids: Vec<u32>,
     logprobs: Vec<f32>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
@@ -63,6 +67,14 @@ impl Output {
             } else {
                 "stop"
             },
+            tool_calls: completion
+                .tool_calls
+                .iter()
+                .map(
+                    |call| json!({ "id": call.id, "name": call.name, "arguments": call.arguments }),
+                )
+                .collect(),
+            reasoning: completion.reasoning,
             text: completion.text,
         }
     }
@@ -183,7 +195,7 @@ async fn complete(runtime: &Runtime, request: Request) -> Result<Completion, act
     let session = runtime.spawn().await?;
     let reply = match request.prompt {
         Prompt::Raw(input) => session.complete(input, request.sampling).await?,
-        Prompt::Chat(messages) => session.chat(messages, request.sampling).await?,
+        Prompt::Chat(turn) => session.chat(turn, request.sampling).await?,
     };
     reply.finish().await
 }

@@ -2,17 +2,22 @@
 
 #![forbid(unsafe_code)]
 
+#[cfg(feature = "serve")]
+mod admin;
 mod bench;
 mod chat;
 mod generate;
 mod recall;
 mod request;
+#[cfg(feature = "serve")]
+mod serve;
 
 use std::io::{self, Write};
 use std::process::ExitCode;
 
-use actorlm::{Runtime, RuntimeBuilder};
-use clap::Parser;
+use actorlm::{LogFormat, Runtime, RuntimeBuilder};
+use clap::builder::BoolishValueParser;
+use clap::{Arg, ArgAction, CommandFactory, FromArgMatches, Parser};
 
 type Failure = Box<dyn std::error::Error + Send + Sync>;
 
@@ -28,11 +33,40 @@ enum Command {
     Bench(bench::Flags),
     /// Check that each session finds its own needle and no other's, and compare KV policies
     Recall(recall::Flags),
+    /// Serve sessions over gRPC and OpenAI's HTTP interface until SIGTERM, then drain
+    #[cfg(feature = "serve")]
+    Serve(serve::Flags),
+    /// Send a server's supervisor an admin message
+    #[cfg(feature = "serve")]
+    Admin(admin::Flags),
+}
+
+/// `--drain-timeout` can also be given as `ACTORLM_DRAIN_TIMEOUT`, and so on.
+fn from_environment(flag: Arg) -> Arg {
+    let name = format!("ACTORLM_{}", flag.get_id().as_str().to_uppercase());
+    let flag = flag.env(name).hide_env_values(true);
+    match flag.get_action() {
+        ArgAction::SetTrue => flag.value_parser(BoolishValueParser::new()),
+        _ => flag,
+    }
+}
+
+fn parse() -> Command {
+    let command = Command::command().mut_subcommands(|command| match command.get_name() {
+        "serve" | "admin" => command.mut_args(from_environment),
+        _ => command,
+    });
+    Command::from_arg_matches(&command.get_matches()).unwrap_or_else(|failure| failure.exit())
 }
 
 fn main() -> ExitCode {
-    let command = Command::parse();
-    actorlm::log_to_stderr();
+    let command = parse();
+    let log_format = match &command {
+        #[cfg(feature = "serve")]
+        Command::Serve(flags) => flags.log_format,
+        _ => LogFormat::Text,
+    };
+    actorlm::log_to_stderr(log_format);
     let outcome = tokio::runtime::Runtime::new()
         .map_err(Failure::from)
         .and_then(|tokio| {
@@ -42,6 +76,10 @@ fn main() -> ExitCode {
                     Command::Generate(flags) => generate::run(flags).await,
                     Command::Bench(flags) => bench::run(flags).await,
                     Command::Recall(flags) => recall::run(flags).await,
+                    #[cfg(feature = "serve")]
+                    Command::Serve(flags) => serve::run(flags).await,
+                    #[cfg(feature = "serve")]
+                    Command::Admin(flags) => admin::run(flags).await,
                 }
             });
             // A thread may still be waiting for standard input.
@@ -52,14 +90,22 @@ fn main() -> ExitCode {
         return ExitCode::SUCCESS;
     };
     let kind = failure.downcast_ref::<io::Error>().map(io::Error::kind);
-    if kind != Some(io::ErrorKind::BrokenPipe) {
-        eprintln!("error: {failure}");
+    match log_format {
+        _ if kind == Some(io::ErrorKind::BrokenPipe) => {}
+        LogFormat::Text => eprintln!("error: {failure}"),
+        LogFormat::Json => tracing::error!("{failure}"),
     }
     // A setting that is out of range can only have come from a flag.
     let is_usage = matches!(
         failure.downcast_ref(),
         Some(actorlm::Error::InvalidValue { .. })
     );
+    #[cfg(feature = "serve")]
+    let is_usage = is_usage
+        || matches!(
+            failure.downcast_ref(),
+            Some(actorlm::serve::ServeError::Settings(_))
+        );
     ExitCode::from(if is_usage { 2 } else { 1 })
 }
 
@@ -75,10 +121,11 @@ async fn with_runtime<T>(
 }
 
 /// Runs every job at once, and gives their results in order.
-async fn all<T, F>(jobs: impl Iterator<Item = F>) -> Result<Vec<T>, Failure>
+async fn all<T, E, F>(jobs: impl Iterator<Item = F>) -> Result<Vec<T>, Failure>
 where
     T: Send + 'static,
-    F: Future<Output = Result<T, actorlm::Error>> + Send + 'static,
+    E: std::error::Error + Send + Sync + 'static,
+    F: Future<Output = Result<T, E>> + Send + 'static,
 {
     let mut results = Vec::new();
     for task in jobs.map(tokio::spawn).collect::<Vec<_>>() {

@@ -20,6 +20,7 @@ impl Simd for Neon {
     type Floats = [float32x4_t; 4];
     const ROOMY: bool = false;
     pairs_as_floats!();
+    ints_as_arrays!();
 
     #[inline(always)]
     fn splat(self, value: f32) -> Self::Floats {

@@ -29,19 +29,72 @@ macro_rules! instruction_set {
     };
 }
 
-instruction_set!(Avx512Bf16: "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512bf16");
+instruction_set!(Avx512Bf16: "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512bf16", "avx512vnni");
 instruction_set!(Avx512: "avx512f", "avx512bw", "avx512dq", "avx512vl");
-instruction_set!(Avx2: "avx2", "fma");
+instruction_set!(Avx2: "avx2", "fma", "f16c");
 
 #[inline(always)]
 fn load<V: bytemuck::Pod>(values: &[bf16]) -> V {
     pod_read_unaligned(bytemuck::cast_slice(values))
 }
 
+/// The integer operations that both kinds of AVX-512 share.
+macro_rules! avx512_ints {
+    () => {
+        type Ints = __m512i;
+
+        #[inline(always)]
+        fn load_ints(self, words: &[u32; LANES]) -> __m512i {
+            must_cast(*words)
+        }
+
+        #[inline(always)]
+        fn field<const BITS: u32>(self, words: __m512i, index: u32) -> __m512i {
+            // SAFETY: `self` proves AVX-512.
+            unsafe {
+                _mm512_and_si512(
+                    _mm512_srl_epi16(words, _mm_cvtsi32_si128((index * BITS) as i32)),
+                    _mm512_set1_epi16((1 << BITS) - 1),
+                )
+            }
+        }
+
+        #[inline(always)]
+        fn to_floats(self, ints: __m512i) -> __m512 {
+            // SAFETY: `self` proves AVX-512.
+            unsafe { _mm512_cvtepi32_ps(ints) }
+        }
+
+        #[inline(always)]
+        fn widen_halves(self, words: &[u32; LANES]) -> [__m512; 2] {
+            let words = must_cast(*words);
+            // SAFETY: `self` proves AVX-512.
+            unsafe {
+                [
+                    _mm512_cvtph_ps(_mm512_cvtepi32_epi16(words)),
+                    _mm512_cvtph_ps(_mm512_cvtepi32_epi16(_mm512_srli_epi32::<16>(words))),
+                ]
+            }
+        }
+    };
+}
+
 impl Simd for Avx512 {
     type Floats = __m512;
     const ROOMY: bool = true;
     pairs_as_floats!();
+    avx512_ints!();
+
+    #[inline(always)]
+    fn dot_ints(self, sum: __m512i, pairs: __m512i, pair: u32) -> __m512i {
+        // SAFETY: `self` proves AVX-512.
+        unsafe {
+            _mm512_add_epi32(
+                sum,
+                _mm512_madd_epi16(pairs, _mm512_set1_epi32(pair as i32)),
+            )
+        }
+    }
 
     #[inline(always)]
     fn splat(self, value: f32) -> __m512 {
@@ -85,6 +138,13 @@ impl Simd for Avx512Bf16 {
     type Pairs = __m512i;
     const ROOMY: bool = true;
     const PAIR_WORDS: usize = 1;
+    avx512_ints!();
+
+    #[inline(always)]
+    fn dot_ints(self, sum: __m512i, pairs: __m512i, pair: u32) -> __m512i {
+        // SAFETY: `self` proves AVX-512 VNNI.
+        unsafe { _mm512_dpwssd_epi32(sum, pairs, _mm512_set1_epi32(pair as i32)) }
+    }
 
     #[inline(always)]
     fn splat(self, value: f32) -> __m512 {
@@ -129,8 +189,62 @@ impl Simd for Avx512Bf16 {
 
 impl Simd for Avx2 {
     type Floats = [__m256; 2];
+    type Ints = [__m256i; 2];
     const ROOMY: bool = false;
     pairs_as_floats!();
+
+    #[inline(always)]
+    fn load_ints(self, words: &[u32; LANES]) -> Self::Ints {
+        must_cast(*words)
+    }
+
+    #[inline(always)]
+    fn field<const BITS: u32>(self, [low, high]: Self::Ints, index: u32) -> Self::Ints {
+        // SAFETY: `self` proves AVX2.
+        unsafe {
+            let (shift, mask) = (
+                _mm_cvtsi32_si128((index * BITS) as i32),
+                _mm256_set1_epi16((1 << BITS) - 1),
+            );
+            [
+                _mm256_and_si256(_mm256_srl_epi16(low, shift), mask),
+                _mm256_and_si256(_mm256_srl_epi16(high, shift), mask),
+            ]
+        }
+    }
+
+    #[inline(always)]
+    fn dot_ints(self, sum: Self::Ints, pairs: Self::Ints, pair: u32) -> Self::Ints {
+        // SAFETY: `self` proves AVX2.
+        unsafe {
+            let pair = _mm256_set1_epi32(pair as i32);
+            [
+                _mm256_add_epi32(sum[0], _mm256_madd_epi16(pairs[0], pair)),
+                _mm256_add_epi32(sum[1], _mm256_madd_epi16(pairs[1], pair)),
+            ]
+        }
+    }
+
+    #[inline(always)]
+    fn to_floats(self, [low, high]: Self::Ints) -> Self::Floats {
+        // SAFETY: `self` proves AVX2.
+        unsafe { [_mm256_cvtepi32_ps(low), _mm256_cvtepi32_ps(high)] }
+    }
+
+    #[inline(always)]
+    fn widen_halves(self, words: &[u32; LANES]) -> [Self::Floats; 2] {
+        let halves: [__m128i; 4] = must_cast([
+            words.map(|word| word as u16),
+            words.map(|word| (word >> 16) as u16),
+        ]);
+        // SAFETY: `self` proves F16C.
+        unsafe {
+            [
+                [_mm256_cvtph_ps(halves[0]), _mm256_cvtph_ps(halves[1])],
+                [_mm256_cvtph_ps(halves[2]), _mm256_cvtph_ps(halves[3])],
+            ]
+        }
+    }
 
     #[inline(always)]
     fn splat(self, value: f32) -> Self::Floats {

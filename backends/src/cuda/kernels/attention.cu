@@ -20,6 +20,7 @@ constexpr float NO_PEAK = -1e30f;
 struct Span {
     u32 token, count, position, row;
     u32 partials;  // The row's first slot for partial results, or NONE to walk in one block.
+    u32 first_new;  // The row's first position in this step.
 };
 
 struct Attention {
@@ -304,7 +305,7 @@ attention(const __grid_constant__ Attention args) {
     Walk walk = {args};
     const int* starts = args.tables + 2 * (span.row * args.groups + args.group + kv_head / args.slot_heads);
     walk.keys = {(const char*)args.pages + kv_head % args.slot_heads * 2 * BLOCK_BYTES, args.tables + starts[0],
-                 args.tables + starts[1], 2 * args.slot_len, WARPS == 1 ? span.position : 0};
+                 args.tables + starts[1], 2 * args.slot_len, WARPS == 1 ? span.first_new : 0};
     walk.shared = stages;
     walk.slice = threadIdx.x / 32 % SLICES * SLICE;
     walk.first_key = first_visible(span.position + first_query / group, args);

@@ -22,47 +22,20 @@ DEVICE void add_columns(float (&sums)[TOKEN_TILES][4], u32 weights, u32 inputs, 
     }
 }
 
-#if GROUPED
-
-// Each block takes one of route.cu's tiles, whose slots are the rows of the output.
-struct Rows {
-    const Tile* tiles;
-    const u32* members;
-    u32 slots_per_input;
-    u32 follows_routing;  // Else a kernel has waited for the routing before releasing this one.
-};
-
-__shared__ u32 slots[TOKENS];
-
-#else
-
-struct Rows {
-    const u32* count;
-};
-
-#endif
-
 // weight: [padded features, cols], or one such for each expert; input: [rows, cols].
 // Grid: (token tiles, feature tiles), or with GROUPED the reverse, so that absent tiles come last.
 extern "C" __global__ void __launch_bounds__(THREADS)
 linear(const bf16* weight, const bf16* input, Rows rows, u32 cols, Epilogue epilogue) {
     extern __shared__ __align__(16) char stages[];
+    Share share;
+    if (!take_share<FEATURES, TOKENS>(share, rows)) return;
+    const u32 first_feature = share.first_feature;
+    weight += (u64)share.expert * epilogue.features * cols;
+    auto out_row = [&](u32 token) { return output_row(share, token); };
 #if GROUPED
-    if (rows.follows_routing) await_inputs();
-    release_next_kernel();
-    const Tile tile = rows.tiles[1 + blockIdx.y];
-    if (blockIdx.y >= rows.tiles[0].live) return;
-    if (threadIdx.x < tile.live) slots[threadIdx.x] = rows.members[tile.first + threadIdx.x];
-    __syncthreads();
-    const u32 first_feature = blockIdx.x * FEATURES;
-    weight += (u64)tile.expert * epilogue.features * cols;
-    auto out_row = [&](u32 token) { return slots[token]; };
-    auto in_row = [&](u32 token) { return input + (u64)(slots[token] / rows.slots_per_input) * cols; };
+    auto in_row = [&](u32 token) { return input + (u64)input_row(share, rows, token) * cols; };
 #else
-    release_next_kernel();
-    const u32 first_token = blockIdx.x * TOKENS, first_feature = blockIdx.y * FEATURES;
-    auto out_row = [&](u32 token) { return first_token + token; };
-    auto in_row = [&](u32 token) { return input + (u64)first_token * cols + (u64)token * cols; };
+    auto in_row = [&](u32 token) { return input + (u64)share.tokens * cols + (u64)token * cols; };
 #endif
     open_stages();
     const u32 base = shared_address(stages);
@@ -72,11 +45,7 @@ linear(const bf16* weight, const bf16* input, Rows rows, u32 cols, Epilogue epil
         return;
     }
     // Lines of absent tokens keep whatever they held: columns of an mma never mix.
-#if GROUPED
-    const u32 live = tile.live;
-#else
-    const u32 live = max(*rows.count, first_token) - first_token;
-#endif
+    const u32 live = live_tokens(share, rows);
     await_inputs();
     if (threadIdx.x >= SUMMING) {
         stream_rows<TOKENS, false>(base + FEATURES * LINE_BYTES, in_row, live, cols);

@@ -36,7 +36,7 @@ struct Draw {
     u32 top_k, top_logprobs;
     float temperature, top_p, min_p;
     Penalties penalties;
-    u32 padding[2];
+    const u32* mask;  // In host memory, or null.
 };
 
 // Some of one expert's tokens: `live` slots, listed from index `first` of the members.
@@ -80,6 +80,39 @@ DEVICE u32 pack(float first, float second) {
 
 DEVICE float2 unpack(u32 pair) {
     return make_float2(__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000u));
+}
+
+// Quantised weights lie in tiles of 16 rows, with a record for each group of columns. A record has a plane for the low and for any
+// high four bits of the codes, as [8 rows, group / 4] words, and then the rows' scales as [8, 2]. A word holds four columns
+// of rows i and i + 8, placed so that each shift by four bits brings out the next register of an mma.
+DEVICE constexpr u32 record_words(u32 bits, u32 group) {
+    return group * bits / 2 + 16;
+}
+
+// The scale and the bias, from f16.
+DEVICE float2 unpack_scale(u32 word) {
+    float2 pair;
+    asm("{ .reg .f16 low, high; mov.b32 {low, high}, %2; cvt.f32.f16 %0, low; cvt.f32.f16 %1, high; }"
+        : "=f"(pair.x), "=f"(pair.y) : "r"(word));
+    return pair;
+}
+
+// A matrix that is read one weight at a time. `bits` is 16 for bf16.
+struct Table {
+    const u32* words;
+    u32 cols;
+    unsigned short bits, group;
+};
+
+DEVICE float weight_at(const Table& table, u32 row, u32 col) {
+    if (table.bits == 16) return unpack(((const bf16*)table.words)[(u64)row * table.cols + col]).x;
+    const u32 group = table.group, len = record_words(table.bits, group), half = row % 16 / 8;
+    const u32* record = table.words + ((u64)(row / 16) * (table.cols / group) + col / group) * len;
+    const u32 at = (row % 8 * group + col % group) / 4, shift = 4 * half + col % 4 / 2 * 8 + col % 2 * 16;
+    u32 code = record[at] >> shift & 15;
+    if (table.bits == 8) code |= (record[2 * group + at] >> shift & 15) << 4;
+    const float2 scale = unpack_scale(record[len - 16 + row % 8 * 2 + half]);
+    return fmaf((float)code, scale.x, scale.y);
 }
 
 DEVICE u32 shared_address(const void* pointer) {

@@ -22,17 +22,18 @@ stage(const uint4* host, uint4* device, const u32* lengths, Sections sections) {
 
 // residual: [tokens, cols]. Grid: (tokens).
 extern "C" __global__ void __launch_bounds__(THREADS)
-embed(const bf16* table, const Token* tokens, const u32* count, const u32* last_sampled,
-      float2* residual, u32 cols, float scale) {
+embed(Table table, const Token* tokens, const u32* count, const u32* last_sampled,
+      float2* residual, float scale) {
     release_next_kernel();
     await_inputs();
     if (blockIdx.x >= *count) return;
     const Token token = tokens[blockIdx.x];
     const u32 id = token.id == NONE ? last_sampled[token.stream] : token.id;
-    const u32* row = (const u32*)(table + (u64)id * cols);
+    const u32 cols = table.cols, *row = table.words + (u64)id * (cols / 2);
 #pragma unroll 4
     for (u32 pair = threadIdx.x; pair < cols / 2; pair += THREADS) {
-        const float2 values = unpack(row[pair]);
+        const float2 values = table.bits == 16 ? unpack(row[pair])
+                                               : make_float2(weight_at(table, id, 2 * pair), weight_at(table, id, 2 * pair + 1));
         residual[(u64)blockIdx.x * (cols / 2) + pair] = make_float2(values.x * scale, values.y * scale);
     }
 }
@@ -104,12 +105,12 @@ narrow(const float2* residual, const u32* count, u32* out, u32 cols) {
     }
 }
 
-// The table and the projected values begin at this layer's columns, and have `all` of them in a row.
+// This layer's columns begin at `first` of the table, and at the start of the projected values.
 struct Inject {
-    const bf16* table;
+    Table table;
     const float *projected, *branch, *gain;
     bf16* out;
-    u32 width, all;
+    u32 width, first;
     float eps, scale;
     float2 activation;
 };
@@ -121,14 +122,14 @@ inject(Inject args, const Token* tokens, const u32* count, const u32* last_sampl
     const u64 row = blockIdx.x;
     if (row >= *count) return;
     await_inputs();
-    const u64 id = tokens[row].id == NONE ? last_sampled[tokens[row].stream] : tokens[row].id;
-    const float* projected = args.projected + row * ((args.all + 63) / 64 * 64);
+    const u32 id = tokens[row].id == NONE ? last_sampled[tokens[row].stream] : tokens[row].id;
+    const float* projected = args.projected + row * ((args.table.cols + 63) / 64 * 64);
     const float* branch = args.branch + row * ((args.width + 63) / 64 * 64);
     float sum = 0.0f;
     for (u32 i = threadIdx.x; i < args.width; i += THREADS) sum = fmaf(projected[i], projected[i], sum);
     const float scale = rsqrtf(across_block<THREADS / 32>(sum, Sum()) / args.width + args.eps);
     for (u32 i = threadIdx.x; i < args.width; i += THREADS) {
-        const float input = projected[i] * scale * args.gain[i] + unpack(args.table[id * args.all + i]).x * args.scale;
+        const float input = projected[i] * scale * args.gain[i] + weight_at(args.table, id, args.first + i) * args.scale;
         args.out[row * args.width + i] = (bf16)pack(gate(make_float2(branch[i], input), args.activation), 0.0f);
     }
 }

@@ -10,6 +10,7 @@ constexpr u32 CHUNK = 4096, CHUNK_THREADS = 256;
 constexpr u32 THREADS = 1024, WARPS = THREADS / 32;
 constexpr u32 BINS = 2 * THREADS;
 constexpr u32 MAX_TOP_LOGPROBS = 20;
+constexpr float FORBIDDEN = -1e8f;
 
 struct Summary {
     u64 best;  // A rank.
@@ -200,7 +201,20 @@ DEVICE float penalised(float score, const Adjustment& entry, const Penalties& pe
     return score + entry.bias;
 }
 
-// Applies penalties and bias in place, and gives the best rank. Each entry's bias is replaced by
+// A warp fetches 32 words of the mask at once, as they come from the host.
+DEVICE void forbid(const Scores& scores, const u32* mask) {
+    const u32 lane = threadIdx.x % 32, words = (scores.vocab + 31) / 32;
+    for (u32 first = threadIdx.x - lane; first < words; first += THREADS) {
+        const u32 own = first + lane < words ? mask[first + lane] : 0;
+        for (u32 word = 0; word < 32; word++) {
+            const u32 bits = __shfl_sync(WHOLE_WARP, own, word), token = (first + word) * 32 + lane;
+            if (token < scores.vocab && !(bits >> lane & 1)) scores.values[token] = FORBIDDEN;
+        }
+    }
+    __syncthreads();
+}
+
+// Applies penalties, bias and the mask in place, and gives the best rank. Each entry's bias is replaced by
 // the raw logit; that of an `uncounted` token with no entry goes to `spare`.
 DEVICE u64 adjust(const Scores& scores, const Draw& draw, u32 uncounted, Adjustment& spare) {
     bool listed = false;
@@ -217,6 +231,7 @@ DEVICE u64 adjust(const Scores& scores, const Draw& draw, u32 uncounted, Adjustm
         scores.values[uncounted] = penalised(spare.bias, {uncounted, 0, 1, 0.0f}, draw.penalties);
     }
     __syncthreads();
+    if (draw.mask) forbid(scores, draw.mask);
     return scores.best_below(~0ull);
 }
 
@@ -260,7 +275,7 @@ draw(float* logits, const Summary* summaries, const Draw* draws, const Token* to
     const Penalties& p = draw.penalties;
     const bool counts = p.repetition != 1.0f || p.presence != 0.0f || p.frequency != 0.0f;
     const u32 uncounted = counts && input.id == NONE ? last_sampled[input.stream] : NONE;
-    const bool adjusted = draw.adjustment_count || uncounted != NONE;
+    const bool adjusted = draw.adjustment_count || uncounted != NONE || draw.mask;
     Adjustment spare = {NONE};
     if (adjusted) best = adjust(scores, draw, uncounted, spare);
     const u32 chosen = draw.temperature > 0.0f ? race(scores, draw, score_of(best)) : token_of(best);

@@ -9,7 +9,8 @@
 use cubecl::prelude::*;
 
 use super::pages::{Place, Pool, block_of, page_of, store};
-use super::{Bindings, Floats, Packed, activate, layout, round, tile, token_field, unpack, wire};
+use super::weights::{RowFormat, load_run};
+use super::{Bindings, Floats, activate, layout, round, tile, token_field, wire};
 use crate::PAGE_TOKENS;
 use crate::model::{Activation, Routing};
 
@@ -31,7 +32,7 @@ pub(in crate::wgpu) struct Linear {
     pub shard_rows: usize,
     /// Of the whole matrix without its padding, or of one expert.
     pub rows: usize,
-    pub cols: usize,
+    pub format: RowFormat,
     /// The bits of the norm's epsilon.
     pub norm: Option<u32>,
     pub output: Output,
@@ -89,6 +90,14 @@ impl Linear {
     }
 
     pub(super) fn define(self, bindings: &mut Bindings) -> usize {
+        if self.format.is_coded() {
+            self.define_with::<Const<1>>(bindings)
+        } else {
+            self.define_with::<Const<4>>(bindings)
+        }
+    }
+
+    fn define_with<N: Size>(self, bindings: &mut Bindings) -> usize {
         let (inputs, weights, from, gain) = (
             bindings.read(),
             bindings.read(),
@@ -102,7 +111,7 @@ impl Linear {
             slot_len: 0,
         };
         let banks = bindings.banks(self.qkv().map_or(unused, |qkv| qkv.place.pool), true);
-        linear::expand(
+        linear::expand::<N>(
             &mut bindings.builder.scope,
             inputs,
             weights,
@@ -117,9 +126,9 @@ impl Linear {
 }
 
 #[cube]
-fn linear(
+fn linear<N: Size>(
     inputs: &Array<u32>,
-    weights: &Array<Packed>,
+    weights: &Array<Vector<u32, N>>,
     from: &Array<Floats>,
     gain: &Array<Floats>,
     out: &mut Array<f32>,
@@ -129,7 +138,7 @@ fn linear(
     let draws_only = comptime!(matches!(spec.output, Output::Logits(_)));
     let is_grouped = comptime!(spec.group.is_some());
     let is_normed = comptime!(spec.norm.is_some());
-    let runs = comptime!(spec.cols / 8);
+    let runs = comptime!(spec.format.cols / 8);
     let first = CUBE_POS_X as usize * TILE_TOKENS;
     let record = 1 + CUBE_POS_X as usize * tile::WORDS;
     let mut tile_row = CUBE_POS_Y as usize * TILE_ROWS;
@@ -177,7 +186,7 @@ fn linear(
                     / comptime!(spec.group.map_or(1, |group| group.slots_per_input) as u32);
             }
         }
-        starts[slot] = token * comptime!((spec.cols / 4) as u32);
+        starts[slot] = token * comptime!((spec.format.cols / 4) as u32);
         squares[slot] = 0.0;
         #[unroll]
         for row in 0..THREAD_ROWS {
@@ -185,12 +194,19 @@ fn linear(
         }
     }
 
-    let mut loaded = Array::<Packed>::new(THREAD_ROWS);
+    let mut loaded = Array::<f32>::new(comptime!(THREAD_ROWS * 8));
     let mut run = select(live > 0, lane, runs);
     while run < runs {
         #[unroll]
         for row in 0..THREAD_ROWS {
-            loaded[row] = weights[(tile_row + own_row + row) * runs + run];
+            load_run::<N>(
+                weights,
+                tile_row + own_row + row,
+                run,
+                &mut loaded,
+                comptime!(row * 8),
+                spec.format,
+            );
         }
         #[unroll]
         for slot in 0..TILE_TOKENS {
@@ -211,7 +227,7 @@ fn linear(
                         for row in 0..THREAD_ROWS {
                             let at = comptime!(slot * THREAD_ROWS + row);
                             sums[at] = fma(
-                                unpack(loaded[row], comptime!(half * 4 + index)),
+                                loaded[comptime!(row * 8 + half * 4 + index)],
                                 values[index],
                                 sums[at],
                             );
@@ -249,7 +265,8 @@ fn linear(
         let mut even = add_lanes(&partials, slot * lines + row);
         let mut odd = add_lanes(&partials, slot * lines + row + 1);
         if is_normed {
-            let mean = add_lanes(&partials, slot * lines + TILE_ROWS) / comptime!(spec.cols as f32);
+            let mean =
+                add_lanes(&partials, slot * lines + TILE_ROWS) / comptime!(spec.format.cols as f32);
             let scale =
                 1.0 / (mean + comptime!(f32::from_bits(spec.norm.unwrap_or_default()))).sqrt();
             even *= scale;

@@ -20,6 +20,7 @@ mod pages;
 mod route;
 mod rows;
 mod sample;
+mod weights;
 
 use cubecl::ir::AddressType;
 use cubecl::prelude::*;
@@ -35,6 +36,7 @@ pub(super) use pages::{Place, Pool, Shuttle};
 pub(super) use route::{Choose, tile};
 pub(super) use rows::{Inject, Lookup, Merge};
 pub(super) use sample::{Sample, wire};
+pub(super) use weights::RowFormat;
 
 /// The most threads in any workgroup.
 pub(super) const MAX_THREADS: u32 = 256;

@@ -5,7 +5,8 @@
 
 use cubecl::prelude::*;
 
-use super::{Bindings, Packed, activate, token_id, unpack};
+use super::weights::{RowFormat, weight_at};
+use super::{Bindings, activate, token_id};
 use crate::model::{Activation, padded};
 
 const THREADS: usize = 128;
@@ -15,7 +16,7 @@ const THREADS: usize = 128;
 pub(in crate::wgpu) struct Lookup {
     pub first_row: usize,
     pub rows: usize,
-    pub cols: usize,
+    pub format: RowFormat,
     /// The bits of what the rows are multiplied by.
     pub scale: u32,
 }
@@ -47,7 +48,7 @@ impl Lookup {
 fn embed(
     inputs: &Array<u32>,
     last_sampled: &Array<u32>,
-    table: &Array<Packed>,
+    table: &Array<u32>,
     out: &mut Array<f32>,
     #[comptime] spec: Lookup,
 ) {
@@ -55,15 +56,9 @@ fn embed(
     // This wraps for a row of an earlier shard.
     let row = token_id(inputs, last_sampled, token) as usize - spec.first_row;
     if row < spec.rows {
-        let mut run = UNIT_POS_X as usize;
-        while run < comptime!(spec.cols / 8) {
-            let values = table[row * comptime!(spec.cols / 8) + run];
-            #[unroll]
-            for index in 0..8usize {
-                out[token * spec.cols + run * 8 + index] =
-                    unpack(values, index) * comptime!(f32::from_bits(spec.scale));
-            }
-            run += THREADS;
+        for col in range_stepped(UNIT_POS_X as usize, spec.format.cols, THREADS) {
+            out[token * spec.format.cols + col] =
+                weight_at(table, row, col, spec.format) * comptime!(f32::from_bits(spec.scale));
         }
     }
 }
@@ -134,7 +129,7 @@ fn inject(
 ) {
     let token = CUBE_POS_X as usize;
     let first = comptime!(spec.layer * spec.width);
-    let own = token * comptime!(padded(spec.table.cols)) + first;
+    let own = token * comptime!(padded(spec.table.format.cols)) + first;
     let mut squares = 0.0f32;
     for index in range_stepped(UNIT_POS_X as usize, spec.width, THREADS) {
         squares = fma(projected[own + index], projected[own + index], squares);
@@ -148,9 +143,7 @@ fn inject(
     let row = token_id(inputs, last_sampled, token) as usize - spec.table.first_row;
     if row < spec.table.rows {
         for index in range_stepped(UNIT_POS_X as usize, spec.width, THREADS) {
-            let pair = table[(row * spec.table.cols + first + index) / 2];
-            let stored =
-                f32::reinterpret(select(index % 2 == 0, pair << 16, pair & 0xffff_0000u32));
+            let stored = weight_at(table, row, first + index, spec.table.format);
             let input = projected[own + index] * scale * gain[index]
                 + stored * comptime!(f32::from_bits(spec.table.scale));
             out[token * spec.width + index] = activate(

@@ -8,6 +8,7 @@
 use cubecl::prelude::*;
 
 use super::{Bindings, MAX_THREADS, layout, ordered, token_field, token_id};
+use crate::sampling::FORBIDDEN;
 use layout::NONE;
 
 const THREADS: usize = MAX_THREADS as usize;
@@ -26,9 +27,11 @@ pub(in crate::wgpu) mod wire {
     pub const TEMPERATURE: usize = 7;
     pub const TOP_P: usize = 8;
     pub const MIN_P: usize = 9;
+    /// The place of its first word among the adjustments, or `NONE`.
+    pub const MASK: usize = 10;
     /// Repetition, presence and frequency.
-    pub const PENALTIES: usize = 10;
-    pub const DRAW_WORDS: usize = 13;
+    pub const PENALTIES: usize = 11;
+    pub const DRAW_WORDS: usize = 14;
 
     /// An outcome. The chosen token and then each of the likeliest is an id and a raw logit.
     pub const IS_FINITE: usize = 0;
@@ -371,6 +374,18 @@ fn adjust(
 }
 
 #[cube]
+fn forbid(logits: &mut Array<f32>, words: &Array<u32>, mask: usize, #[comptime] spec: Sample) {
+    let mut token = UNIT_POS_X as usize;
+    while token < spec.vocab_size {
+        if (words[mask + token / 32] >> (token % 32) as u32) & 1u32 == 0 {
+            logits[CUBE_POS_X as usize * spec.width + token] = FORBIDDEN;
+        }
+        token += THREADS;
+    }
+    sync_storage();
+}
+
+#[cube]
 fn sample(
     inputs: &Array<u32>,
     logits: &mut Array<f32>,
@@ -437,6 +452,12 @@ fn sample(
                 select(is_fed, token_id(inputs, last_sampled, input), NONE),
                 spec,
             );
+        }
+        let mask = inputs[draw + wire::MASK];
+        if mask != NONE {
+            forbid(logits, adjustments, mask as usize, spec);
+        }
+        if count > 0 || mask != NONE {
             best = best_below(logits, &mut tree, everything, spec);
         }
         chosen = token_of(best);

@@ -75,7 +75,7 @@ pub async fn search(
             let session = runtime.spawn().await?;
             let answer = session.chat(prompt, sampling).await?.finish().await?;
             let info = session.info().await?;
-            Ok((answer, info.kv_bytes + info.host_bytes))
+            Ok::<_, actorlm::Error>((answer, info.kv_bytes + info.host_bytes))
         }
     });
     let answers = all(answers).await?;

@@ -1,0 +1,130 @@
+//! Drafts by copying: it finds the longest earlier match of the history's end, and goes on as that did.
+
+use std::collections::HashMap;
+
+use actorlm_backends::Error;
+
+use super::{Draft, Drafter, Request};
+use crate::ticket::TicketId;
+
+const BUCKET_BITS: u32 = 11;
+/// How many of the latest places with the same last two tokens are compared, and how far back.
+const CANDIDATES: usize = 24;
+const LONGEST_MATCH: usize = 64;
+/// A match of `n` tokens is taken to go on with the chance `n / (n + DOUBT)`.
+const DOUBT: f32 = 4.0;
+
+#[derive(Default)]
+pub(super) struct Ngram(HashMap<TicketId, Index>);
+
+/// Chains the positions that follow each pair of tokens. Position 0 ends a chain.
+struct Index {
+    latest: Vec<u32>,
+    earlier: Vec<u32>,
+}
+
+fn bucket(before: &[u32]) -> Option<usize> {
+    let &[first, second] = before.last_chunk()?;
+    let pair = u64::from(first) << 32 | u64::from(second);
+    Some((pair.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (64 - BUCKET_BITS)) as usize)
+}
+
+impl Index {
+    /// The longest match, and the position after it. Among equals, the latest.
+    fn find(&mut self, history: &[u32]) -> Option<(usize, usize)> {
+        for position in self.earlier.len()..history.len() {
+            let latest = bucket(&history[..position]).map(|bucket| &mut self.latest[bucket]);
+            self.earlier
+                .push(latest.map_or(0, |latest| std::mem::replace(latest, position as u32)));
+        }
+        let chain = std::iter::successors(Some(self.latest[bucket(history)?]), |&at| {
+            Some(self.earlier[at as usize])
+        });
+        let matched = |at: u32| {
+            let pairs = history[..at as usize]
+                .iter()
+                .rev()
+                .zip(history.iter().rev());
+            (
+                pairs
+                    .take(LONGEST_MATCH)
+                    .take_while(|(a, b)| a == b)
+                    .count(),
+                at as usize,
+            )
+        };
+        chain
+            .take_while(|&at| at > 0)
+            .take(CANDIDATES)
+            .map(matched)
+            .max()
+            .filter(|(len, _)| *len >= 2)
+    }
+}
+
+impl Ngram {
+    fn draft(&mut self, request: &Request<'_>) -> Draft {
+        let index = self.0.entry(request.ticket).or_insert_with(|| Index {
+            latest: vec![0; 1 << BUCKET_BITS],
+            earlier: Vec::new(),
+        });
+        let (mut draft, mut chance) = (Draft::default(), 1.0);
+        if let Some((matched, at)) = index.find(request.history) {
+            // A match that reaches the end of the history repeats itself.
+            for (len, &token) in
+                (matched..).zip(request.history[at..].iter().cycle().take(request.most))
+            {
+                chance *= len as f32 / (len as f32 + DOUBT);
+                if chance < request.odds.least {
+                    break;
+                }
+                draft.push(token, chance);
+            }
+        }
+        draft
+    }
+}
+
+impl Drafter for Ngram {
+    fn is_promising(&mut self, request: &Request<'_>) -> bool {
+        !self.draft(request).tokens.is_empty()
+    }
+
+    fn propose(&mut self, requests: &[Request<'_>]) -> Result<Vec<Draft>, Error> {
+        Ok(requests.iter().map(|request| self.draft(request)).collect())
+    }
+
+    fn forget(&mut self, ticket: TicketId) {
+        self.0.remove(&ticket);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::draft::Odds;
+
+    fn draft(history: &[u32], least: f32) -> Vec<u32> {
+        let (sampler, odds) = (&Default::default(), Odds { least, cost: 0.0 });
+        Ngram::default()
+            .draft(&Request {
+                ticket: TicketId(0),
+                history,
+                sampler,
+                most: 4,
+                odds,
+            })
+            .tokens
+    }
+
+    #[test]
+    fn the_longest_match_is_followed_for_as_long_as_it_pays() {
+        let history = [1, 2, 3, 4, 5, 6, 7, 8, 9, 2, 3, 0, 1, 2, 3];
+        assert_eq!(draft(&history, 0.0), [4, 5, 6, 7]);
+        assert_eq!(draft(&history, 0.2), [4, 5]);
+        assert_eq!(draft(&history, 0.5), [0; 0]);
+        assert_eq!(draft(&[7, 8, 7, 8], 0.0), [7, 8, 7, 8]);
+        assert_eq!(draft(&[7, 8, 9, 8], 0.0), [0; 0]);
+        assert_eq!(draft(&[7], 0.0), [0; 0]);
+    }
+}

@@ -1,0 +1,158 @@
+//! Faults on request, for the soak harness: a back end that passes everything on, until one is armed.
+
+use std::collections::{HashSet, VecDeque};
+use std::sync::Arc;
+
+use actorlm_backends::{
+    Backend, Capacity, Error, Finished, PAGE_TOKENS, PageId, PagePart, Step, StreamId, Transfer,
+    Transferred,
+};
+use parking_lot::Mutex;
+
+/// Something that goes wrong once, at the next chance.
+///
+/// A runtime keeps its promises through the first three. The others are planted bugs, which break
+/// them, to show that a check would notice.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Fault {
+    /// A copy of pages finds no memory.
+    FailedAllocation,
+    /// One row of a step has logits that are not finite.
+    FailedRow,
+    /// A step fails, and the device with it.
+    LostDevice,
+    /// One bit of a running session's KV changes.
+    FlippedKvBit,
+    /// Two running sessions get each other's first page.
+    SwappedPages,
+    /// A page is taken and never given back.
+    LeakedPage,
+    /// An idle session's history loses its last token.
+    LostToken,
+}
+
+pub(crate) type Armed = Arc<Mutex<HashSet<Fault>>>;
+
+pub(crate) struct Faulty {
+    inner: Box<dyn Backend>,
+    armed: Armed,
+    steps_in_flight: usize,
+    /// What ended while a bug was being planted, or was made to fail.
+    finished: VecDeque<Finished>,
+    transferred: VecDeque<Transferred>,
+}
+
+impl Faulty {
+    pub fn new(inner: Box<dyn Backend>, armed: Armed) -> Self {
+        Self {
+            inner,
+            armed,
+            steps_in_flight: 0,
+            finished: VecDeque::new(),
+            transferred: VecDeque::new(),
+        }
+    }
+
+    fn fires(&self, fault: Fault) -> bool {
+        self.armed.lock().remove(&fault)
+    }
+
+    /// Changes the bytes of device pages, once no step is in flight.
+    fn tamper(
+        &mut self,
+        stream: StreamId,
+        pages: &[PageId],
+        change: impl FnOnce(&mut [u8]),
+    ) -> Result<(), Error> {
+        for _ in 0..std::mem::take(&mut self.steps_in_flight) {
+            self.finished.push_back(self.inner.collect()?);
+        }
+        let parts = pages.iter().map(|&page| PagePart {
+            page,
+            group: 0,
+            positions: PAGE_TOKENS,
+        });
+        let mut bytes = self.await_transfer(stream, Transfer::Read(parts.collect()))?;
+        change(&mut bytes);
+        self.await_transfer(stream, Transfer::Write(pages.into(), bytes))
+            .map(drop)
+    }
+
+    fn await_transfer(&mut self, stream: StreamId, transfer: Transfer) -> Result<Vec<u8>, Error> {
+        self.inner.transfer(stream, transfer)?;
+        loop {
+            match self.inner.transferred() {
+                Some(ended) if ended.stream == stream => return ended.outcome,
+                Some(other) => self.transferred.push_back(other),
+                None => std::thread::yield_now(),
+            }
+        }
+    }
+}
+
+impl Backend for Faulty {
+    fn capacity(&self) -> &Capacity {
+        self.inner.capacity()
+    }
+
+    fn submit(&mut self, step: &Step<'_>) -> Result<(), Error> {
+        if self.fires(Fault::LostDevice) {
+            return Err(Error::DeviceFailed("an admin injected this fault".into()));
+        }
+        let decoding = step
+            .rows
+            .iter()
+            .filter(|row| row.start >= PAGE_TOKENS && !row.draws.is_empty());
+        let mut firsts = decoding.map(|row| row.tables[0].pages[0]);
+        if let (Some(page), stream) = (firsts.next(), step.rows[0].stream) {
+            if self.fires(Fault::FlippedKvBit) {
+                self.tamper(stream, &[page], |bytes| bytes[1] ^= 0x80)?;
+            } else if let Some(other) = firsts.find(|other| *other != page)
+                && self.fires(Fault::SwappedPages)
+            {
+                self.tamper(stream, &[page, other], |bytes| {
+                    bytes.rotate_left(bytes.len() / 2)
+                })?;
+            }
+        }
+        self.steps_in_flight += 1;
+        self.inner.submit(step)
+    }
+
+    fn collect(&mut self) -> Result<Finished, Error> {
+        if let Some(finished) = self.finished.pop_front() {
+            return Ok(finished);
+        }
+        self.steps_in_flight -= 1;
+        let mut finished = self.inner.collect()?;
+        if let Some(draw) = finished.sampled.last_mut()
+            && self.fires(Fault::FailedRow)
+        {
+            *draw = None;
+        }
+        Ok(finished)
+    }
+
+    fn transfer(&mut self, stream: StreamId, transfer: Transfer) -> Result<(), Error> {
+        if !self.fires(Fault::FailedAllocation) {
+            return self.inner.transfer(stream, transfer);
+        }
+        let outcome = Err(Error::Memory(
+            "an allocation failed, as an admin injected that fault".into(),
+        ));
+        self.transferred.push_back(Transferred { stream, outcome });
+        Ok(())
+    }
+
+    fn transferred(&mut self) -> Option<Transferred> {
+        self.transferred
+            .pop_front()
+            .or_else(|| self.inner.transferred())
+    }
+
+    fn driver_bytes(&self) -> Option<u64> {
+        self.inner.driver_bytes()
+    }
+}

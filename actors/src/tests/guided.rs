@@ -1,0 +1,76 @@
+//! Rows that wait for a mask, and rows that carry a draft.
+
+use super::*;
+
+fn only(token: u32) -> Vec<u32> {
+    let mut mask = vec![0; 32];
+    mask[token as usize / 32] = 1 << (token % 32);
+    mask
+}
+
+async fn guided(session: &mut Tracked, guide: Guide) -> Reader {
+    session.history.push(7);
+    let request = Generation {
+        guide: Some(guide),
+        ..generation(100)
+    };
+    session
+        .claim()
+        .generate(Prompt::Append(vec![7]), request)
+        .await
+        .unwrap()
+}
+
+#[tokio::test]
+async fn a_guide_that_is_slow_holds_up_only_its_own_session() {
+    let engine = start(1000, 0, 4).await;
+    let (mut slow, mut other) = (Tracked::spawn(&engine).await, Tracked::spawn(&engine).await);
+    let (open, gate) = std::sync::mpsc::channel::<()>();
+    let counting = move |drawn: Option<u32>| {
+        if drawn == Some(502) {
+            let _ = gate.recv();
+        }
+        Ok(only(drawn.map_or(500, |token| token + 1)))
+    };
+    let mut reader = guided(&mut slow, Box::new(counting)).await;
+    slow.read(&mut reader, 3).await.unwrap();
+    other.run(&[1, 2, 3], 200).await;
+    assert_eq!(slow.handle.history(), [7, 500, 501, 502]);
+    drop(open);
+    slow.read(&mut reader, 100).await.unwrap();
+    assert_eq!(slow.history[1..], Vec::from_iter(500..600));
+}
+
+#[tokio::test]
+async fn a_guide_that_fails_undoes_its_generation() {
+    let engine = start(1000, 0, 4).await;
+    let mut session = Tracked::with(&engine, &[1, 2]).await;
+    let failing = |drawn: Option<u32>| drawn.map_or(Ok(only(9)), |_| Err(Error::Text("no".into())));
+    let mut reader = guided(&mut session, Box::new(failing)).await;
+    assert!(matches!(
+        session.read(&mut reader, 5).await,
+        Err(Error::Text(_))
+    ));
+    assert_eq!(session.handle.history(), [1, 2]);
+    drop((reader, session));
+    until_empty(&engine).await;
+}
+
+#[tokio::test]
+async fn good_drafts_save_steps_and_bad_ones_are_given_up() {
+    for slips in [10, 1] {
+        let engine = start_drafting(settings(), capacity(1000, 0, 4), Some(slips)).await;
+        Tracked::spawn(&engine).await.run(&[1; 60], 1000).await;
+        let stats = until_empty(&engine).await;
+        match slips {
+            1 => assert!(
+                stats.accepted_tokens == 0 && (1..200).contains(&stats.drafted_tokens),
+                "{stats:?}"
+            ),
+            _ => assert!(
+                stats.accepted_tokens > 0 && stats.steps + stats.accepted_tokens <= 1003,
+                "{stats:?}"
+            ),
+        }
+    }
+}

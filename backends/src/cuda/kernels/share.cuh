@@ -1,0 +1,55 @@
+// Which features and tokens one block of a linear takes.
+
+struct Share {
+    u32 expert, first_feature;
+    u32 tokens;  // With GROUPED how many it has, else the first of them.
+};
+
+#if GROUPED
+
+// Each block takes one of route.cu's tiles, whose slots are the rows of the output.
+struct Rows {
+    const Tile* tiles;
+    const u32* members;
+    u32 slots_per_input;
+    u32 follows_routing;  // Else a kernel has waited for the routing before releasing this one.
+};
+
+__shared__ u32 slots[64];
+
+// Says whether the block has any work.
+template <u32 FEATURES, u32 TOKENS>
+DEVICE bool take_share(Share& share, const Rows& rows) {
+    static_assert(TOKENS <= 64, "a tile has more tokens than there are slots");
+    if (rows.follows_routing) await_inputs();
+    release_next_kernel();
+    const Tile tile = rows.tiles[1 + blockIdx.y];
+    if (blockIdx.y >= rows.tiles[0].live) return false;
+    if (threadIdx.x < tile.live) slots[threadIdx.x] = rows.members[tile.first + threadIdx.x];
+    __syncthreads();
+    share = {tile.expert, blockIdx.x * FEATURES, tile.live};
+    return true;
+}
+
+DEVICE u32 live_tokens(const Share& share, const Rows&) { return share.tokens; }
+DEVICE u32 output_row(const Share&, u32 token) { return slots[token]; }
+DEVICE u32 input_row(const Share&, const Rows& rows, u32 token) { return slots[token] / rows.slots_per_input; }
+
+#else
+
+struct Rows {
+    const u32* count;
+};
+
+template <u32 FEATURES, u32 TOKENS>
+DEVICE bool take_share(Share& share, const Rows&) {
+    release_next_kernel();
+    share = {0, blockIdx.y * FEATURES, blockIdx.x * TOKENS};
+    return true;
+}
+
+DEVICE u32 live_tokens(const Share& share, const Rows& rows) { return max(*rows.count, share.tokens) - share.tokens; }
+DEVICE u32 output_row(const Share& share, u32 token) { return share.tokens + token; }
+DEVICE u32 input_row(const Share& share, const Rows&, u32 token) { return share.tokens + token; }
+
+#endif

@@ -1,0 +1,102 @@
+//! Reads a shard of a matrix, whose rows are as `model/coding.rs` describes them, or else in bf16.
+
+use cubecl::prelude::*;
+
+use crate::model::{Coding, Matrix};
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub(in crate::wgpu) struct RowFormat {
+    pub cols: usize,
+    words: usize,
+    /// With 16 bits for bf16.
+    coding: Coding,
+}
+
+impl RowFormat {
+    pub fn of(matrix: &Matrix) -> Self {
+        Self {
+            cols: matrix.cols,
+            words: matrix.row_words(),
+            coding: matrix.coding.unwrap_or(Coding { bits: 16, group: 1 }),
+        }
+    }
+
+    pub(super) fn is_coded(self) -> bool {
+        self.coding.bits < 16
+    }
+}
+
+/// The f16 in the low half of a word. It is built from integers, as a GPU may flush what is subnormal.
+#[cube]
+fn widen_half(word: u32) -> f32 {
+    let exponent = (word >> 10) & 31u32;
+    let digits = (word & 1023u32) | select(exponent == 0u32, 0u32, 1024u32);
+    let power = select(exponent == 31u32, 255u32, exponent.max(1u32) + 102u32);
+    f32::cast_from(digits) * f32::reinterpret((power << 23) | ((word & 0x8000u32) << 16))
+}
+
+/// One weight, from a shard that is bound as words.
+#[cube]
+pub(super) fn weight_at(
+    shard: &Array<u32>,
+    row: usize,
+    col: usize,
+    #[comptime] format: RowFormat,
+) -> f32 {
+    let per_word = comptime!(format.coding.per_word());
+    let start = row * format.words;
+    let code = (shard[start + col / per_word] >> (col % per_word * format.coding.bits) as u32)
+        & comptime!(format.coding.top());
+    if comptime!(format.is_coded()) {
+        let scale =
+            shard[start + comptime!(format.coding.words(format.cols)) + col / format.coding.group];
+        fma(
+            f32::cast_from(code),
+            widen_half(scale),
+            widen_half(scale >> 16),
+        )
+    } else {
+        f32::reinterpret(code << 16)
+    }
+}
+
+/// Puts the `run`th eight weights of a row at `to[at..]`. A shard in bf16 is bound as vectors of four words, and any other as words.
+#[cube]
+pub(super) fn load_run<N: Size>(
+    shard: &Array<Vector<u32, N>>,
+    row: usize,
+    run: usize,
+    to: &mut Array<f32>,
+    #[comptime] at: usize,
+    #[comptime] format: RowFormat,
+) {
+    if comptime!(format.is_coded()) {
+        let bits = comptime!(format.coding.bits);
+        let start = row * format.words;
+        let packed = u32::cast_from(
+            shard[start
+                + comptime!(format.coding.words(format.cols))
+                + run / comptime!(format.coding.group / 8)],
+        );
+        let scale = widen_half(packed);
+        let bias = widen_half(packed >> 16);
+        #[unroll]
+        for part in 0..comptime!(bits / 4) {
+            let word = u32::cast_from(shard[start + run * comptime!(bits / 4) + part]);
+            #[unroll]
+            for index in 0..comptime!(32 / bits) {
+                let code =
+                    (word >> comptime!((index * bits) as u32)) & comptime!(format.coding.top());
+                to[comptime!(at + part * 32 / bits + index)] =
+                    fma(f32::cast_from(code), scale, bias);
+            }
+        }
+    } else {
+        let words = shard[row * comptime!(format.cols / 8) + run];
+        #[unroll]
+        for pair in 0..4usize {
+            to[comptime!(at + 2 * pair)] = f32::reinterpret(words[pair] << 16);
+            to[comptime!(at + 2 * pair + 1)] = f32::reinterpret(words[pair] & 0xffff_0000u32);
+        }
+    }
+}

@@ -1,0 +1,35 @@
+//! Compiles the gRPC interface. It needs no `protoc`.
+
+fn main() -> Result<(), Box<dyn std::error::Error>> {
+    println!("cargo::rerun-if-changed=proto");
+    #[cfg(feature = "serve")]
+    {
+        let mut compiler = protox::Compiler::new(["proto"])?;
+        compiler.include_source_info(true).open_files([
+            "kakeya/v1/runtime.proto",
+            "actorlm/v1/sessions.proto",
+            "actorlm/v1/admin.proto",
+        ])?;
+        let out = std::path::PathBuf::from(std::env::var("OUT_DIR")?);
+        std::fs::write(
+            out.join("descriptors.bin"),
+            compiler.encode_file_descriptor_set(),
+        )?;
+        let as_json = "#[derive(serde::Serialize, serde::Deserialize)] #[serde(default)]";
+        [
+            "Stats",
+            "SessionInfo",
+            "Policy",
+            "LengthLimits",
+            "Audit",
+            "Event",
+        ]
+        .into_iter()
+        .fold(tonic_prost_build::configure(), |builder, name| {
+            builder.message_attribute(format!(".actorlm.v1.{name}"), as_json)
+        })
+        .emit_rerun_if_changed(false)
+        .compile_fds(compiler.file_descriptor_set())?;
+    }
+    Ok(())
+}

@@ -1,0 +1,321 @@
+//! One run: the target, the oracle and the agents, from start to summary.
+
+use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
+
+use actorlm::Error;
+use futures_util::TryStreamExt;
+use parking_lot::Mutex;
+use tokio::sync::watch;
+
+use crate::ledger::{Check, Findings, Ledger, MAX_VIOLATIONS, Summary, Trace, Violation};
+use crate::oracle::Oracle;
+use crate::target::{Local, Origin, Remote, Server, Target};
+use crate::watch::{self as watching, Sample};
+use crate::workload::{Op, Style};
+use crate::{Failure, Flags, Scenario, faults, scenario};
+
+const DEFAULT_CONTEXT: usize = 1024;
+const LEAST_CONTEXT: usize = 256;
+/// By default the device holds one longest history for this many sessions, and the host half as much. A session has about a fifth of one.
+const SESSIONS_PER_HISTORY: u64 = 16;
+/// How many generations of each session may wait for their replays.
+const BACKLOG_EACH: usize = 8;
+
+/// What all agents share.
+pub struct Run {
+    pub target: Box<dyn Target>,
+    pub oracle: Arc<Oracle>,
+    pub ledger: Arc<Mutex<Ledger>>,
+    pub seed: u64,
+    pub sessions: usize,
+    pub context: usize,
+    pub vocab_size: u32,
+    pub has_snapshots: bool,
+    pub max_wait: Duration,
+    pub started: Instant,
+    pub duration: Duration,
+    ended: AtomicBool,
+    /// Counts the beginnings and the ends of outages, so it is odd during one.
+    epoch: watch::Sender<u64>,
+}
+
+impl Run {
+    pub fn end(&self) {
+        self.ended.store(true, Ordering::Relaxed);
+    }
+
+    pub fn has_ended(&self) -> bool {
+        self.ended.load(Ordering::Relaxed) || self.ledger.lock().violations.len() >= MAX_VIOLATIONS
+    }
+
+    pub fn goes_on(&self) -> bool {
+        self.started.elapsed() < self.duration && !self.has_ended()
+    }
+
+    pub fn warm_up(&self) -> Duration {
+        self.duration / 4
+    }
+
+    pub fn epoch(&self) -> u64 {
+        *self.epoch.borrow() / 2 * 2
+    }
+
+    /// Whether an outage has begun since `epoch`.
+    pub fn is_disturbed(&self, epoch: u64) -> bool {
+        *self.epoch.borrow() != epoch
+    }
+
+    /// Waits out any outage, and gives the epoch after it.
+    pub async fn calm(&self) -> u64 {
+        *self
+            .epoch
+            .subscribe()
+            .wait_for(|epoch| epoch % 2 == 0)
+            .await
+            .expect("this holds the sender")
+    }
+
+    pub async fn disturb(
+        &self,
+        outage: impl Future<Output = Result<(), Failure>>,
+    ) -> Result<(), Failure> {
+        self.epoch.send_modify(|epoch| *epoch += 1);
+        let outcome = outage.await.inspect_err(|_| self.end());
+        self.epoch.send_modify(|epoch| *epoch += 1);
+        outcome
+    }
+
+    pub fn violation(&self, check: Check, what: impl ToString) {
+        self.ledger.lock().violation(check, what, Trace::default());
+    }
+}
+
+fn read_operations(path: &Path) -> Result<Vec<Arc<Op>>, String> {
+    let unfit = |cause: String| {
+        format!(
+            "cannot replay {}: {cause}; save one violation's line of JSON there, in UTF-8",
+            path.display()
+        )
+    };
+    let text = std::fs::read_to_string(path).map_err(|cause| unfit(cause.to_string()))?;
+    let violation: Violation = serde_json::from_str(text.trim_start_matches('\u{feff}'))
+        .map_err(|cause| unfit(cause.to_string()))?;
+    Ok(violation.trace.operations)
+}
+
+async fn start_target(
+    flags: &Flags,
+    oracle: &Oracle,
+    sessions: usize,
+) -> Result<Box<dyn Target>, Failure> {
+    let (model, context, each) = (
+        &flags.model,
+        oracle.runtime.max_context(),
+        oracle.session_bytes().await?,
+    );
+    let is_tight = flags.scenario != Scenario::Capacity;
+    let kv_budget = (each * sessions as u64 / SESSIONS_PER_HISTORY).max(2 * each);
+    let unset = [
+        (
+            "kv-budget",
+            model.kv_budget.is_none() && is_tight,
+            kv_budget,
+        ),
+        (
+            "host-budget",
+            model.host_budget.is_none() && is_tight,
+            kv_budget / 2,
+        ),
+        ("max-context", model.max_context.is_none(), context as u64),
+    ];
+    if let Some(address) = &flags.grpc {
+        Ok(Box::new(
+            Remote::connect(address.clone(), None, flags).await?,
+        ))
+    } else if let Some(program) = &flags.serve {
+        let defaults = unset
+            .iter()
+            .filter(|(_, is_unset, _)| *is_unset)
+            .map(|(flag, _, value)| format!("--{flag}={value}"));
+        let server = Server::new(
+            program.clone(),
+            flags
+                .model_arguments
+                .iter()
+                .cloned()
+                .chain(defaults)
+                .collect(),
+        )?;
+        Ok(Box::new(
+            Remote::connect(server.start().await?, Some(server), flags).await?,
+        ))
+    } else {
+        let ([kv, host, _], mut model) = (
+            unset.map(|(_, is_unset, value)| is_unset.then_some(value)),
+            model.clone(),
+        );
+        (model.kv_budget, model.host_budget) = (model.kv_budget.or(kv), model.host_budget.or(host));
+        Ok(Box::new(
+            Local::start(model.builder().max_context(context)).await?,
+        ))
+    }
+}
+
+/// Checks that an idle target gives the oracle's bits, and says whether it has snapshots.
+async fn probe(target: &dyn Target, oracle: &Oracle) -> Result<bool, Failure> {
+    let (session, prompt) = (target.open(0, Origin::Empty).await?, vec![0; 40]);
+    let tokens: Vec<_> = target
+        .generate(&session, prompt.clone(), Style::Greedy.sampling(2))
+        .await?
+        .try_collect()
+        .await?;
+    let has_snapshots = target
+        .save(&session, "soak-0")
+        .await
+        .and(target.delete_snapshot("soak-0").await)
+        .is_ok();
+    target.close(&session).await?;
+    if target.is_remote() && tokens != oracle.replay(&prompt, Style::Greedy, 2).await? {
+        return Err("the idle server has other bits than this program; give both the same build, kind of device, model, --weights and KV policy".into());
+    }
+    Ok(has_snapshots || !target.is_remote())
+}
+
+pub async fn run(flags: &Flags) -> Result<(Summary, Vec<Sample>), Failure> {
+    let replayed = flags.replay.as_deref().map(read_operations).transpose()?;
+    let usual = if flags.scenario == Scenario::Identical {
+        16
+    } else {
+        64
+    };
+    let sessions = if replayed.is_some() {
+        1
+    } else {
+        flags.sessions.unwrap_or(usual)
+    };
+    let context = flags.model.max_context.unwrap_or(DEFAULT_CONTEXT);
+    if 2 * sessions > flags.model.max_sessions {
+        return Err(Error::invalid(
+            "--max-sessions",
+            flags.model.max_sessions,
+            "at least twice --sessions, as each may fork",
+        )
+        .into());
+    } else if context < LEAST_CONTEXT {
+        return Err(Error::invalid(
+            "--max-context",
+            context,
+            format!("at least {LEAST_CONTEXT}"),
+        )
+        .into());
+    }
+    let oracle = Oracle::start(&flags.model, context, BACKLOG_EACH * sessions).await?;
+    let target = start_target(flags, &oracle, sessions).await?;
+    let run = Arc::new(Run {
+        has_snapshots: probe(&*target, &oracle).await?,
+        vocab_size: oracle.runtime.vocab_size() as u32,
+        ledger: Arc::new(Mutex::new(Ledger {
+            seed: flags.seed,
+            ..Ledger::default()
+        })),
+        oracle: Arc::new(oracle),
+        target,
+        seed: flags.seed,
+        sessions,
+        context,
+        max_wait: *flags.max_wait,
+        started: Instant::now(),
+        duration: *flags.duration,
+        ended: false.into(),
+        epoch: watch::Sender::new(0),
+    });
+    let outcome = load(&run, flags, replayed).await;
+    run.target.stop().await;
+    run.oracle.runtime.shutdown().await;
+    outcome
+}
+
+async fn load(
+    run: &Arc<Run>,
+    flags: &Flags,
+    replayed: Option<Vec<Arc<Op>>>,
+) -> Result<(Summary, Vec<Sample>), Failure> {
+    let others = run.target.stats().await?.sessions;
+    let has_faults =
+        flags.scenario == Scenario::Chaos && flags.plant.is_none() && replayed.is_none();
+    let agents = async {
+        let findings = match replayed.map(Vec::into_iter) {
+            Some(mut ops) => {
+                scenario::follow(run.clone(), 0, |_| ops.next().map(Arc::unwrap_or_clone)).await;
+                Ok(Findings::default())
+            }
+            None => flags.scenario.play(run, has_faults).await,
+        };
+        run.end();
+        findings
+    };
+    let faults = async {
+        match flags.plant {
+            Some(bug) => faults::plant(run, bug).await,
+            None if has_faults => faults::strike(run, !run.seed).await,
+            None => Ok(()),
+        }
+    };
+    let watched = async {
+        tokio::select! {
+            samples = watching::watch(run) => samples,
+            () = async {
+                // Ctrl-C ends the load, and the summary still comes.
+                let _ = tokio::signal::ctrl_c().await;
+                run.end();
+                std::future::pending().await
+            } => unreachable!("it never ends"),
+        }
+    };
+    let (findings, faults, samples) = tokio::join!(agents, faults, watched);
+    let (findings, seconds) = (findings?, run.started.elapsed().as_secs_f64());
+    faults.unwrap_or_else(|failure| {
+        run.violation(
+            Check::Isolation,
+            format!("the target did not recover from a fault: {failure}"),
+        )
+    });
+    run.oracle.caught_up().await;
+    let stats = watching::check_empty(run, others).await;
+    let growth = flags
+        .scenario
+        .is_steady()
+        .then(|| watching::check_growth(run, &samples))
+        .flatten();
+
+    let ledger = run.ledger.lock();
+    let summary = Summary {
+        operations: ledger.whole.operations,
+        faults: ledger.whole.faults.values().sum(),
+        compared: ledger.compared,
+        violations: ledger.violations.len(),
+        generations: ledger.generations,
+        tokens: ledger.whole.tokens,
+        scenario: flags.scenario,
+        seed: run.seed,
+        sessions: run.sessions,
+        seconds,
+        model: flags.model.model.display().to_string(),
+        target: if run.target.is_remote() {
+            "server"
+        } else {
+            "in process"
+        },
+        faults_by_kind: ledger.whole.faults.clone(),
+        first_token_ms: ledger.whole.first_token.millis(),
+        between_tokens_ms: ledger.whole.between_tokens.millis(),
+        growth,
+        findings,
+        stats,
+        details: ledger.violations.clone(),
+    };
+    Ok((summary, samples))
+}

@@ -1,0 +1,214 @@
+//! A runtime in this process.
+
+use std::collections::HashMap;
+use std::path::PathBuf;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use actorlm::serve::proto::actorlm::{Audit, Sampling, Stats};
+use actorlm::{Error, Runtime, RuntimeBuilder, Session, SessionOptions, SortBy};
+use futures_util::StreamExt;
+use futures_util::stream::BoxStream;
+use parking_lot::Mutex;
+use tempfile::TempDir;
+
+use super::{Order, Origin, Outage, Outcome, Target, Token, owner_mark};
+use crate::Failure;
+
+/// One agent in so many has labelled sessions, each of whose operations waits for the disk.
+const KEPT_SHARE: usize = 8;
+
+pub struct Local {
+    builder: RuntimeBuilder,
+    runtime: Mutex<Runtime>,
+    /// Those without a label.
+    sessions: Mutex<HashMap<String, Session>>,
+    opened: AtomicU64,
+    folder: TempDir,
+}
+
+fn mirror<T: serde::de::DeserializeOwned>(value: impl serde::Serialize) -> T {
+    serde_json::from_value(serde_json::json!(value)).expect("the message mirrors the type")
+}
+
+impl Local {
+    pub async fn start(builder: RuntimeBuilder) -> Result<Self, Failure> {
+        let folder = tempfile::tempdir()?;
+        let builder = builder.allow_faults(true).state_dir(folder.path());
+        Ok(Self {
+            runtime: builder.clone().start().await?.into(),
+            builder,
+            sessions: Mutex::default(),
+            opened: 0.into(),
+            folder,
+        })
+    }
+
+    fn runtime(&self) -> Runtime {
+        self.runtime.lock().clone()
+    }
+
+    async fn session(&self, name: &str) -> Result<Session, Error> {
+        let known = self.sessions.lock().get(name).cloned();
+        match known {
+            Some(session) => Ok(session),
+            None => self.runtime().session(name).await,
+        }
+    }
+
+    fn path(&self, name: &str) -> PathBuf {
+        self.folder.path().join(name)
+    }
+}
+
+#[tonic::async_trait]
+impl Target for Local {
+    async fn open(&self, agent: usize, origin: Origin<'_>) -> Outcome<String> {
+        let name = format!(
+            "{}-{}",
+            self.opened.fetch_add(1, Ordering::Relaxed),
+            owner_mark(agent)
+        );
+        let session = match (origin, self.keeps(agent)) {
+            (Origin::Empty, true) => {
+                self.runtime()
+                    .spawn_with(SessionOptions::default().label(&name))
+                    .await
+            }
+            (Origin::Empty, false) => self.runtime().spawn().await,
+            (Origin::Fork(parent), true) => self.session(parent).await?.fork_as(&name).await,
+            (Origin::Fork(parent), false) => self.session(parent).await?.fork().await,
+            (Origin::Snapshot(file), true) => self.runtime().load_as(self.path(file), &name).await,
+            (Origin::Snapshot(file), false) => self.runtime().load(self.path(file)).await,
+        }?;
+        self.sessions
+            .lock()
+            .extend(session.label().is_none().then(|| (name.clone(), session)));
+        Ok(name)
+    }
+
+    async fn close(&self, name: &str) -> Outcome<()> {
+        let session = self.session(name).await?;
+        self.sessions.lock().remove(name);
+        Ok(session.close().await.map(drop)?)
+    }
+
+    async fn append(&self, session: &str, tokens: Vec<u32>) -> Outcome<()> {
+        Ok(self
+            .session(session)
+            .await?
+            .append(tokens)
+            .await
+            .map(drop)?)
+    }
+
+    async fn generate(
+        &self,
+        session: &str,
+        prompt: Vec<u32>,
+        sampling: Sampling,
+    ) -> Outcome<BoxStream<'static, Outcome<Token>>> {
+        let reply = self
+            .session(session)
+            .await?
+            .complete(prompt, sampling.try_into()?)
+            .await?;
+        Ok(reply.map(|piece| Ok(Token::from(&piece?))).boxed())
+    }
+
+    async fn rewind(&self, session: &str, len: usize) -> Outcome<()> {
+        Ok(self.session(session).await?.rewind(len).await?)
+    }
+
+    async fn history(&self, name: &str) -> Outcome<Vec<u32>> {
+        let history = self.session(name).await?.history().await;
+        // A handle on a runtime that has been replaced would keep its remains alive.
+        Ok(history.inspect_err(|_| drop(self.sessions.lock().remove(name)))?)
+    }
+
+    async fn is_busy(&self, session: &str) -> Outcome<bool> {
+        Ok(self.session(session).await?.info().await?.busy)
+    }
+
+    async fn save(&self, session: &str, name: &str) -> Outcome<()> {
+        Ok(self.session(session).await?.save(self.path(name)).await?)
+    }
+
+    async fn delete_snapshot(&self, name: &str) -> Outcome<()> {
+        let path = self.path(name);
+        Ok(std::fs::remove_file(&path).map_err(|cause| Error::Storage {
+            path,
+            cause: cause.to_string(),
+        })?)
+    }
+
+    async fn list(&self) -> Outcome<Vec<String>> {
+        let labelled = self
+            .runtime()
+            .admin()
+            .list(SortBy::Id)
+            .await?
+            .into_iter()
+            .filter_map(|info| info.label);
+        Ok(labelled
+            .chain(self.sessions.lock().keys().cloned())
+            .collect())
+    }
+
+    async fn order(&self, order: Order<'_>) -> Outcome<()> {
+        let (admin, id) = (self.runtime().admin(), async |name: String| {
+            self.session(&name).await.map(|session| session.id())
+        });
+        Ok(match order {
+            Order::Panic(name) => admin.crash(id(name.into()).await?).await,
+            Order::Kill(name) => admin.restart(id(name.into()).await?).await,
+            Order::Park(name) => admin.park(id(name.into()).await?).await,
+            Order::Cancel(name) => admin.cancel(id(name.into()).await?).await,
+            Order::Pause(name) => admin.pause(id(name.into()).await?).await,
+            Order::Resume(name) => admin.resume(id(name.into()).await?).await,
+            Order::PauseAll => admin.pause_all().await,
+            Order::ResumeAll => admin.resume_all().await,
+            Order::SetDispatch(dispatch) => admin.set_dispatch(dispatch).await,
+            Order::Inject(fault) => admin.inject(fault).await,
+        }?)
+    }
+
+    async fn stats(&self) -> Outcome<Stats> {
+        Ok(mirror(self.runtime().admin().stats().await?))
+    }
+
+    async fn audit(&self) -> Outcome<Audit> {
+        Ok(mirror(self.runtime().admin().audit().await?))
+    }
+
+    async fn suffer(&self, _: Outage) -> Result<(), Failure> {
+        self.stop().await;
+        let next = self.builder.clone().start().await?;
+        *self.runtime.lock() = next;
+        self.sessions.lock().clear();
+        Ok(())
+    }
+
+    async fn stop(&self) {
+        self.runtime().shutdown().await;
+    }
+
+    fn outages(&self) -> &[Outage] {
+        &[Outage::Terminated]
+    }
+
+    fn is_remote(&self) -> bool {
+        false
+    }
+
+    fn keeps(&self, agent: usize) -> bool {
+        agent.is_multiple_of(KEPT_SHARE)
+    }
+
+    fn snapshot_path(&self, name: &str) -> Option<PathBuf> {
+        Some(self.path(name))
+    }
+
+    fn pid(&self) -> Option<u32> {
+        Some(std::process::id())
+    }
+}

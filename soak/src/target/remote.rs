@@ -1,0 +1,353 @@
+//! A server, over gRPC.
+
+use std::path::PathBuf;
+
+use actorlm::Error;
+use actorlm::serve::proto::actorlm::admin_service_client::AdminServiceClient;
+use actorlm::serve::proto::actorlm::output::Payload;
+use actorlm::serve::proto::actorlm::session_service_client::SessionServiceClient;
+use actorlm::serve::proto::actorlm::{self as proto, Audit, Nothing, Sampling, Stats};
+use actorlm::serve::proto::kakeya::CloseSessionRequest;
+use actorlm::serve::proto::kakeya::runtime_service_client::RuntimeServiceClient;
+use actorlm::serve::{Connection, connect};
+use futures_util::stream::BoxStream;
+use futures_util::{StreamExt, TryStreamExt, future};
+use rustix::process::Signal;
+use tonic::{Code, Status};
+
+use super::wire::Wire;
+use super::{Cause, Order, Origin, Outage, Outcome, Refusal, Server, Target, Token, owner_mark};
+use crate::{Failure, Flags};
+
+pub struct Remote {
+    wire: Wire,
+    client: Connection,
+    admin: Connection,
+    server: Option<Server>,
+    pid: Option<u32>,
+}
+
+impl From<Status> for Refusal {
+    fn from(status: Status) -> Self {
+        let says = |failure: Error| status.message() == failure.to_string();
+        let cause = match status.code() {
+            Code::InvalidArgument => Cause::Invalid,
+            Code::Aborted => Cause::Busy,
+            Code::NotFound => Cause::Gone,
+            Code::FailedPrecondition => Cause::Storage,
+            Code::Unavailable if says(Error::Restarted) => Cause::Restarted,
+            Code::Internal if says(Error::NonFiniteLogits) => Cause::Row,
+            Code::ResourceExhausted if status.message().contains("allocation") => Cause::Allocation,
+            _ => Cause::Other,
+        };
+        Self {
+            cause,
+            message: format!("{:?}: {}", status.code(), status.message()),
+        }
+    }
+}
+
+fn done<T>(outcome: Result<T, Status>) -> Outcome<()> {
+    Ok(outcome.map(drop)?)
+}
+
+fn input(token_ids: Vec<u32>) -> Option<proto::Input> {
+    Some(proto::Input {
+        token_ids,
+        text: String::new(),
+    })
+}
+
+fn named(session: &str) -> proto::Target {
+    proto::Target {
+        session: session.into(),
+    }
+}
+
+impl Remote {
+    pub async fn connect(
+        address: String,
+        server: Option<Server>,
+        flags: &Flags,
+    ) -> Result<Self, Failure> {
+        let wire = Wire::to(address.trim_start_matches("http://").into()).await?;
+        let with =
+            |key: Option<&String>| connect(&wire.address.to_string(), key.map(String::as_str));
+        let (client, admin) = (
+            with(flags.api_key.as_ref())?,
+            with(flags.admin_key.as_ref().or(flags.api_key.as_ref()))?,
+        );
+        let remote = Self {
+            wire,
+            client,
+            admin,
+            server,
+            pid: flags.server_pid,
+        };
+        remote.stats().await.map_err(|refusal| {
+            format!("{address}: {refusal}; check --grpc and the keys, and that the server runs")
+        })?;
+        Ok(remote)
+    }
+
+    fn sessions(&self) -> SessionServiceClient<Connection> {
+        SessionServiceClient::new(self.client.clone())
+    }
+
+    fn admin(&self) -> AdminServiceClient<Connection> {
+        AdminServiceClient::new(self.admin.clone())
+    }
+}
+
+#[tonic::async_trait]
+impl Target for Remote {
+    async fn open(&self, agent: usize, origin: Origin<'_>) -> Outcome<String> {
+        let (mut sessions, client_label) = (self.sessions(), owner_mark(agent));
+        let opened = match origin {
+            Origin::Empty => {
+                sessions
+                    .create(proto::CreateRequest {
+                        client_label,
+                        ..Default::default()
+                    })
+                    .await
+            }
+            Origin::Fork(parent) => {
+                sessions
+                    .fork(proto::ForkRequest {
+                        session_id: parent.into(),
+                        client_label,
+                    })
+                    .await
+            }
+            Origin::Snapshot(name) => {
+                sessions
+                    .load(proto::LoadRequest {
+                        name: name.into(),
+                        client_label,
+                    })
+                    .await
+            }
+        };
+        Ok(opened?.into_inner().session_id)
+    }
+
+    async fn close(&self, session: &str) -> Outcome<()> {
+        done(
+            RuntimeServiceClient::new(self.client.clone())
+                .close_session(CloseSessionRequest {
+                    session_id: session.into(),
+                })
+                .await,
+        )
+    }
+
+    async fn append(&self, session: &str, tokens: Vec<u32>) -> Outcome<()> {
+        done(
+            self.sessions()
+                .append(proto::AppendRequest {
+                    session_id: session.into(),
+                    input: input(tokens),
+                })
+                .await,
+        )
+    }
+
+    async fn generate(
+        &self,
+        session: &str,
+        prompt: Vec<u32>,
+        sampling: Sampling,
+    ) -> Outcome<BoxStream<'static, Outcome<Token>>> {
+        let request = proto::CompleteRequest {
+            session_id: session.into(),
+            input: input(prompt),
+            sampling: Some(sampling),
+        };
+        let outputs = self
+            .sessions()
+            .complete(request)
+            .await?
+            .into_inner()
+            .map_err(Refusal::from);
+        let token = |output: proto::Output| match output.payload {
+            Some(Payload::Piece(piece)) => Some(Token {
+                id: piece.token_id,
+                digest: piece.logits_digest,
+            }),
+            _ => None,
+        };
+        Ok(outputs
+            .try_filter_map(move |output| future::ok(token(output)))
+            .boxed())
+    }
+
+    async fn rewind(&self, session: &str, len: usize) -> Outcome<()> {
+        done(
+            self.sessions()
+                .rewind(proto::RewindRequest {
+                    session_id: session.into(),
+                    length: len as u64,
+                })
+                .await,
+        )
+    }
+
+    async fn history(&self, session: &str) -> Outcome<Vec<u32>> {
+        Ok(self
+            .sessions()
+            .get_history(proto::GetHistoryRequest {
+                session_id: session.into(),
+            })
+            .await?
+            .into_inner()
+            .token_ids)
+    }
+
+    async fn is_busy(&self, session: &str) -> Outcome<bool> {
+        Ok(self
+            .admin()
+            .inspect(named(session))
+            .await?
+            .into_inner()
+            .busy)
+    }
+
+    async fn save(&self, session: &str, name: &str) -> Outcome<()> {
+        done(
+            self.sessions()
+                .save(proto::SaveRequest {
+                    session_id: session.into(),
+                    name: name.into(),
+                    without_kv: false,
+                })
+                .await,
+        )
+    }
+
+    async fn delete_snapshot(&self, name: &str) -> Outcome<()> {
+        done(
+            self.sessions()
+                .delete_snapshot(proto::DeleteSnapshotRequest { name: name.into() })
+                .await,
+        )
+    }
+
+    async fn list(&self) -> Outcome<Vec<String>> {
+        let sessions = self
+            .admin()
+            .list(proto::ListRequest::default())
+            .await?
+            .into_inner();
+        Ok(sessions
+            .try_filter_map(|info| future::ok(info.label))
+            .try_collect()
+            .await?)
+    }
+
+    async fn order(&self, order: Order<'_>) -> Outcome<()> {
+        let mut admin = self.admin();
+        done(match order {
+            Order::Panic(session) => admin.crash(named(session)).await,
+            Order::Kill(session) => admin.restart(named(session)).await,
+            Order::Park(session) => admin.park(named(session)).await,
+            Order::Cancel(session) => admin.cancel(named(session)).await,
+            Order::Pause(session) => admin.pause(named(session)).await,
+            Order::Resume(session) => admin.resume(named(session)).await,
+            Order::PauseAll => admin.pause_all(Nothing {}).await,
+            Order::ResumeAll => admin.resume_all(Nothing {}).await,
+            Order::SetDispatch(dispatch) => {
+                admin
+                    .set_dispatch(proto::SetDispatchRequest {
+                        dispatch: dispatch.to_string(),
+                    })
+                    .await
+            }
+            Order::Inject(fault) => {
+                admin
+                    .inject(proto::InjectRequest {
+                        fault: serde_json::json!(fault).as_str().unwrap_or_default().into(),
+                    })
+                    .await
+            }
+        })
+    }
+
+    async fn stats(&self) -> Outcome<Stats> {
+        Ok(self.admin().get_stats(Nothing {}).await?.into_inner())
+    }
+
+    async fn audit(&self) -> Outcome<Audit> {
+        Ok(self.admin().run_audit(Nothing {}).await?.into_inner())
+    }
+
+    async fn suffer(&self, outage: Outage) -> Result<(), Failure> {
+        let mut address = None;
+        if let Some(server) = self
+            .server
+            .as_ref()
+            .filter(|_| outage != Outage::DroppedConnections)
+        {
+            server
+                .end(if outage == Outage::Killed {
+                    Signal::KILL
+                } else {
+                    Signal::TERM
+                })
+                .await?;
+            address = Some(server.start().await?);
+        }
+        self.wire.cut(address);
+        // Each channel finds out at its next call that it is broken.
+        let pause = std::time::Duration::from_millis(20);
+        for _ in 0..500 {
+            tokio::time::sleep(pause).await;
+            if self.stats().await.is_ok()
+                && self
+                    .sessions()
+                    .get_model(proto::GetModelRequest {})
+                    .await
+                    .is_ok()
+            {
+                return Ok(());
+            }
+        }
+        Err("the server did not come back".into())
+    }
+
+    async fn stop(&self) {
+        if let Some(server) = &self.server {
+            let _ = server.end(Signal::TERM).await;
+        }
+    }
+
+    fn outages(&self) -> &[Outage] {
+        &[
+            Outage::DroppedConnections,
+            Outage::Killed,
+            Outage::Terminated,
+        ][..if self.server.is_some() { 3 } else { 1 }]
+    }
+
+    fn is_remote(&self) -> bool {
+        true
+    }
+
+    fn keeps(&self, _: usize) -> bool {
+        true
+    }
+
+    fn snapshot_path(&self, name: &str) -> Option<PathBuf> {
+        Some(
+            self.server
+                .as_ref()?
+                .folder
+                .path()
+                .join(format!("snapshots/{name}.session")),
+        )
+    }
+
+    fn pid(&self) -> Option<u32> {
+        self.server.as_ref().map(Server::pid).or(self.pid)
+    }
+}

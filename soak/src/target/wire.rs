@@ -1,0 +1,48 @@
+//! A relay in front of a server. It can break every connection at once, and keeps its address when the server gets another.
+
+use std::net::{Ipv4Addr, SocketAddr};
+
+use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::watch;
+
+pub struct Wire {
+    pub address: SocketAddr,
+    /// Connections last until this is set again, or dropped.
+    server: watch::Sender<String>,
+}
+
+async fn carry(mut near: TcpStream, server: String) -> std::io::Result<()> {
+    let mut far = TcpStream::connect(server).await?;
+    near.set_nodelay(true).and(far.set_nodelay(true))?;
+    tokio::io::copy_bidirectional(&mut near, &mut far)
+        .await
+        .map(drop)
+}
+
+impl Wire {
+    pub async fn to(server: String) -> std::io::Result<Self> {
+        let (listener, server) = (
+            TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await?,
+            watch::Sender::new(server),
+        );
+        let (address, watched) = (listener.local_addr()?, server.subscribe());
+        tokio::spawn(async move {
+            while let Ok((near, _)) = listener.accept().await {
+                let mut watched = watched.clone();
+                let server = watched.borrow_and_update().clone();
+                tokio::spawn(async move {
+                    tokio::select! {
+                        _ = carry(near, server) => {}
+                        _ = watched.changed() => {}
+                    }
+                });
+            }
+        });
+        Ok(Self { address, server })
+    }
+
+    pub fn cut(&self, new_server: Option<String>) {
+        self.server
+            .send_modify(|server| new_server.into_iter().for_each(|new| *server = new));
+    }
+}

@@ -1,0 +1,246 @@
+//! The operations that an agent performs, and seeded mixes of them. Nothing here touches a runtime.
+
+use actorlm::serve::proto::actorlm::Sampling;
+use fastrand::Rng;
+use serde::{Deserialize, Serialize};
+
+/// How many texts there are that sessions share the beginnings of.
+const COMMON_TEXTS: u64 = 3;
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(untagged)]
+pub enum Text {
+    Seeded { seed: u64, len: u16 },
+    Tokens(Vec<u32>),
+}
+
+impl Text {
+    pub fn tokens(&self, vocab_size: u32) -> Vec<u32> {
+        match self {
+            Self::Seeded { seed, len } => {
+                let mut random = Rng::with_seed(*seed);
+                (0..*len).map(|_| random.u32(..vocab_size)).collect()
+            }
+            Self::Tokens(tokens) => tokens.clone(),
+        }
+    }
+}
+
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Style {
+    Greedy,
+    Nucleus(u64),
+    Penalised(u64),
+}
+
+impl Style {
+    pub fn sampling(self, max_tokens: u32) -> Sampling {
+        let plain = Sampling {
+            max_tokens: Some(max_tokens),
+            ignore_eos: true,
+            ..Sampling::default()
+        };
+        match self {
+            Self::Greedy => plain,
+            Self::Nucleus(seed) => Sampling {
+                seed: Some(seed),
+                temperature: Some(0.8),
+                top_p: Some(0.9),
+                ..plain
+            },
+            Self::Penalised(seed) => Sampling {
+                seed: Some(seed),
+                temperature: Some(1.0),
+                top_k: Some(40),
+                repetition_penalty: Some(1.2),
+                frequency_penalty: Some(0.3),
+                ..plain
+            },
+        }
+    }
+}
+
+/// What is done to one session.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Mishap {
+    Panic,
+    Kill,
+    Park,
+    Cancel,
+    Pause,
+    /// These two are done by the reader.
+    Stall,
+    HangUp,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(tag = "op", rename_all = "snake_case")]
+pub enum Op {
+    /// Closes the session, if there is one, and opens an empty one.
+    Open,
+    /// The caller may give up after so many microseconds.
+    Append {
+        text: Text,
+        patience: Option<u64>,
+    },
+    /// The mishap comes after so many tokens.
+    Generate {
+        text: Text,
+        style: Style,
+        max_tokens: u32,
+        mishap: Option<(Mishap, usize)>,
+    },
+    /// Keeps this many percent of the history.
+    Rewind {
+        percent: u8,
+    },
+    /// Goes on in a fork.
+    Fork,
+    /// Goes on in a copy that has been through a file.
+    Reload,
+    /// Damages a snapshot at a place that follows from this, and tries to load it.
+    LoadCorrupt {
+        place: u64,
+    },
+    BadRequest,
+    Suffer {
+        mishap: Mishap,
+    },
+    Idle {
+        millis: u64,
+    },
+}
+
+/// Draws one agent's operations. They follow from the seed alone, whatever becomes of them.
+pub struct Mix {
+    random: Rng,
+    context: usize,
+    /// The most that the history can be by now.
+    len: usize,
+}
+
+impl Mix {
+    pub fn new(seed: u64, context: usize) -> Self {
+        Self {
+            random: Rng::with_seed(seed),
+            context,
+            len: usize::MAX,
+        }
+    }
+
+    /// Often the start of a common text, so that sessions begin alike and repeat themselves.
+    fn text(&mut self) -> Text {
+        let longest = self.context.min(4096) / if self.random.u8(..12) == 0 { 4 } else { 48 };
+        let seed = if self.random.bool() {
+            self.random.u64(..COMMON_TEXTS)
+        } else {
+            self.random.u64(..1 << 53)
+        };
+        let len = self.random.usize(1..=longest.max(1));
+        self.len += len;
+        Text::Seeded {
+            seed,
+            len: len as u16,
+        }
+    }
+
+    /// A few replies outrun a reader's credit.
+    fn generate(&mut self, mishaps: &[Mishap]) -> Op {
+        let longest = self.context.min(1024) / if self.random.u8(..16) == 0 { 8 } else { 64 };
+        let (max_tokens, seed) = (
+            self.random.usize(1..=longest.max(1)),
+            self.random.u64(..1 << 53),
+        );
+        self.len += max_tokens;
+        Op::Generate {
+            text: self.text(),
+            style: [Style::Greedy, Style::Nucleus(seed), Style::Penalised(seed)]
+                [self.random.usize(..3)],
+            max_tokens: max_tokens as u32,
+            mishap: self
+                .random
+                .choice(mishaps)
+                .copied()
+                .filter(|_| self.random.u8(..6) == 0)
+                .map(|mishap| (mishap, self.random.usize(..max_tokens))),
+        }
+    }
+
+    fn open(&mut self) -> Op {
+        self.len = 0;
+        Op::Open
+    }
+
+    /// Long conversations with every operation, and with `has_faults`, every mishap.
+    pub fn chaos(&mut self, has_faults: bool) -> Op {
+        use Mishap::*;
+        match self.random.u8(..100) {
+            _ if self.len > self.context / 2 => self.open(),
+            0..20 => Op::Append {
+                text: self.text(),
+                patience: (has_faults && self.random.u8(..10) == 0)
+                    .then(|| self.random.u64(..5000)),
+            },
+            20..30 => Op::Rewind {
+                percent: self.random.u8(..=100),
+            },
+            30..40 => Op::Fork,
+            40..42 => Op::Reload,
+            42..45 => Op::Idle {
+                millis: self.random.u64(..300),
+            },
+            45..50 if has_faults => Op::Suffer {
+                mishap: [Panic, Kill, Park, Park][self.random.usize(..4)],
+            },
+            50..53 if has_faults => Op::BadRequest,
+            53 if has_faults => Op::LoadCorrupt {
+                place: self.random.u64(..1 << 53),
+            },
+            _ => self.generate(if has_faults {
+                &[Panic, Kill, Cancel, Pause, Stall, HangUp, HangUp]
+            } else {
+                &[]
+            }),
+        }
+    }
+
+    /// Sessions that live for a few operations.
+    pub fn churn(&mut self) -> Op {
+        match self.random.u8(..10) {
+            _ if self.len > self.context / 2 => self.open(),
+            0..3 => self.open(),
+            3..6 => Op::Fork,
+            6 => Op::Append {
+                text: self.text(),
+                patience: None,
+            },
+            _ => self.generate(&[Mishap::HangUp]),
+        }
+    }
+
+    /// A plain turn.
+    pub fn turn(&mut self) -> Op {
+        self.len = 0;
+        self.generate(&[])
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_seed_fixes_the_workload() {
+        let draw = |seed| {
+            let mut mix = Mix::new(seed, 1024);
+            serde_json::to_string(&Vec::from_iter((0..500).map(|_| mix.chaos(true)))).unwrap()
+        };
+        assert!(draw(1) == draw(1) && draw(1) != draw(2));
+        assert_eq!(
+            serde_json::to_string(&serde_json::from_str::<Vec<Op>>(&draw(3)).unwrap()).unwrap(),
+            draw(3)
+        );
+    }
+}

@@ -1,0 +1,144 @@
+//! The harness, as a script runs it.
+
+use std::process::Command;
+
+use serde_json::Value;
+
+const LLAMA: &str = "--model ../tests/fixtures/tiny-bf16";
+const GEMMA: &str = "--model ../tests/fixtures/tiny-gemma4-moe --kv-window 4+20 --kv-dtype int8";
+
+/// The exit status and the summary.
+fn soak(arguments: &str) -> (i32, Value) {
+    let output = Command::new(env!("CARGO_BIN_EXE_actorlm-soak"))
+        .arg("--json")
+        .args(arguments.split(' '))
+        .output()
+        .unwrap();
+    eprintln!("{arguments}\n{}", String::from_utf8_lossy(&output.stderr));
+    (
+        output.status.code().unwrap(),
+        serde_json::from_slice(&output.stdout).unwrap(),
+    )
+}
+
+fn passes(arguments: &str) -> Value {
+    let (status, summary) = soak(arguments);
+    assert_eq!((status, &summary["violations"]), (0, &0.into()));
+    assert!(
+        summary["compared"].as_u64() > Some(0) && summary["compared"] == summary["generations"],
+        "{summary}"
+    );
+    summary
+}
+
+fn chaos(device: &str, sessions: usize) {
+    for model in [
+        format!("{LLAMA} --speculate ngram"),
+        format!("{GEMMA} --weights int4"),
+        format!("{LLAMA} --speculate ../tests/fixtures/tiny-f16"),
+    ] {
+        let summary = passes(&format!(
+            "{model} --device {device} --duration 8s --sessions {sessions} --seed 5"
+        ));
+        assert!(summary["faults"].as_u64() > Some(0), "{summary}");
+    }
+}
+
+#[test]
+fn chaos_on_the_cpu_finds_no_violation() {
+    chaos("cpu", 32);
+}
+
+#[test]
+#[cfg_attr(not(feature = "wgpu"), ignore = "needs the wgpu feature")]
+fn nor_does_chaos_on_wgpu() {
+    chaos("wgpu", 8);
+}
+
+#[test]
+fn nor_does_chaos_against_a_server_that_is_killed() {
+    let summary = passes(&format!(
+        "{LLAMA} --device cpu --duration 12s --sessions 16 --serve"
+    ));
+    assert!(
+        summary["faults_by_kind"]["restart"].as_u64() > Some(0),
+        "{summary}"
+    );
+}
+
+#[test]
+fn the_other_scenarios_pass_and_report() {
+    let with = |scenario: &str| {
+        passes(&format!(
+            "{LLAMA} --device cpu --duration 2s --scenario {scenario}"
+        ))
+    };
+    assert_eq!(with("identical")["compared"], 1600);
+    assert_eq!(with("churn")["stats"]["sessions"], 0);
+    assert!(with("recall --sessions 4")["asked"].as_u64() >= Some(4));
+
+    let folder = tempfile::tempdir().unwrap();
+    let report = folder.path().join("report.html");
+    let summary = with(&format!(
+        "capacity --sessions 6 --report {}",
+        report.display()
+    ));
+    assert_eq!(
+        Vec::from_iter(
+            summary["levels"]
+                .as_array()
+                .unwrap()
+                .iter()
+                .map(|level| &level["sessions"])
+        ),
+        [1, 2, 4, 6]
+    );
+    assert!(
+        std::fs::read_to_string(report)
+            .unwrap()
+            .contains("No violations")
+    );
+}
+
+#[test]
+fn each_planted_bug_is_caught_by_its_check() {
+    for (bug, check) in [
+        ("flipped-kv-bit", "bits"),
+        ("swapped-pages", "bits"),
+        ("leaked-page", "books"),
+        ("lost-token", "history"),
+        ("starved-session --max-wait 3s", "wait"),
+    ] {
+        let (status, summary) = soak(&format!(
+            "{LLAMA} --device cpu --duration 60s --sessions 8 --seed 9 --plant {bug}"
+        ));
+        let details = summary["details"].as_array().unwrap();
+        assert!(
+            status == 1
+                && details
+                    .iter()
+                    .any(|violation| violation["check"] == check && violation["seed"] == 9),
+            "{bug}: {summary}"
+        );
+    }
+}
+
+#[test]
+fn a_violation_can_be_replayed() {
+    let (_, summary) = soak(&format!(
+        "{LLAMA} --device cpu --duration 60s --sessions 8 --plant flipped-kv-bit"
+    ));
+    let (violation, file) = (
+        &summary["details"][0],
+        tempfile::NamedTempFile::new().unwrap(),
+    );
+    std::fs::write(&file, violation.to_string()).unwrap();
+    let replayed = passes(&format!(
+        "{LLAMA} --device cpu --replay {}",
+        file.path().display()
+    ));
+    assert_eq!(
+        replayed["operations"],
+        violation["operations"].as_array().unwrap().len()
+    );
+}

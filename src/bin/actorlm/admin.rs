@@ -1,0 +1,322 @@
+//! `actorlm admin`: one admin message to a server, and its answer as a table or as JSON.
+
+use std::io::{self, Write};
+
+use actorlm::serve::proto::actorlm::admin_service_client::AdminServiceClient;
+use actorlm::serve::proto::actorlm::*;
+use actorlm::serve::{Connection, Settings, connect};
+use serde_json::{Value, json};
+use tonic::{Code, Status};
+
+use crate::{Failure, print_json};
+
+#[derive(clap::Args)]
+pub struct Flags {
+    /// The server's gRPC address
+    #[arg(long, global = true, value_name = "ADDR", default_value_t = Settings::default().grpc.to_string())]
+    grpc: String,
+    /// The server's admin key; on loopback without one, its API key
+    #[arg(long, global = true, value_name = "KEY")]
+    admin_key: Option<String>,
+    /// Print JSON
+    #[arg(long, global = true)]
+    json: bool,
+    #[command(subcommand)]
+    verb: Verb,
+}
+
+#[derive(clap::Args)]
+struct Named {
+    /// A session's id, or its number in the list
+    session: String,
+}
+
+impl From<Named> for tonic::Request<Target> {
+    fn from(Named { session }: Named) -> Self {
+        Self::new(Target { session })
+    }
+}
+
+#[derive(clap::Subcommand)]
+enum Verb {
+    /// Show sessions, memory and work done
+    Stats,
+    /// List the open sessions
+    List {
+        /// The order
+        #[arg(long, default_value = "id", value_parser = ["id", "label", "state", "kv-bytes", "tokens-per-second", "history-tokens", "idle"])]
+        sort: String,
+    },
+    /// Show one session
+    Inspect(Named),
+    /// End a session's operation
+    Cancel(Named),
+    /// Keep a session out of steps
+    Pause(Named),
+    /// Undo a pause
+    Resume(Named),
+    /// Keep all sessions out of steps
+    PauseAll,
+    /// Undo every pause, and a drain
+    ResumeAll,
+    /// Set a session's share of steps
+    SetPriority {
+        #[command(flatten)]
+        of: Named,
+        /// From 1 to 1000; 10 is usual
+        priority: u32,
+    },
+    /// Limit a session's tokens a second
+    SetTokenRate {
+        #[command(flatten)]
+        of: Named,
+        /// Without it, the limit is lifted
+        rate: Option<f64>,
+    },
+    /// Limit a session's replies and history; a limit that is left out is lifted
+    SetLengthLimits {
+        #[command(flatten)]
+        of: Named,
+        /// The longest reply
+        #[arg(long)]
+        max_tokens: Option<u64>,
+        /// The longest history
+        #[arg(long)]
+        max_history: Option<u64>,
+    },
+    /// Change how steps reach the device
+    SetDispatch {
+        #[arg(value_parser = ["batched", "serial", "streams"])]
+        dispatch: String,
+    },
+    /// Move a session's KV to the host
+    Park(Named),
+    /// Kill a session's actor, and wait for the next
+    Restart(Named),
+    /// Make a session's actor panic, and wait for the next
+    Crash(Named),
+    /// Close a session
+    Close(Named),
+    /// Recount every page and stream; any problem gives exit status 1
+    Audit,
+    /// Refuse new work, and wait for the rest
+    Drain {
+        /// Cancel what lasts longer
+        #[arg(long, value_name = "TIME", default_value = "30s")]
+        deadline: humantime::Duration,
+    },
+    /// End every session, and the server
+    Shutdown,
+    /// Print events as they happen
+    Events,
+    /// Cause a fault in a server that has --allow-faults
+    Inject {
+        /// Such as failed-row, failed-allocation or lost-device
+        fault: String,
+    },
+}
+
+pub async fn run(flags: Flags) -> Result<(), Failure> {
+    let client = AdminServiceClient::new(connect(&flags.grpc, flags.admin_key.as_deref())?);
+    let answer = send(client, flags.verb, flags.json)
+        .await
+        .map_err(|failure| match failure.downcast_ref::<Status>() {
+            Some(status) if status.code() == Code::Unavailable => format!(
+                "{}: {}; check --grpc, and that the server runs",
+                flags.grpc,
+                status.message()
+            )
+            .into(),
+            Some(status) => status.message().into(),
+            None => failure,
+        })?;
+    match &answer {
+        Value::Null => {}
+        _ if flags.json => print_json(&answer)?,
+        Value::Array(sessions) => print_sessions(sessions)?,
+        _ => print_table(fields("", &answer).into_iter().map(Vec::from).collect())?,
+    }
+    match answer["problems"].get(0) {
+        Some(_) => Err("the audit found problems".into()),
+        None => Ok(()),
+    }
+}
+
+async fn send(
+    mut client: AdminServiceClient<Connection>,
+    verb: Verb,
+    as_json: bool,
+) -> Result<Value, Failure> {
+    let one = |named: Named| tonic::Request::from(named);
+    match verb {
+        Verb::Stats => return Ok(json!(client.get_stats(Nothing {}).await?.get_ref())),
+        Verb::Inspect(of) => return Ok(json!(client.inspect(one(of)).await?.get_ref())),
+        Verb::Audit => return Ok(json!(client.run_audit(Nothing {}).await?.get_ref())),
+        Verb::Close(of) => {
+            return Ok(
+                json!({ "history_tokens": client.close(one(of)).await?.get_ref().history_length }),
+            );
+        }
+        Verb::Drain { deadline } => {
+            let drained = client
+                .drain(DrainRequest {
+                    deadline_seconds: deadline.as_secs_f64(),
+                })
+                .await?;
+            return Ok(json!({ "cancelled": drained.get_ref().cancelled }));
+        }
+        Verb::List { sort } => {
+            let mut stream = client
+                .list(ListRequest {
+                    sort_by: sort.replace('-', "_"),
+                })
+                .await?
+                .into_inner();
+            let mut sessions = Vec::new();
+            while let Some(session) = stream.message().await? {
+                sessions.push(session);
+            }
+            return Ok(json!(sessions));
+        }
+        Verb::Events => {
+            let mut events = client.subscribe(Nothing {}).await?.into_inner();
+            while let Some(event) = events.message().await? {
+                print_event(json!(event), as_json)?;
+            }
+            return Ok(Value::Null);
+        }
+        Verb::Cancel(of) => client.cancel(one(of)).await,
+        Verb::Pause(of) => client.pause(one(of)).await,
+        Verb::Resume(of) => client.resume(one(of)).await,
+        Verb::PauseAll => client.pause_all(Nothing {}).await,
+        Verb::ResumeAll => client.resume_all(Nothing {}).await,
+        Verb::SetPriority { of, priority } => {
+            client
+                .set_priority(SetPriorityRequest {
+                    session: of.session,
+                    priority,
+                })
+                .await
+        }
+        Verb::SetTokenRate { of, rate } => {
+            client
+                .set_token_rate(SetTokenRateRequest {
+                    session: of.session,
+                    token_rate: rate,
+                })
+                .await
+        }
+        Verb::SetLengthLimits {
+            of,
+            max_tokens,
+            max_history,
+        } => {
+            let length_limits = Some(LengthLimits {
+                max_tokens,
+                max_history,
+            });
+            client
+                .set_length_limits(SetLengthLimitsRequest {
+                    session: of.session,
+                    length_limits,
+                })
+                .await
+        }
+        Verb::SetDispatch { dispatch } => {
+            client.set_dispatch(SetDispatchRequest { dispatch }).await
+        }
+        Verb::Park(of) => client.park(one(of)).await,
+        Verb::Restart(of) => client.restart(one(of)).await,
+        Verb::Crash(of) => client.crash(one(of)).await,
+        Verb::Shutdown => client.shut_down(Nothing {}).await,
+        Verb::Inject { fault } => {
+            client
+                .inject(InjectRequest {
+                    fault: fault.replace('-', "_"),
+                })
+                .await
+        }
+    }?;
+    Ok(json!({}))
+}
+
+fn cell(value: &Value) -> String {
+    match value {
+        Value::Null => "-".into(),
+        Value::String(text) => text
+            .chars()
+            .map(|c| if c.is_control() { ' ' } else { c })
+            .collect(),
+        Value::Number(number) if number.is_f64() => {
+            format!("{:.2}", number.as_f64().unwrap_or_default())
+        }
+        _ => value.to_string(),
+    }
+}
+
+/// A name and a cell for each field, however deep.
+fn fields(name: &str, value: &Value) -> Vec<[String; 2]> {
+    match value {
+        Value::Object(inner) => inner
+            .iter()
+            .flat_map(|(name, value)| fields(name, value))
+            .collect(),
+        Value::Array(items) => items.iter().flat_map(|item| fields(name, item)).collect(),
+        _ => vec![[name.into(), cell(value)]],
+    }
+}
+
+fn print_event(mut event: Value, as_json: bool) -> Result<(), Failure> {
+    event
+        .as_object_mut()
+        .into_iter()
+        .for_each(|fields| fields.retain(|_, value| !value.is_null()));
+    if as_json {
+        return print_json(&event);
+    }
+    let pairs: Vec<_> = fields("", &event)
+        .iter()
+        .map(|pair| pair.join("="))
+        .collect();
+    Ok(writeln!(io::stdout(), "{}", pairs.join(" "))?)
+}
+
+fn print_sessions(sessions: &[Value]) -> io::Result<()> {
+    let columns = [
+        "id",
+        "state",
+        "history_tokens",
+        "kv_bytes",
+        "host_bytes",
+        "tokens_per_second",
+        "idle_seconds",
+        "label",
+    ];
+    let rows = sessions
+        .iter()
+        .map(|session| columns.map(|column| cell(&session[column])).to_vec());
+    print_table(
+        [columns.map(String::from).to_vec()]
+            .into_iter()
+            .chain(rows)
+            .collect(),
+    )
+}
+
+fn print_table(rows: Vec<Vec<String>>) -> io::Result<()> {
+    let width = |column: usize| {
+        rows.iter()
+            .map(|row| row[column].chars().count())
+            .max()
+            .unwrap_or(0)
+    };
+    let widths: Vec<_> = (0..rows.first().map_or(0, Vec::len)).map(width).collect();
+    rows.iter().try_for_each(|row| {
+        let line: String = row
+            .iter()
+            .zip(&widths)
+            .map(|(cell, width)| format!("{cell:width$}  "))
+            .collect();
+        writeln!(io::stdout(), "{}", line.trim_end())
+    })
+}

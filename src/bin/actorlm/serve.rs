@@ -1,0 +1,130 @@
+//! `actorlm serve`.
+
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use actorlm::serve::{Server, Settings};
+use actorlm::{LogFormat, ModelFlags};
+
+use crate::{Failure, with_runtime};
+
+#[derive(clap::Args)]
+pub struct Flags {
+    /// Where HTTP is served
+    #[arg(long, value_name = "ADDR", default_value_t = Settings::default().http, value_parser = address)]
+    http: SocketAddr,
+    /// Where gRPC is served
+    #[arg(long, value_name = "ADDR", default_value_t = Settings::default().grpc, value_parser = address)]
+    grpc: SocketAddr,
+    /// Keep sessions and snapshots in this folder, so that they outlive the server
+    #[arg(long, value_name = "DIR")]
+    state_dir: Option<PathBuf>,
+    /// The bearer token that clients must send
+    #[arg(long, value_name = "KEY")]
+    api_key: Option<String>,
+    /// The bearer token for admin calls; without it they work only on loopback
+    #[arg(long, value_name = "KEY")]
+    admin_key: Option<String>,
+    /// Listen beyond loopback without an API key
+    #[arg(long)]
+    allow_unauthenticated: bool,
+    /// Close a session that has been idle this long, or never
+    #[arg(long, value_name = "TIME", default_value = "24h", value_parser = expiry)]
+    expire_after: Expiry,
+    /// How long work in progress may go on after SIGTERM
+    #[arg(long, value_name = "TIME", default_value_t = Settings::default().drain_timeout.into())]
+    drain_timeout: humantime::Duration,
+    /// Cancel a reply whose client has read nothing for this long
+    #[arg(long, value_name = "TIME", default_value_t = Settings::default().stall_timeout.into())]
+    stall_timeout: humantime::Duration,
+    /// The most appends and generations in progress
+    #[arg(long, value_name = "N", default_value_t = Settings::default().max_queue, value_parser = ModelFlags::count())]
+    max_queue: usize,
+    /// What the model is called in replies; by default --model
+    #[arg(long, value_name = "NAME")]
+    model_name: Option<String>,
+    /// How log lines are written
+    #[arg(long, value_enum, default_value = "text")]
+    pub log_format: LogFormat,
+    /// Let admins inject faults, for the soak harness
+    #[arg(long)]
+    allow_faults: bool,
+    /// Make up the weights, for measuring speed with token ids
+    #[arg(long)]
+    random_weights: bool,
+    #[command(flatten)]
+    model: ModelFlags,
+}
+
+#[derive(Clone)]
+struct Expiry(Option<Duration>);
+
+fn expiry(text: &str) -> Result<Expiry, humantime::DurationError> {
+    (text != "never")
+        .then(|| humantime::parse_duration(text))
+        .transpose()
+        .map(Expiry)
+}
+
+fn address(text: &str) -> Result<SocketAddr, &'static str> {
+    text.replacen("localhost:", "127.0.0.1:", 1)
+        .parse()
+        .map_err(|_| "write an IP address and a port, such as 127.0.0.1:8000")
+}
+
+pub async fn run(flags: Flags) -> Result<(), Failure> {
+    let mut settings = Settings::default();
+    (settings.http, settings.grpc) = (flags.http, flags.grpc);
+    (settings.api_key, settings.admin_key) = (flags.api_key, flags.admin_key);
+    (settings.drain_timeout, settings.stall_timeout) = (*flags.drain_timeout, *flags.stall_timeout);
+    (settings.allow_unauthenticated, settings.max_queue) =
+        (flags.allow_unauthenticated, flags.max_queue);
+    settings.model_name = flags
+        .model_name
+        .unwrap_or_else(|| flags.model.model.display().to_string());
+    settings.snapshot_dir = flags
+        .state_dir
+        .as_ref()
+        .map(|folder| folder.join("snapshots"));
+    let server = Server::bind(settings).await?;
+
+    let builder = flags
+        .model
+        .builder()
+        .allow_faults(flags.allow_faults)
+        .random_weights(flags.random_weights);
+    let builder = flags
+        .state_dir
+        .into_iter()
+        .fold(builder, |builder, folder| builder.state_dir(folder));
+    let builder = flags
+        .expire_after
+        .0
+        .into_iter()
+        .fold(builder, |builder, idle| builder.expire_after(idle));
+    with_runtime(builder, async |runtime| {
+        Ok(server.run(runtime.clone(), stop_signal()?).await?)
+    })
+    .await
+}
+
+#[cfg(unix)]
+fn stop_signal() -> std::io::Result<impl Future<Output = ()>> {
+    use tokio::signal::unix::{SignalKind, signal};
+    let (mut terminate, mut interrupt) = (
+        signal(SignalKind::terminate())?,
+        signal(SignalKind::interrupt())?,
+    );
+    Ok(async move {
+        tokio::select! {
+            _ = terminate.recv() => {}
+            _ = interrupt.recv() => {}
+        }
+    })
+}
+
+#[cfg(not(unix))]
+fn stop_signal() -> std::io::Result<impl Future<Output = ()>> {
+    Ok(async { drop(tokio::signal::ctrl_c().await) })
+}

@@ -1,0 +1,45 @@
+//! A gRPC connection for this project's own commands.
+
+use std::time::Duration;
+
+use tonic::metadata::AsciiMetadataValue;
+use tonic::service::Interceptor;
+use tonic::service::interceptor::InterceptedService;
+use tonic::transport::{Channel, Endpoint};
+use tonic::{Request, Status};
+
+/// What the clients in [`proto`](super::proto) take.
+pub type Connection = InterceptedService<Channel, Bearer>;
+
+/// Sends a key with every call.
+#[derive(Clone)]
+pub struct Bearer(Option<AsciiMetadataValue>);
+
+impl Interceptor for Bearer {
+    fn call(&mut self, mut request: Request<()>) -> Result<Request<()>, Status> {
+        if let Some(value) = &self.0 {
+            request
+                .metadata_mut()
+                .insert("authorization", value.clone());
+        }
+        Ok(request)
+    }
+}
+
+/// Connects to `HOST:PORT` at the first call, and again after a break.
+pub fn connect(address: &str, key: Option<&str>) -> Result<Connection, String> {
+    let endpoint =
+        Endpoint::from_shared(format!("http://{}", address.trim_start_matches("http://")));
+    let endpoint = endpoint
+        .map_err(|_| format!("{address:?} is not an address; write one such as 127.0.0.1:50051"))?;
+    let bearer = key
+        .map(|key| format!("Bearer {key}").parse())
+        .transpose()
+        .map_err(|_| "a key must be visible ASCII characters")?;
+    Ok(InterceptedService::new(
+        endpoint
+            .connect_timeout(Duration::from_secs(10))
+            .connect_lazy(),
+        Bearer(bearer),
+    ))
+}

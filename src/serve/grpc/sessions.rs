@@ -1,0 +1,236 @@
+//! `actorlm.v1.SessionService`.
+
+use std::path::PathBuf;
+
+use futures_util::StreamExt;
+use tonic::{Request, Response, Status};
+
+use super::{Answer, Service, Streamed, answer, convert, new_session_id, status};
+use crate::serve::proto::actorlm::session_service_server::SessionService;
+use crate::serve::proto::actorlm::*;
+use crate::serve::relay::Places;
+use crate::serve::{Kind, Refusal};
+use crate::{Error, Reply, Session};
+
+const MAX_NAME_BYTES: usize = 64;
+
+fn opened(session: Result<Session, Error>) -> Answer<Opened> {
+    answer(session.map(|session| Opened {
+        session_id: session.label().expect("it was given one").into(),
+    }))
+}
+
+fn sampling(given: Option<Sampling>) -> Result<crate::Sampling, Status> {
+    given.unwrap_or_default().try_into().map_err(status)
+}
+
+fn unfit(cause: std::io::Error) -> Refusal {
+    Refusal::new(
+        Kind::Unfit,
+        format!("the snapshot folder cannot be used: {cause}"),
+    )
+}
+
+impl Service {
+    fn stream(&self, place: Places, reply: Result<Reply, Error>) -> Answer<Streamed<Output>> {
+        let updates = self
+            .0
+            .relay(place, vec![reply.map_err(status)?])
+            .into_stream();
+        Ok(Response::new(Box::pin(updates.map(|(_, update)| {
+            convert::output(update).map_err(status)
+        }))))
+    }
+
+    /// A name has no dot and no slash, so it cannot leave the folder.
+    fn snapshot(&self, name: &str) -> Result<PathBuf, Refusal> {
+        let folder = self.0.settings.snapshot_dir.as_ref();
+        let folder = folder
+            .ok_or_else(|| Refusal::new(Kind::Unfit, "snapshots need a server with --state-dir"))?;
+        if !(1..=MAX_NAME_BYTES).contains(&name.len())
+            || !name
+                .bytes()
+                .all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte))
+        {
+            return Err(Refusal::invalid(format!(
+                "a snapshot's name must be 1 to {MAX_NAME_BYTES} letters, digits, `-` and `_`"
+            )));
+        }
+        Ok(folder.join(name).with_extension("session"))
+    }
+
+    fn existing_snapshot(&self, name: &str) -> Result<PathBuf, Refusal> {
+        let path = Some(self.snapshot(name)?).filter(|path| path.exists());
+        path.ok_or_else(|| {
+            Refusal::new(Kind::NotFound, format!("there is no snapshot named {name}"))
+        })
+    }
+
+    /// Runs slow work off the async threads, in a place of the queue.
+    async fn offload<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&crate::Runtime) -> Result<T, Error> + Send + 'static,
+    ) -> Answer<T> {
+        let (place, runtime) = (self.0.enqueue(1)?, self.0.runtime.clone());
+        let done = tokio::task::spawn_blocking(move || (work(&runtime), place).0).await;
+        answer(done.map_err(|cause| Refusal::new(Kind::Internal, cause))?)
+    }
+}
+
+#[tonic::async_trait]
+impl SessionService for Service {
+    type CompleteStream = Streamed<Output>;
+    type ChatStream = Streamed<Output>;
+
+    async fn get_model(&self, _: Request<GetModelRequest>) -> Answer<GetModelResponse> {
+        Ok(Response::new(GetModelResponse {
+            name: self.0.settings.model_name.clone(),
+            vocab_size: self.0.runtime.vocab_size() as u32,
+            max_context: self.0.runtime.max_context() as u64,
+        }))
+    }
+
+    async fn tokenize(&self, request: Request<TokenizeRequest>) -> Answer<TokenizeResponse> {
+        let text = request.into_inner().text;
+        self.offload(move |runtime| {
+            Ok(TokenizeResponse {
+                token_ids: runtime.tokenize(&text)?,
+            })
+        })
+        .await
+    }
+
+    async fn detokenize(&self, request: Request<DetokenizeRequest>) -> Answer<DetokenizeResponse> {
+        let tokens = request.into_inner().token_ids;
+        self.offload(move |runtime| {
+            Ok(DetokenizeResponse {
+                text: runtime.detokenize(&tokens)?,
+            })
+        })
+        .await
+    }
+
+    async fn create(&self, request: Request<CreateRequest>) -> Answer<Opened> {
+        let id = new_session_id(&request.get_ref().client_label)?;
+        opened(
+            self.0
+                .runtime
+                .spawn_with(convert::options(request.into_inner())?.label(id))
+                .await,
+        )
+    }
+
+    async fn append(&self, request: Request<AppendRequest>) -> Answer<HistoryLength> {
+        let AppendRequest { session_id, input } = request.into_inner();
+        Ok(Response::new(HistoryLength {
+            history_length: Service::append(self, session_id, convert::input(input)?).await?,
+        }))
+    }
+
+    async fn complete(&self, request: Request<CompleteRequest>) -> Answer<Self::CompleteStream> {
+        let request = request.into_inner();
+        let (session, place) = (self.session(request.session_id).await?, self.0.enqueue(1)?);
+        self.stream(
+            place,
+            session
+                .complete(convert::input(request.input)?, sampling(request.sampling)?)
+                .await,
+        )
+    }
+
+    async fn chat(&self, request: Request<ChatRequest>) -> Answer<Self::ChatStream> {
+        let request = request.into_inner();
+        let (session, place) = (self.session(request.session_id).await?, self.0.enqueue(1)?);
+        let messages = request
+            .messages
+            .into_iter()
+            .map(convert::read_message)
+            .collect::<Result<Vec<_>, _>>()?;
+        self.stream(
+            place,
+            session.chat(messages, sampling(request.sampling)?).await,
+        )
+    }
+
+    async fn get_history(&self, request: Request<GetHistoryRequest>) -> Answer<GetHistoryResponse> {
+        let session = self.session(request.into_inner().session_id).await?;
+        let messages = session
+            .messages()
+            .into_iter()
+            .map(convert::write_message)
+            .collect();
+        answer(session.history().await.map(|token_ids| GetHistoryResponse {
+            token_ids,
+            messages,
+        }))
+    }
+
+    async fn fork(&self, request: Request<ForkRequest>) -> Answer<Opened> {
+        let ForkRequest {
+            session_id,
+            client_label,
+        } = request.into_inner();
+        opened(
+            self.session(session_id)
+                .await?
+                .fork_as(new_session_id(&client_label)?)
+                .await,
+        )
+    }
+
+    async fn rewind(&self, request: Request<RewindRequest>) -> Answer<HistoryLength> {
+        let RewindRequest { session_id, length } = request.into_inner();
+        answer(
+            self.session(session_id)
+                .await?
+                .rewind(length as usize)
+                .await
+                .map(|()| HistoryLength {
+                    history_length: length,
+                }),
+        )
+    }
+
+    async fn save(&self, request: Request<SaveRequest>) -> Answer<SaveResponse> {
+        let SaveRequest {
+            session_id,
+            name,
+            without_kv,
+        } = request.into_inner();
+        let (path, session, _place) = (
+            self.snapshot(&name)?,
+            self.session(session_id).await?,
+            self.0.enqueue(1)?,
+        );
+        std::fs::create_dir_all(path.parent().expect("it was joined to one")).map_err(unfit)?;
+        let saved = if without_kv {
+            session.save_without_kv(path).await
+        } else {
+            session.save(path).await
+        };
+        answer(saved.map(|()| SaveResponse {}))
+    }
+
+    async fn load(&self, request: Request<LoadRequest>) -> Answer<Opened> {
+        let LoadRequest { name, client_label } = request.into_inner();
+        let (path, _place) = (self.existing_snapshot(&name)?, self.0.enqueue(1)?);
+        opened(
+            self.0
+                .runtime
+                .load_as(path, new_session_id(&client_label)?)
+                .await,
+        )
+    }
+
+    async fn delete_snapshot(
+        &self,
+        request: Request<DeleteSnapshotRequest>,
+    ) -> Answer<DeleteSnapshotResponse> {
+        let path = self.existing_snapshot(&request.get_ref().name)?;
+        answer(
+            std::fs::remove_file(path)
+                .map(|()| DeleteSnapshotResponse {})
+                .map_err(unfit),
+        )
+    }
+}

@@ -1,0 +1,107 @@
+//! Who may call.
+
+use super::{Kind, Refusal, Settings};
+
+/// Hashes compare in constant time.
+fn check(key: &str, flag: &str, authorization: Option<&[u8]>) -> Result<(), Refusal> {
+    let given = authorization.and_then(|header| header.split_at_checked("Bearer ".len()));
+    match given {
+        Some((scheme, given))
+            if scheme.eq_ignore_ascii_case(b"Bearer ")
+                && blake3::hash(given.trim_ascii()) == blake3::hash(key.as_bytes()) =>
+        {
+            Ok(())
+        }
+        _ => Err(Refusal::new(
+            Kind::Unauthenticated,
+            format!(
+                "the key is missing or wrong; send the server's {flag} as `Authorization: Bearer KEY`"
+            ),
+        )),
+    }
+}
+
+impl Settings {
+    pub(super) fn check(&self) -> Result<(), String> {
+        let exposed = [self.http, self.grpc]
+            .into_iter()
+            .find(|address| !address.ip().is_loopback());
+        if let Some(address) =
+            exposed.filter(|_| self.api_key.is_none() && !self.allow_unauthenticated)
+        {
+            return Err(format!(
+                "{address} can be reached from other machines; give --api-key, or --allow-unauthenticated"
+            ));
+        }
+        let mut keys = self.api_key.iter().chain(&self.admin_key);
+        if keys.any(|key| key.is_empty() || !key.bytes().all(|byte| byte.is_ascii_graphic())) {
+            return Err(
+                "a key must be one or more visible ASCII characters, with no space or line ending"
+                    .into(),
+            );
+        }
+        if self.api_key.is_some() && self.api_key == self.admin_key {
+            return Err("the admin key is the API key; give admin calls a key of their own".into());
+        }
+        Ok(())
+    }
+
+    pub(super) fn admit_client(&self, authorization: Option<&[u8]>) -> Result<(), Refusal> {
+        self.api_key
+            .as_ref()
+            .map_or(Ok(()), |key| check(key, "--api-key", authorization))
+    }
+
+    pub(super) fn admit_admin(&self, authorization: Option<&[u8]>) -> Result<(), Refusal> {
+        match &self.admin_key {
+            Some(key) => check(key, "--admin-key", authorization),
+            None if self.grpc.ip().is_loopback() => self.admit_client(authorization),
+            None => Err(Refusal::new(
+                Kind::Forbidden,
+                "admin calls are off on this address; start the server with --admin-key",
+            )),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn beyond_loopback_a_key_is_needed_and_admins_need_their_own() {
+        let exposed = Settings {
+            grpc: ([0, 0, 0, 0], 1).into(),
+            ..Settings::default()
+        };
+        assert!(exposed.check().unwrap_err().contains("--api-key"));
+        let open = Settings {
+            allow_unauthenticated: true,
+            ..exposed.clone()
+        };
+        assert!(
+            open.check().is_ok()
+                && open.admit_client(None).is_ok()
+                && open.admit_admin(None).is_err()
+        );
+
+        let mut keyed = Settings {
+            api_key: Some("user".into()),
+            ..exposed
+        };
+        assert!(keyed.check().is_ok() && keyed.admit_client(Some(b"bearer user")).is_ok());
+        assert!(
+            keyed.admit_client(Some(b"Bearer use")).is_err()
+                && keyed.admit_admin(Some(b"Bearer user")).is_err()
+        );
+        keyed.admin_key = Some("root".into());
+        assert!(
+            keyed.admit_admin(Some(b"Bearer root")).is_ok()
+                && keyed.admit_admin(Some(b"Bearer user")).is_err()
+        );
+        for unfit in ["", "user", "root\r"] {
+            keyed.admin_key = Some(unfit.into());
+            assert!(keyed.check().is_err());
+        }
+    }
+}

@@ -1,0 +1,257 @@
+//! The same sessions on the network: OpenAI's HTTP interface, and gRPC. Both are thin layers over the
+//! rest of this crate's public interface.
+//!
+//! ```
+//! use actorlm::serve::{Server, Settings};
+//!
+//! # #[tokio::main] async fn main() -> Result<(), Box<dyn std::error::Error>> {
+//! # let runtime = actorlm::Runtime::builder("tests/fixtures/tiny-bf16").start().await?;
+//! # let stop = async {};
+//! let mut settings = Settings::default();
+//! settings.http.set_port(0);
+//! settings.grpc.set_port(0);
+//! let server = Server::bind(settings).await?;
+//! println!("listening on {}", server.http_addr());
+//! server.run(runtime, stop).await?;
+//! # Ok(()) }
+//! ```
+
+mod client;
+mod grpc;
+mod http;
+mod keys;
+mod metrics;
+mod refusal;
+mod relay;
+
+/// The gRPC messages and clients, from the files in `proto/`.
+#[allow(missing_docs, reason = "generated code")]
+pub mod proto {
+    /// Sessions of token ids.
+    pub mod kakeya {
+        tonic::include_proto!("kakeya.v1");
+    }
+
+    /// Text, chat, forks, snapshots and admin messages.
+    pub mod actorlm {
+        tonic::include_proto!("actorlm.v1");
+    }
+}
+
+use std::io;
+use std::net::{Ipv4Addr, SocketAddr};
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use tokio::net::TcpListener;
+use tokio::sync::Semaphore;
+use tokio_util::sync::CancellationToken;
+
+use crate::{Error, Runtime};
+use metrics::Metrics;
+use refusal::{Kind, Refusal};
+#[doc(hidden)]
+pub use {
+    client::{Bearer, Connection, connect},
+    http::check_request,
+};
+
+/// The longest HTTP body or gRPC message.
+const MAX_REQUEST_BYTES: usize = 8 << 20;
+/// After a drain, the least and the most time that clients get to read what is left.
+const LINGER: (Duration, Duration) = (Duration::from_millis(250), Duration::from_secs(5));
+
+/// How a [`Server`] listens, and what it allows.
+#[derive(Clone)]
+#[non_exhaustive]
+pub struct Settings {
+    /// By default 127.0.0.1:8000.
+    pub http: SocketAddr,
+    /// By default 127.0.0.1:50051.
+    pub grpc: SocketAddr,
+    /// What the model is called in replies.
+    pub model_name: String,
+    /// The bearer token for all but health checks and reflection.
+    pub api_key: Option<String>,
+    /// The bearer token for admin calls. Without one they work only on a loopback address.
+    pub admin_key: Option<String>,
+    /// Listens beyond loopback without an API key.
+    pub allow_unauthenticated: bool,
+    /// Where named snapshots go. Without it they are refused.
+    pub snapshot_dir: Option<PathBuf>,
+    /// The most appends and generations in progress, running or waiting; by default 4,096.
+    pub max_queue: usize,
+    /// A reply is cancelled when its client has read nothing for this long; by default a minute.
+    pub stall_timeout: Duration,
+    /// How long work in progress may go on after the signal to stop; by default 30 seconds.
+    pub drain_timeout: Duration,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            http: (Ipv4Addr::LOCALHOST, 8000).into(),
+            grpc: (Ipv4Addr::LOCALHOST, 50051).into(),
+            model_name: "actorlm".into(),
+            api_key: None,
+            admin_key: None,
+            allow_unauthenticated: false,
+            snapshot_dir: None,
+            max_queue: 4096,
+            stall_timeout: Duration::from_secs(60),
+            drain_timeout: Duration::from_secs(30),
+        }
+    }
+}
+
+/// Why a server could not start or go on.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum ServeError {
+    /// The settings are unsafe or contradict each other.
+    #[error("{0}")]
+    Settings(String),
+    /// An address cannot be used.
+    #[error("cannot listen on {address}: {cause}; choose another with --http or --grpc")]
+    Listen {
+        /// The address.
+        address: SocketAddr,
+        /// What the system said.
+        cause: io::Error,
+    },
+    /// The runtime failed.
+    #[error(transparent)]
+    Runtime(#[from] Error),
+}
+
+/// Two sockets that are bound, and not yet served.
+pub struct Server {
+    settings: Settings,
+    http: TcpListener,
+    grpc: TcpListener,
+}
+
+/// What every request reaches.
+struct Shared {
+    runtime: Runtime,
+    settings: Settings,
+    metrics: Metrics,
+    queue: Arc<Semaphore>,
+    /// Fires when connections are to be closed.
+    closing: CancellationToken,
+}
+
+async fn listen(address: &mut SocketAddr) -> Result<TcpListener, ServeError> {
+    let asked = *address;
+    let failed = |cause| ServeError::Listen {
+        address: asked,
+        cause,
+    };
+    let listener = TcpListener::bind(asked).await.map_err(failed)?;
+    *address = listener.local_addr().map_err(failed)?;
+    Ok(listener)
+}
+
+impl Server {
+    /// Checks the settings and takes the addresses, so that a mistake shows before a model is loaded.
+    pub async fn bind(mut settings: Settings) -> Result<Self, ServeError> {
+        settings.check().map_err(ServeError::Settings)?;
+        Ok(Self {
+            http: listen(&mut settings.http).await?,
+            grpc: listen(&mut settings.grpc).await?,
+            settings,
+        })
+    }
+
+    /// The HTTP address, with the port that the system chose if that was 0.
+    pub fn http_addr(&self) -> SocketAddr {
+        self.settings.http
+    }
+
+    /// The same for gRPC.
+    pub fn grpc_addr(&self) -> SocketAddr {
+        self.settings.grpc
+    }
+
+    /// Serves until `stop` resolves, and then drains the runtime. It also ends if the runtime shuts down.
+    pub async fn run(
+        self,
+        runtime: Runtime,
+        stop: impl Future<Output = ()>,
+    ) -> Result<(), ServeError> {
+        let Self {
+            settings,
+            http,
+            grpc,
+        } = self;
+        let admin = runtime.admin();
+        let events = admin.subscribe().await?;
+        let shared = Arc::new(Shared {
+            queue: Arc::new(Semaphore::new(
+                settings.max_queue.min(Semaphore::MAX_PERMITS),
+            )),
+            metrics: Metrics::new(),
+            closing: CancellationToken::new(),
+            runtime,
+            settings,
+        });
+        let _closes_if_dropped = shared.closing.drop_guard_ref();
+        let (reporter, health) = tonic_health::server::health_reporter();
+        let mut health_watch = grpc::HealthWatch::new(reporter, &admin).await;
+        let mut servers = tokio::task::JoinSet::new();
+        servers.spawn(http::serve(http, shared.clone()));
+        servers.spawn(grpc::serve(grpc, shared.clone(), health));
+        let Settings {
+            http,
+            grpc,
+            drain_timeout,
+            ..
+        } = shared.settings;
+        tracing::info!(%http, %grpc, "serving");
+
+        let mut drained_for = Duration::ZERO;
+        let draining = async {
+            stop.await;
+            tracing::info!("draining");
+            let started = Instant::now();
+            if let Ok(cancelled @ 1..) = admin.drain(drain_timeout).await {
+                tracing::warn!(cancelled, "operations outlasted the drain");
+            }
+            drained_for = started.elapsed();
+        };
+        tokio::select! {
+            () = draining => {}
+            () = health_watch.follow(events) => {}
+        }
+        health_watch.end().await;
+        shared.closing.cancel();
+        let linger = drain_timeout
+            .saturating_sub(drained_for)
+            .clamp(LINGER.0, LINGER.1);
+        let _ = tokio::time::timeout(linger, servers.join_all()).await;
+        Ok(())
+    }
+}
+
+/// 128 random bits, in hex.
+fn random_id() -> Result<String, Refusal> {
+    let mut bytes = [0; 16];
+    getrandom::fill(&mut bytes).map_err(|cause| {
+        Refusal::new(
+            Kind::Internal,
+            format!("the system gave no random bytes: {cause}"),
+        )
+    })?;
+    Ok(format!("{:032x}", u128::from_le_bytes(bytes)))
+}
+
+/// Why the runtime should get no new requests, if it should not.
+async fn ill_health(admin: &crate::Admin) -> Option<String> {
+    match admin.stats().await {
+        Ok(stats) => stats
+            .failure
+            .or_else(|| stats.draining.then(|| Error::Draining.to_string())),
+        Err(failure) => Some(failure.to_string()),
+    }
+}

@@ -1,0 +1,170 @@
+//! Carries replies to a connection. A task of its own reads each, so that a client which stops reading
+//! can be timed out even though nothing polls its response.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use tokio::sync::{OwnedSemaphorePermit, mpsc};
+
+use super::{Kind, Refusal, Shared};
+use crate::{FinishReason, Piece, Reply};
+
+/// Updates that wait for one connection.
+const BACKLOG: usize = 16;
+
+pub(super) enum Update {
+    Piece(Piece),
+    /// The session is free again.
+    Done(Summary),
+    Failed(Refusal),
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Summary {
+    pub finish_reason: FinishReason,
+    pub prompt_tokens: usize,
+    pub cached_tokens: usize,
+    pub generated_tokens: usize,
+    pub to_first_token: Duration,
+    pub in_all: Duration,
+}
+
+/// Places in the queue, held for as long as the work lasts.
+pub(super) struct Places {
+    permit: OwnedSemaphorePermit,
+    since: Instant,
+}
+
+/// The updates of one request's replies, each with its reply's index. Dropping it cancels them.
+pub(super) struct Updates {
+    receiver: mpsc::Receiver<(usize, Update)>,
+    unfinished: usize,
+}
+
+impl Updates {
+    pub async fn next(&mut self) -> Option<(usize, Update)> {
+        if self.unfinished == 0 {
+            return None;
+        }
+        let stalled = || {
+            Refusal::new(
+                Kind::Cancelled,
+                "the reply was cancelled, as nothing was read for longer than --stall-timeout",
+            )
+        };
+        let (index, update) = self
+            .receiver
+            .recv()
+            .await
+            .unwrap_or_else(|| (0, Update::Failed(stalled())));
+        match update {
+            Update::Piece(_) => {}
+            Update::Done(_) => self.unfinished -= 1,
+            Update::Failed(_) => self.unfinished = 0,
+        }
+        Some((index, update))
+    }
+
+    pub fn into_stream(self) -> impl futures_core::Stream<Item = (usize, Update)> {
+        futures_util::stream::unfold(self, async |mut updates| {
+            Some((updates.next().await?, updates))
+        })
+    }
+}
+
+impl Shared {
+    pub fn enqueue(&self, count: usize) -> Result<Places, Refusal> {
+        let permit = self.queue.clone().try_acquire_many_owned(count as u32).map_err(|_| {
+            self.metrics.count_reply(Kind::Exhausted.describe().0);
+            let limit = self.settings.max_queue;
+            Refusal::new(Kind::Exhausted, format!("the queue holds {limit} requests and has no room; try again, or raise --max-queue"))
+        })?;
+        Ok(Places {
+            permit,
+            since: Instant::now(),
+        })
+    }
+
+    /// There is one place for each reply.
+    pub fn relay(self: &Arc<Self>, mut places: Places, replies: Vec<Reply>) -> Updates {
+        let ((sender, receiver), unfinished) = (mpsc::channel(BACKLOG), replies.len());
+        for (index, reply) in replies.into_iter().enumerate() {
+            let (shared, sender, place) = (self.clone(), sender.clone(), places.permit.split(1));
+            tokio::spawn(async move {
+                let outcome = tokio::select! {
+                    outcome = shared.pump(index, reply, places.since, place, &sender) => outcome,
+                    () = sender.closed() => "hung_up",
+                };
+                shared.metrics.count_reply(outcome);
+            });
+        }
+        Updates {
+            receiver,
+            unfinished,
+        }
+    }
+
+    async fn pump(
+        &self,
+        index: usize,
+        mut reply: Reply,
+        since: Instant,
+        place: Option<OwnedSemaphorePermit>,
+        sender: &mpsc::Sender<(usize, Update)>,
+    ) -> &'static str {
+        let (mut finish_reason, mut generated_tokens) = (FinishReason::Cancelled, 0);
+        let (mut to_first_token, mut latest) = (Duration::ZERO, since);
+        loop {
+            let slot =
+                match tokio::time::timeout(self.settings.stall_timeout, sender.reserve()).await {
+                    Ok(Ok(slot)) => slot,
+                    Ok(Err(_)) => return "hung_up",
+                    Err(_) => return "stalled",
+                };
+            let (last, outcome) = match reply.next().await {
+                Some(Ok(piece)) => {
+                    let waited = std::mem::replace(&mut latest, Instant::now()).elapsed();
+                    if generated_tokens == 0 {
+                        to_first_token = waited;
+                        self.metrics.first_token.observe(waited.as_secs_f64());
+                    } else {
+                        self.metrics.between_tokens.observe(waited.as_secs_f64());
+                    }
+                    generated_tokens += 1;
+                    finish_reason = piece.finish_reason.unwrap_or(finish_reason);
+                    slot.send((index, Update::Piece(piece)));
+                    continue;
+                }
+                Some(Err(failure)) => {
+                    let refusal = Refusal::from(failure);
+                    let outcome = refusal.kind.describe().0;
+                    (Update::Failed(refusal), outcome)
+                }
+                None => {
+                    let (prompt_tokens, cached_tokens) =
+                        (reply.prompt_tokens(), reply.cached_tokens());
+                    let summary = Summary {
+                        finish_reason,
+                        prompt_tokens,
+                        cached_tokens,
+                        generated_tokens,
+                        to_first_token,
+                        in_all: since.elapsed(),
+                    };
+                    (
+                        Update::Done(summary),
+                        if finish_reason == FinishReason::Cancelled {
+                            "cancelled"
+                        } else {
+                            "done"
+                        },
+                    )
+                }
+            };
+            // A client that has seen the end may ask again at once.
+            drop((reply, place));
+            slot.send((index, last));
+            return outcome;
+        }
+    }
+}

@@ -1,0 +1,245 @@
+//! The way from a model's name to a running runtime.
+
+use std::path::{Path, PathBuf};
+
+use actorlm_actors::{Drafting, Engine, Seed, Settings};
+use actorlm_backends::{Choice, LoadOptions, Model, PAGE_TOKENS, refuse_format};
+
+use crate::lasting::seed;
+use crate::storage::StateFolder;
+use crate::text::Text;
+use crate::{Error, ModelError, Progress, Runtime, RuntimeBuilder, Speculation};
+
+/// A draft model's KV comes on top of the budget: this share of one that was given, or else these bytes.
+const DRAFT_KV_SHARE: u64 = 8;
+const DRAFT_KV_BYTES: u64 = 1 << 30;
+
+/// Models whose files have been found, and which suit the settings.
+struct Opened {
+    choice: Choice,
+    model: Model,
+    text: Option<Text>,
+    draft: Option<Model>,
+}
+
+impl RuntimeBuilder {
+    /// Fetches the model if need be, and checks the settings against it without loading its weights.
+    pub async fn check(&self) -> Result<(), Error> {
+        self.open_model().await.map(drop)
+    }
+
+    async fn open_model(&self) -> Result<Opened, Error> {
+        for (name, value, most) in [
+            ("max_sessions", Some(self.max_sessions), 1 << 24),
+            ("prefill_chunk", self.prefill_chunk, 1 << 15),
+            ("threads", self.threads, 1 << 10),
+        ] {
+            value.map_or(Ok(()), |value| check_count(name, value, most))?;
+        }
+        let device = self.device;
+        let choice = blocking(move || actorlm_backends::choose(device)).await?;
+        let (mut model, text) = self.read(&self.model).await?;
+        model.program.set_kv_policy(self.kv_dtype, self.kv_window)?;
+        self.max_context.map_or(Ok(()), |tokens| {
+            check_count("max_context", tokens, model.program.max_context)
+        })?;
+        let mut draft = None;
+        if let Speculation::Model(name) = &self.speculation {
+            let (small, its_text) = self.read(name).await?;
+            if text
+                .as_ref()
+                .zip(its_text)
+                .is_some_and(|(text, its_text)| !text.agrees_with(&its_text))
+            {
+                return Err(Error::invalid(
+                    "the draft model",
+                    name,
+                    "one with the same vocabulary as the model",
+                ));
+            }
+            draft = Some(small);
+        }
+        Ok(Opened {
+            choice,
+            model,
+            text,
+            draft,
+        })
+    }
+
+    async fn read(&self, name: &Path) -> Result<(Model, Option<Text>), Error> {
+        let (folder, random_weights, weights) = (
+            self.find_model(name).await?,
+            self.random_weights,
+            self.weights,
+        );
+        blocking(move || -> Result<_, Error> {
+            let mut model = if random_weights {
+                Model::with_random_weights(&folder)?
+            } else {
+                Model::open(&folder)?
+            };
+            model.program.hold_weights_as(weights);
+            let text = (!random_weights)
+                .then(|| Text::open(&folder, model.program.vocab_size))
+                .transpose()?;
+            Ok((model, text))
+        })
+        .await
+    }
+
+    /// Fetches the model if need be, loads it, and starts the supervisor.
+    pub async fn start(self) -> Result<Runtime, Error> {
+        let Opened {
+            choice: Choice { device, reason },
+            model,
+            text,
+            draft,
+        } = self.open_model().await?;
+        let (fingerprint, model) =
+            blocking(move || model.fingerprint().map(|fingerprint| (fingerprint, model))).await?;
+        let max_context = self.max_context.unwrap_or(model.program.max_context);
+
+        let (folder, of_model) = (self.state_dir, fingerprint.clone());
+        let opened = blocking(move || {
+            folder
+                .map(|folder| StateFolder::open(&folder, &of_model))
+                .transpose()
+        });
+        let (state, stored) = opened.await?.unzip();
+        let options = LoadOptions {
+            kv_budget: self.kv_budget,
+            host_budget: self.host_budget,
+            max_context,
+            max_sessions: self.max_sessions,
+            prefill_chunk: self.prefill_chunk,
+            threads: self.threads,
+        };
+        let settings = Settings {
+            device_reason: reason,
+            dispatch: self.dispatch,
+            max_sessions: self.max_sessions,
+            prefix_sharing: self.prefix_sharing,
+            park_after: self.park_after,
+            expire_after: self.expire_after,
+            allow_faults: self.allow_faults,
+            parent: self.parent,
+            observer: state.as_ref().map(StateFolder::observer),
+        };
+        let open = move || {
+            let progress = |done, total| (self.on_progress)(Progress::Load { done, total });
+            // The draft model comes first, as the model's default budget takes what is left.
+            let drafting = match draft {
+                Some(draft) => Drafting::Model(actorlm_backends::open(
+                    device,
+                    &draft,
+                    &draft_options(&draft, options),
+                    &progress,
+                )?),
+                None if self.speculation == Speculation::Ngram => Drafting::Ngram,
+                None => Drafting::Off,
+            };
+            Ok((
+                actorlm_backends::open(device, &model, &options, &progress)?,
+                drafting,
+            ))
+        };
+        let engine = Engine::start(settings, open).await?;
+        for (label, stored) in stored.into_iter().flatten() {
+            let seed = Seed {
+                policy: stored.policy,
+                ..seed(Some(label.clone()), stored.conversation, stored.tokens)
+            };
+            let session = engine.spawn(seed).await?.establish();
+            state
+                .as_ref()
+                .expect("it held the session")
+                .adopt(session.id(), label);
+        }
+        Ok(Runtime::new(engine, text, fingerprint, state))
+    }
+
+    async fn find_model(&self, name: &Path) -> Result<PathBuf, Error> {
+        if name.is_dir() {
+            return Ok(name.into());
+        }
+        // Such a file, or a repository of them.
+        if name.to_string_lossy().to_lowercase().ends_with("gguf") {
+            return Err(refuse_format("GGUF").into());
+        }
+        let not_found = |cure: &str| {
+            Error::from(ModelError::NotFound {
+                name: name.into(),
+                cure: cure.into(),
+            })
+        };
+        if name.exists() {
+            return Err(not_found(
+                "it is a file; give the folder that holds config.json",
+            ));
+        }
+        let Some(id) = name.to_str().and_then(hub_id) else {
+            return Err(not_found(
+                "give a folder, or a hub id such as HuggingFaceTB/SmolLM2-135M-Instruct",
+            ));
+        };
+        #[cfg(feature = "hub")]
+        return crate::hub::fetch(id, self.random_weights, &self.on_progress).await;
+        #[cfg(not(feature = "hub"))]
+        Err(not_found(&format!(
+            "give a folder, or build with the `hub` feature to download {}/{}",
+            id.0, id.1
+        )))
+    }
+}
+
+fn draft_options(draft: &Model, options: LoadOptions) -> LoadOptions {
+    let least = draft.program.kv_bytes_per_token() * PAGE_TOKENS as u64;
+    LoadOptions {
+        kv_budget: Some(
+            options
+                .kv_budget
+                .map_or(DRAFT_KV_BYTES, |bytes| bytes / DRAFT_KV_SHARE)
+                .max(least),
+        ),
+        host_budget: Some(0),
+        max_context: options.max_context.min(draft.program.max_context),
+        ..options
+    }
+}
+
+/// The owner and the name, if `text` has the form of a hub id.
+fn hub_id(text: &str) -> Option<(&str, &str)> {
+    let is_name = |part: &str| {
+        let allowed = |c: char| c.is_ascii_alphanumeric() || "-_.".contains(c);
+        part.starts_with(|c: char| c.is_ascii_alphanumeric()) && part.chars().all(allowed)
+    };
+    text.split_once('/')
+        .filter(|(owner, name)| is_name(owner) && is_name(name))
+}
+
+fn check_count(name: &'static str, value: usize, most: usize) -> Result<(), Error> {
+    if (1..=most).contains(&value) {
+        Ok(())
+    } else {
+        Err(Error::invalid(name, value, format!("from 1 to {most}")))
+    }
+}
+
+/// Runs slow work off the async threads.
+pub(crate) async fn blocking<T, E>(
+    work: impl FnOnce() -> Result<T, E> + Send + 'static,
+) -> Result<T, Error>
+where
+    T: Send + 'static,
+    E: Into<Error> + Send + 'static,
+{
+    match tokio::task::spawn_blocking(work)
+        .await
+        .map_err(tokio::task::JoinError::try_into_panic)
+    {
+        Ok(result) => result.map_err(Into::into),
+        Err(Ok(panic)) => std::panic::resume_unwind(panic),
+        Err(Err(_cancelled)) => Err(Error::ShutDown),
+    }
+}

@@ -1,0 +1,124 @@
+//! Weights of 4 and 8 bits, and the formats that are refused. `reference.rs` compares MLX's with transformers.
+
+use actorlm::{Device, Weights};
+use serde_json::json;
+
+use crate::fixtures::{Altered, TINY, builder, complete, greedy, sized, tokens};
+
+const MOE: &str = "tests/fixtures/tiny-qwen3-moe";
+
+async fn more_bits_stay_closer_to_the_checkpoint(device: Device) {
+    let mut logprobs = Vec::new();
+    for weights in [Weights::Auto, Weights::Int8, Weights::Int4] {
+        let (runtime, mut own) = (
+            builder(MOE, device).weights(weights).start().await.unwrap(),
+            Vec::new(),
+        );
+        for seed in 0..sized(device, 40, 12) {
+            own.push(
+                complete(&runtime, tokens(seed, 9), greedy(1).logit_bias(9, 100.0))
+                    .await
+                    .pieces[0]
+                    .logprob,
+            );
+        }
+        logprobs.push(own);
+        runtime.shutdown().await;
+    }
+    let error = |index: usize| {
+        logprobs[index]
+            .iter()
+            .zip(&logprobs[0])
+            .map(|(a, b)| (a - b).abs())
+            .sum::<f32>()
+            / logprobs[0].len() as f32
+    };
+    assert!(
+        0.0 < error(1) && error(1) < 0.1 && 4.0 * error(1) < error(2) && error(2) < 1.0,
+        "{} {}",
+        error(1),
+        error(2)
+    );
+}
+
+on_every_device!(more_bits_stay_closer_to_the_checkpoint);
+
+#[tokio::test]
+async fn a_snapshot_from_other_weights_has_its_kv_computed_again() {
+    let (folder, start) = (tempfile::tempdir().unwrap(), async |weights| {
+        builder(MOE, Device::Cpu)
+            .weights(weights)
+            .start()
+            .await
+            .unwrap()
+    });
+    let (session, path) = (
+        start(Weights::Auto).await.spawn().await.unwrap(),
+        folder.path().join("s"),
+    );
+    session.append(tokens(1, 50)).await.unwrap();
+    session.save(&path).await.unwrap();
+    let small = start(Weights::Int4).await;
+    let reply = small
+        .load(&path)
+        .await
+        .unwrap()
+        .generate(greedy(4))
+        .await
+        .unwrap()
+        .finish()
+        .await
+        .unwrap();
+    assert_eq!(reply, complete(&small, tokens(1, 50), greedy(4)).await);
+}
+
+#[tokio::test]
+async fn other_formats_are_refused_by_name() {
+    let with =
+        |settings| Altered::of(TINY).set("config.json", json!({ "quantization_config": settings }));
+    let gguf = Altered::of(TINY);
+    std::fs::rename(
+        gguf.file("model.safetensors"),
+        gguf.file("model-Q4_K_M.gguf"),
+    )
+    .unwrap();
+    for (model, name) in [
+        (with(json!({ "quant_method": "awq", "bits": 4 })), "AWQ"),
+        (with(json!({ "quant_method": "gptq", "bits": 4 })), "GPTQ"),
+        (with(json!({ "quant_method": "fp8" })), "FP8"),
+        (with(json!({ "mode": "mxfp4", "bits": 4 })), "MXFP4"),
+        (
+            with(json!({ "bits": 4, "lm_head": { "bits": 6 } })),
+            "6-bit",
+        ),
+        (gguf, "GGUF"),
+    ] {
+        let refusal = builder(&model, Device::Cpu)
+            .start()
+            .await
+            .unwrap_err()
+            .to_string();
+        assert!(
+            refusal.contains(name) && refusal.contains("--weights"),
+            "{refusal}"
+        );
+    }
+}
+
+#[tokio::test]
+async fn a_model_that_cannot_fit_is_refused_with_the_flags_that_would_help() {
+    let huge = Altered::of(TINY).set(
+        "config.json",
+        json!({ "hidden_size": 1 << 20, "intermediate_size": 1 << 22 }),
+    );
+    let refusal = builder(&huge, Device::Cpu)
+        .random_weights(true)
+        .start()
+        .await
+        .unwrap_err()
+        .to_string();
+    assert!(
+        refusal.contains("--weights int8 (") && refusal.contains("--weights int4 ("),
+        "{refusal}"
+    );
+}
