@@ -1,7 +1,7 @@
 """A chat and a fork of it, over gRPC.
 
-    pip install grpcio grpcio-tools
-    PYTHONPATH=proto python examples/grpc_client.py [ADDRESS]
+pip install grpcio grpcio-tools
+PYTHONPATH=proto python examples/grpc_client.py [ADDRESS]
 """
 
 import sys
@@ -31,8 +31,8 @@ def main() -> None:
         trunk = sessions.Create(messages.CreateRequest(system="Be brief.")).session_id
         chat(channel, trunk, "What is the capital of Norway?")
         branch = sessions.Fork(messages.ForkRequest(session_id=trunk)).session_id
-        chat(channel, trunk, "And of France?")
-        chat(channel, branch, "And of Italy?")
+        chat(channel, trunk, "What is the capital of France?")
+        chat(channel, branch, "What is the capital of Italy?")
         for session_id in (trunk, branch):
             request = token_messages.CloseSessionRequest(session_id=session_id)
             token_services.RuntimeServiceStub(channel).CloseSession(request)

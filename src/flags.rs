@@ -80,8 +80,10 @@ impl ModelFlags {
         RangedU64ValueParser::new().range(1..=1 << 24)
     }
 
-    /// The settings that the flags give, with progress bars on standard error.
+    /// The settings that the flags give, with progress bars on standard error. It also tunes the
+    /// process's allocator, which the library alone never does.
     pub fn builder(&self) -> RuntimeBuilder {
+        actorlm_backends::return_large_blocks();
         let shown = Mutex::new(None);
         let mut builder = Runtime::builder(&self.model)
             .device(self.device)

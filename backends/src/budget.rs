@@ -41,6 +41,16 @@ impl Ram {
     }
 }
 
+/// Has the process's allocator hand freed blocks of a megabyte or more back to the system. Left alone, glibc learns to keep
+/// them in every thread's arena, so each snapshot that passes through could stay resident.
+pub fn return_large_blocks() {
+    #[cfg(all(target_os = "linux", target_env = "gnu"))]
+    for threshold in [libc::M_MMAP_THRESHOLD, libc::M_TRIM_THRESHOLD] {
+        // SAFETY: this only sets a number, under the allocator's own lock.
+        unsafe { libc::mallopt(threshold, 1 << 20) };
+    }
+}
+
 /// Says, before anything is loaded, what a pool of `pages` and the weights will take.
 pub(crate) fn announce(program: &Program, pages: usize) {
     let kv_bytes = (pages * program.kv.page_bytes()) as u64;

@@ -26,7 +26,7 @@ mod wgpu;
 mod conformance;
 
 pub use backend::{Backend, Capacity, Finished, LaneShape, PARKING_STREAMS};
-pub use budget::LoadOptions;
+pub use budget::{LoadOptions, return_large_blocks};
 pub use device::{Choice, Device, choose, open};
 pub use error::Error;
 pub use model::{

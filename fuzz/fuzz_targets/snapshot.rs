@@ -10,13 +10,23 @@ fn with_checksum(bytes: &[u8]) -> Option<Vec<u8>> {
     let mut header: Value = serde_json::from_slice(header).ok()?;
     let mut hasher = blake3::Hasher::new();
     for name in ["state", "tokens"] {
-        let [start, end]: [usize; 2] = serde_json::from_value(header.get(name)?.get("data_offsets")?.clone()).ok()?;
+        let [start, end]: [usize; 2] =
+            serde_json::from_value(header.get(name)?.get("data_offsets")?.clone()).ok()?;
         let part = data.get(start..end)?;
-        hasher.update(&(part.len() as u64).to_le_bytes()).update(part);
+        hasher
+            .update(&(part.len() as u64).to_le_bytes())
+            .update(part);
     }
     *header.pointer_mut("/__metadata__/checksum")? = hasher.finalize().to_string().into();
     let header = header.to_string();
-    Some([&(header.len() as u64).to_le_bytes(), header.as_bytes(), data].concat())
+    Some(
+        [
+            &(header.len() as u64).to_le_bytes(),
+            header.as_bytes(),
+            data,
+        ]
+        .concat(),
+    )
 }
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {

@@ -8,9 +8,19 @@ use actorlm::{Device, Runtime};
 static FOLDER: LazyLock<tempfile::TempDir> = LazyLock::new(|| tempfile::tempdir().unwrap());
 
 static STARTED: LazyLock<(tokio::runtime::Runtime, Runtime)> = LazyLock::new(|| {
-    let tokio = tokio::runtime::Builder::new_current_thread().enable_time().build().unwrap();
+    let tokio = tokio::runtime::Builder::new_current_thread()
+        .enable_time()
+        .build()
+        .unwrap();
     let model = concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/fixtures/tiny-bf16");
-    let runtime = tokio.block_on(Runtime::builder(model).device(Device::Cpu).threads(1).kv_budget(4 << 20).host_budget(0).start());
+    let runtime = tokio.block_on(
+        Runtime::builder(model)
+            .device(Device::Cpu)
+            .threads(1)
+            .kv_budget(4 << 20)
+            .host_budget(0)
+            .start(),
+    );
     (tokio, runtime.unwrap())
 });
 

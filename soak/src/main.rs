@@ -115,7 +115,10 @@ async fn main() -> ExitCode {
     let matches = Flags::command().get_matches();
     let mut flags = Flags::from_arg_matches(&matches).unwrap_or_else(|failure| failure.exit());
     flags.model_arguments = model_arguments(&matches);
-    actorlm::log_to_stderr(LogFormat::Text);
+    // Every injected fault is logged, which would bury the progress.
+    if std::env::var_os("RUST_LOG").is_some() {
+        actorlm::log_to_stderr(LogFormat::Text);
+    }
     soak(flags).await.unwrap_or_else(|failure| {
         eprintln!("error: {failure}");
         let is_usage = matches!(

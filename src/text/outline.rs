@@ -77,12 +77,12 @@ impl Outline {
         let names = tools.iter().map(|tool| tool.name.clone()).collect();
         let splitter =
             reasoning.map(|reasoning| Splitter::new(text.dialect.calls, names, reasoning));
-        let banned = text
-            .dialect
-            .token(Mark::CallOpen)
-            .filter(|_| tools.is_empty() && !offered.is_empty());
+        // A call is kept out by a ban on the token that opens it, or where there is none, by a grammar.
+        let forbids_calls = tools.is_empty() && !offered.is_empty();
+        let banned = text.dialect.token(Mark::CallOpen).filter(|_| forbids_calls);
         let is_held = self.must_call()
             || self.format.is_some()
+            || (forbids_calls && banned.is_none())
             || tools.iter().any(|tool| tool.strict || self.single_call);
         let shape = Shape {
             reasoning: reasoning.unwrap_or(Reasoning::Excluded),

@@ -15,7 +15,18 @@ MODEL = os.environ.get("ACTORLM_TEST_MODEL", "HuggingFaceTB/SmolLM2-135M-Instruc
 class Server:
     def __init__(self, *flags):
         addresses = ["--http", "127.0.0.1:0", "--grpc", "127.0.0.1:0", "--log-format", "json"]
-        command = [PROGRAM, "serve", "--model", MODEL, "--device", "cpu", "--kv-budget", "1GiB", *addresses, *flags]
+        command = [
+            PROGRAM,
+            "serve",
+            "--model",
+            MODEL,
+            "--device",
+            "cpu",
+            "--kv-budget",
+            "1GiB",
+            *addresses,
+            *flags,
+        ]
         self.process = subprocess.Popen(command, stderr=subprocess.PIPE, text=True)
         ready = next(json.loads(line) for line in self.process.stderr if '"serving"' in line)
         self.url, self.grpc = f"http://{ready['http']}", ready["grpc"]

@@ -44,7 +44,15 @@ def gateway(replicas):
     command = [ROOT / "deploy/gateway.sh", *(replica.url for replica in replicas)]
     process, url = subprocess.Popen(command, env=os.environ | settings), f"http://127.0.0.1:{port}"
     try:
-        retry(lambda: sum(worker["is_healthy"] for worker in json.load(urllib.request.urlopen(f"{url}/workers"))["workers"]) == len(replicas))
+        retry(
+            lambda: (
+                sum(
+                    worker["is_healthy"]
+                    for worker in json.load(urllib.request.urlopen(f"{url}/workers"))["workers"]
+                )
+                == len(replicas)
+            )
+        )
         yield url
     finally:
         process.kill()
@@ -52,14 +60,21 @@ def gateway(replicas):
 
 
 def converse(url, key, on_chunk=lambda turn: None):
-    client = openai.OpenAI(base_url=f"{url}/v1", api_key="unused", default_headers={"x-smg-routing-key": key})
+    client = openai.OpenAI(
+        base_url=f"{url}/v1", api_key="unused", default_headers={"x-smg-routing-key": key}
+    )
     messages = []
 
     def reply(turn):
         text, finish_reason = "", None
-        for chunk in client.chat.completions.create(model=MODEL, messages=messages, seed=KEYS.index(key), max_tokens=12, stream=True):
+        for chunk in client.chat.completions.create(
+            model=MODEL, messages=messages, seed=KEYS.index(key), max_tokens=12, stream=True
+        ):
             on_chunk(turn)
-            text, finish_reason = text + (chunk.choices[0].delta.content or ""), chunk.choices[0].finish_reason
+            text, finish_reason = (
+                text + (chunk.choices[0].delta.content or ""),
+                chunk.choices[0].finish_reason,
+            )
         return finish_reason and {"role": "assistant", "content": text}
 
     for turn, question in enumerate(TURNS):

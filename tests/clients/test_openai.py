@@ -8,8 +8,21 @@ import pydantic
 import pytest
 
 QUESTION = [{"role": "user", "content": "What is the capital of Norway?"}]
-CITY = {"type": "object", "properties": {"city": {"type": "string", "maxLength": 12}}, "required": ["city"]}
-TOOLS = [{"type": "function", "function": {"name": "get_weather", "description": "The weather in a city.", "parameters": CITY}}]
+CITY = {
+    "type": "object",
+    "properties": {"city": {"type": "string", "maxLength": 12}},
+    "required": ["city"],
+}
+TOOLS = [
+    {
+        "type": "function",
+        "function": {
+            "name": "get_weather",
+            "description": "The weather in a city.",
+            "parameters": CITY,
+        },
+    }
+]
 
 
 @pytest.fixture
@@ -20,9 +33,14 @@ def client(server):
 def test_a_stream_joins_to_the_whole_reply(client):
     ask = {"model": "any", "messages": QUESTION, "temperature": 0, "max_completion_tokens": 20}
     whole = client.chat.completions.create(**ask)
-    chunks = list(client.chat.completions.create(**ask, stream=True, stream_options={"include_usage": True}))
+    chunks = list(
+        client.chat.completions.create(**ask, stream=True, stream_options={"include_usage": True})
+    )
     assert "Oslo" in whole.choices[0].message.content
-    assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks[:-1]) == whole.choices[0].message.content
+    assert (
+        "".join(chunk.choices[0].delta.content or "" for chunk in chunks[:-1])
+        == whole.choices[0].message.content
+    )
     assert chunks[-2].choices[0].finish_reason == whole.choices[0].finish_reason
     assert chunks[-1].usage.total_tokens == whole.usage.total_tokens
 
@@ -34,12 +52,18 @@ def test_choices_seeds_and_logprobs(client):
     second = client.chat.completions.create(**ask, seed=4).choices[0]
     assert (several[1].message, several[1].logprobs) == (second.message, second.logprobs)
     assert len({choice.message.content for choice in several}) > 1
-    assert bytes(byte for token in second.logprobs.content for byte in token.bytes).decode().startswith(second.message.content)
+    assert (
+        bytes(byte for token in second.logprobs.content for byte in token.bytes)
+        .decode()
+        .startswith(second.message.content)
+    )
     assert all(len(token.top_logprobs) == 2 for token in second.logprobs.content)
 
 
 def test_completions_stop_at_a_string(client):
-    reply = client.completions.create(model="any", prompt="A B C D E F G H I J", temperature=0, stop="M N", logprobs=1)
+    reply = client.completions.create(
+        model="any", prompt="A B C D E F G H I J", temperature=0, stop="M N", logprobs=1
+    )
     assert (reply.choices[0].text, reply.choices[0].finish_reason) == (" K L ", "stop")
     assert reply.choices[0].logprobs.tokens[:2] == [" K", " L"]
 
@@ -50,10 +74,21 @@ def test_a_tool_loop(client):
     forced = {"tool_choice": "required", "parallel_tool_calls": False}
     choice = client.chat.completions.create(**ask, **forced).choices[0]
     [call] = choice.message.tool_calls
-    assert (choice.finish_reason, choice.message.content, call.function.name) == ("tool_calls", None, "get_weather")
+    assert (choice.finish_reason, choice.message.content, call.function.name) == (
+        "tool_calls",
+        None,
+        "get_weather",
+    )
     assert json.loads(call.function.arguments) == {"city": "Oslo"}
-    deltas = [chunk.choices[0].delta for chunk in client.chat.completions.create(**ask, **forced, stream=True)]
-    assert [(part.index, part.id, part.function.arguments) for delta in deltas for part in delta.tool_calls or []] == [(0, call.id, call.function.arguments)]
+    deltas = [
+        chunk.choices[0].delta
+        for chunk in client.chat.completions.create(**ask, **forced, stream=True)
+    ]
+    assert [
+        (part.index, part.id, part.function.arguments)
+        for delta in deltas
+        for part in delta.tool_calls or []
+    ] == [(0, call.id, call.function.arguments)]
 
     messages += [choice.message, {"role": "tool", "tool_call_id": call.id, "content": "17 degrees"}]
     answer = client.chat.completions.create(**ask, tool_choice="none").choices[0].message
@@ -65,7 +100,9 @@ def test_structured_output(client):
         city: Literal["Lima", "Oslo", "Rome"]
         is_in_europe: bool
 
-    reply = client.chat.completions.parse(model="any", messages=QUESTION, temperature=0, max_tokens=60, response_format=Capital)
+    reply = client.chat.completions.parse(
+        model="any", messages=QUESTION, temperature=0, max_tokens=60, response_format=Capital
+    )
     assert reply.choices[0].message.parsed.city == "Oslo"
 
 

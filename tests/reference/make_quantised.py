@@ -22,7 +22,7 @@ Predicate = Callable[[str, Any], bool | dict[str, int]]
 
 def mixed(path: str, _: Any) -> bool | dict[str, int]:
     """Overrides of every kind: more bits, other groups, and layers that stay in bf16."""
-    if path.endswith("layers.0.self_attn.k_proj") or path.endswith("layers.1.self_attn.o_proj"):
+    if path.endswith(("layers.0.self_attn.k_proj", "layers.1.self_attn.o_proj")):
         return False
     if path.endswith(("v_proj", "mlp.gate", "up_proj")):
         return {"bits": 8, "group_size": 64}
@@ -34,7 +34,10 @@ def add_older_keys(path: Path) -> None:
     config = json.loads(path.read_text())
     text = config.get("text_config", config)
     if "num_local_experts" in text:
-        text |= {"num_experts": text["num_local_experts"], "rope_theta": text["rope_parameters"]["rope_theta"]}
+        text |= {
+            "num_experts": text["num_local_experts"],
+            "rope_theta": text["rope_parameters"]["rope_theta"],
+        }
     for layer in text.pop("per_layer_config", {}).values():
         text["global_head_dim"] = layer["head_dim"]
         text["num_global_key_value_heads"] = layer.get("num_key_value_heads")
@@ -53,29 +56,45 @@ def dequantised(folder: Path) -> dict[str, mx.array]:
         module = name.removesuffix(".weight")
         if tensor.dtype == mx.uint32:
             own = settings.get(module, settings)
-            scales, biases = (stored[f"{module}.{kind}"].astype(mx.float32) for kind in ("scales", "biases"))
+            scales, biases = (
+                stored[f"{module}.{kind}"].astype(mx.float32) for kind in ("scales", "biases")
+            )
             tensor = mx.dequantize(tensor, scales, biases, own["group_size"], own["bits"])
         if not name.endswith((".scales", ".biases")):
-            tensors[name.replace("language_model.model.", "model.language_model.")] = tensor.astype(mx.float32)
+            tensors[name.replace("language_model.model.", "model.language_model.")] = tensor.astype(
+                mx.float32
+            )
     for name in list(tensors):
         if ".switch_mlp." in name:
             for expert, tensor in enumerate(tensors.pop(name)):
                 tensors[name.replace("switch_mlp", f"experts.{expert}")] = tensor
         elif name.endswith(".switch_glu.gate_proj.weight"):
             module = name.removesuffix(".switch_glu.gate_proj.weight")
-            gate, up, down = (tensors.pop(f"{module}.switch_glu.{part}_proj.weight") for part in ("gate", "up", "down"))
+            gate, up, down = (
+                tensors.pop(f"{module}.switch_glu.{part}_proj.weight")
+                for part in ("gate", "up", "down")
+            )
             tensors[f"{module}.gate_up_proj"] = mx.concatenate([gate, up], axis=1)
             tensors[f"{module}.down_proj"] = down
     return tensors
 
 
-def make(source: Path, target: Path, like: str, group_size: int, predicate: Predicate | None) -> dict[str, Any]:
+def make(
+    source: Path, target: Path, like: str, group_size: int, predicate: Predicate | None
+) -> dict[str, Any]:
     """Convert `source` to 4 bits, and probe it with the tokens of the reference `like`."""
     shutil.rmtree(target, ignore_errors=True)
     with tempfile.TemporaryDirectory() as plain:
         shutil.copytree(source, plain, dirs_exist_ok=True)
         add_older_keys(Path(plain) / "config.json")
-        convert(plain, str(target), quantize=True, q_bits=4, q_group_size=group_size, quant_predicate=predicate)
+        convert(
+            plain,
+            str(target),
+            quantize=True,
+            q_bits=4,
+            q_group_size=group_size,
+            quant_predicate=predicate,
+        )
         for unused in ("README.md", ".gitattributes"):
             (target / unused).unlink(missing_ok=True)
         shutil.copy(source / "config.json", plain)
@@ -90,8 +109,8 @@ def main() -> None:
         write("smollm2-135m-mlx", make(source, Path(sys.argv[1]), "smollm2-135m", 64, None))
         return
     for family, predicate in [("qwen3-moe", mixed), ("gemma4-moe", None)]:
-        source, name = f"tiny-{family}", f"mlx-{family}"
-        write(name, make(FIXTURES / source, FIXTURES / name, source, 32, predicate))
+        like, name = f"tiny-{family}", f"mlx-{family}"
+        write(name, make(FIXTURES / like, FIXTURES / name, like, 32, predicate))
 
 
 if __name__ == "__main__":

@@ -81,9 +81,9 @@ fn pack_groups<const HALF: usize, const GROUP: usize>(
             let shifted = values[at] * inverse + ROUNDER;
             (integers[at], values[at]) = (shifted.to_bits() & 0xffff, shifted - ROUNDER);
         }
-        for pair in 0..GROUP / 2 {
+        for (pair, word) in words[..GROUP / 2].iter_mut().enumerate() {
             let first = pair / HALF * 2 * HALF + pair % HALF;
-            words[pair] = integers[first] | integers[first + HALF] << 16;
+            *word = integers[first] | integers[first + HALF] << 16;
         }
         // The sum also carries a NaN on to the output.
         (words[GROUP / 2], words[GROUP / 2 + 1]) = (
@@ -143,20 +143,29 @@ fn chains<S: Simd, const T: usize, const V: usize, const BITS: u32>(
     for (index, record) in lines.chunks_exact(words + 1).enumerate() {
         let (start, mut exact) = (index * group_words, [[simd.load_ints(&[0; LANES]); V]; T]);
         for (word, line) in record[..words].iter().enumerate() {
-            for vector in 0..V {
+            let mut packed = [simd.load_ints(&line[first]); V];
+            for (vector, packed) in packed.iter_mut().enumerate() {
                 prefetch(ahead.wrapping_add(vector * LANES));
-                let packed = simd.load_ints(&line[first + vector]);
-                for field in 0..fields {
-                    let codes = simd.field::<BITS>(packed, field as u32);
-                    for (token, exact) in exact.iter_mut().enumerate() {
-                        exact[vector] = simd.dot_ints(
-                            exact[vector],
-                            codes,
-                            input(token, start + word * fields + field),
-                        );
-                    }
-                }
+                *packed = simd.load_ints(&line[first + vector]);
             }
+            // Written out, as the compiler would leave a loop this long rolled and its sums in memory.
+            macro_rules! add_fields {
+                ($($field:literal)+) => {$(
+                    if $field < fields {
+                        let mut codes = packed;
+                        for codes in &mut codes {
+                            *codes = simd.field::<BITS>(*codes, $field);
+                        }
+                        for (token, exact) in exact.iter_mut().enumerate() {
+                            let pair = input(token, start + word * fields + $field);
+                            for vector in 0..V {
+                                exact[vector] = simd.dot_ints(exact[vector], codes[vector], pair);
+                            }
+                        }
+                    }
+                )+};
+            }
+            add_fields!(0 1 2 3);
             ahead = ahead.wrapping_add(fetch.pace);
         }
         for vector in 0..V {

@@ -99,8 +99,8 @@ impl LayerPages<'_> {
             return (0..).step_by(LANES).zip(head.as_chunks().0).for_each(write);
         }
         let (dtype, dim, bytes) = (self.dtype, self.heads.dim, self.buffer.bytes());
-        // SAFETY: passed on to the caller.
         let put = |at: usize, values: &[u8]| {
+            // SAFETY: passed on to the caller.
             unsafe { bytes.write(2 * line.block + at, values.len()) }.copy_from_slice(values)
         };
         for (group, values) in head.chunks(dtype.group()).enumerate() {

@@ -1,6 +1,6 @@
 //! What one step in flight has to itself: inputs, registers, results and graphs.
 
-use std::collections::HashMap;
+use std::collections::VecDeque;
 
 use super::driver::{Event, Graph, Mapped};
 use super::experts::ExpertScratch;
@@ -12,8 +12,12 @@ use super::wire::{NORMED, Outcome, SUMMARY_BYTES};
 use crate::model::{Epilogue, padded};
 use crate::{Error, LaneShape, PAGE_TOKENS, Program, Sampled};
 
+/// Of one lane. A graph holds memory on the device and on the host.
+pub(super) const MAX_GRAPHS: usize = 16;
+
 pub(super) struct Lane {
-    pub graphs: HashMap<Extent, Graph>,
+    /// The longest unused first.
+    pub graphs: VecDeque<(Extent, Graph)>,
     pub scratch: Scratch,
     pub ended: Event,
 }
@@ -87,7 +91,7 @@ impl Lane {
             inputs,
         };
         Ok(Self {
-            graphs: HashMap::new(),
+            graphs: VecDeque::new(),
             scratch,
             ended: Event::new()?,
         })

@@ -22,7 +22,6 @@ mod tiling;
 mod transfer;
 mod wire;
 
-use std::collections::hash_map::Entry;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -31,7 +30,7 @@ use crate::{
 };
 use driver::Stream;
 use forward::{Loaded, Pass};
-use lane::Lane;
+use lane::{Lane, MAX_GRAPHS};
 pub(crate) use load::probe;
 use memory::Allocator;
 use transfer::Movers;
@@ -111,19 +110,26 @@ impl Backend for CudaBackend {
         // for steps of its own extent. Streams are drained before any memory is dropped.
         unsafe {
             let pass = Pass::new(&self.loaded, &lane.scratch, stream, extent);
-            if extent.prefill_spans == 0
-                && extent.draws == extent.tokens
-                && let Entry::Vacant(entry) = lane.graphs.entry(extent)
-            {
+            let graphs = &mut lane.graphs;
+            let known = graphs
+                .iter()
+                .position(|(other, _)| *other == extent)
+                .and_then(|index| graphs.remove(index));
+            let capture = || {
                 // Another thread that synchronises the whole device spoils a capture. A real fault
                 // shows again in the plain launch.
-                match stream.capture(|| pass.launch()) {
-                    Ok(graph) => drop(entry.insert(graph)),
-                    Err(cause) => tracing::debug!(%cause, "a graph capture failed"),
-                }
+                let graph = stream.capture(|| pass.launch());
+                graph
+                    .inspect_err(|cause| tracing::debug!(%cause, "a graph capture failed"))
+                    .ok()
+                    .map(|graph| (extent, graph))
+            };
+            if extent.prefill_spans == 0 && extent.draws == extent.tokens {
+                graphs.extend(known.or_else(capture));
+                graphs.drain(..graphs.len().saturating_sub(MAX_GRAPHS));
             }
-            match lane.graphs.get(&extent) {
-                Some(graph) => graph.launch(stream)?,
+            match graphs.back().filter(|(latest, _)| *latest == extent) {
+                Some((_, graph)) => graph.launch(stream)?,
                 None => pass.launch()?,
             }
         }

@@ -142,8 +142,9 @@ impl Simd for Avx512Bf16 {
 
     #[inline(always)]
     fn dot_ints(self, sum: __m512i, pairs: __m512i, pair: u32) -> __m512i {
+        // No sum saturates. The compiler would split the plain form into two instructions.
         // SAFETY: `self` proves AVX-512 VNNI.
-        unsafe { _mm512_dpwssd_epi32(sum, pairs, _mm512_set1_epi32(pair as i32)) }
+        unsafe { _mm512_dpwssds_epi32(sum, pairs, _mm512_set1_epi32(pair as i32)) }
     }
 
     #[inline(always)]
