@@ -31,7 +31,7 @@ def main() -> None:
         trunk = sessions.Create(messages.CreateRequest(system="Be brief.")).session_id
         chat(channel, trunk, "What is the capital of Norway?")
         branch = sessions.Fork(messages.ForkRequest(session_id=trunk)).session_id
-        chat(channel, trunk, "What is the capital of France?")
+        chat(channel, trunk, "What is the capital of Spain?")
         chat(channel, branch, "What is the capital of Italy?")
         for session_id in (trunk, branch):
             request = token_messages.CloseSessionRequest(session_id=session_id)

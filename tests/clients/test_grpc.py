@@ -93,4 +93,4 @@ def test_the_example_client(server):
     printed = subprocess.check_output(
         command, cwd=ROOT, env=os.environ | {"PYTHONPATH": "proto"}, text=True
     )
-    assert all(city in printed for city in ("Oslo", "Paris", "Rome"))
+    assert all(city in printed for city in ("Oslo", "Madrid", "Rome"))

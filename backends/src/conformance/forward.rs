@@ -67,9 +67,12 @@ pub(super) fn agrees_with_the_plain_burn_twin(open: Open) {
 }
 
 pub(super) fn chunks_do_not_change_a_bit(open: Open) {
-    let mut rig = Rig::new(open);
+    check_chunks(&mut Rig::new(open), &[]);
+}
+
+pub(super) fn check_chunks(rig: &mut Rig, more_cuts: &[&dyn Fn(usize) -> usize]) {
     let tokens = rig.tokens(2, LEN);
-    let decoded = run_alone(&mut rig, &tokens, |_| 1);
+    let decoded = run_alone(rig, &tokens, |_| 1);
     let cuts: [&dyn Fn(usize) -> usize; 5] = [
         &|_| LEN,
         &|_| 257,
@@ -77,8 +80,8 @@ pub(super) fn chunks_do_not_change_a_bit(open: Open) {
         &|done| 1 + hash(1, done as u64) as usize % 9,
         &|done| 1 + hash(2, done as u64) as usize % 100,
     ];
-    for (cut, chunk) in cuts.into_iter().enumerate() {
-        for (len, sampled) in run_alone(&mut rig, &tokens, chunk) {
+    for (cut, chunk) in cuts.iter().chain(more_cuts).enumerate() {
+        for (len, sampled) in run_alone(rig, &tokens, chunk) {
             assert_eq!(sampled, decoded[len - 1].1, "cut {cut}, after {len} tokens");
         }
     }

@@ -9,6 +9,8 @@ mod twin;
 
 use crate::cpu::{CpuBackend, Isa};
 use crate::{Backend, LoadOptions, Model};
+#[cfg(feature = "cuda")]
+pub(crate) use programs::wide_programs;
 pub(crate) use programs::{coded_programs, mixed_program, varied_programs};
 
 /// Opens a model on the back end under test.
@@ -71,6 +73,20 @@ on_every_backend!(
     transfer::moved_pages_give_the_same_bits,
     transfer::a_read_holds_only_the_positions_asked_for,
 );
+
+#[cfg(feature = "cuda")]
+#[test]
+#[ignore = "needs an NVIDIA GPU"]
+fn cuda_tiles_for_large_matrices_give_equal_bits() {
+    let open =
+        |model: &Model| crate::open(crate::Device::Cuda(0), model, &OPTIONS, &|_, _| ()).unwrap();
+    for program in wide_programs() {
+        forward::check_chunks(
+            &mut rig::Rig::of(&open, program),
+            &[&|_| 16, &|_| 31, &|_| 40, &|_| 100, &|_| 160],
+        );
+    }
+}
 
 fn open_cpu(isa: Isa, model: &Model) -> Box<dyn Backend> {
     Box::new(CpuBackend::open(isa, model, &OPTIONS, &|_, _| ()).unwrap())

@@ -49,6 +49,20 @@ pub(crate) fn mixed_program() -> Program {
     decoder.finish(&config).unwrap()
 }
 
+/// One layer as wide as a real model's, for which CUDA has tiles of their own.
+#[cfg(feature = "cuda")]
+pub(crate) fn wide_programs() -> [Program; 3] {
+    let llama = config(json!({
+        "model_type": "llama", "vocab_size": 6401, "hidden_size": 4096, "intermediate_size": 4160, "num_hidden_layers": 1,
+        "num_attention_heads": 32, "num_key_value_heads": 8,
+    }));
+    [Weights::Auto, Weights::Int8, Weights::Int4].map(|weights| {
+        let mut program = program(llama.clone()).unwrap();
+        program.hold_weights_as(weights);
+        program
+    })
+}
+
 /// Every other operation and each KV policy, with heads of every build and layers that span groups.
 pub(crate) fn varied_programs() -> Vec<(String, Program)> {
     let gemma = json!({

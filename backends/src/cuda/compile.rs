@@ -33,7 +33,8 @@ impl Unit {
     /// The cubin for `sm_{arch}`. A cache that is damaged or cannot be written only costs time.
     pub fn cubin(&self, arch: usize, cache: Option<&Path>) -> Result<Vec<u8>, Error> {
         let mut options = vec![
-            format!("-arch=sm_{arch}"),
+            // The suffix brings the instructions that Hopper alone has.
+            format!("-arch=sm_{arch}{}", if arch == 90 { "a" } else { "" }),
             "--fmad=false".into(),
             "-std=c++17".into(),
             // Each unit leaves some of the shared headers unused.

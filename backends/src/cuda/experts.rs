@@ -3,8 +3,8 @@
 use super::driver::Mapped;
 use super::forward::Pass;
 use super::inputs::Section;
+use super::linear_tile::LinearTile;
 use super::memory::{Allocator, Buffer};
-use super::tiling::LinearTile;
 use super::wire::{self, EpilogueKind, TILE_BYTES};
 use crate::model::{Experts, MatrixId};
 use crate::{Error, Program};

@@ -4,9 +4,11 @@ use std::collections::{HashMap, HashSet};
 
 use rayon::prelude::*;
 
+use super::blas::Product;
 use super::compile::{Unit, cache_folder};
 use super::driver::{Chip, Kernel, Module};
-use super::tiling::{AttentionTile, LinearTile, Phase, padded_sizes};
+use super::linear_tile::LinearTile;
+use super::tiling::{AttentionTile, Phase, padded_sizes};
 use crate::model::Op;
 use crate::{Error, Program};
 
@@ -59,14 +61,19 @@ impl Builds {
             defines: Vec::new(),
         };
         let linear = program.linears().flat_map(|linear| {
-            let matrix = &program.matrices[linear.weight.0];
-            let (rows, coding) = (matrix.padded_rows(), matrix.coding);
-            padded_sizes(max_tokens)
-                .map(move |tokens| LinearTile::choose(chip, rows, tokens, coding))
+            padded_sizes(max_tokens).map(move |tokens| {
+                LinearTile::choose(chip, Product::of(program, linear, tokens, tokens))
+            })
         });
         let attention = program.layers.iter().flat_map(|layer| {
-            [Phase::Decode, Phase::Prefill]
-                .map(|phase| AttentionTile::choose(chip, layer, program.kv.dtype, phase))
+            [1, 2]
+                .into_iter()
+                .chain(padded_sizes(max_tokens))
+                .flat_map(move |spans| {
+                    [Phase::Decode, Phase::Prefill].map(|phase| {
+                        AttentionTile::choose(chip, layer, program.kv.dtype, phase, spans)
+                    })
+                })
         });
         let grouped = program
             .experts()
@@ -216,6 +223,7 @@ mod tests {
             .map(|(_, program)| program);
         let programs: Vec<_> = varied
             .chain([crate::conformance::mixed_program()])
+            .chain(crate::conformance::wide_programs())
             .chain(
                 crate::conformance::coded_programs()
                     .into_iter()

@@ -14,6 +14,7 @@ mod host_pool;
 mod inputs;
 mod kernels;
 mod lane;
+mod linear_tile;
 mod load;
 mod memory;
 mod products;

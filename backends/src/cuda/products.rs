@@ -6,10 +6,11 @@
 use std::collections::{HashMap, HashSet};
 
 use super::blas::{Blas, Operands, Plan, Precision, Product};
-use super::driver::{Address, Chip, Mapped, Stream};
+use super::driver::{Address, Chip, Mapped, Stream, tensor_map};
 use super::kernels::{BLOCK, Kernels};
+use super::linear_tile::{LinearTile, is_best_fused};
 use super::memory::{Allocator, Buffer};
-use super::tiling::{LinearTile, max_fused_tokens, padded_sizes, padded_tokens};
+use super::tiling::{padded_sizes, padded_tokens};
 use super::wire::{Epilogue, EpilogueKind};
 use crate::{Error, LaneShape, Program, model};
 
@@ -74,10 +75,8 @@ impl Products {
         let (mut plans, mut refused) = (HashMap::new(), 0);
         for largest in largest {
             let mut audit = Audit::new(&products, largest, allocator, kernels)?;
-            for tokens in padded_sizes(largest.tokens)
-                .filter(|&tokens| tokens > max_fused_tokens(largest.rows, largest.cols))
-            {
-                let product = Product { tokens, ..largest };
+            let sizes = padded_sizes(largest.tokens).map(|tokens| Product { tokens, ..largest });
+            for product in sizes.filter(|&product| !is_best_fused(products.chip, product)) {
                 match audit.first_exact(blas, product)? {
                     Some(plan) => drop(plans.insert(product, plan)),
                     None => refused += 1,
@@ -113,21 +112,7 @@ impl Products {
         // SAFETY: the arguments are those of `linear` and `finish`; the sizes are the caller's.
         unsafe {
             let (Some(blas), Some(plan)) = (&self.blas, self.plans.get(&product)) else {
-                let tile =
-                    LinearTile::choose(self.chip, product.rows, product.tokens, product.coding);
-                let mut kernel = kernels.linear[&tile];
-                kernel.shared_bytes = tile.shared_bytes(product.cols);
-                let grid = [
-                    product.tokens.div_ceil(tile.tokens()),
-                    product.rows / tile.features(),
-                    1,
-                ];
-                let cols = product.cols as u32;
-                return kernel.launch(
-                    stream,
-                    grid,
-                    &[&operands.weight, &operands.input, &count, &cols, &epilogue],
-                );
+                return self.launch_fused(kernels, stream, call);
             };
             if product.output == Precision::F32 {
                 return blas.multiply(
@@ -146,6 +131,52 @@ impl Products {
                 grid,
                 &[&operands.out, &count, &(product.rows as u32), &epilogue],
             )
+        }
+    }
+
+    /// # Safety
+    /// That of [`Self::launch`].
+    unsafe fn launch_fused(
+        &self,
+        kernels: &Kernels,
+        stream: &Stream,
+        call: &Call,
+    ) -> Result<(), Error> {
+        let Call {
+            product,
+            operands,
+            count,
+            epilogue,
+        } = *call;
+        let (tile, cols) = (LinearTile::choose(self.chip, product), product.cols as u32);
+        let mut kernel = kernels.linear[&tile];
+        kernel.shared_bytes = tile.shared_bytes(product.cols);
+        let (across, down) = (
+            product.rows.div_ceil(tile.features()),
+            product.tokens.div_ceil(tile.tokens()),
+        );
+        // SAFETY: these are the arguments of each `linear`; the sizes are the caller's.
+        unsafe {
+            if let LinearTile::Warpgroup(own) = tile {
+                let weight = tensor_map(
+                    operands.weight,
+                    [product.rows, product.cols],
+                    tile.features(),
+                )?;
+                let input = tensor_map(
+                    operands.input,
+                    [product.tokens, product.cols],
+                    tile.tokens() / own.cluster,
+                )?;
+                let grid = [across.next_multiple_of(own.cluster), down, 1];
+                kernel.launch(stream, grid, &[&weight, &input, &count, &cols, &epilogue])
+            } else {
+                kernel.launch(
+                    stream,
+                    [down, across, 1],
+                    &[&operands.weight, &operands.input, &count, &cols, &epilogue],
+                )
+            }
         }
     }
 }

@@ -34,7 +34,7 @@ pub(crate) fn read_program(folder: &Path) -> Result<Program, Error> {
 
 pub(crate) fn program(config: Config) -> Result<Program, Error> {
     for key in ["quantization", "quantization_config"] {
-        check_quantisation(&config.get(key)?.unwrap_or_default())?;
+        check_quantisation(key, &config.get(key)?.unwrap_or_default())?;
     }
     let model_type: String = config.require("model_type")?;
     match FAMILIES.iter().find(|(name, _)| *name == model_type) {

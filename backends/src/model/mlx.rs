@@ -13,7 +13,7 @@ pub fn refuse_format(format: &str) -> Error {
 }
 
 /// Takes `quantization` or `quantization_config`. Each layer's bits and groups follow from its tensors' shapes.
-pub(crate) fn check_quantisation(settings: &Value) -> Result<(), Error> {
+pub(crate) fn check_quantisation(key: &str, settings: &Value) -> Result<(), Error> {
     let layers = settings
         .as_object()
         .into_iter()
@@ -34,6 +34,11 @@ pub(crate) fn check_quantisation(settings: &Value) -> Result<(), Error> {
         {
             return Err(refuse_format(&format!("{bits}-bit MLX")));
         }
+    }
+    if !settings.is_null() && !settings["bits"].is_u64() {
+        return Err(Error::Unsupported(format!(
+            "its `{key}` is of an unknown kind; {CURE}"
+        )));
     }
     Ok(())
 }

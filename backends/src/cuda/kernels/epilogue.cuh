@@ -54,13 +54,14 @@ DEVICE float gate(float2 pair, float2 activation) {
     return __fdividef(pair.x, 1.0f + __expf(-inner)) * pair.y;
 }
 
+DEVICE void finish_wide(const Epilogue& e, u32 token, u32 feature, float2 pair) {
+    *(float2*)((float*)e.out + (u64)token * e.width + feature) = pair;
+}
+
 // Takes outputs `feature` and `feature + 1` of one token.
 DEVICE void finish_pair(const Epilogue& e, u32 token, u32 feature, float2 pair, Fetched fetched) {
     const u64 row = (u64)token * e.width;
-    if (e.kind == WIDE) {
-        *(float2*)((float*)e.out + row + feature) = pair;
-        return;
-    }
+    if (e.kind == WIDE) return finish_wide(e, token, feature, pair);
     // cuBLASLt hands over bf16.
     pair = unpack(pack(pair.x, pair.y));
     if (e.kind == QKV) {
@@ -71,5 +72,28 @@ DEVICE void finish_pair(const Epilogue& e, u32 token, u32 feature, float2 pair, 
         *(u32*)((bf16*)e.out + row + feature) = pack(pair.x, pair.y);
     } else {
         ((bf16*)e.out)[row + feature / 2] = (bf16)pack(gate(pair, e.activation), 0.0f);
+    }
+}
+
+// The same for eight outputs that are already in bf16, of any kind but WIDE and NARROW.
+DEVICE void finish_eight(const Epilogue& e, u32 token, u32 feature, uint4 eight) {
+    const float2 pairs[4] = {unpack(eight.x), unpack(eight.y), unpack(eight.z), unpack(eight.w)};
+    const u64 row = (u64)token * e.width;
+    // The two largest outputs are written as whole vectors, with finish_pair's arithmetic.
+    if (e.kind == GATE) {
+        *(uint2*)((bf16*)e.out + row + feature / 2) =
+            make_uint2(pack(gate(pairs[0], e.activation), gate(pairs[1], e.activation)),
+                       pack(gate(pairs[2], e.activation), gate(pairs[3], e.activation)));
+    } else if (e.kind == RESIDUAL) {
+        float4* sums = (float4*)((float*)e.out + row + feature);
+        const float4 a = sums[0], b = sums[1];
+        sums[0] = make_float4(a.x + pairs[0].x, a.y + pairs[0].y, a.z + pairs[1].x, a.w + pairs[1].y);
+        sums[1] = make_float4(b.x + pairs[2].x, b.y + pairs[2].y, b.z + pairs[3].x, b.w + pairs[3].y);
+    } else {
+        Fetched fetched[4];
+#pragma unroll
+        for (u32 i = 0; i < 4; i++) fetched[i] = fetch(e, token, feature + 2 * i);
+#pragma unroll
+        for (u32 i = 0; i < 4; i++) finish_qkv(e, token, feature + 2 * i, pairs[i], fetched[i]);
     }
 }

@@ -154,24 +154,5 @@ finish(const uint4* products, const u32* count, u32 stride, Epilogue e) {
     const u32 token = blockIdx.x, feature = (blockIdx.y * THREADS + threadIdx.x) * 8;
     if (token >= *count || feature >= e.features) return;
     await_inputs();
-    const uint4 eight = products[((u64)token * stride + feature) / 8];
-    const float2 pairs[4] = {unpack(eight.x), unpack(eight.y), unpack(eight.z), unpack(eight.w)};
-    const u64 row = (u64)token * e.width;
-    // The two largest outputs are written as whole vectors, with finish_pair's arithmetic.
-    if (e.kind == GATE) {
-        *(uint2*)((bf16*)e.out + row + feature / 2) =
-            make_uint2(pack(gate(pairs[0], e.activation), gate(pairs[1], e.activation)),
-                       pack(gate(pairs[2], e.activation), gate(pairs[3], e.activation)));
-    } else if (e.kind == RESIDUAL) {
-        float4* sums = (float4*)((float*)e.out + row + feature);
-        const float4 a = sums[0], b = sums[1];
-        sums[0] = make_float4(a.x + pairs[0].x, a.y + pairs[0].y, a.z + pairs[1].x, a.w + pairs[1].y);
-        sums[1] = make_float4(b.x + pairs[2].x, b.y + pairs[2].y, b.z + pairs[3].x, b.w + pairs[3].y);
-    } else {
-        Fetched fetched[4];
-#pragma unroll
-        for (u32 i = 0; i < 4; i++) fetched[i] = fetch(e, token, feature + 2 * i);
-#pragma unroll
-        for (u32 i = 0; i < 4; i++) finish_qkv(e, token, feature + 2 * i, pairs[i], fetched[i]);
-    }
+    finish_eight(e, token, feature, products[((u64)token * stride + feature) / 8]);
 }

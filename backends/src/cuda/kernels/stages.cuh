@@ -22,21 +22,10 @@ DEVICE u32 line_offset(u32 row) {
 
 #if BULK
 
-// A stage is `filled` by both copying warps and their bytes, and `drained` by the summing warps.
 __shared__ u64 filled[STAGES], drained[STAGES];
 
-DEVICE void await_barrier(const u64* barrier, u32 round) {
-    asm volatile("{ .reg .pred p; again: mbarrier.try_wait.parity.shared.b64 p, [%0], %1; @!p bra again; }"
-                 :: "r"(shared_address(barrier)), "r"(round % 2) : "memory");
-}
-
 DEVICE void open_stages() {
-    if (threadIdx.x < STAGES) {
-        asm volatile("mbarrier.init.shared.b64 [%0], 2;" :: "r"(shared_address(filled + threadIdx.x)));
-        asm volatile("mbarrier.init.shared.b64 [%0], %1;"
-                     :: "r"(shared_address(drained + threadIdx.x)), "n"(SUMMING / 32));
-        asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
-    }
+    if (threadIdx.x < STAGES) open_barriers(filled + threadIdx.x, drained + threadIdx.x, SUMMING / 32);
     __syncthreads();
 }
 
@@ -61,10 +50,7 @@ DEVICE void stream_rows(u32 lines, Row from, u32 live, u32 cols) {
         const u32 stage = chunk % STAGES, bytes = 2 * min(cols - col, CHUNK);
         const u32 barrier = shared_address(filled + stage);
         if (chunk >= STAGES) await_barrier(drained + stage, chunk / STAGES - 1);
-        if (lane == 0) {
-            asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;"
-                         :: "r"(barrier), "r"(rows * bytes) : "memory");
-        }
+        if (lane == 0) expect_bytes(barrier, rows * bytes);
         __syncwarp();
         for (u32 row = lane; row < rows; row += 32) {
             const u32 to = lines + stage * STAGE_BYTES + line_offset<WEIGHTS>(row);

@@ -1,0 +1,33 @@
+// The barriers and cache policies of Hopper's copy engine.
+// A stage is `filled` by two requests and their bytes, and `drained` by the summing warps.
+
+#if __CUDA_ARCH__ >= 900
+
+DEVICE void open_barriers(u64* filled, u64* drained, u32 summing_warps) {
+    asm volatile("mbarrier.init.shared.b64 [%0], 2;" :: "r"(shared_address(filled)));
+    asm volatile("mbarrier.init.shared.b64 [%0], %1;" :: "r"(shared_address(drained)), "r"(summing_warps));
+    asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+}
+
+DEVICE void await_barrier(const u64* barrier, u32 round) {
+    asm volatile("{ .reg .pred p; again: mbarrier.try_wait.parity.shared.b64 p, [%0], %1; @!p bra again; }"
+                 :: "r"(shared_address(barrier)), "r"(round % 2) : "memory");
+}
+
+DEVICE void expect_bytes(u32 barrier, u32 bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" :: "r"(barrier), "r"(bytes) : "memory");
+}
+
+DEVICE u64 evict_first() {
+    u64 policy;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+    return policy;
+}
+
+DEVICE u64 evict_normal() {
+    u64 policy;
+    asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));
+    return policy;
+}
+
+#endif
