@@ -3,6 +3,7 @@
 //! A step that only decodes is one graph launch. Its sampled tokens land in mapped host memory and
 //! also stay on the device, where the next step picks them up.
 
+mod audit;
 mod blas;
 mod coded;
 mod compile;

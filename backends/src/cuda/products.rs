@@ -5,13 +5,14 @@
 
 use std::collections::{HashMap, HashSet};
 
+use super::audit::Audit;
 use super::blas::{Blas, Operands, Plan, Precision, Product};
-use super::driver::{Address, Chip, Mapped, Stream, tensor_map};
+use super::driver::{Address, Chip, Stream, tensor_map};
 use super::kernels::{BLOCK, Kernels};
 use super::linear_tile::{LinearTile, is_best_fused};
-use super::memory::{Allocator, Buffer};
+use super::memory::Allocator;
 use super::tiling::{padded_sizes, padded_tokens};
-use super::wire::{Epilogue, EpilogueKind};
+use super::wire::Epilogue;
 use crate::{Error, LaneShape, Program, model};
 
 pub(super) struct Products {
@@ -178,118 +179,5 @@ impl Products {
                 )
             }
         }
-    }
-}
-
-/// Made-up operands for one matrix shape, and what the fused kernel makes of them.
-struct Audit<'a> {
-    kernels: &'a Kernels,
-    stream: &'a Stream,
-    weight: Buffer,
-    /// Inputs and their expected results: one plain, and one that cancels to rounding error.
-    cases: Vec<(Buffer, Buffer)>,
-    got: Buffer,
-    differs: Mapped<u32>,
-}
-
-impl<'a> Audit<'a> {
-    const GRID: [usize; 3] = [1024, 1, 1];
-
-    fn new(
-        fused: &Products,
-        product: Product,
-        allocator: &'a Allocator,
-        kernels: &'a Kernels,
-    ) -> Result<Self, Error> {
-        let (
-            Product {
-                rows, cols, tokens, ..
-            },
-            stream,
-        ) = (product, &allocator.stream);
-        let random = |count: usize, seed: u32, mirror: f32| -> Result<Buffer, Error> {
-            let (buffer, len) = (allocator.reserve(count * cols * 2)?, (count * cols) as u64);
-            // SAFETY: these are the arguments of `fill`, and the buffer holds `len` values.
-            unsafe {
-                kernels.fill.launch(
-                    stream,
-                    Self::GRID,
-                    &[&buffer.address, &len, &(cols as u32), &seed, &mirror],
-                )
-            }?;
-            stream.synchronize().map(|()| buffer)
-        };
-        let (weight, count) = (random(rows, 1, 1.0)?, allocator.upload(&[tokens as u32])?);
-        let mut cases = Vec::new();
-        for (seed, mirror) in [(2, 0.0), (3, -1.0)] {
-            let (input, expected) = (
-                random(tokens, seed, mirror)?,
-                allocator.reserve(tokens * rows * 4)?,
-            );
-            let call = Call {
-                product,
-                operands: Operands {
-                    weight: weight.address,
-                    input: input.address,
-                    out: 0,
-                },
-                count: count.address,
-                epilogue: Epilogue::new(EpilogueKind::Wide, expected.address, rows, rows),
-            };
-            // SAFETY: the buffers were sized for this product, and with no plans `out` is unused.
-            unsafe { fused.launch(kernels, stream, &call) }?;
-            stream.synchronize()?;
-            cases.push((input, expected));
-        }
-        let (got, differs) = (allocator.reserve(tokens * rows * 4)?, Mapped::zeroed(1)?);
-        Ok(Self {
-            kernels,
-            stream,
-            weight,
-            cases,
-            got,
-            differs,
-        })
-    }
-
-    /// The first of cuBLASLt's suggestions that gives the expected bits in every case.
-    fn first_exact(&mut self, blas: &Blas, product: Product) -> Result<Option<Plan>, Error> {
-        let (len, rounded) = (
-            (product.tokens * product.rows) as u64,
-            u32::from(product.output == Precision::Bf16),
-        );
-        for plan in blas.candidates(product)? {
-            self.differs.values()[0] = 0;
-            let (weight, out, differs) = (
-                self.weight.address,
-                self.got.address,
-                self.differs.address(),
-            );
-            for (input, expected) in &self.cases {
-                // SAFETY: the buffers were sized for at least this many tokens, and these are the
-                // arguments of `compare`.
-                unsafe {
-                    blas.multiply(
-                        &plan,
-                        Operands {
-                            weight,
-                            input: input.address,
-                            out,
-                        },
-                        self.stream,
-                    )?;
-                    self.kernels.compare.launch(
-                        self.stream,
-                        Self::GRID,
-                        &[&expected.address, &out, &len, &rounded, &differs],
-                    )?;
-                }
-            }
-            self.stream.synchronize()?;
-            if self.differs.values()[0] == 0 {
-                return Ok(Some(plan));
-            }
-        }
-        Ok(None)
     }
 }

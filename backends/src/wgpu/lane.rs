@@ -3,10 +3,10 @@
 use super::inputs::{Inputs, read_outcome};
 use super::kernels::tile;
 use super::kernels::wire::{EXPERTS, OUTCOME_WORDS};
+use super::launch::{Operand, REGISTERS, Register, most_tiles};
 use super::load::Loaded;
 use super::memory::{Buffer, Readback};
 use super::pipelines::Bound;
-use super::plan::{Operand, REGISTERS, Register, most_tiles};
 use crate::model::padded;
 use crate::{Error, LaneShape, Row, Sampled};
 

@@ -8,6 +8,7 @@ mod adapter;
 mod inputs;
 mod kernels;
 mod lane;
+mod launch;
 mod limits;
 mod load;
 mod memory;

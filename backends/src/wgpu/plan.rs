@@ -1,45 +1,11 @@
 //! Lists the kernels of a model's forward pass, with their buffers. It needs no device.
 
-use super::kernels::{
-    self, Group, Kernel, Lookup, Output, Place, Pool, Qkv, TILE_ROWS, TILE_TOKENS,
-};
+use super::kernels::{self, Group, Kernel, Lookup, Output, Place, Pool, Qkv};
+use super::launch::Operand::{self, Banks, Lane, LastSampled, Shard};
+use super::launch::{Launch, Register};
 use super::limits::Limits;
 use crate::Error;
 use crate::model::*;
-
-/// One of a lane's buffers.
-#[derive(Debug, Clone, Copy)]
-pub(super) enum Register {
-    Inputs,
-    Residual,
-    Branch,
-    Projected,
-    Queries,
-    Attended,
-    Gated,
-    /// As `kernels/route.rs` describes them.
-    Choices,
-    Tiles,
-    /// Each slot's weighted output.
-    Routed,
-    Logits,
-    Outcomes,
-}
-
-pub(super) const REGISTERS: usize = Register::Outcomes as usize + 1;
-
-/// What a kernel's binding gets.
-#[derive(Debug, Clone, Copy)]
-pub(super) enum Operand {
-    Lane(Register),
-    Shard(MatrixId, usize),
-    Vector(VectorId),
-    LastSampled,
-    /// All banks of this one of the pool's buffers.
-    Banks(usize),
-}
-
-use Operand::{Banks, Lane, LastSampled, Shard};
 
 /// A kernel that has no use for a vector is bound to the first.
 fn vector(id: Option<VectorId>) -> Operand {
@@ -52,35 +18,6 @@ fn gain(norm: Option<Norm>) -> Operand {
 
 fn eps(norm: Option<Norm>) -> Option<u32> {
     norm.map(|norm| norm.eps.to_bits())
-}
-
-pub(super) struct Launch {
-    pub kernel: Kernel,
-    pub operands: Vec<Operand>,
-}
-
-/// The most tiles that this many tokens' experts can need.
-pub(super) fn most_tiles(routing: Routing, tokens: usize) -> usize {
-    let slots = tokens * routing.chosen;
-    slots.min(routing.experts + slots / TILE_TOKENS)
-}
-
-impl Launch {
-    pub fn grid(&self, tokens: usize, draws: usize) -> [usize; 2] {
-        match self.kernel {
-            Kernel::Linear(linear) => match (linear.group, linear.output) {
-                (Some(group), _) => [most_tiles(group.routing, tokens), linear.rows / TILE_ROWS],
-                (_, Output::Logits(_)) => {
-                    [draws.div_ceil(TILE_TOKENS), linear.shard_rows / TILE_ROWS]
-                }
-                _ => [tokens.div_ceil(TILE_TOKENS), linear.shard_rows / TILE_ROWS],
-            },
-            Kernel::Attention(attention) => [attention.place.heads.query, tokens],
-            Kernel::Heads(heads) => [heads.count, tokens],
-            Kernel::Gather(_) => [1, 1],
-            _ => [tokens, 1],
-        }
-    }
 }
 
 pub(super) struct Plan {

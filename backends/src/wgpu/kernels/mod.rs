@@ -17,10 +17,12 @@ mod attention;
 mod heads;
 mod linear;
 mod pages;
+mod ranks;
 mod route;
 mod rows;
 mod sample;
 mod weights;
+pub(super) mod wire;
 
 use cubecl::ir::AddressType;
 use cubecl::prelude::*;
@@ -35,7 +37,7 @@ pub(super) use linear::{Group, Linear, Output, Qkv, TILE_ROWS, TILE_TOKENS};
 pub(super) use pages::{Place, Pool, Shuttle};
 pub(super) use route::{Choose, tile};
 pub(super) use rows::{Inject, Lookup, Merge};
-pub(super) use sample::{Sample, wire};
+pub(super) use sample::Sample;
 pub(super) use weights::RowFormat;
 
 /// The most threads in any workgroup.

@@ -7,44 +7,14 @@
 
 use cubecl::prelude::*;
 
-use super::{Bindings, MAX_THREADS, layout, ordered, token_field, token_id};
+use super::ranks::{Combine, across, join, rank, score_of, token_of};
+use super::{Bindings, MAX_THREADS, layout, token_field, token_id, wire};
 use crate::sampling::FORBIDDEN;
 use layout::NONE;
 
 const THREADS: usize = MAX_THREADS as usize;
 /// The loads that a thread keeps in flight in the passes that every draw makes.
 const TURNS: usize = 8;
-
-/// The words of the records that the host and the kernel share.
-pub(in crate::wgpu) mod wire {
-    /// A draw, in the inputs. The noise key takes two words, the low one first.
-    pub const TOKEN: usize = 0;
-    pub const NOISE_KEY: usize = 1;
-    pub const FIRST_ADJUSTMENT: usize = 3;
-    pub const ADJUSTMENTS: usize = 4;
-    pub const TOP_K: usize = 5;
-    pub const TOP_LOGPROBS: usize = 6;
-    pub const TEMPERATURE: usize = 7;
-    pub const TOP_P: usize = 8;
-    pub const MIN_P: usize = 9;
-    /// The place of its first word among the adjustments, or `NONE`.
-    pub const MASK: usize = 10;
-    /// Repetition, presence and frequency.
-    pub const PENALTIES: usize = 11;
-    pub const DRAW_WORDS: usize = 14;
-
-    /// An outcome. The chosen token and then each of the likeliest is an id and a raw logit.
-    pub const IS_FINITE: usize = 0;
-    pub const DIGEST: usize = 1;
-    pub const PEAK: usize = 3;
-    /// Of `exp(logit - peak)`.
-    pub const TOTAL: usize = 4;
-    pub const CHOSEN: usize = 5;
-    /// Of the whole step, in the first outcome alone.
-    pub const EXPERTS: usize = 7;
-    pub const TOP: usize = 8;
-    pub const OUTCOME_WORDS: usize = TOP + 2 * crate::MAX_TOP_LOGPROBS;
-}
 
 /// Bindings: the inputs, the logits, the adjustments, the last sampled tokens, the outcomes.
 /// Grid: (draws).
@@ -74,79 +44,12 @@ impl Sample {
     }
 }
 
-#[cube]
-fn join(high: u32, low: u32) -> u64 {
-    (u64::cast_from(high) << 32) | u64::cast_from(low)
-}
-
 /// The same as [`crate::sampling::mix`].
 #[cube]
 fn mix(word: u64) -> u64 {
     let first = (word ^ (word >> 30)) * 0xbf58_476d_1ce4_e5b9u64;
     let second = (first ^ (first >> 27)) * 0x94d0_49bb_1331_11ebu64;
     second ^ (second >> 31)
-}
-
-/// An integer that is larger for a higher score, and among equal scores for a lower token.
-#[cube]
-fn rank(score: f32, token: usize) -> u64 {
-    join(ordered(score), NONE - token as u32)
-}
-
-#[cube]
-fn token_of(rank: u64) -> u32 {
-    NONE - u32::cast_from(rank & 0xffff_ffffu64)
-}
-
-#[cube]
-fn score_of(rank: u64) -> f32 {
-    let ordered = u32::cast_from(rank >> 32);
-    f32::reinterpret(select(
-        ordered >= 0x8000_0000u32,
-        ordered & 0x7fff_ffffu32,
-        ordered ^ NONE,
-    ))
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-enum Combine {
-    Max,
-    Sum,
-    /// Of floats, by their bits.
-    FloatSum,
-}
-
-/// Combines one value from each thread. All of them get the result.
-#[cube]
-fn across(tree: &mut SharedMemory<u64>, value: u64, #[comptime] combine: Combine) -> u64 {
-    let thread = UNIT_POS_X as usize;
-    tree[thread] = value;
-    sync_cube();
-    // Two levels of sixteen.
-    #[unroll]
-    for level in 0..2usize {
-        let stride = comptime!(if level == 0 { 16usize } else { 1usize });
-        if thread < stride {
-            let mut whole = tree[thread];
-            for index in 1..16usize {
-                let next = tree[thread + index * stride];
-                if comptime!(combine == Combine::Max) {
-                    whole = whole.max(next);
-                } else if comptime!(combine == Combine::Sum) {
-                    whole += next;
-                } else {
-                    let sum = f32::reinterpret(u32::cast_from(whole))
-                        + f32::reinterpret(u32::cast_from(next));
-                    whole = u64::cast_from(u32::reinterpret(sum));
-                }
-            }
-            tree[thread] = whole;
-        }
-        sync_cube();
-    }
-    let whole = tree[0];
-    sync_cube();
-    whole
 }
 
 /// A token's score in this workgroup's row.
