@@ -81,12 +81,7 @@ impl AttentionTile {
         } else {
             3
         };
-        static KNOB: std::sync::LazyLock<usize> =
-            std::sync::LazyLock::new(|| std::env::var("KNOB").map_or(0, |v| v.parse().unwrap())); // TEMP
         let (deepest, together) = match phase {
-            Phase::Decode if *KNOB == 1 => (1, 1),       // TEMP
-            Phase::Decode if *KNOB == 2 => (deepest, 1), // TEMP
-            Phase::Decode if *KNOB == 3 => (4, 1),       // TEMP
             Phase::Decode => (
                 deepest,
                 (spans * layer.heads.kv).div_ceil(chip.multiprocessors),
