@@ -66,14 +66,8 @@ impl Builds {
             })
         });
         let attention = program.layers.iter().flat_map(|layer| {
-            [1, 2]
-                .into_iter()
-                .chain(padded_sizes(max_tokens))
-                .flat_map(move |spans| {
-                    [Phase::Decode, Phase::Prefill].map(|phase| {
-                        AttentionTile::choose(chip, layer, program.kv.dtype, phase, spans)
-                    })
-                })
+            [Phase::Decode, Phase::Prefill]
+                .map(|phase| AttentionTile::choose(chip, layer, program.kv.dtype, phase))
         });
         let grouped = program
             .experts()

@@ -1,6 +1,6 @@
 //! Which build of the kernel `linear` serves which product. No choice changes a bit of output.
 
-use super::blas::{Precision, Product};
+use super::blas::Product;
 use super::compile::Unit;
 use super::driver::Chip;
 use crate::model::{Coding, Routing};
@@ -9,13 +9,13 @@ use crate::model::{Coding, Routing};
 const STATIC_SHARED_BYTES: usize = 512;
 
 /// Whether our own kernel is faster than cuBLASLt with a separate epilogue.
-pub(super) fn is_best_fused(chip: Chip, product: Product) -> bool {
+pub(super) fn is_best_fused(product: Product) -> bool {
     let most = if product.rows * product.cols <= 2 << 20 {
         64
     } else {
         16
     };
-    product.tokens <= most || WarpgroupTile::choose(chip, product).is_some()
+    product.tokens <= most
 }
 
 /// Whether a matrix has so many rows that wide tiles still occupy the chip.
@@ -27,7 +27,6 @@ fn is_tall(chip: Chip, product: Product) -> bool {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub(super) enum LinearTile {
     Plain(PlainTile),
-    Warpgroup(WarpgroupTile),
     Coded(CodedTile),
 }
 
@@ -35,10 +34,7 @@ impl LinearTile {
     pub fn choose(chip: Chip, product: Product) -> Self {
         match product.coding {
             Some(coding) => Self::Coded(CodedTile::choose(chip, product, coding)),
-            None => WarpgroupTile::choose(chip, product).map_or_else(
-                || Self::Plain(PlainTile::choose(chip, product)),
-                Self::Warpgroup,
-            ),
+            None => Self::Plain(PlainTile::choose(chip, product)),
         }
     }
 
@@ -59,7 +55,6 @@ impl LinearTile {
     pub fn features(self) -> usize {
         match self {
             Self::Plain(tile) => 16 * tile.feature_warps,
-            Self::Warpgroup(tile) => tile.features,
             Self::Coded(tile) => 16 * tile.feature_tiles,
         }
     }
@@ -67,7 +62,6 @@ impl LinearTile {
     pub fn tokens(self) -> usize {
         match self {
             Self::Plain(tile) => 8 * tile.token_tiles * tile.token_warps,
-            Self::Warpgroup(tile) => tile.tokens,
             Self::Coded(tile) => 8 * tile.token_tiles,
         }
     }
@@ -77,7 +71,6 @@ impl LinearTile {
             Self::Plain(tile) => {
                 32 * tile.feature_warps * tile.token_warps + if tile.bulk { 64 } else { 128 }
             }
-            Self::Warpgroup(tile) => tile.tokens.div_ceil(64) * 128 + 64,
             Self::Coded(_) => 256,
         }
     }
@@ -86,7 +79,6 @@ impl LinearTile {
     pub fn shared_bytes(self, cols: usize) -> usize {
         match self {
             Self::Plain(tile) => tile.stages.min(cols.div_ceil(tile.chunk)) * tile.stage_bytes(),
-            Self::Warpgroup(tile) => tile.shared_bytes(cols),
             Self::Coded(_) => 0,
         }
     }
@@ -94,7 +86,6 @@ impl LinearTile {
     pub fn unit(self) -> Unit {
         match self {
             Self::Plain(tile) => tile.unit(),
-            Self::Warpgroup(tile) => tile.unit(),
             Self::Coded(tile) => tile.unit(),
         }
     }
@@ -114,15 +105,6 @@ impl CodedTile {
     fn choose(chip: Chip, product: Product, coding: Coding) -> Self {
         let new = |tokens| Self::new(coding, tokens, false);
         match (is_tall(chip, product), product.tokens) {
-            (true, 0..=8) => Self {
-                feature_tiles: 4,
-                depth: 1,
-                ..new(8)
-            },
-            // A third block fits on a multiprocessor, so that all of them run at once.
-            (false, 0..=8) if product.rows > 32 * chip.multiprocessors => {
-                Self { depth: 2, ..new(8) }
-            }
             (false, tokens @ 0..=64) => new(tokens.min(16)),
             (_, tokens) => new(tokens),
         }
@@ -239,96 +221,6 @@ impl PlainTile {
                 ("GROUPED", self.grouped.into()),
                 ("BULK", self.bulk.into()),
                 ("STAGES", self.stages),
-            ],
-        }
-    }
-}
-
-/// The parameters of warpgroup.cu.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub(super) struct WarpgroupTile {
-    features: usize,
-    tokens: usize,
-    lines: usize,
-    stages: usize,
-    pub cluster: usize,
-}
-
-impl WarpgroupTile {
-    /// The tile, where this kernel is the fastest. For a few tokens it is so only on large matrices,
-    /// and for more only where cuBLASLt would need a second kernel for the epilogue.
-    fn choose(chip: Chip, product: Product) -> Option<Self> {
-        let Product {
-            rows, cols, output, ..
-        } = product;
-        let is_fastest = match product.tokens {
-            0..=16 => rows.min(cols) >= 4096,
-            17..=256 => output == Precision::Bf16,
-            _ => false,
-        };
-        if chip.arch != 90 || product.coding.is_some() || !is_fastest {
-            return None;
-        }
-        let (tall, short) = (is_tall(chip, product), cols < 2048);
-        let tokens = product
-            .tokens
-            .next_power_of_two()
-            .min(if tall { 256 } else { 128 });
-        let blocks = |features| rows.div_ceil(features) * product.tokens.div_ceil(tokens);
-        // Unless the matrix is tall, this is the narrowest tile with which all blocks run at once.
-        let (choices, together): (&[usize], _) = match (tall, short, tokens) {
-            (true, _, 0..=64) => (&[64], 2),
-            (true, ..) => (&[128], 2),
-            (false, true, 0..=64) => (&[16, 32, 64], 1),
-            (false, false, 0..=64) => (&[32, 64], 2),
-            (false, ..) => (&[32, 64, 96], 1),
-        };
-        let fits = |&&features: &&usize| blocks(features) <= together * chip.multiprocessors;
-        let features = *choices.iter().find(fits).or(choices.last())?;
-
-        let alone = blocks(features) <= chip.multiprocessors || tokens > 128;
-        let panel_bytes = (features + tokens) * 128;
-        let (budget, widest_pair) = if alone {
-            (216 << 10, 160)
-        } else {
-            (100 << 10, 96)
-        };
-        let lines = if features + tokens <= widest_pair {
-            2
-        } else {
-            1
-        };
-        Some(Self {
-            features,
-            tokens,
-            lines,
-            stages: (budget / (lines * panel_bytes)).min(11),
-            cluster: if tokens <= 16 || short { 1 } else { 2 },
-        })
-    }
-
-    /// The stages begin at a multiple of 1,024 bytes, and an instruction reads 64 lines. The
-    /// outputs pass through the first two stages.
-    fn shared_bytes(self, cols: usize) -> usize {
-        let stages = cols.div_ceil(64 * self.lines).clamp(2, self.stages);
-        let lines = self.features + self.tokens;
-        (stages * self.lines * lines + 64_usize.saturating_sub(lines)) * 128 + 1024
-    }
-
-    fn unit(self) -> Unit {
-        Unit {
-            name: "warpgroup",
-            source: concat!(
-                include_str!("kernels/barriers.cuh"),
-                "#line 1\n",
-                include_str!("kernels/warpgroup.cu")
-            ),
-            defines: vec![
-                ("FEATURES", self.features),
-                ("TOKENS", self.tokens),
-                ("LINES", self.lines),
-                ("STAGES", self.stages),
-                ("CLUSTER", self.cluster),
             ],
         }
     }

@@ -7,7 +7,7 @@ use std::collections::{HashMap, HashSet};
 
 use super::audit::Audit;
 use super::blas::{Blas, Operands, Plan, Precision, Product};
-use super::driver::{Address, Chip, Stream, tensor_map};
+use super::driver::{Address, Chip, Stream};
 use super::kernels::{BLOCK, Kernels};
 use super::linear_tile::{LinearTile, is_best_fused};
 use super::memory::Allocator;
@@ -77,7 +77,7 @@ impl Products {
         for largest in largest {
             let mut audit = Audit::new(&products, largest, allocator, kernels)?;
             let sizes = padded_sizes(largest.tokens).map(|tokens| Product { tokens, ..largest });
-            for product in sizes.filter(|&product| !is_best_fused(products.chip, product)) {
+            for product in sizes.filter(|&product| !is_best_fused(product)) {
                 match audit.first_exact(blas, product)? {
                     Some(plan) => drop(plans.insert(product, plan)),
                     None => refused += 1,
@@ -156,28 +156,13 @@ impl Products {
             product.rows.div_ceil(tile.features()),
             product.tokens.div_ceil(tile.tokens()),
         );
-        // SAFETY: these are the arguments of each `linear`; the sizes are the caller's.
+        // SAFETY: these are the arguments of `linear`; the sizes are the caller's.
         unsafe {
-            if let LinearTile::Warpgroup(own) = tile {
-                let weight = tensor_map(
-                    operands.weight,
-                    [product.rows, product.cols],
-                    tile.features(),
-                )?;
-                let input = tensor_map(
-                    operands.input,
-                    [product.tokens, product.cols],
-                    tile.tokens() / own.cluster,
-                )?;
-                let grid = [across.next_multiple_of(own.cluster), down, 1];
-                kernel.launch(stream, grid, &[&weight, &input, &count, &cols, &epilogue])
-            } else {
-                kernel.launch(
-                    stream,
-                    [down, across, 1],
-                    &[&operands.weight, &operands.input, &count, &cols, &epilogue],
-                )
-            }
+            kernel.launch(
+                stream,
+                [down, across, 1],
+                &[&operands.weight, &operands.input, &count, &cols, &epilogue],
+            )
         }
     }
 }

@@ -54,15 +54,7 @@ pub(super) struct AttentionTile {
 }
 
 impl AttentionTile {
-    /// The deepest pipeline with which a step's `spans` all run at once. Where none is so shallow,
-    /// blocks hide each other's waits.
-    pub fn choose(
-        chip: Chip,
-        layer: &Attention,
-        dtype: KvDtype,
-        phase: Phase,
-        spans: usize,
-    ) -> Self {
+    pub fn choose(chip: Chip, layer: &Attention, dtype: KvDtype, phase: Phase) -> Self {
         let head_dim = layer.heads.dim;
         let warps = match phase {
             Phase::Decode => 1,
@@ -81,16 +73,9 @@ impl AttentionTile {
         } else {
             3
         };
-        let (deepest, together) = match phase {
-            Phase::Decode => (
-                deepest,
-                (spans * layer.heads.kv).div_ceil(chip.multiprocessors),
-            ),
-            Phase::Prefill => (deepest, 1),
-        };
         let fitting = (2..=deepest)
             .map(with)
-            .rfind(|tile| together * (tile.shared_bytes() + 1024) <= chip.shared_bytes);
+            .rfind(|tile| tile.shared_bytes() <= chip.shared_bytes);
         fitting.unwrap_or(with(1))
     }
 
