@@ -56,7 +56,7 @@ pub(crate) fn announce(program: &Program, pages: usize) {
     let kv_bytes = (pages * program.kv.page_bytes()) as u64;
     tracing::info!(
         target: "actorlm::start",
-        "the weights take {} MiB, and KV up to {} MiB, which holds {} tokens",
+        "the weights take {} MiB, and KV up to {} MiB, which holds at least {} tokens",
         program.weight_bytes() >> 20, kv_bytes >> 20, kv_bytes / program.kv_bytes_per_token()
     );
 }
