@@ -51,7 +51,7 @@ async fn check_company(model: &str, device: Device, jobs: Vec<(Input, Sampling)>
     let alone = each_alone(&unshared(model, device).await, &jobs).await;
     for dispatch in DISPATCHES {
         let runtime = builder(model, device)
-            .kv_budget(2 << 30)
+            .kv_budget(if model == TINY { 64 << 20 } else { 2 << 30 })
             .dispatch(dispatch)
             .start()
             .await

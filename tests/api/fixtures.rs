@@ -37,7 +37,7 @@ pub async fn tiny() -> Runtime {
     start(TINY, Device::Cpu).await
 }
 
-/// The size of a load. wgpu's tests run on a software rasteriser, at 500 tokens a second.
+/// The size of a load. wgpu's tests run on a software rasteriser, where a step takes up to 30 ms.
 pub fn sized<T>(device: Device, usual: T, on_wgpu: T) -> T {
     if device == Device::Wgpu {
         on_wgpu

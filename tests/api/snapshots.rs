@@ -5,7 +5,9 @@ use std::fs;
 use actorlm::{Device, Error, Message, Runtime, Session, SessionOptions};
 use serde_json::json;
 
-use crate::fixtures::{Altered, TINY, builder, go_on, greedy, start, tiny, tokens, until_quiet};
+use crate::fixtures::{
+    Altered, TINY, builder, go_on, greedy, sized, start, tiny, tokens, until_quiet,
+};
 
 /// Written by `actorlm chat --system "Be brief." --max-tokens 4 --save`, on tiny-bf16.
 const VERSION_1: &str = "tests/fixtures/version-1.session";
@@ -14,7 +16,8 @@ async fn a_restored_session_computes_only_new_tokens_and_gives_the_same_bits(dev
     let model = Altered::of(TINY).set("config.json", json!({ "max_position_embeddings": 4096 }));
     let (runtime, path) = (start(&model, device).await, model.file("long.session"));
     let session = runtime.spawn().await.unwrap();
-    session.append(tokens(1, 2000)).await.unwrap();
+    let len = sized(device, 2000, 300);
+    session.append(tokens(1, len)).await.unwrap();
     runtime.admin().park(session.id()).await.unwrap();
     session.save(&path).await.unwrap();
     session
@@ -24,7 +27,7 @@ async fn a_restored_session_computes_only_new_tokens_and_gives_the_same_bits(dev
     let uninterrupted = go_on(&session, greedy(20)).await;
     runtime.shutdown().await;
 
-    for (path, computed) in [(path, 20), (model.file("small.session"), 2019)] {
+    for (path, computed) in [(path, 20), (model.file("small.session"), len as u64 + 19)] {
         let runtime = start(&model, device).await;
         assert_eq!(
             go_on(&runtime.load(path).await.unwrap(), greedy(20)).await,

@@ -1,12 +1,14 @@
 //! The forward pass is right, and its bits depend on the token history alone.
 
 use super::rig::Rig;
-use super::{Open, coded_programs, twin, varied_programs};
+use super::{Subject, coded_programs, twin, varied_programs};
 use crate::sampling::hash;
 use crate::{Input, Program, Sampled, Sampler};
 
 /// Long enough for three splits of attention, and to leave both windows.
-const LEN: usize = 600;
+pub(super) const LEN: usize = 600;
+/// Leaves both windows too, in the third of wgpu's tiles of keys.
+const SOFTWARE_LEN: usize = 320;
 
 fn sampler() -> Sampler {
     Sampler {
@@ -52,9 +54,9 @@ fn errors(rig: &Rig, tokens: &[u32], draws: &[(usize, Sampled)]) -> Vec<f32> {
     errors
 }
 
-pub(super) fn agrees_with_the_plain_burn_twin(open: Open) {
-    let mut rig = Rig::new(open);
-    let tokens = rig.tokens(1, LEN);
+pub(super) fn agrees_with_the_plain_burn_twin(subject: Subject) {
+    let mut rig = subject.rig();
+    let tokens = rig.tokens(1, subject.sized(LEN, SOFTWARE_LEN));
     let draws = run_alone(&mut rig, &tokens, |done| 1 + done % 11);
     let errors = errors(&rig, &tokens, &draws);
     // Activations and KV are rounded to bf16; a wrong mask or rotation is off by whole nats.
@@ -66,15 +68,15 @@ pub(super) fn agrees_with_the_plain_burn_twin(open: Open) {
     );
 }
 
-pub(super) fn chunks_do_not_change_a_bit(open: Open) {
-    check_chunks(&mut Rig::new(open), &[]);
+pub(super) fn chunks_do_not_change_a_bit(subject: Subject) {
+    check_chunks(&mut subject.rig(), subject.sized(LEN, SOFTWARE_LEN), &[]);
 }
 
-pub(super) fn check_chunks(rig: &mut Rig, more_cuts: &[&dyn Fn(usize) -> usize]) {
-    let tokens = rig.tokens(2, LEN);
+pub(super) fn check_chunks(rig: &mut Rig, len: usize, more_cuts: &[&dyn Fn(usize) -> usize]) {
+    let tokens = rig.tokens(2, len);
     let decoded = run_alone(rig, &tokens, |_| 1);
     let cuts: [&dyn Fn(usize) -> usize; 5] = [
-        &|_| LEN,
+        &|_| len,
         &|_| 257,
         &|_| 64,
         &|done| 1 + hash(1, done as u64) as usize % 9,
@@ -87,11 +89,11 @@ pub(super) fn check_chunks(rig: &mut Rig, more_cuts: &[&dyn Fn(usize) -> usize])
     }
 }
 
-pub(super) fn company_does_not_change_a_bit(open: Open) {
-    let mut rig = Rig::new(open);
-    let tokens = rig.tokens(3, 300);
+pub(super) fn company_does_not_change_a_bit(subject: Subject) {
+    let mut rig = subject.rig();
+    let tokens = rig.tokens(3, subject.sized(300, 80));
     let alone = run_alone(&mut rig, &tokens, |_| 1);
-    check_company(&mut rig, &tokens, &alone, 100);
+    check_company(&mut rig, &tokens, &alone, subject.sized(100, 11));
 }
 
 /// Everyone reads the same text at their own pace, so every row of every step is checked.
@@ -138,19 +140,18 @@ fn check_company(rig: &mut Rig, tokens: &[u32], alone: &[(usize, Sampled)], most
     }
 }
 
-pub(super) fn every_operation_and_kv_policy_is_right_and_exact(open: Open) {
-    check_programs(open, varied_programs());
+pub(super) fn every_operation_and_kv_policy_is_right_and_exact(subject: Subject) {
+    check_programs(subject, varied_programs());
 }
 
-pub(super) fn quantised_weights_are_right_and_exact(open: Open) {
-    check_programs(open, coded_programs());
+pub(super) fn quantised_weights_are_right_and_exact(subject: Subject) {
+    check_programs(subject, coded_programs());
 }
 
-fn check_programs(open: Open, programs: Vec<(String, Program)>) {
+fn check_programs(subject: Subject, programs: Vec<(String, Program)>) {
     for (name, program) in programs {
-        let mut rig = Rig::of(open, program);
-        let is_software = rig.backend.capacity().device.contains("llvmpipe");
-        let (len, rows) = if is_software { (140, 3) } else { (LEN, 20) };
+        let mut rig = Rig::of(subject.open, program);
+        let (len, rows) = subject.sized((LEN, 20), (140, 3));
         let tokens = rig.tokens(5, len);
         let decoded = run_alone(&mut rig, &tokens, |_| 1);
         // Rounding can swap two experts or two codes, so single positions may be far off.
@@ -182,9 +183,9 @@ fn check_programs(open: Open, programs: Vec<(String, Program)>) {
     }
 }
 
-pub(super) fn a_row_can_draw_after_each_of_its_tokens(open: Open) {
-    let mut rig = Rig::new(open);
-    let (tokens, sampler) = (rig.tokens(6, 300), sampler());
+pub(super) fn a_row_can_draw_after_each_of_its_tokens(subject: Subject) {
+    let mut rig = subject.rig();
+    let (tokens, sampler) = (rig.tokens(6, subject.sized(300, 60)), sampler());
     let alone = run_alone(&mut rig, &tokens, |_| 1);
     let (seats, mut done) = (
         [0, 1, 2].map(|stream| rig.seat(stream, tokens.len())),
@@ -224,8 +225,8 @@ pub(super) fn a_row_can_draw_after_each_of_its_tokens(open: Open) {
     }
 }
 
-pub(super) fn a_row_that_reads_nan_fails_alone(open: Open) {
-    let mut rig = Rig::new(open);
+pub(super) fn a_row_that_reads_nan_fails_alone(subject: Subject) {
+    let mut rig = subject.rig();
     let (tokens, sampler) = (rig.tokens(4, 5), sampler());
     let alone = run_alone(&mut rig, &tokens, |_| 5).remove(0).1;
     let (unwritten, sound) = (rig.seat(0, 20), rig.seat(1, 5));

@@ -9,12 +9,38 @@ mod twin;
 
 use crate::cpu::{CpuBackend, Isa};
 use crate::{Backend, LoadOptions, Model};
+use programs::slim_mixed_program;
 #[cfg(feature = "cuda")]
 pub(crate) use programs::wide_programs;
 pub(crate) use programs::{coded_programs, mixed_program, varied_programs};
+use rig::Rig;
 
 /// Opens a model on the back end under test.
 pub(crate) type Open<'a> = &'a dyn Fn(&Model) -> Box<dyn Backend>;
+
+#[derive(Clone, Copy)]
+struct Subject<'a> {
+    open: Open<'a>,
+    /// A software rasteriser runs every branch for every thread, so it gets narrower matrices and fewer tokens.
+    is_software: bool,
+}
+
+impl<'a> Subject<'a> {
+    fn hardware(open: Open<'a>) -> Self {
+        Self {
+            open,
+            is_software: false,
+        }
+    }
+
+    fn sized<T>(self, usual: T, in_software: T) -> T {
+        if self.is_software { in_software } else { usual }
+    }
+
+    fn rig(self) -> Rig {
+        Rig::of(self.open, self.sized(mixed_program(), slim_mixed_program()))
+    }
+}
 
 pub(crate) const OPTIONS: LoadOptions = LoadOptions {
     kv_budget: Some(192 << 20),
@@ -31,7 +57,7 @@ macro_rules! on_every_backend {
             use super::*;
             $(#[test]
             fn $check() {
-                $module::$check(&|model| open_cpu(Isa::available()[0], model));
+                $module::$check(Subject::hardware(&|model| open_cpu(Isa::available()[0], model)));
             })+
         }
 
@@ -41,8 +67,7 @@ macro_rules! on_every_backend {
             $(#[test]
             #[ignore = "needs an NVIDIA GPU"]
             fn $check() {
-                let device = crate::Device::Cuda(0);
-                $module::$check(&|model| crate::open(device, model, &OPTIONS, &|_, _| ()).unwrap());
+                $module::$check(Subject::hardware(&|model| open_gpu(crate::Device::Cuda(0), model)));
             })+
         }
 
@@ -51,8 +76,10 @@ macro_rules! on_every_backend {
             use super::*;
             $(#[test]
             fn $check() {
-                let device = crate::Device::Wgpu;
-                $module::$check(&|model| crate::open(device, model, &OPTIONS, &|_, _| ()).unwrap());
+                $module::$check(Subject {
+                    open: &|model| open_gpu(crate::Device::Wgpu, model),
+                    is_software: matches!(crate::wgpu::probe(), crate::device::Found::Software),
+                });
             })+
         }
     };
@@ -78,14 +105,19 @@ on_every_backend!(
 #[test]
 #[ignore = "needs an NVIDIA GPU"]
 fn cuda_tiles_for_large_matrices_give_equal_bits() {
-    let open =
-        |model: &Model| crate::open(crate::Device::Cuda(0), model, &OPTIONS, &|_, _| ()).unwrap();
+    let open = |model: &Model| open_gpu(crate::Device::Cuda(0), model);
     for program in wide_programs() {
         forward::check_chunks(
-            &mut rig::Rig::of(&open, program),
+            &mut Rig::of(&open, program),
+            forward::LEN,
             &[&|_| 16, &|_| 31, &|_| 40, &|_| 100, &|_| 160],
         );
     }
+}
+
+#[cfg(any(feature = "cuda", feature = "wgpu"))]
+fn open_gpu(device: crate::Device, model: &Model) -> Box<dyn Backend> {
+    crate::open(device, model, &OPTIONS, &|_, _| ()).unwrap()
 }
 
 fn open_cpu(isa: Isa, model: &Model) -> Box<dyn Backend> {
@@ -95,8 +127,9 @@ fn open_cpu(isa: Isa, model: &Model) -> Box<dyn Backend> {
 #[test]
 fn slower_instruction_sets_are_right_and_exact_too() {
     for isa in Isa::available().into_iter().skip(1) {
-        forward::agrees_with_the_plain_burn_twin(&|model| open_cpu(isa, model));
-        forward::chunks_do_not_change_a_bit(&|model| open_cpu(isa, model));
-        forward::quantised_weights_are_right_and_exact(&|model| open_cpu(isa, model));
+        let open = |model: &Model| open_cpu(isa, model);
+        forward::agrees_with_the_plain_burn_twin(Subject::hardware(&open));
+        forward::chunks_do_not_change_a_bit(Subject::hardware(&open));
+        forward::quantised_weights_are_right_and_exact(Subject::hardware(&open));
     }
 }

@@ -25,16 +25,26 @@ fn with_mild_scores(mut program: Program) -> Program {
 
 /// Layers that differ in every way they can, with sizes that end in the middle of tiles.
 pub(crate) fn mixed_program() -> Program {
+    mixed(6401, [560; 4])
+}
+
+/// The same layers, with fewer tiles in each matrix.
+pub(super) fn slim_mixed_program() -> Program {
+    mixed(401, [48, 272, 48, 48])
+}
+
+fn mixed(vocab_size: usize, mlp_widths: [usize; 4]) -> Program {
     let config = config(
-        json!({ "vocab_size": 6401, "hidden_size": 48, "num_hidden_layers": 4, "rms_norm_eps": 1e-5 }),
+        json!({ "vocab_size": vocab_size, "hidden_size": 48, "num_hidden_layers": 4, "rms_norm_eps": 1e-5 }),
     );
     let mut decoder = Decoder::new(&config, "hidden_act", false).unwrap();
-    for (query, kv, dim, window, theta) in [
+    let layers = [
         (18, 1, 16, Some(70), 1e4),
         (6, 2, 64, None, 1e5),
         (1, 1, 128, None, 1e6),
         (2, 2, 64, Some(300), 1e5),
-    ] {
+    ];
+    for ((query, kv, dim, window, theta), mlp_width) in layers.into_iter().zip(mlp_widths) {
         let block = Block::new(Heads { query, kv, dim }, Rope::new(dim, theta));
         decoder.attention(
             Block {
@@ -44,7 +54,7 @@ pub(crate) fn mixed_program() -> Program {
             },
             Epilogue::Residual,
         );
-        decoder.mlp("post_attention_layernorm", 560, Epilogue::Residual);
+        decoder.mlp("post_attention_layernorm", mlp_width, Epilogue::Residual);
     }
     decoder.finish(&config).unwrap()
 }

@@ -1,6 +1,6 @@
 //! Drives a back end by hand, on a pool full of NaN with its pages in scattered order.
 
-use super::{Open, mixed_program};
+use super::Open;
 use crate::sampling::hash;
 use crate::{
     Adjustment, Backend, Dispatch, Draw, Input, LaneId, Model, PAGE_TOKENS, PageId, PageSpan,
@@ -22,10 +22,6 @@ pub(crate) struct Seat {
 }
 
 impl Rig {
-    pub fn new(open: Open) -> Self {
-        Self::of(open, mixed_program())
-    }
-
     pub fn of(open: Open, program: Program) -> Self {
         let model = Model::random(program);
         let mut backend = open(&model);

@@ -1,6 +1,6 @@
 //! Each back end's sampler against the definition, written out with sorting and f64.
 
-use super::Open;
+use super::Subject;
 use super::rig::Rig;
 use crate::sampling::hash;
 use crate::{Adjustment, Input, Penalties, Sampled, Sampler};
@@ -80,8 +80,8 @@ fn kept(logprobs: &[f32], sampler: &Sampler, adjustments: &[Adjustment]) -> Vec<
     scores
 }
 
-pub(super) fn draws_follow_the_definition(open: Open) {
-    let mut rig = Rig::new(open);
+pub(super) fn draws_follow_the_definition(subject: Subject) {
+    let mut rig = subject.rig();
     let logprobs = all_logprobs(&mut rig);
     assert!(
         (logprobs
@@ -151,8 +151,8 @@ pub(super) fn draws_follow_the_definition(open: Open) {
     }
 }
 
-pub(super) fn draws_are_as_frequent_as_they_are_likely(open: Open) {
-    let mut rig = Rig::new(open);
+pub(super) fn draws_are_as_frequent_as_they_are_likely(subject: Subject) {
+    let mut rig = subject.rig();
     let sampler = |seed| Sampler {
         temperature: 0.25,
         top_k: 8,
@@ -160,7 +160,9 @@ pub(super) fn draws_are_as_frequent_as_they_are_likely(open: Open) {
         top_logprobs: 8,
         ..Sampler::default()
     };
-    let cases: Vec<_> = (0..4000).map(|seed| (sampler(seed), Vec::new())).collect();
+    let cases: Vec<_> = (0..subject.sized(4000, 1000))
+        .map(|seed| (sampler(seed), Vec::new()))
+        .collect();
     let draws = draw_all(&mut rig, &cases);
     let weight = |logprob: f32| (f64::from(logprob) / 0.25).exp();
     let total: f64 = draws[0].top.iter().map(|top| weight(top.logprob)).sum();
@@ -173,8 +175,8 @@ pub(super) fn draws_are_as_frequent_as_they_are_likely(open: Open) {
     assert!(terms.sum::<f64>() < 24.3);
 }
 
-pub(super) fn a_fed_token_counts_like_a_known_one(open: Open) {
-    let mut rig = Rig::new(open);
+pub(super) fn a_fed_token_counts_like_a_known_one(subject: Subject) {
+    let mut rig = subject.rig();
     // The bias makes one token win until the penalties have counted it.
     let penalties = Penalties {
         repetition: 1.3,
@@ -221,8 +223,8 @@ pub(super) fn a_fed_token_counts_like_a_known_one(open: Open) {
     }
 }
 
-pub(super) fn a_mask_forbids_like_a_ban(open: Open) {
-    let mut rig = Rig::new(open);
+pub(super) fn a_mask_forbids_like_a_ban(subject: Subject) {
+    let mut rig = subject.rig();
     let (vocab_size, seats) = (
         rig.model.program.vocab_size as u32,
         [0, 1].map(|stream| rig.seat(stream, 1)),

@@ -1,6 +1,6 @@
 //! Pages that have been away give the same bits, and what is read holds nothing else.
 
-use super::Open;
+use super::Subject;
 use super::rig::{Rig, Seat};
 use crate::{Input, PAGE_TOKENS, PageId, PagePart, Sampled, Sampler, StreamId, Transfer};
 
@@ -40,8 +40,8 @@ fn pages(seat: &Seat) -> Vec<PageId> {
     seat.pages().map(|(.., page)| page).collect()
 }
 
-pub(super) fn moved_pages_give_the_same_bits(open: Open) {
-    let mut rig = Rig::new(open);
+pub(super) fn moved_pages_give_the_same_bits(subject: Subject) {
+    let mut rig = subject.rig();
     let [first, copied, woken, loaded] = [0, 1, 2, 3].map(|stream| rig.seat(stream, LEN));
     rig.compute(&first, 0, LEN);
     let capacity = rig.backend.capacity();
@@ -65,8 +65,8 @@ pub(super) fn moved_pages_give_the_same_bits(open: Open) {
     }
 }
 
-pub(super) fn a_read_holds_only_the_positions_asked_for(open: Open) {
-    let bytes = check_read(&mut Rig::new(open), LEN);
+pub(super) fn a_read_holds_only_the_positions_asked_for(subject: Subject) {
+    let bytes = check_read(&mut subject.rig(), LEN);
     assert!(
         bytes
             .as_chunks()

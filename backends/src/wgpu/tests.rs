@@ -191,7 +191,7 @@ fn a_lost_device_fails_steps_and_transfers() {
     let limits = Limits::of(&gpu.device.limits());
     let load =
         |model: &Model| WgpuBackend::load(gpu.clone(), limits, model, &SMALL_OPTIONS, &|_, _| ());
-    let mut rig = Rig::new(&|model| Box::new(load(model).unwrap()));
+    let mut rig = Rig::of(&|model| Box::new(load(model).unwrap()), mixed_program());
     let (seat, sampler) = (rig.seat(0, 20), Sampler::default());
     rig.compute(&seat, 0, 10);
     gpu.device.destroy();
