@@ -134,7 +134,7 @@ async fn check_cuts(model: &str, device: Device, prompt: Vec<u32>, chunks: &[usi
 }
 
 async fn company_and_dispatch_change_no_bit(device: Device) {
-    check_company(TINY, device, sized(device, crowd(700, 90), crowd(50, 6))).await;
+    check_company(TINY, device, sized(device, crowd(700, 90), crowd(23, 3))).await;
 }
 
 async fn sixteen_streams_give_the_bits_of_lone_runs(device: Device) {

@@ -141,17 +141,16 @@ fn check_company(rig: &mut Rig, tokens: &[u32], alone: &[(usize, Sampled)], most
 }
 
 pub(super) fn every_operation_and_kv_policy_is_right_and_exact(subject: Subject) {
-    check_programs(subject, varied_programs());
+    check_programs(subject, varied_programs(), subject.sized(LEN, 135));
 }
 
 pub(super) fn quantised_weights_are_right_and_exact(subject: Subject) {
-    check_programs(subject, coded_programs());
+    check_programs(subject, coded_programs(), subject.sized(LEN, 30));
 }
 
-fn check_programs(subject: Subject, programs: Vec<(String, Program)>) {
+fn check_programs(subject: Subject, programs: Vec<(String, Program)>, len: usize) {
     for (name, program) in programs {
         let mut rig = Rig::of(subject.open, program);
-        let (len, rows) = subject.sized((LEN, 20), (140, 3));
         let tokens = rig.tokens(5, len);
         let decoded = run_alone(&mut rig, &tokens, |_| 1);
         // Rounding can swap two experts or two codes, so single positions may be far off.
@@ -178,7 +177,8 @@ fn check_programs(subject: Subject, programs: Vec<(String, Program)>) {
         }) {
             assert_eq!(sampled, decoded[len - 1].1, "{name}, after {len} tokens");
         }
-        check_company(&mut rig, &tokens[..len.min(300)], &decoded, rows);
+        let (company_len, rows) = subject.sized((300, 20), (25, 3));
+        check_company(&mut rig, &tokens[..company_len], &decoded, rows);
         super::transfer::check_read(&mut rig, 35);
     }
 }

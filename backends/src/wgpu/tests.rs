@@ -181,7 +181,7 @@ fn in_one_memory_parked_kv_comes_out_of_the_same_room() {
     assert!(
         pages(None, None, Some(weights - 1), room)
             .unwrap_err()
-            .contains("use a smaller model")
+            .ends_with("MiB) or a smaller model")
     );
 }
 
