@@ -22,7 +22,7 @@ const SMALL: Limits = Limits {
 };
 const SMALL_OPTIONS: LoadOptions = LoadOptions {
     kv_budget: Some(2 << 20),
-    prefill_chunk: Some(64),
+    prefill_chunk: Some(50),
     ..OPTIONS
 };
 
