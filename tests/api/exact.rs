@@ -47,11 +47,11 @@ async fn each_alone(runtime: &Runtime, jobs: &[(Input, Sampling)]) -> Vec<Comple
     alone
 }
 
-async fn check_company(model: &str, device: Device, jobs: Vec<(Input, Sampling)>) {
+async fn check_company(model: &str, device: Device, kv_budget: u64, jobs: Vec<(Input, Sampling)>) {
     let alone = each_alone(&unshared(model, device).await, &jobs).await;
     for dispatch in DISPATCHES {
         let runtime = builder(model, device)
-            .kv_budget(if model == TINY { 64 << 20 } else { 2 << 30 })
+            .kv_budget(kv_budget)
             .dispatch(dispatch)
             .start()
             .await
@@ -134,7 +134,13 @@ async fn check_cuts(model: &str, device: Device, prompt: Vec<u32>, chunks: &[usi
 }
 
 async fn company_and_dispatch_change_no_bit(device: Device) {
-    check_company(TINY, device, sized(device, crowd(700, 90), crowd(23, 3))).await;
+    check_company(
+        TINY,
+        device,
+        64 << 20,
+        sized(device, crowd(700, 90), crowd(23, 3)),
+    )
+    .await;
 }
 
 async fn sixteen_streams_give_the_bits_of_lone_runs(device: Device) {
@@ -165,7 +171,7 @@ async fn company_and_dispatch_change_no_bit_of_smollm2(device: Device) {
     } else {
         crowd(1100, 90)
     };
-    check_company(&smollm2(), device, jobs).await;
+    check_company(&smollm2(), device, 2 << 30, jobs).await;
 }
 
 async fn cuts_and_replay_change_no_bit_of_smollm2(device: Device) {

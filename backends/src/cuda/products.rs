@@ -113,7 +113,19 @@ impl Products {
         // SAFETY: the arguments are those of `linear` and `finish`; the sizes are the caller's.
         unsafe {
             let (Some(blas), Some(plan)) = (&self.blas, self.plans.get(&product)) else {
-                return self.launch_fused(kernels, stream, call);
+                let (tile, cols) = (LinearTile::choose(self.chip, product), product.cols as u32);
+                let mut kernel = kernels.linear[&tile];
+                kernel.shared_bytes = tile.shared_bytes(product.cols);
+                let grid = [
+                    product.tokens.div_ceil(tile.tokens()),
+                    product.rows.div_ceil(tile.features()),
+                    1,
+                ];
+                return kernel.launch(
+                    stream,
+                    grid,
+                    &[&operands.weight, &operands.input, &count, &cols, &epilogue],
+                );
             };
             if product.output == Precision::F32 {
                 return blas.multiply(
@@ -131,37 +143,6 @@ impl Products {
                 stream,
                 grid,
                 &[&operands.out, &count, &(product.rows as u32), &epilogue],
-            )
-        }
-    }
-
-    /// # Safety
-    /// That of [`Self::launch`].
-    unsafe fn launch_fused(
-        &self,
-        kernels: &Kernels,
-        stream: &Stream,
-        call: &Call,
-    ) -> Result<(), Error> {
-        let Call {
-            product,
-            operands,
-            count,
-            epilogue,
-        } = *call;
-        let (tile, cols) = (LinearTile::choose(self.chip, product), product.cols as u32);
-        let mut kernel = kernels.linear[&tile];
-        kernel.shared_bytes = tile.shared_bytes(product.cols);
-        let (across, down) = (
-            product.rows.div_ceil(tile.features()),
-            product.tokens.div_ceil(tile.tokens()),
-        );
-        // SAFETY: these are the arguments of `linear`; the sizes are the caller's.
-        unsafe {
-            kernel.launch(
-                stream,
-                [down, across, 1],
-                &[&operands.weight, &operands.input, &count, &cols, &epilogue],
             )
         }
     }

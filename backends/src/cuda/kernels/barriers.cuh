@@ -1,4 +1,4 @@
-// The barriers and cache policies of Hopper's copy engine.
+// The barriers of Hopper's copy engine.
 // A stage is `filled` by two requests and their bytes, and `drained` by the summing warps.
 
 #if __CUDA_ARCH__ >= 900
@@ -16,18 +16,6 @@ DEVICE void await_barrier(const u64* barrier, u32 round) {
 
 DEVICE void expect_bytes(u32 barrier, u32 bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" :: "r"(barrier), "r"(bytes) : "memory");
-}
-
-DEVICE u64 evict_first() {
-    u64 policy;
-    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
-    return policy;
-}
-
-DEVICE u64 evict_normal() {
-    u64 policy;
-    asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));
-    return policy;
 }
 
 #endif
