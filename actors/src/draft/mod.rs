@@ -37,8 +37,9 @@ impl Drafting {
 /// Runs on the step thread. It is asked for all sessions at once, so it may draft token by token in a
 /// batch, or a whole block in one pass.
 pub(crate) trait Drafter {
-    /// Whether a draft is likely enough for the session to wait for. The history may lack its last token.
-    fn is_promising(&mut self, request: &Request<'_>) -> bool;
+    /// The tokens that a draft should gain beyond what its odds ask, or `None` if there would be no draft.
+    /// The history may lack its last token.
+    fn promise(&mut self, request: &Request<'_>) -> Option<f32>;
 
     /// One draft, which may be empty, for each request.
     fn propose(&mut self, requests: &[Request<'_>]) -> Result<Vec<Draft>, Error>;

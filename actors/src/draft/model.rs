@@ -171,16 +171,16 @@ impl ModelDrafter {
 }
 
 impl Drafter for ModelDrafter {
-    fn is_promising(&mut self, request: &Request<'_>) -> bool {
+    fn promise(&mut self, request: &Request<'_>) -> Option<f32> {
         let fits = request.history.len() + 1 + request.most <= self.backend.capacity().max_context;
         // A time that was taken under other load must not keep the drafter idle for good.
         self.seconds_per_token *= 0.9999;
-        fits && HOPE >= request.odds.least
+        (fits && HOPE >= request.odds.least).then_some(HOPE - request.odds.least)
     }
 
     fn propose(&mut self, requests: &[Request<'_>]) -> Result<Vec<Draft>, Error> {
         let attempt = |request| Attempt {
-            goes_on: self.is_promising(request) && self.follow(request),
+            goes_on: self.promise(request).is_some() && self.follow(request),
             sampler: Sampler {
                 penalties: Penalties::NONE,
                 top_logprobs: 0,

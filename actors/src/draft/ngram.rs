@@ -86,8 +86,9 @@ impl Ngram {
 }
 
 impl Drafter for Ngram {
-    fn is_promising(&mut self, request: &Request<'_>) -> bool {
-        !self.draft(request).tokens.is_empty()
+    fn promise(&mut self, request: &Request<'_>) -> Option<f32> {
+        let Draft { tokens, expected } = self.draft(request);
+        (!tokens.is_empty()).then(|| expected - tokens.len() as f32 * request.odds.least)
     }
 
     fn propose(&mut self, requests: &[Request<'_>]) -> Result<Vec<Draft>, Error> {

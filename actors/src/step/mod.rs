@@ -294,8 +294,8 @@ impl StepThread {
                 rows.iter().map(|(_, chunk)| chunk.end - chunk.start).sum(),
             );
         }
-        let (mut drawn, row_count) = (&finished.sampled[..], rows.len());
-        for (id, chunk) in rows {
+        let mut drawn = &finished.sampled[..];
+        for &(id, chunk) in &rows {
             let runner = self
                 .running
                 .get_mut(&id)
@@ -304,12 +304,13 @@ impl StepThread {
                 .split_off(..chunk.draws)
                 .expect("one result for each draw");
             totals.accepted_tokens.add(runner.end(chunk, own));
-            if let Some(speculation) = &mut self.speculation {
-                runner.wants_draft = speculation.is_promising(runner, row_count);
-            }
             if chunk.start < runner.ticket.leads_to {
                 self.link.tell(Message::Computed(id, chunk.end));
             }
+        }
+        if let Some(speculation) = &mut self.speculation {
+            let ids: Vec<_> = rows.iter().map(|(id, _)| *id).collect();
+            speculation.choose(&ids, &mut self.running);
         }
         Ok(())
     }

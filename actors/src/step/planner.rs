@@ -17,15 +17,18 @@ pub(super) struct Demand {
 
 /// For each row, its ticket and how many tokens it computes.
 ///
-/// Every session that lacks one token gets a row. The others share the lane's prefill tokens. If
-/// that makes too many rows, sessions take turns whatever they are doing, so a long prompt never
-/// starves a decoding session, nor the reverse.
+/// Every session that lacks one token gets a row. The others share the lane's prefill tokens, or half
+/// of them if a decoding session waits for the step. If that makes too many rows, sessions take turns
+/// whatever they are doing, so a long prompt never starves a decoding session, nor the reverse.
 pub(super) fn plan(
     demands: impl Iterator<Item = Demand>,
     lane: LaneShape,
 ) -> Vec<(TicketId, usize)> {
     let (mut rows, prompts): (Vec<_>, Vec<_>) = demands.partition(|demand| demand.tokens == 1);
-    rows.extend(share(prompts, lane.prefill_tokens).map(|(demand, _)| demand));
+    let budget = lane
+        .prefill_tokens
+        .div_ceil(if rows.is_empty() { 1 } else { 2 });
+    rows.extend(share(prompts, budget).map(|(demand, _)| demand));
     if rows.len() > lane.rows {
         rows.select_nth_unstable_by_key(lane.rows, |demand| (demand.turn, demand.ticket));
         rows.truncate(lane.rows);
@@ -33,7 +36,7 @@ pub(super) fn plan(
     let (singles, prompts): (Vec<_>, Vec<_>) =
         rows.into_iter().partition(|demand| demand.tokens == 1);
     let singles = singles.into_iter().map(|demand| (demand, 1));
-    let rows = singles.chain(share(prompts, lane.prefill_tokens));
+    let rows = singles.chain(share(prompts, budget));
     rows.map(|(demand, tokens)| (demand.ticket, tokens))
         .collect()
 }
@@ -81,11 +84,15 @@ mod tests {
     fn a_long_prompt_holds_up_neither_decoding_nor_a_short_prompt() {
         let lane = LaneShape {
             rows: 8,
-            prefill_tokens: 100,
+            prefill_tokens: 200,
         };
         let rows = plan(demands(&[9000, 1, 5000, 20, 1]).into_iter(), lane);
         let expected = [(1, 1), (4, 1), (3, 20), (2, 30), (0, 50)];
         assert_eq!(rows, expected.map(|(id, tokens)| (TicketId(id), tokens)));
+        assert_eq!(
+            plan(demands(&[9000]).into_iter(), lane),
+            [(TicketId(0), 200)]
+        );
     }
 
     proptest! {

@@ -13,6 +13,8 @@ use crate::ticket::TicketId;
 
 /// What a session gives up by not running ahead, as a share of a step.
 const OVERHEAD: f32 = 0.1;
+/// What a session loses to the drafts of others. It is that, and on a GPU the attention kernel for prompts.
+const BYSTANDING: f32 = 0.5;
 
 pub(super) struct Speculation {
     drafter: Box<dyn Drafter>,
@@ -55,9 +57,19 @@ impl Speculation {
         }
     }
 
-    pub fn is_promising(&mut self, runner: &Runner, rows: usize) -> bool {
-        let request = runner.draft_request(self.odds(rows));
-        request.is_some_and(|request| self.drafter.is_promising(&request))
+    /// Decides which of the rows of a step that has ended wait for a draft. None does unless their
+    /// drafts make up for what the others lose.
+    pub fn choose(&mut self, rows: &[TicketId], running: &mut BTreeMap<TicketId, Runner>) {
+        let odds = self.odds(rows.len());
+        let promise = |id| self.drafter.promise(&running[id].draft_request(odds)?);
+        let promises: Vec<_> = rows.iter().map(promise).collect();
+        let gains = promises
+            .iter()
+            .map(|promise| promise.unwrap_or(-BYSTANDING));
+        let pays = gains.sum::<f32>() >= 0.0;
+        for (id, promise) in rows.iter().zip(promises) {
+            running.get_mut(id).expect("it is running").wants_draft = pays && promise.is_some();
+        }
     }
 
     /// Drafts for the rows of `plan` that want one, for a step that has room for `most_draws`.
