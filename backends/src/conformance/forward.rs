@@ -8,7 +8,7 @@ use crate::{Input, Program, Sampled, Sampler};
 /// Long enough for three splits of attention, and to leave both windows.
 pub(super) const LEN: usize = 600;
 /// Leaves both windows too, in the third of wgpu's tiles of keys.
-const SOFTWARE_LEN: usize = 320;
+const SLIM_LEN: usize = 320;
 
 fn sampler() -> Sampler {
     Sampler {
@@ -56,7 +56,7 @@ fn errors(rig: &Rig, tokens: &[u32], draws: &[(usize, Sampled)]) -> Vec<f32> {
 
 pub(super) fn agrees_with_the_plain_burn_twin(subject: Subject) {
     let mut rig = subject.rig();
-    let tokens = rig.tokens(1, subject.sized(LEN, SOFTWARE_LEN));
+    let tokens = rig.tokens(1, subject.sized(LEN, SLIM_LEN));
     let draws = run_alone(&mut rig, &tokens, |done| 1 + done % 11);
     let errors = errors(&rig, &tokens, &draws);
     // Activations and KV are rounded to bf16; a wrong mask or rotation is off by whole nats.
@@ -69,7 +69,7 @@ pub(super) fn agrees_with_the_plain_burn_twin(subject: Subject) {
 }
 
 pub(super) fn chunks_do_not_change_a_bit(subject: Subject) {
-    check_chunks(&mut subject.rig(), subject.sized(LEN, SOFTWARE_LEN), &[]);
+    check_chunks(&mut subject.rig(), subject.sized(LEN, SLIM_LEN), &[]);
 }
 
 pub(super) fn check_chunks(rig: &mut Rig, len: usize, more_cuts: &[&dyn Fn(usize) -> usize]) {

@@ -21,20 +21,20 @@ pub(crate) type Open<'a> = &'a dyn Fn(&Model) -> Box<dyn Backend>;
 #[derive(Clone, Copy)]
 struct Subject<'a> {
     open: Open<'a>,
-    /// A software rasteriser runs every branch for every thread, so it gets narrower matrices and fewer tokens.
-    is_software: bool,
+    /// A software rasteriser, or a GPU under a sanitizer, gets narrower matrices and fewer tokens.
+    is_slow: bool,
 }
 
 impl<'a> Subject<'a> {
     fn hardware(open: Open<'a>) -> Self {
         Self {
             open,
-            is_software: false,
+            is_slow: std::env::var_os("ACTORLM_SLIM_TESTS").is_some(),
         }
     }
 
-    fn sized<T>(self, usual: T, in_software: T) -> T {
-        if self.is_software { in_software } else { usual }
+    fn sized<T>(self, usual: T, when_slow: T) -> T {
+        if self.is_slow { when_slow } else { usual }
     }
 
     fn rig(self) -> Rig {
@@ -78,7 +78,7 @@ macro_rules! on_every_backend {
             fn $check() {
                 $module::$check(Subject {
                     open: &|model| open_gpu(crate::Device::Wgpu, model),
-                    is_software: matches!(crate::wgpu::probe(), crate::device::Found::Software),
+                    is_slow: matches!(crate::wgpu::probe(), crate::device::Found::Software),
                 });
             })+
         }
@@ -109,7 +109,7 @@ fn cuda_tiles_for_large_matrices_give_equal_bits() {
     for program in wide_programs() {
         forward::check_chunks(
             &mut Rig::of(&open, program),
-            forward::LEN,
+            Subject::hardware(&open).sized(forward::LEN, 170),
             &[&|_| 16, &|_| 31, &|_| 40, &|_| 100, &|_| 160],
         );
     }

@@ -287,6 +287,34 @@ pub(super) trait Argument {}
 
 impl<T: Pod> Argument for T {}
 
+/// Describes a matrix of bf16 to the tensor copy engine, in warpgroup.cu's boxes of `box_rows` rows.
+pub(super) fn tensor_map(
+    address: Address,
+    [rows, cols]: [usize; 2],
+    box_rows: usize,
+) -> Result<[u64; 16], Error> {
+    let mut map = sys::CUtensorMap { opaque: [0; 16] };
+    // SAFETY: the arrays have the lengths that a rank of 2 asks for, and the address is only recorded.
+    unsafe {
+        sys::cuTensorMapEncodeTiled(
+            &raw mut map,
+            sys::CUtensorMapDataType::CU_TENSOR_MAP_DATA_TYPE_BFLOAT16,
+            2,
+            address as *mut c_void,
+            [cols as u64, rows as u64].as_ptr(),
+            [2 * cols as u64].as_ptr(),
+            [64, box_rows as u32].as_ptr(),
+            [1, 1].as_ptr(),
+            sys::CUtensorMapInterleave::CU_TENSOR_MAP_INTERLEAVE_NONE,
+            sys::CUtensorMapSwizzle::CU_TENSOR_MAP_SWIZZLE_128B,
+            sys::CUtensorMapL2promotion::CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+            sys::CUtensorMapFloatOOBfill::CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+        )
+    }
+    .result()?;
+    Ok(map.opaque)
+}
+
 impl Kernel {
     pub fn with_shared_bytes(self, shared_bytes: usize) -> Result<Self, Error> {
         let which = sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;

@@ -1,6 +1,6 @@
 //! Launches a layer's experts: the routing, and two linears over tiles of one expert's tokens each.
 
-use super::driver::Mapped;
+use super::driver::{Argument, Mapped, tensor_map};
 use super::forward::Pass;
 use super::inputs::Section;
 use super::linear_tile::LinearTile;
@@ -120,16 +120,23 @@ impl Pass<'_> {
             let tile = tile_of(weight);
             let mut kernel = loaded.kernels.linear[&tile];
             kernel.shared_bytes = tile.shared_bytes(cols);
-            let (weight, grid) = (
+            let (address, features) = (
                 loaded.matrices[weight.0].address,
-                [epilogue.features as usize / tile.features(), most_tiles, 1],
+                epilogue.features as usize,
             );
+            let grid = [features.div_ceil(tile.features()), most_tiles, 1];
+            let weight: &dyn Argument = match tile {
+                LinearTile::Warpgroup(_) => {
+                    &tensor_map(address, [routing.experts * features, cols], tile.features())?
+                }
+                _ => &address,
+            };
             // SAFETY: these are the arguments of a grouped `linear`; see `new`.
             unsafe {
                 kernel.launch(
                     self.stream,
                     grid,
-                    &[&weight, &input, &groups, &(cols as u32), &epilogue],
+                    &[weight, &input, &groups, &(cols as u32), &epilogue],
                 )
             }?;
         }

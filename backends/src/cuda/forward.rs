@@ -213,7 +213,13 @@ impl<'a> Pass<'a> {
             scale_log2: attention.scale * std::f32::consts::LOG2_E,
             padding: 0,
         };
-        let tile = AttentionTile::choose(self.loaded.chip, &attention, program.kv.dtype, phase);
+        let tile = AttentionTile::choose(
+            self.loaded.chip,
+            &attention,
+            program.kv.dtype,
+            phase,
+            span_blocks,
+        );
         let query_blocks = (span_tokens * heads.group()).div_ceil(tile.queries());
         let most_splits = attention.sight.0.map_or(usize::MAX, |window| {
             window.recent.div_ceil(SPLIT_KEYS) + 1 + window.sink.min(1)

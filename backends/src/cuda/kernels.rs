@@ -66,8 +66,14 @@ impl Builds {
             })
         });
         let attention = program.layers.iter().flat_map(|layer| {
-            [Phase::Decode, Phase::Prefill]
-                .map(|phase| AttentionTile::choose(chip, layer, program.kv.dtype, phase))
+            [1, 2]
+                .into_iter()
+                .chain(padded_sizes(max_tokens))
+                .flat_map(move |spans| {
+                    [Phase::Decode, Phase::Prefill].map(|phase| {
+                        AttentionTile::choose(chip, layer, program.kv.dtype, phase, spans)
+                    })
+                })
         });
         let grouped = program
             .experts()

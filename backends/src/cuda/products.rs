@@ -7,7 +7,7 @@ use std::collections::{HashMap, HashSet};
 
 use super::audit::Audit;
 use super::blas::{Blas, Operands, Plan, Precision, Product};
-use super::driver::{Address, Chip, Stream};
+use super::driver::{Address, Chip, Stream, tensor_map};
 use super::kernels::{BLOCK, Kernels};
 use super::linear_tile::{LinearTile, is_best_fused};
 use super::memory::Allocator;
@@ -77,7 +77,7 @@ impl Products {
         for largest in largest {
             let mut audit = Audit::new(&products, largest, allocator, kernels)?;
             let sizes = padded_sizes(largest.tokens).map(|tokens| Product { tokens, ..largest });
-            for product in sizes.filter(|&product| !is_best_fused(product)) {
+            for product in sizes.filter(|&product| !is_best_fused(products.chip, product)) {
                 match audit.first_exact(blas, product)? {
                     Some(plan) => drop(plans.insert(product, plan)),
                     None => refused += 1,
@@ -105,33 +105,18 @@ impl Products {
         call: &Call,
     ) -> Result<(), Error> {
         let Call {
-            product,
-            operands,
-            count,
-            epilogue,
+            product, operands, ..
         } = *call;
         // SAFETY: the arguments are those of `linear` and `finish`; the sizes are the caller's.
         unsafe {
             let (Some(blas), Some(plan)) = (&self.blas, self.plans.get(&product)) else {
-                let (tile, cols) = (LinearTile::choose(self.chip, product), product.cols as u32);
-                let mut kernel = kernels.linear[&tile];
-                kernel.shared_bytes = tile.shared_bytes(product.cols);
-                let grid = [
-                    product.tokens.div_ceil(tile.tokens()),
-                    product.rows.div_ceil(tile.features()),
-                    1,
-                ];
-                return kernel.launch(
-                    stream,
-                    grid,
-                    &[&operands.weight, &operands.input, &count, &cols, &epilogue],
-                );
+                return self.launch_fused(kernels, stream, call);
             };
             if product.output == Precision::F32 {
                 return blas.multiply(
                     plan,
                     Operands {
-                        out: epilogue.out,
+                        out: call.epilogue.out,
                         ..operands
                     },
                     stream,
@@ -142,8 +127,59 @@ impl Products {
             kernels.finish.launch(
                 stream,
                 grid,
-                &[&operands.out, &count, &(product.rows as u32), &epilogue],
+                &[
+                    &operands.out,
+                    &call.count,
+                    &(product.rows as u32),
+                    &call.epilogue,
+                ],
             )
+        }
+    }
+
+    /// # Safety
+    /// That of [`Self::launch`].
+    unsafe fn launch_fused(
+        &self,
+        kernels: &Kernels,
+        stream: &Stream,
+        call: &Call,
+    ) -> Result<(), Error> {
+        let Call {
+            product,
+            operands,
+            count,
+            epilogue,
+        } = *call;
+        let (tile, cols) = (LinearTile::choose(self.chip, product), product.cols as u32);
+        let mut kernel = kernels.linear[&tile];
+        kernel.shared_bytes = tile.shared_bytes(product.cols);
+        let (across, down) = (
+            product.rows.div_ceil(tile.features()),
+            product.tokens.div_ceil(tile.tokens()),
+        );
+        // SAFETY: these are the arguments of each `linear`; the sizes are the caller's.
+        unsafe {
+            if let LinearTile::Warpgroup(own) = tile {
+                let weight = tensor_map(
+                    operands.weight,
+                    [product.rows, product.cols],
+                    tile.features(),
+                )?;
+                let input = tensor_map(
+                    operands.input,
+                    [product.tokens, product.cols],
+                    tile.tokens() / own.cluster,
+                )?;
+                let grid = [across.next_multiple_of(own.cluster), down, 1];
+                kernel.launch(stream, grid, &[&weight, &input, &count, &cols, &epilogue])
+            } else {
+                kernel.launch(
+                    stream,
+                    [down, across, 1],
+                    &[&operands.weight, &operands.input, &count, &cols, &epilogue],
+                )
+            }
         }
     }
 }

@@ -50,11 +50,21 @@ pub(super) struct AttentionTile {
     dtype: KvDtype,
     has_sink: bool,
     warps: usize,
+    parts: usize,
+    halves: usize,
     stages: usize,
 }
 
 impl AttentionTile {
-    pub fn choose(chip: Chip, layer: &Attention, dtype: KvDtype, phase: Phase) -> Self {
+    /// The deepest pipeline with which a step's `spans` all run at once. Where none is so shallow,
+    /// blocks hide each other's waits.
+    pub fn choose(
+        chip: Chip,
+        layer: &Attention,
+        dtype: KvDtype,
+        phase: Phase,
+        spans: usize,
+    ) -> Self {
         let head_dim = layer.heads.dim;
         let warps = match phase {
             Phase::Decode => 1,
@@ -66,17 +76,44 @@ impl AttentionTile {
             dtype,
             has_sink: layer.sight.sink() > 0,
             warps,
+            parts: 1,
+            halves: match phase {
+                Phase::Decode if layer.heads.group() <= 8 => 1,
+                _ => 2,
+            },
             stages,
+        };
+        let with = |stages| match phase {
+            Phase::Decode => with(stages).parted(),
+            Phase::Prefill => with(stages),
         };
         let deepest = if with(1).keys() == 64 || head_dim > 256 {
             2
         } else {
             3
         };
+        let (deepest, together) = match phase {
+            Phase::Decode => (
+                deepest,
+                (spans * layer.heads.kv).div_ceil(chip.multiprocessors),
+            ),
+            Phase::Prefill => (deepest, 1),
+        };
         let fitting = (2..=deepest)
             .map(with)
-            .rfind(|tile| tile.shared_bytes() <= chip.shared_bytes);
+            .rfind(|tile| together * (tile.shared_bytes() + 1024) <= chip.shared_bytes);
         fitting.unwrap_or(with(1))
+    }
+
+    /// With several warps to a slice, as a lone one takes longer over a tile than memory does.
+    fn parted(self) -> Self {
+        let parts = [4, 2].into_iter().find(|&parts| {
+            self.keys().is_multiple_of(16 * parts) && self.slice().is_multiple_of(32 * parts)
+        });
+        Self {
+            parts: parts.unwrap_or(1),
+            ..self
+        }
     }
 
     /// The keys in a tile. Like the slice, it decides the order of summation, so it depends on the
@@ -104,13 +141,13 @@ impl AttentionTile {
     }
 
     pub fn threads(self) -> usize {
-        32 * self.warps * self.head_dim / self.slice()
+        32 * self.warps * self.parts * self.head_dim / self.slice()
     }
 
     pub fn shared_bytes(self) -> usize {
         let tile = 2 * self.keys() * (2 * self.head_dim + 16);
-        let exchange = if self.slice() < self.head_dim {
-            self.threads() * self.keys() * 2
+        let exchange = if self.threads() > 32 * self.warps {
+            self.threads() / self.parts * self.keys() * 2
         } else {
             0
         };
@@ -136,6 +173,8 @@ impl AttentionTile {
                 ("BITS", self.dtype.bits()),
                 ("SINKS", self.has_sink.into()),
                 ("WARPS", self.warps),
+                ("PARTS", self.parts),
+                ("HALVES", self.halves),
                 ("STAGES", self.stages),
             ],
         }

@@ -4,6 +4,7 @@
 // Tiling: a warp owns 16 queries, each a (token, head) of one KV head, and a SLICE of their
 // dimensions. A block walks tiles of TILE keys, as keys.cuh brings them. Tiles make splits of 256
 // keys, and both lie at absolute positions. With SINKS, the sink is a split of its own before them.
+// PARTS warps may share a slice: each scores a part of the keys, and sums a part of the dimensions.
 //
 // Order of summation: a score adds its slices in ascending order. Within a split, an online softmax
 // runs over ascending tiles; then `merge` folds the splits in ascending order. A tile or split that a
@@ -13,6 +14,8 @@
 
 constexpr u32 SPLIT = 256;
 constexpr u32 PARTIAL_LEN = HEAD_DIM + 4;  // The sums, the peak, the total, and padding.
+constexpr u32 PART_KEYS = TILE / PARTS, PART_DIMS = SLICE / PARTS;
+constexpr u32 TEAM = SLICES * PARTS;  // The warps that have the same queries.
 // The peak before any key. It is finite, so that the difference of two peaks is never NaN.
 constexpr float NO_PEAK = -1e30f;
 
@@ -37,9 +40,10 @@ struct Attention {
     u32 sink, slot_heads, padding;
 };
 
-// A lane's share of two queries: rows lane / 4 and lane / 4 + 8 of the warp's sixteen.
+// A lane's share of two queries: rows lane / 4 and lane / 4 + 8 of the warp's sixteen. With one of the
+// HALVES, there are at most eight.
 struct Sums {
-    float out[SLICE / 8][4];
+    float out[PART_DIMS / 8][4];
     float peak[2], total[2];
 };
 
@@ -82,26 +86,30 @@ struct Walk {
     u32 first_key, end_key;
     u32 positions[2];
     u32 last_position;  // Of the whole warp.
-    u32 slice;          // The warp's first dimension.
-    u64 offsets[2];     // Of that, in the queries and the output.
+    u32 slice, part;    // The first dimension that the warp scores, and the first that it sums.
+    u64 offsets[2];     // Of the head, in the queries and the output.
     bool live[2];
 };
 
-// After the stages come the decoded tile, if KV is quantised, and then each warp's partial scores.
+// After the stages come the decoded tile, if KV is quantised, and then the warps' partial scores.
 constexpr u32 DECODED = STAGES * STAGE_BYTES, EXCHANGE = DECODED + (BITS == 16 ? 0 : TILE_BYTES);
 
-DEVICE void add_slices(const Walk& walk, float (&scores)[TILE / 8][4]) {
-    const u32 warp = threadIdx.x / 32, queries = warp / SLICES;
-    auto place = [&](u32 of, u32 i) { return (float4*)(walk.shared + EXCHANGE) + (of * (TILE / 8) + i) * 32 + threadIdx.x % 32; };
+// Gives each warp of a team the whole scores of the tile.
+DEVICE void pool_scores(const Walk& walk, const float (&own)[PART_KEYS / 8][4], float (&scores)[TILE / 8][4]) {
+    const u32 warp = threadIdx.x / 32, team = warp / TEAM;
+    float4* pool = (float4*)(walk.shared + EXCHANGE) + threadIdx.x % 32;
 #pragma unroll
-    for (u32 i = 0; i < TILE / 8; i++) *place(warp, i) = make_float4(scores[i][0], scores[i][1], scores[i][2], scores[i][3]);
-    asm volatile("barrier.sync %0, %1;" :: "r"(1 + queries), "n"(32 * SLICES) : "memory");
+    for (u32 i = 0; i < PART_KEYS / 8; i++) {
+        pool[(warp * (PART_KEYS / 8) + i) * 32] = make_float4(own[i][0], own[i][1], own[i][2], own[i][3]);
+    }
+    asm volatile("barrier.sync %0, %1;" :: "r"(WARPS == 1 ? 1 : 1 + team), "n"(32 * TEAM) : "memory");
 #pragma unroll
     for (u32 i = 0; i < TILE / 8; i++) {
-        float4 sum = *place(queries * SLICES, i);
+        auto of = [&](u32 slice) { return pool[((team * SLICES + slice) * (TILE / 8) + i) * 32]; };
+        float4 sum = of(0);
 #pragma unroll
         for (u32 slice = 1; slice < SLICES; slice++) {
-            const float4 more = *place(queries * SLICES + slice, i);
+            const float4 more = of(slice);
             sum = make_float4(sum.x + more.x, sum.y + more.y, sum.z + more.z, sum.w + more.w);
         }
         scores[i][0] = sum.x, scores[i][1] = sum.y, scores[i][2] = sum.z, scores[i][3] = sum.w;
@@ -110,24 +118,29 @@ DEVICE void add_slices(const Walk& walk, float (&scores)[TILE / 8][4]) {
 
 DEVICE void add_tile(const Walk& walk, const u32 (&queries)[SLICE / 16][4], u32 first, bool is_sink, u32 tile,
                      Sums& sums) {
-    const u32 lane = threadIdx.x % 32, stage = tile + 2 * walk.slice;
-    float scores[TILE / 8][4] = {};
-    const u32 keys = stage + (lane % 8 + lane / 16 * 8) * LINE_BYTES + lane / 8 % 2 * 16;
+    const u32 lane = threadIdx.x % 32, own_keys = threadIdx.x / 32 % PARTS * PART_KEYS;
+    float own[PART_KEYS / 8][4] = {}, scores[TILE / 8][4];
+    const u32 keys = tile + 2 * walk.slice + (own_keys + lane % 8 + lane / 16 * 8) * LINE_BYTES + lane / 8 % 2 * 16;
 #pragma unroll
     for (u32 dim = 0; dim < SLICE / 16; dim++) {
 #pragma unroll
-        for (u32 key = 0; key < TILE / 16; key++) {
+        for (u32 key = 0; key < PART_KEYS / 16; key++) {
             u32 loaded[4];
             load_matrices(loaded, keys + key * 16 * LINE_BYTES + dim * 32);
-            mma(scores[2 * key], queries[dim], loaded[0], loaded[1]);
-            mma(scores[2 * key + 1], queries[dim], loaded[2], loaded[3]);
+            mma(own[2 * key], queries[dim], loaded[0], loaded[1]);
+            mma(own[2 * key + 1], queries[dim], loaded[2], loaded[3]);
         }
     }
-    if (SLICES > 1) add_slices(walk, scores);
-
-    u32 weights[TILE / 16][4];
+    if constexpr (TEAM > 1) {
+        pool_scores(walk, own, scores);
+    } else {
 #pragma unroll
-    for (u32 half = 0; half < 2; half++) {
+        for (u32 i = 0; i < TILE / 2; i++) scores[i / 4][i % 4] = own[i / 4][i % 4];
+    }
+
+    u32 weights[TILE / 16][4] = {};
+#pragma unroll
+    for (u32 half = 0; half < HALVES; half++) {
         const u32 position = walk.positions[half], last = is_sink ? min(position, walk.args.sink - 1) : position;
         const u32 oldest = is_sink ? 0 : first_visible(position, walk.args);
         if (first < oldest || first + TILE - 1 > last) {
@@ -152,14 +165,14 @@ DEVICE void add_tile(const Walk& walk, const u32 (&queries)[SLICE / 16][4], u32 
         }
         sums.total[half] = fmaf(sums.total[half], shrink, total);
 #pragma unroll
-        for (u32 i = 0; i < SLICE / 4; i++) sums.out[i / 2][2 * half + i % 2] *= shrink;
+        for (u32 i = 0; i < PART_DIMS / 4; i++) sums.out[i / 2][2 * half + i % 2] *= shrink;
     }
 
-    const u32 values = stage + (TILE + lane % 16) * LINE_BYTES + lane / 16 * 16;
+    const u32 values = tile + 2 * walk.part + (TILE + lane % 16) * LINE_BYTES + lane / 16 * 16;
 #pragma unroll
     for (u32 key = 0; key < TILE / 16; key++) {
 #pragma unroll
-        for (u32 dim = 0; dim < SLICE / 16; dim++) {
+        for (u32 dim = 0; dim < PART_DIMS / 16; dim++) {
             u32 loaded[4];
             load_matrices_transposed(loaded, values + key * 16 * LINE_BYTES + dim * 32);
             mma(sums.out[2 * dim], weights[key], loaded[0], loaded[1]);
@@ -184,7 +197,7 @@ DEVICE void walk_keys(const Walk& walk, bool is_sink, u32 begin, u32 end, Keep k
     u32 queries[SLICE / 16][4];
 #pragma unroll
     for (u32 i = 0; i < SLICE / 4; i++) {
-        const bf16* pair = walk.args.queries + walk.offsets[i % 2] + i / 2 * 8 + threadIdx.x % 4 * 2;
+        const bf16* pair = walk.args.queries + walk.offsets[i % 2] + walk.slice + i / 2 * 8 + threadIdx.x % 4 * 2;
         queries[i / 4][i % 4] = *(const u32*)pair;
     }
 
@@ -201,8 +214,8 @@ DEVICE void walk_keys(const Walk& walk, bool is_sink, u32 begin, u32 end, Keep k
         if (first + STAGES * TILE < end) load_tile(walk.keys, first_key, end, first + STAGES * TILE, buffer);
         commit_copies();
         if ((first + TILE) % SPLIT == 0 || first + TILE >= end) {
-            sums.total[0] = across_lanes<4>(sums.total[0], Sum());
-            sums.total[1] = across_lanes<4>(sums.total[1], Sum());
+#pragma unroll
+            for (u32 half = 0; half < HALVES; half++) sums.total[half] = across_lanes<4>(sums.total[half], Sum());
             keep(sums);
             clear(sums);
         }
@@ -214,11 +227,11 @@ DEVICE void attend_alone(const Walk& walk) {
     clear(all);
     auto keep = [&](const Sums& split) {
 #pragma unroll
-        for (u32 half = 0; half < 2; half++) {
+        for (u32 half = 0; half < HALVES; half++) {
             const float2 factors = merge_peaks(all.peak[half], split.peak[half], walk.args.scale_log2);
             all.total[half] = merge(all.total[half], split.total[half], factors);
 #pragma unroll
-            for (u32 i = 0; i < SLICE / 4; i++) {
+            for (u32 i = 0; i < PART_DIMS / 4; i++) {
                 float& sum = all.out[i / 2][2 * half + i % 2];
                 sum = merge(sum, split.out[i / 2][2 * half + i % 2], factors);
             }
@@ -227,10 +240,10 @@ DEVICE void attend_alone(const Walk& walk) {
 #pragma unroll 1
     for (u32 part = !SINKS; part < 2; part++) walk_keys(walk, SINKS && part == 0, 0, walk.end_key, keep);
 #pragma unroll
-    for (u32 i = 0; i < SLICE / 4; i++) {
+    for (u32 i = 0; i < PART_DIMS / 4; i++) {
         const u32 half = i % 2;
         const float* pair = all.out[i / 2] + 2 * half;
-        bf16* to = walk.args.out + walk.offsets[half] + i / 2 * 8 + threadIdx.x % 4 * 2;
+        bf16* to = walk.args.out + walk.offsets[half] + walk.part + i / 2 * 8 + threadIdx.x % 4 * 2;
         if (walk.live[half]) *(u32*)to = normalised(pair[0], pair[1], all.total[half]);
     }
 }
@@ -241,7 +254,7 @@ DEVICE void merge_partials(const Attention& args, const float* partials, u32 spl
     for (u32 piece = threadIdx.x; piece < heads * (HEAD_DIM / 4); piece += THREADS) {
         float peak = NO_PEAK, total = 0.0f;
         float4 sum = {};
-#pragma unroll 4
+#pragma unroll 8
         for (u32 split = 0; split < splits; split++) {
             const u32 head = split * args.query_heads + piece / (HEAD_DIM / 4);
             const float* partial = partials + (u64)head * PARTIAL_LEN;
@@ -271,11 +284,11 @@ DEVICE void attend_shared(const Walk& walk, const Span& span, u32 first_head, u3
                 const u32 head = split * args.query_heads + threadIdx.x % 32 / 4 + half * 8;
                 float2* to = (float2*)(partials + (u64)head * PARTIAL_LEN);
 #pragma unroll
-                for (u32 i = 0; i < SLICE / 8; i++) {
+                for (u32 i = 0; i < PART_DIMS / 8; i++) {
                     const float* pair = sums.out[i] + 2 * half;
-                    to[walk.slice / 2 + i * 4 + threadIdx.x % 4] = make_float2(pair[0], pair[1]);
+                    to[walk.part / 2 + i * 4 + threadIdx.x % 4] = make_float2(pair[0], pair[1]);
                 }
-                if (threadIdx.x % 4 == 0 && walk.slice == 0) to[HEAD_DIM / 2] = make_float2(sums.peak[half], sums.total[half]);
+                if (threadIdx.x % 4 == 0 && walk.part == 0) to[HEAD_DIM / 2] = make_float2(sums.peak[half], sums.total[half]);
             }
         });
     }
@@ -291,7 +304,7 @@ DEVICE void attend_shared(const Walk& walk, const Span& span, u32 first_head, u3
 }
 
 // Grid: (blocks that share a decoding row's splits, kv_heads * blocks of queries in a span, spans).
-extern "C" __global__ void __launch_bounds__(THREADS)
+extern "C" __global__ void __launch_bounds__(THREADS, PARTS > 1 ? 512 / THREADS : 1)
 attention(const __grid_constant__ Attention args) {
     extern __shared__ __align__(16) char stages[];
     release_next_kernel();
@@ -307,19 +320,20 @@ attention(const __grid_constant__ Attention args) {
     walk.keys = {(const char*)args.pages + kv_head % args.slot_heads * 2 * BLOCK_BYTES, args.tables + starts[0],
                  args.tables + starts[1], 2 * args.slot_len, WARPS == 1 ? span.first_new : 0};
     walk.shared = stages;
-    walk.slice = threadIdx.x / 32 % SLICES * SLICE;
+    walk.part = threadIdx.x / 32 % TEAM * PART_DIMS;
+    walk.slice = walk.part / SLICE * SLICE;
     walk.first_key = first_visible(span.position + first_query / group, args);
     walk.end_key = span.position + (end_query - 1) / group + 1;
-    const u32 warp_query = first_query + threadIdx.x / 32 / SLICES * 16;
+    const u32 warp_query = first_query + threadIdx.x / 32 / TEAM * 16;
     walk.last_position = span.position + min(warp_query + 15, end_query - 1) / group;
 #pragma unroll
     for (u32 half = 0; half < 2; half++) {
         // Spare rows repeat the block's last query, and are not stored.
         const u32 wanted = warp_query + threadIdx.x % 32 / 4 + half * 8, query = min(wanted, end_query - 1);
         const u64 token = span.token + query / group;
-        walk.live[half] = wanted < end_query;
+        walk.live[half] = half < HALVES && wanted < end_query;
         walk.positions[half] = span.position + query / group;
-        walk.offsets[half] = (token * args.query_heads + kv_head * group + query % group) * HEAD_DIM + walk.slice;
+        walk.offsets[half] = (token * args.query_heads + kv_head * group + query % group) * HEAD_DIM;
     }
 
     if (WARPS == 1 && span.partials != NONE) {

@@ -14,6 +14,10 @@ DEVICE void await_barrier(const u64* barrier, u32 round) {
                  :: "r"(shared_address(barrier)), "r"(round % 2) : "memory");
 }
 
+DEVICE void arrive(u32 barrier) {
+    asm volatile("mbarrier.arrive.shared.b64 _, [%0];" :: "r"(barrier) : "memory");
+}
+
 DEVICE void expect_bytes(u32 barrier, u32 bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" :: "r"(barrier), "r"(bytes) : "memory");
 }

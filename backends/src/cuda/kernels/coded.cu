@@ -16,7 +16,8 @@ constexpr u32 STEPS = GROUP / 16, PLANES = BITS / 4;
 constexpr u32 RECORD = record_words(BITS, GROUP);
 constexpr float OFFSET = PLANES == 1 ? 128.0f : 128.0f + 2048.0f;
 constexpr u32 ONES = 0x3f803f80u;
-constexpr u32 PREFETCH_BYTES = 64 << 10;
+// The blocks that share a multiprocessor's registers.
+constexpr u32 TOGETHER = TOKEN_TILES > 1 ? 1 : FEATURE_TILES * DEPTH <= 2 ? 3 : 2;
 
 // One lane's share of one group.
 struct Codes {
@@ -80,7 +81,7 @@ DEVICE void add_group(float (&sums)[FEATURE_TILES][TOKEN_TILES][4], const Codes 
 }
 
 // The arguments and the grid are those of linear.cu, with weights as prelude.cuh describes them.
-extern "C" __global__ void __launch_bounds__(THREADS, FEATURE_TILES * TOKEN_TILES == 1 ? 2 : 1)
+extern "C" __global__ void __launch_bounds__(THREADS, TOGETHER)
 linear(const u32* weight, const bf16* input, Rows rows, u32 cols, Epilogue epilogue) {
     // The padding puts a warp's writes in different banks.
     __shared__ __align__(8) float partials[WARPS][8][FEATURES + 4];
@@ -106,9 +107,10 @@ linear(const u32* weight, const bf16* input, Rows rows, u32 cols, Epilogue epilo
         if (group < groups) load_codes(codes[slot], group);
     }
 #if __CUDA_ARCH__ >= 900
-    if (TOKEN_TILES == 1 && threadIdx.x == 0 && groups > DEPTH * WARPS) {
-        const u32 bytes = min((groups - DEPTH * WARPS) * RECORD * 4, PREFETCH_BYTES);
-        asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" :: "l"(weight + DEPTH * WARPS * RECORD), "r"(bytes));
+    // The rest of a short row can wait in L2.
+    const u32 rest = (groups - min(groups, DEPTH * WARPS)) * RECORD * 4;
+    if (FEATURE_TILES == 1 && threadIdx.x == 0 && rest > 0 && rest <= 64 << 10) {
+        asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" :: "l"(weight + DEPTH * WARPS * RECORD), "r"(rest));
     }
 #endif
     const u32 live = live_tokens(share, rows);

@@ -75,12 +75,14 @@ DEVICE void finish_pair(const Epilogue& e, u32 token, u32 feature, float2 pair, 
     }
 }
 
-// The same for eight outputs that are already in bf16, of any kind but WIDE and NARROW.
+// The same for eight outputs that are already in bf16, of any kind but WIDE.
 DEVICE void finish_eight(const Epilogue& e, u32 token, u32 feature, uint4 eight) {
     const float2 pairs[4] = {unpack(eight.x), unpack(eight.y), unpack(eight.z), unpack(eight.w)};
     const u64 row = (u64)token * e.width;
-    // The two largest outputs are written as whole vectors, with finish_pair's arithmetic.
-    if (e.kind == GATE) {
+    // The largest outputs are written as whole vectors, with finish_pair's arithmetic.
+    if (e.kind == NARROW) {
+        *(uint4*)((bf16*)e.out + row + feature) = eight;
+    } else if (e.kind == GATE) {
         *(uint2*)((bf16*)e.out + row + feature / 2) =
             make_uint2(pack(gate(pairs[0], e.activation), gate(pairs[1], e.activation)),
                        pack(gate(pairs[2], e.activation), gate(pairs[3], e.activation)));

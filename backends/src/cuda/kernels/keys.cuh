@@ -3,7 +3,7 @@
 // In bf16 a buffer is the tile itself. With fewer BITS it holds codes and their scales, and each thread
 // decodes the pieces that it fetched into the one tile.
 
-constexpr u32 SLICES = HEAD_DIM / SLICE, THREADS = 32 * WARPS * SLICES;
+constexpr u32 SLICES = HEAD_DIM / SLICE, THREADS = 32 * WARPS * SLICES * PARTS;
 constexpr u32 LINE_BYTES = 2 * HEAD_DIM + 16;  // The padding spreads eight lines over all banks.
 constexpr u32 TILE_BYTES = 2 * TILE * LINE_BYTES;
 constexpr u32 BLOCK_BYTES = block_bytes(HEAD_DIM, BITS);
@@ -48,7 +48,9 @@ DEVICE void load_tile(const Keys& keys, u32 begin, u32 end, u32 first, u32 stage
         for (u32 is_value = 0; is_value < 2; is_value++) {
             const char* block = keys.head_pages + (u64)pages[page] * keys.slot_bytes + is_value * BLOCK_BYTES;
             if (BITS == 16) {
-                copy_async(stage + (is_value * TILE + line) * LINE_BYTES + piece % ACROSS * 16, block + piece * 16, present);
+                const u32 to = stage + (is_value * TILE + line) * LINE_BYTES + piece % ACROSS * 16;
+                if (WARPS == 1) copy_async_once(to, block + piece * 16, present);
+                else copy_async(to, block + piece * 16, present);
                 continue;
             }
             const u32 place = is_value * (PIECES / 2) + page * PAGE_PIECES + piece;

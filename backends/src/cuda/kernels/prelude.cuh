@@ -125,6 +125,30 @@ DEVICE void copy_async(u32 to, const void* from, bool present = true) {
                  :: "r"(to), "l"(from), "r"(present ? 16 : 0) : "memory");
 }
 
+// L2 policies. What a step reads once must not push out what all its blocks read.
+DEVICE u64 evict_first() {
+    u64 policy;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+    return policy;
+}
+
+DEVICE u64 evict_normal() {
+    u64 policy;
+    asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));
+    return policy;
+}
+
+DEVICE u64 evict_last() {
+    u64 policy;
+    asm("createpolicy.fractional.L2::evict_last.b64 %0, 1.0;" : "=l"(policy));
+    return policy;
+}
+
+DEVICE void copy_async_once(u32 to, const void* from, bool present) {
+    asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;"
+                 :: "r"(to), "l"(from), "r"(present ? 16 : 0), "l"(evict_first()) : "memory");
+}
+
 DEVICE void commit_copies() {
     asm volatile("cp.async.commit_group;" ::: "memory");
 }

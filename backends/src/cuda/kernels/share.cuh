@@ -15,19 +15,19 @@ struct Rows {
     u32 follows_routing;  // Else a kernel has waited for the routing before releasing this one.
 };
 
-__shared__ u32 slots[64];
+__shared__ u32 slots[128];
 
-// Says whether the block has any work.
-template <u32 FEATURES, u32 TOKENS>
+// Says whether the block, of WIDTH features and HEIGHT tokens, has any work.
+template <u32 WIDTH, u32 HEIGHT, bool FEATURES_FIRST = true>
 DEVICE bool take_share(Share& share, const Rows& rows) {
-    static_assert(TOKENS <= 64, "a tile has more tokens than there are slots");
+    static_assert(HEIGHT <= 128, "a tile has more tokens than there are slots");
     if (rows.follows_routing) await_inputs();
     release_next_kernel();
     const Tile tile = rows.tiles[1 + blockIdx.y];
     if (blockIdx.y >= rows.tiles[0].live) return false;
     if (threadIdx.x < tile.live) slots[threadIdx.x] = rows.members[tile.first + threadIdx.x];
     __syncthreads();
-    share = {tile.expert, blockIdx.x * FEATURES, tile.live};
+    share = {tile.expert, blockIdx.x * WIDTH, tile.live};
     return true;
 }
 
@@ -41,10 +41,10 @@ struct Rows {
     const u32* count;
 };
 
-template <u32 FEATURES, u32 TOKENS>
+template <u32 WIDTH, u32 HEIGHT, bool FEATURES_FIRST = false>
 DEVICE bool take_share(Share& share, const Rows&) {
     release_next_kernel();
-    share = {0, blockIdx.y * FEATURES, blockIdx.x * TOKENS};
+    share = {0, (FEATURES_FIRST ? blockIdx.x : blockIdx.y) * WIDTH, (FEATURES_FIRST ? blockIdx.y : blockIdx.x) * HEIGHT};
     return true;
 }
 

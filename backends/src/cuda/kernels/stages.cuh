@@ -35,16 +35,12 @@ DEVICE void await_chunk(u32 chunk) {
 
 DEVICE void leave_chunk(u32 chunk) {
     __syncwarp();
-    if (threadIdx.x % 32 != 0) return;
-    asm volatile("mbarrier.arrive.shared.b64 _, [%0];" :: "r"(shared_address(drained + chunk % STAGES)) : "memory");
+    if (threadIdx.x % 32 == 0) arrive(shared_address(drained + chunk % STAGES));
 }
 
 template <u32 ROWS, bool WEIGHTS, typename Row>
 DEVICE void stream_rows(u32 lines, Row from, u32 live, u32 cols) {
-    // Weights are read once, and must not push the inputs, which every block reads, out of L2.
-    u64 policy;
-    if (WEIGHTS) asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
-    else asm("createpolicy.fractional.L2::evict_last.b64 %0, 1.0;" : "=l"(policy));
+    const u64 policy = WEIGHTS ? evict_first() : evict_last();
     const u32 lane = threadIdx.x % 32, rows = min(live, ROWS);
     for (u32 chunk = 0, col = 0; col < cols; chunk++, col += CHUNK) {
         const u32 stage = chunk % STAGES, bytes = 2 * min(cols - col, CHUNK);

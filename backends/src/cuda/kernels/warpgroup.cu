@@ -1,0 +1,220 @@
+// A linear with its epilogue on Hopper's warpgroup instructions, fed by the tensor copy engine.
+//
+// Tiling: a block has FEATURES features and TOKENS tokens, with a summing warpgroup for every 64 of those. Chunks of
+// LINES x 64 columns pass through STAGES buffers. One more warp requests the weights, starting before the previous kernel
+// has ended, and another the inputs. The CLUSTER blocks of a cluster have the same tokens; each requests its share of
+// them for all. With GROUPED, it runs all of a layer's experts at once, and that warp gathers the inputs itself.
+//
+// Order of summation: that of linear.cu.
+
+constexpr u32 LINE_COLS = 64, LINE_BYTES = 128, CHUNK = LINES * LINE_COLS;
+constexpr u32 SUMMING = (TOKENS + 63) / 64 * 128, THREADS = SUMMING + 64;
+// The inputs come first, so that an instruction that has fewer than its 64 tokens reads on into the weights.
+// Rows of a product never mix.
+constexpr u32 INPUT_BYTES = TOKENS * LINE_BYTES, PANEL_BYTES = INPUT_BYTES + FEATURES * LINE_BYTES;
+constexpr u32 STAGE_BYTES = LINES * PANEL_BYTES;
+// The features of one instruction.
+constexpr u32 PIECE = FEATURES % 64 == 0 ? 64 : FEATURES % 32 == 0 ? 32 : 16, PIECES = FEATURES / PIECE;
+
+// A matrix, to be read in boxes of 64 columns with the 128-byte swizzle.
+struct __align__(64) TensorMap {
+    u64 opaque[16];
+};
+
+__shared__ u64 filled[STAGES], drained[STAGES];
+
+DEVICE u64 describe(u32 lines) {
+    return (lines & 0x3ffff) >> 4 | 1ull << 16 | u64(8 * LINE_BYTES >> 4) << 32 | 1ull << 62;
+}
+
+#define EIGHT(at) "+f"(sums[at]), "+f"(sums[at + 1]), "+f"(sums[at + 2]), "+f"(sums[at + 3]), \
+                  "+f"(sums[at + 4]), "+f"(sums[at + 5]), "+f"(sums[at + 6]), "+f"(sums[at + 7])
+
+// sums[64 x N] += inputs[64 x 16] * weights[N x 16]. Each warp has 16 tokens, laid out as in mma.
+template <u32 N>
+DEVICE void multiply(float (&sums)[N / 2], u64 inputs, u64 weights) {
+    if constexpr (N == 16) {
+        asm volatile("wgmma.mma_async.sync.aligned.m64n16k16.f32.bf16.bf16 {%0, %1, %2, %3, %4, %5, %6, %7}, %8, %9, 1, 1, 1, 0, 0;"
+                     : EIGHT(0) : "l"(inputs), "l"(weights));
+    } else if constexpr (N == 32) {
+        asm volatile("wgmma.mma_async.sync.aligned.m64n32k16.f32.bf16.bf16 {%0, %1, %2, %3, %4, %5, %6, %7, "
+                     "%8, %9, %10, %11, %12, %13, %14, %15}, %16, %17, 1, 1, 1, 0, 0;"
+                     : EIGHT(0), EIGHT(8) : "l"(inputs), "l"(weights));
+    } else {
+        asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 {%0, %1, %2, %3, %4, %5, %6, %7, "
+                     "%8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, %19, %20, %21, %22, %23, "
+                     "%24, %25, %26, %27, %28, %29, %30, %31}, %32, %33, 1, 1, 1, 0, 0;"
+                     : EIGHT(0), EIGHT(8), EIGHT(16), EIGHT(24) : "l"(inputs), "l"(weights));
+    }
+}
+
+// Keeps the compiler from moving a use of the sums across this point.
+DEVICE void pin(float (&all)[PIECES][PIECE / 2]) {
+#pragma unroll
+    for (u32 i = 0; i < FEATURES / 2; i++) asm volatile("" : "+f"(all[i / (PIECE / 2)][i % (PIECE / 2)]) :: "memory");
+}
+
+DEVICE void meet_cluster() {
+    if (CLUSTER == 1) return __syncthreads();
+    asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+}
+
+// One thread requests a box of `map` for each panel: rows from `row` on, to `lines` within the panel.
+template <bool WEIGHTS>
+DEVICE void request_chunks(const TensorMap& map, u32 lines, u32 row, u32 chunks) {
+    const u64 policy = WEIGHTS && gridDim.y == 1 ? evict_first() : evict_normal();
+    for (u32 chunk = 0; chunk < chunks; chunk++) {
+        const u32 stage = chunk % STAGES, barrier = shared_address(filled + stage);
+        if (chunk >= STAGES) await_barrier(drained + stage, chunk / STAGES - 1);
+        expect_bytes(barrier, LINES * (WEIGHTS ? FEATURES : TOKENS) * LINE_BYTES);
+#pragma unroll
+        for (u32 line = 0; line < LINES; line++) {
+            const u32 to = lines + stage * STAGE_BYTES + line * PANEL_BYTES, col = chunk * CHUNK + line * LINE_COLS;
+            if (WEIGHTS || CLUSTER == 1) {
+                asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
+                             "[%0], [%1, {%2, %3}], [%4], %5;"
+                             :: "r"(to), "l"(&map), "r"(col), "r"(row), "r"(barrier), "l"(policy) : "memory");
+            } else {
+                asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster "
+                             "[%0], [%1, {%2, %3}], [%4], %5;"
+                             :: "r"(to), "l"(&map), "r"(col), "r"(row), "r"(barrier), "h"((unsigned short)((1 << CLUSTER) - 1))
+                             : "memory");
+            }
+        }
+    }
+}
+
+// One warp copies the rows of an expert's tokens, swizzled as the copy engine would.
+DEVICE void gather_chunks(const bf16* input, const Share& share, const Rows& rows, u32 lines, u32 cols, u32 chunks) {
+    const u32 lane = threadIdx.x % 32, live = live_tokens(share, rows);
+    u32 starts[TOKENS / 4];  // In pieces of 16 bytes.
+#pragma unroll
+    for (u32 i = 0; i < TOKENS / 4; i++) starts[i] = input_row(share, rows, min(4 * i + lane / 8, live - 1)) * (cols / 8);
+    for (u32 chunk = 0; chunk < chunks; chunk++) {
+        const u32 stage = chunk % STAGES, barrier = shared_address(filled + stage), piece = chunk * 8 + lane % 8;
+        const bool present = piece < cols / 8;
+        if (chunk >= STAGES) await_barrier(drained + stage, chunk / STAGES - 1);
+#pragma unroll
+        for (u32 i = 0; i < TOKENS / 4; i++) {
+            const u32 token = 4 * i + lane / 8, to = lines + stage * STAGE_BYTES + token * LINE_BYTES + (lane ^ token) % 8 * 16;
+            if (token < live) copy_async(to, (const uint4*)input + starts[i] + (present ? piece : 0), present);
+        }
+        // The barrier also waits for each lane's copies.
+        asm volatile("cp.async.mbarrier.arrive.shared.b64 [%0];" :: "r"(barrier) : "memory");
+        __syncwarp();
+        if (lane == 0) arrive(barrier);
+    }
+    asm volatile("cp.async.wait_all;" ::: "memory");
+}
+
+// Tells every block of the cluster that this warp is done with the chunk.
+DEVICE void leave_chunk(u32 chunk) {
+    const u32 lane = threadIdx.x % 32, barrier = shared_address(drained + chunk % STAGES);
+    if (lane >= CLUSTER) return;
+    if (CLUSTER == 1) {
+        arrive(barrier);
+    } else {
+        asm volatile("{ .reg .b32 far; mapa.shared::cluster.u32 far, %0, %1; mbarrier.arrive.shared::cluster.b64 _, [far]; }"
+                     :: "r"(barrier), "r"(lane) : "memory");
+    }
+}
+
+DEVICE void add_chunks(float (&sums)[PIECES][PIECE / 2], u32 base, u32 chunks) {
+    pin(sums);
+    for (u32 chunk = 0; chunk < chunks; chunk++) {
+        await_barrier(filled + chunk % STAGES, chunk / STAGES);
+        if (GROUPED) asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+        const u32 stage = base + chunk % STAGES * STAGE_BYTES;
+        const u64 inputs = describe(stage + threadIdx.x / 128 * 64 * LINE_BYTES), weights = describe(stage + INPUT_BYTES);
+        asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+#pragma unroll
+        for (u32 i = 0; i < CHUNK / 16 * PIECES; i++) {
+            const u32 step = i / PIECES, piece = i % PIECES, at = step / 4 * PANEL_BYTES + step % 4 * 32;
+            multiply<PIECE>(sums[piece], inputs + at / 16, weights + (at + piece * PIECE * LINE_BYTES) / 16);
+        }
+        asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+        asm volatile("wgmma.wait_group.sync.aligned 1;" ::: "memory");
+        if (chunk > 0 && chunk - 1 + STAGES < chunks) leave_chunk(chunk - 1);
+    }
+    asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
+    pin(sums);
+}
+
+// The outputs pass through shared memory, so that a thread has eight neighbours.
+DEVICE void finish_block(const float (&sums)[PIECES][PIECE / 2], u32* pairs, const Epilogue& epilogue, const Share& share,
+                         u32 live) {
+    constexpr u32 STRIDE = FEATURES / 2 + 4;
+    const u32 first_feature = share.first_feature;
+    auto meet_summing = [] { asm volatile("barrier.sync 1, %0;" :: "n"(SUMMING) : "memory"); };
+    meet_summing();
+#pragma unroll
+    for (u32 i = 0; i < FEATURES / 4; i++) {
+        const u32 token = threadIdx.x / 32 * 16 + i % 2 * 8 + threadIdx.x % 32 / 4, pair = i / 2 * 4 + threadIdx.x % 4;
+        const float* two = &sums[i / (PIECE / 4)][i % (PIECE / 4) * 2];
+        if (token >= live) continue;
+        if (epilogue.kind != WIDE) {
+            pairs[token * STRIDE + pair] = pack(two[0], two[1]);
+        } else if (first_feature + 2 * pair < epilogue.features) {
+            finish_wide(epilogue, output_row(share, token), first_feature + 2 * pair, make_float2(two[0], two[1]));
+        }
+    }
+    if (epilogue.kind == WIDE) return;
+    meet_summing();
+    for (u32 i = threadIdx.x; i < live * (FEATURES / 8); i += SUMMING) {
+        const u32 token = i / (FEATURES / 8), feature = i % (FEATURES / 8) * 8;
+        if (first_feature + feature >= epilogue.features) continue;
+        finish_eight(epilogue, output_row(share, token), first_feature + feature, *(const uint4*)(pairs + token * STRIDE + feature / 2));
+    }
+}
+
+#if GROUPED
+static_assert(LINES == 1 && CLUSTER == 1, "gather_chunks fills one panel of one block");
+typedef const bf16* Input;
+#else
+typedef TensorMap Input;
+#endif
+
+// The boxes of `weight` have FEATURES rows, and any of `input` TOKENS / CLUSTER. Grid: (feature tiles, token tiles).
+extern "C" __global__ void __launch_bounds__(THREADS, 1 + GROUPED)
+#if CLUSTER > 1
+__cluster_dims__(CLUSTER, 1, 1)
+#endif
+linear(const __grid_constant__ TensorMap weight, const __grid_constant__ Input input, Rows rows, u32 cols, Epilogue epilogue) {
+    extern __shared__ __align__(16) char memory[];
+    Share share;
+    if (!take_share<FEATURES, TOKENS, true>(share, rows)) return;
+    // The swizzle repeats every eight lines.
+    const u32 skipped = -shared_address(memory) % (8 * LINE_BYTES), base = shared_address(memory) + skipped;
+    const u32 chunks = (cols + CHUNK - 1) / CHUNK;
+    // An expert's last tile may leave a warpgroup nothing to sum.
+    const u32 busy = GROUPED ? (live_tokens(share, rows) + 63) / 64 * 128 : SUMMING;
+    if (threadIdx.x < STAGES) open_barriers(filled + threadIdx.x, drained + threadIdx.x, CLUSTER * busy / 32);
+    meet_cluster();
+
+    // The shuffle tells the compiler that a warp never parts here.
+    const u32 first_thread = __shfl_sync(WHOLE_WARP, threadIdx.x, 0);
+    if (first_thread < SUMMING) {
+        const u32 live = min(live_tokens(share, rows), TOKENS);
+        await_inputs();
+        float sums[PIECES][PIECE / 2] = {};
+        add_chunks(sums, base, first_thread < busy ? chunks : 0);
+        finish_block(sums, (u32*)(memory + skipped), epilogue, share, live);
+    } else if (threadIdx.x == SUMMING) {
+        request_chunks<true>(weight, base + INPUT_BYTES, share.expert * epilogue.features + share.first_feature, chunks);
+    } else if (first_thread == SUMMING + 32) {
+#if GROUPED
+        await_inputs();
+        gather_chunks(input, share, rows, base, cols, chunks);
+#else
+        if (threadIdx.x == first_thread) {
+            const u32 own = blockIdx.x % CLUSTER * (TOKENS / CLUSTER);
+            asm volatile("prefetch.tensormap [%0];" :: "l"(&input));
+            await_inputs();
+            request_chunks<false>(input, base + own * LINE_BYTES, share.tokens + own, chunks);
+        }
+#endif
+    }
+    // A block's memory must outlast what others do to it, and what it does to theirs.
+    __syncwarp();
+    if (CLUSTER > 1) meet_cluster();
+}
