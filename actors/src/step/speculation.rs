@@ -13,7 +13,7 @@ use crate::ticket::TicketId;
 
 /// What a session gives up by not running ahead, as a share of a step.
 const OVERHEAD: f32 = 0.1;
-/// What a session loses to the drafts of others. It is that, and on a GPU the attention kernel for prompts.
+/// What a session loses when others draft: it cannot run ahead either, and waits for their longer step.
 const BYSTANDING: f32 = 0.5;
 
 pub(super) struct Speculation {

@@ -45,21 +45,26 @@ impl ExpertScratch {
 }
 
 impl Pass<'_> {
-    pub(super) fn experts(&self, experts: &Experts) -> Result<(), Error> {
-        let (loaded, own, extent) = (self.loaded, &self.scratch.experts, self.extent);
-        let (program, input) = (&loaded.program, self.normed(Some(experts.norm), false)?);
+    fn expert_tile(&self, id: MatrixId) -> LinearTile {
+        let program = &self.loaded.program;
+        LinearTile::for_experts(
+            self.loaded.chip,
+            program.routing.expect("it has experts"),
+            self.extent.tokens,
+            program.matrices[id.0].coding,
+        )
+    }
+
+    /// The most tokens that the routing may put in a tile.
+    fn tile_tokens(&self, experts: &Experts) -> usize {
+        let tokens = |id| self.expert_tile(id).tokens();
+        tokens(experts.up).min(tokens(experts.down))
+    }
+
+    pub(super) fn route(&self, experts: &Experts) -> Result<(), Error> {
+        let (loaded, own) = (self.loaded, &self.scratch.experts);
+        let program = &loaded.program;
         let routing = program.routing.expect("it has experts");
-        let tile_of = |id: MatrixId| {
-            LinearTile::for_experts(
-                loaded.chip,
-                routing,
-                extent.tokens,
-                program.matrices[id.0].coding,
-            )
-        };
-        let tile_tokens = tile_of(experts.up)
-            .tokens()
-            .min(tile_of(experts.down).tokens());
         let is = |other: Option<&Experts>| other.is_some_and(|other| other.up == experts.up);
         let so_far = own.tallies.address + 4 * (routing.experts as u64 + 1);
         let route = wire::Route {
@@ -81,7 +86,7 @@ impl Pass<'_> {
                 so_far
             },
             max_tokens: own.max_tokens as u32,
-            tile_tokens: tile_tokens as u32,
+            tile_tokens: self.tile_tokens(experts) as u32,
             renormalises: routing.renormalises.into(),
             padding: 0,
         };
@@ -89,18 +94,24 @@ impl Pass<'_> {
         unsafe {
             loaded.kernels.route.expect("it has experts").launch(
                 self.stream,
-                [extent.tokens, 1, 1],
+                [self.extent.tokens, 1, 1],
                 &[&route],
             )
-        }?;
+        }
+    }
 
+    /// Runs the experts that [`Self::route`] chose. The residual stream must not have changed since.
+    pub(super) fn experts(&self, experts: &Experts) -> Result<(), Error> {
+        let (loaded, own, extent) = (self.loaded, &self.scratch.experts, self.extent);
+        let (program, input) = (&loaded.program, self.normed(Some(experts.norm), false)?);
+        let routing = program.routing.expect("it has experts");
         let slots = routing.chosen
             * if extent.prefill_spans == 0 {
                 extent.decode_spans
             } else {
                 extent.tokens
             };
-        let most_tiles = slots.min(routing.experts + slots / tile_tokens);
+        let most_tiles = slots.min(routing.experts + slots / self.tile_tokens(experts));
         let (hidden, size) = (program.hidden_size, program.matrices[experts.down.0].cols);
         let gate = wire::Epilogue {
             activation: experts.activation.coefficients(),
@@ -117,7 +128,7 @@ impl Pass<'_> {
                 slots_per_input: if is_first { routing.chosen as u32 } else { 1 },
                 follows_routing: is_first.into(),
             };
-            let tile = tile_of(weight);
+            let tile = self.expert_tile(weight);
             let mut kernel = loaded.kernels.linear[&tile];
             kernel.shared_bytes = tile.shared_bytes(cols);
             let (address, features) = (

@@ -73,12 +73,23 @@ impl<'a> Pass<'a> {
         }?;
         self.normed.take();
         let ops = &self.loaded.program.ops;
+        // Experts run only when they are merged. The routing leaves the memory idle, and a dense
+        // MLP that comes between can fetch its weights meanwhile, which experts cannot.
+        let mut routed = None;
         for (index, op) in ops.iter().enumerate() {
             match op {
                 Op::Embed { table, scale } => self.embed(*table, *scale)?,
                 Op::Heads { layer } => self.heads(*layer)?,
-                Op::Experts(experts) => self.experts(experts)?,
-                Op::Merge(merge) => self.merge(merge, &ops[index + 1..])?,
+                Op::Experts(experts) => {
+                    self.route(experts)?;
+                    routed = Some(experts);
+                }
+                Op::Merge(merge) => {
+                    if let Some(experts) = routed.take() {
+                        self.experts(experts)?;
+                    }
+                    self.merge(merge, &ops[index + 1..])?;
+                }
                 Op::Inject(inject) => self.inject(inject)?,
                 Op::Softcap(cap) => self.softcap(*cap)?,
                 Op::Linear(linear) => self.linear(linear)?,
