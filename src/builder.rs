@@ -222,8 +222,9 @@ impl RuntimeBuilder {
         }
     }
 
-    /// The most prompt tokens in one step; by default 2,048 on CUDA and 256 elsewhere. Less keeps
-    /// decoding sessions smoother while prompts arrive, and more reads prompts faster.
+    /// The most prompt tokens in one step; by default 2,048 on CUDA and 256 elsewhere. A step in
+    /// which sessions decode takes half as many. Less keeps those sessions smoother while prompts
+    /// arrive, and more reads prompts faster.
     pub fn prefill_chunk(self, tokens: usize) -> Self {
         Self {
             prefill_chunk: Some(tokens),

@@ -150,10 +150,11 @@ async fn a_stream_advances_between_the_chunks_of_long_prompts(device: Device) {
         .unwrap();
     until(&runtime, |stats| stats.held == 9).await;
     runtime.admin().resume_all().await.unwrap();
-    // The prompts take 128 steps. Had the stream waited for them, it would add 60.
+    // The prompts are 128 chunks, of which the stream's 60 steps take a half each. Had either waited
+    // for the other, there would be 188 steps.
     let stats = until_quiet(&runtime).await;
     assert!(
-        stats.sampled_tokens == 68 && (128..140).contains(&stats.steps),
+        stats.sampled_tokens == 68 && (158..170).contains(&stats.steps),
         "{stats:?}"
     );
     assert_eq!(stream.finish().await.unwrap().pieces.len(), 60);

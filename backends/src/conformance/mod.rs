@@ -106,10 +106,12 @@ on_every_backend!(
 #[ignore = "needs an NVIDIA GPU"]
 fn cuda_tiles_for_large_matrices_give_equal_bits() {
     let open = |model: &Model| open_gpu(crate::Device::Cuda(0), model);
-    for program in wide_programs() {
+    let subject = Subject::hardware(&open);
+    let slim = vec![programs::slim_wide_program()];
+    for program in subject.sized(wide_programs().into(), slim) {
         forward::check_chunks(
             &mut Rig::of(&open, program),
-            Subject::hardware(&open).sized(forward::LEN, 170),
+            subject.sized(forward::LEN, 170),
             &[&|_| 16, &|_| 31, &|_| 40, &|_| 100, &|_| 160],
         );
     }

@@ -73,6 +73,16 @@ pub(crate) fn wide_programs() -> [Program; 3] {
     })
 }
 
+/// Tall matrices and long rows, as in those, but never both in one matrix.
+#[cfg(feature = "cuda")]
+pub(super) fn slim_wide_program() -> Program {
+    let llama = config(json!({
+        "model_type": "llama", "vocab_size": 6401, "hidden_size": 64, "intermediate_size": 3200, "num_hidden_layers": 1,
+        "num_attention_heads": 1,
+    }));
+    program(llama).unwrap()
+}
+
 /// Every other operation and each KV policy, with heads of every build and layers that span groups.
 pub(crate) fn varied_programs() -> Vec<(String, Program)> {
     let gemma = json!({
