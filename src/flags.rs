@@ -55,7 +55,7 @@ pub struct ModelFlags {
     /// The most open sessions
     #[arg(long, value_name = "N", default_value_t = DEFAULT_MAX_SESSIONS, value_parser = Self::count())]
     pub max_sessions: usize,
-    /// The most prompt tokens in one step; by default 2048 on CUDA and 256 elsewhere
+    /// The most prompt tokens in one step, or half if it also decodes; by default 2048 on CUDA and 256 elsewhere
     #[arg(long, value_name = "TOKENS", value_parser = Self::count())]
     prefill_chunk: Option<usize>,
     /// Where guesses at the next tokens come from: off, ngram, or a draft model's id or folder. It never changes a result

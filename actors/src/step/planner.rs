@@ -18,16 +18,15 @@ pub(super) struct Demand {
 /// For each row, its ticket and how many tokens it computes.
 ///
 /// Every session that lacks one token gets a row. The others share the lane's prefill tokens, or half
-/// of them if a decoding session waits for the step. If that makes too many rows, sessions take turns
+/// of them in a step with decoding sessions. If that makes too many rows, sessions take turns
 /// whatever they are doing, so a long prompt never starves a decoding session, nor the reverse.
 pub(super) fn plan(
     demands: impl Iterator<Item = Demand>,
     lane: LaneShape,
 ) -> Vec<(TicketId, usize)> {
     let (mut rows, prompts): (Vec<_>, Vec<_>) = demands.partition(|demand| demand.tokens == 1);
-    let budget = lane
-        .prefill_tokens
-        .div_ceil(if rows.is_empty() { 1 } else { 2 });
+    let is_mixed = !rows.is_empty() && lane.rows > 1;
+    let budget = lane.prefill_tokens.div_ceil(if is_mixed { 2 } else { 1 });
     rows.extend(share(prompts, budget).map(|(demand, _)| demand));
     if rows.len() > lane.rows {
         rows.select_nth_unstable_by_key(lane.rows, |demand| (demand.turn, demand.ticket));

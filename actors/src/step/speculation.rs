@@ -13,8 +13,9 @@ use crate::ticket::TicketId;
 
 /// What a session gives up by not running ahead, as a share of a step.
 const OVERHEAD: f32 = 0.1;
-/// What a session loses when others draft: it cannot run ahead either, and waits for their longer step.
-const BYSTANDING: f32 = 0.5;
+/// What a session without a draft holds against the drafts of others. It cannot run ahead either and
+/// waits for their longer step, which costs it half a step. That counts double, as their gain is only hoped for.
+const BYSTANDING: f32 = 1.0;
 
 pub(super) struct Speculation {
     drafter: Box<dyn Drafter>,
