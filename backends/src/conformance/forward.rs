@@ -140,8 +140,29 @@ fn check_company(rig: &mut Rig, tokens: &[u32], alone: &[(usize, Sampled)], most
     }
 }
 
-pub(super) fn every_operation_and_kv_policy_is_right_and_exact(subject: Subject) {
-    check_programs(subject, varied_programs(), subject.sized(LEN, 135));
+// Each varied program has a test of its own, as racecheck runs out of memory on all four in one process.
+pub(super) fn gemma_with_a_sink_is_right_and_exact(subject: Subject) {
+    let [program, _, _, _] = varied_programs();
+    check_varied(subject, program);
+}
+
+pub(super) fn gemma_with_int4_kv_is_right_and_exact(subject: Subject) {
+    let [_, program, _, _] = varied_programs();
+    check_varied(subject, program);
+}
+
+pub(super) fn qwen_experts_with_int8_kv_are_right_and_exact(subject: Subject) {
+    let [_, _, program, _] = varied_programs();
+    check_varied(subject, program);
+}
+
+pub(super) fn qwen_with_a_sink_and_int8_kv_is_right_and_exact(subject: Subject) {
+    let [_, _, _, program] = varied_programs();
+    check_varied(subject, program);
+}
+
+fn check_varied(subject: Subject, program: (String, Program)) {
+    check_programs(subject, vec![program], subject.sized(LEN, 135));
 }
 
 pub(super) fn quantised_weights_are_right_and_exact(subject: Subject) {

@@ -73,7 +73,7 @@ pub(crate) fn wide_programs() -> [Program; 3] {
     })
 }
 
-/// Tall matrices and long rows, as in those, but never both in one matrix.
+/// The tall matrices and long rows of [`wide_programs`], but never both in one matrix.
 #[cfg(feature = "cuda")]
 pub(super) fn slim_wide_program() -> Program {
     let llama = config(json!({
@@ -84,7 +84,7 @@ pub(super) fn slim_wide_program() -> Program {
 }
 
 /// Every other operation and each KV policy, with heads of every build and layers that span groups.
-pub(crate) fn varied_programs() -> Vec<(String, Program)> {
+pub(crate) fn varied_programs() -> [(String, Program); 4] {
     let gemma = json!({
         "model_type": "gemma4_text", "vocab_size": 301, "hidden_size": 64, "intermediate_size": 48,
         "num_hidden_layers": 3, "layer_types": ["sliding_attention", "full_attention", "full_attention"],
@@ -119,7 +119,7 @@ pub(crate) fn varied_programs() -> Vec<(String, Program)> {
         (&qwen_moe, KvDtype::Int8, None),
         (&qwen, KvDtype::Int8, Some("16+270")),
     ];
-    cases.map(varied).into()
+    cases.map(varied)
 }
 
 /// Each coding in each kind of matrix, with rows of fewer groups than a kernel has warps, and of more than it holds at once.
