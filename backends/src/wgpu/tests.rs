@@ -81,7 +81,8 @@ fn every_kernel_translates_to_metal_and_fits_an_apple_gpu() {
 fn shards_and_banks_change_no_bit() {
     // The embedding, and the experts' first matrix.
     check_pieces(mixed_program(), 0, (3, 8));
-    check_pieces(varied_programs().remove(2).1, 4, (3, 4));
+    let [_, _, (_, experts), _] = varied_programs();
+    check_pieces(experts, 4, (3, 4));
 }
 
 fn check_pieces(program: crate::Program, matrix: usize, expected: (usize, usize)) {
