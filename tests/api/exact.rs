@@ -202,7 +202,13 @@ async fn running_out_of_pages_changes_no_bit(device: Device) {
             .start()
             .await
             .unwrap();
-        assert_eq!(complete_all(&runtime, jobs.clone()).await, alone);
+        // Sessions that trickle in could each end before the pool runs dry.
+        runtime.admin().pause_all().await.unwrap();
+        let (together, ()) = tokio::join!(complete_all(&runtime, jobs.clone()), async {
+            until(&runtime, |stats| stats.held == jobs.len()).await;
+            runtime.admin().resume_all().await.unwrap();
+        });
+        assert_eq!(together, alone);
         let stats = until(&runtime, |stats| {
             stats.kv_bytes + stats.host_bytes == 0 && stats.streams == 0
         })
