@@ -189,7 +189,13 @@ async fn running_out_of_pages_changes_no_bit(device: Device) {
         .map(|seed| (tokens(seed, 5).into(), seeded(50, seed)))
         .collect();
     let (jobs, pages) = sized(device, (crowd(300, 90), 40), (few, 8));
-    let alone = each_alone(&unshared(TINY, device).await, &jobs).await;
+    // Those may pass by each other. These stall at five pages each, so one must give way in mid-reply.
+    let unread: Vec<_> = (100..=100 + pages / 5)
+        .map(|seed| (tokens(seed, 5).into(), seeded(70, seed)))
+        .collect();
+    let lone = unshared(TINY, device).await;
+    let alone = each_alone(&lone, &jobs).await;
+    let unread_alone = each_alone(&lone, &unread).await;
     let host_budgets = [0, (pages * 3 / 2) << 13, 64 << 20];
     for (dispatch, host_budget) in DISPATCHES
         .into_iter()
@@ -202,13 +208,16 @@ async fn running_out_of_pages_changes_no_bit(device: Device) {
             .start()
             .await
             .unwrap();
-        // Sessions that trickle in could each end before the pool runs dry.
-        runtime.admin().pause_all().await.unwrap();
-        let (together, ()) = tokio::join!(complete_all(&runtime, jobs.clone()), async {
-            until(&runtime, |stats| stats.held == jobs.len()).await;
-            runtime.admin().resume_all().await.unwrap();
-        });
-        assert_eq!(together, alone);
+        let mut replies = Vec::new();
+        for (input, sampling) in unread.clone() {
+            let session = runtime.spawn().await.unwrap();
+            replies.push((session.complete(input, sampling).await.unwrap(), session));
+        }
+        until(&runtime, |stats| stats.stalled == unread.len()).await;
+        assert_eq!(complete_all(&runtime, jobs.clone()).await, alone);
+        for ((reply, _session), alone) in replies.into_iter().zip(&unread_alone) {
+            assert_eq!(&reply.finish().await.unwrap(), alone);
+        }
         let stats = until(&runtime, |stats| {
             stats.kv_bytes + stats.host_bytes == 0 && stats.streams == 0
         })

@@ -88,7 +88,7 @@ impl Ngram {
 impl Drafter for Ngram {
     fn promise(&mut self, request: &Request<'_>) -> Option<f32> {
         let Draft { tokens, expected } = self.draft(request);
-        (!tokens.is_empty()).then(|| expected - tokens.len() as f32 * request.odds.least)
+        (!tokens.is_empty()).then_some(expected - tokens.len() as f32 * request.odds.least)
     }
 
     fn propose(&mut self, requests: &[Request<'_>]) -> Result<Vec<Draft>, Error> {
