@@ -192,11 +192,9 @@ async fn sliding_layers_hold_their_window_and_a_cancel_replays_only_its_last_pag
     let before = until_quiet(&engine).await.computed_tokens;
 
     session.run(&[], 1).await;
-    let stats = until_quiet(&engine).await;
-    assert_eq!(
-        (stats.computed_tokens, stats.kv_bytes),
-        (before + 16, (101 + 2) * PAGE_BYTES)
-    );
+    assert_eq!(until_quiet(&engine).await.computed_tokens, before + 16);
+    // The last page behind the window goes only when the session has its cache back.
+    until(&engine, |stats| stats.kv_bytes == (101 + 2) * PAGE_BYTES).await;
 }
 
 #[tokio::test]
