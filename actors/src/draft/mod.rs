@@ -98,15 +98,40 @@ impl Trust {
     pub fn learn(&mut self, trial: Option<(f32, usize)>) {
         let fading = if trial.is_some() { 0.9 } else { 0.98 };
         let (expected, accepted) = trial.unwrap_or_default();
-        self.expected = self.expected * fading + expected;
+        // Tokens after the first wrong one were never put to the test.
+        self.expected = self.expected * fading + expected.min(accepted as f32 + 1.0);
         self.accepted = self.accepted * fading + accepted as f32;
     }
 
+    fn doubt(&self) -> f32 {
+        (self.expected + 1.0) / (self.accepted + 1.0)
+    }
+
+    /// A drafter that has been wrong is tried on short drafts, however sure it is.
+    pub fn longest_draft(&self) -> usize {
+        (MAX_DRAFT as f32 / self.doubt().max(1.0).powi(2)).ceil() as usize
+    }
+
     pub fn weigh(&self, odds: Odds) -> Odds {
-        let doubt = (self.expected + 1.0) / (self.accepted + 1.0);
+        let doubt = self.doubt();
         Odds {
             least: odds.least * doubt,
             cost: odds.cost * doubt,
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn one_wrong_token_costs_as_much_trust_in_a_long_draft_as_in_a_short_one() {
+        let least_after = |expected| {
+            let (mut trust, least) = (Trust::default(), 0.25);
+            trust.learn(Some((expected, 0)));
+            trust.weigh(Odds { least, cost: 0.0 }).least
+        };
+        assert_eq!([0.5, 1.0, 12.0].map(least_after), [0.375, 0.5, 0.5]);
     }
 }

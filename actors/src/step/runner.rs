@@ -7,7 +7,7 @@ use actorlm_backends::{Adjustment, Dispatch, Draw, Input, Row, Sampled};
 
 use super::planner::Demand;
 use crate::board::Board;
-use crate::draft::{Draft, MAX_DRAFT, Odds, Request};
+use crate::draft::{Draft, Odds, Request};
 use crate::session::Message;
 use crate::ticket::{Goal, Ticket};
 use crate::{Error, FinishReason};
@@ -89,7 +89,7 @@ impl Runner {
             ticket: ticket.id,
             history: &ticket.tokens,
             sampler: &decoding.sampler,
-            most: MAX_DRAFT.min(room - 1),
+            most: decoding.trust.longest_draft().min(room - 1),
             odds: decoding.trust.weigh(odds),
         })
     }
