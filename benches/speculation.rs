@@ -40,6 +40,9 @@ const QUESTIONS: [&str; 8] = [
 
 #[derive(Parser)]
 struct Flags {
+    /// The tasks to measure
+    #[arg(long, value_delimiter = ',', default_value = "copy,chat", value_parser = ["copy", "chat"])]
+    tasks: Vec<String>,
     /// The numbers of sessions to measure
     #[arg(long, value_delimiter = ',', default_value = "1,8")]
     sessions: Vec<usize>,
@@ -110,8 +113,9 @@ async fn main() -> Result<(), Error> {
             .await?,
         flags.model.builder().start().await?,
     );
-    for (task, &sessions) in ["copy", "chat"]
-        .into_iter()
+    for (task, &sessions) in flags
+        .tasks
+        .iter()
         .flat_map(|task| flags.sessions.iter().map(move |count| (task, count)))
     {
         // The first steps of each size pay for building their graphs.
@@ -119,6 +123,7 @@ async fn main() -> Result<(), Error> {
             decode(runtime, &vec![prompt(task, 1000); sessions], 48).await?;
         }
         let (before, mut seconds, mut tokens) = (speculating.admin().stats().await?, [0.0; 2], 0.0);
+        let mut gains = Vec::new();
         for run in 0..flags.runs {
             let prompts: Vec<_> = (0..sessions)
                 .map(|index| prompt(task, run + index))
@@ -128,6 +133,7 @@ async fn main() -> Result<(), Error> {
                 decode(&speculating, &prompts, flags.generate).await?,
             );
             assert!(off.1 == on.1, "speculation changed a bit");
+            gains.push((100.0 * off.0 / on.0).round() / 100.0);
             (seconds, tokens) = (
                 [seconds[0] + off.0, seconds[1] + on.0],
                 tokens + off.1.concat().len() as f64,
@@ -141,6 +147,7 @@ async fn main() -> Result<(), Error> {
             "plain_tok_s": tokens / seconds[0],
             "speculating_tok_s": tokens / seconds[1],
             "gain": seconds[0] / seconds[1],
+            "gain_by_run": gains,
             "drafted": after.drafted_tokens - before.drafted_tokens,
             "accepted": after.accepted_tokens - before.accepted_tokens,
         });
