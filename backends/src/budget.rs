@@ -41,13 +41,13 @@ impl Ram {
     }
 }
 
-/// Has the process's allocator hand freed blocks of a megabyte or more back to the system. Left alone, glibc learns to keep
-/// them in every thread's arena, so each snapshot that passes through could stay resident.
+/// Has the process's allocator hand freed blocks of 128 KiB or more back to the system. Left alone, glibc learns to keep
+/// them in every thread's arena, of which it has up to eight for each core. Each would in time keep a snapshot resident.
 pub fn return_large_blocks() {
     #[cfg(all(target_os = "linux", target_env = "gnu"))]
     for threshold in [libc::M_MMAP_THRESHOLD, libc::M_TRIM_THRESHOLD] {
         // SAFETY: this only sets a number, under the allocator's own lock.
-        unsafe { libc::mallopt(threshold, 1 << 20) };
+        unsafe { libc::mallopt(threshold, 128 << 10) };
     }
 }
 

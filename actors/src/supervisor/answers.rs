@@ -33,13 +33,18 @@ impl State {
             AdminMessage::List(order, reply) => {
                 let records: Vec<_> = self.members.records().cloned().collect();
                 // With many sessions this takes milliseconds, which admissions should not wait for.
-                tokio::task::spawn_blocking(move || {
+                let list = move || {
                     let mut sessions: Vec<_> = records
                         .iter()
                         .map(|record| record.info(&board.limits))
                         .collect();
                     order.sort(&mut sessions);
                     answer(reply, Ok(sessions));
+                };
+                let listing = self.listing.clone();
+                tokio::spawn(async move {
+                    let _turn = listing.lock().await;
+                    tokio::task::spawn_blocking(list).await
                 });
             }
             AdminMessage::Inspect(target, reply) => {

@@ -15,7 +15,7 @@ use std::time::Duration;
 
 use actorlm_backends::Capacity;
 use ractor::{Actor, ActorProcessingErr, ActorRef, SupervisionEvent};
-use tokio::sync::{OwnedSemaphorePermit, watch};
+use tokio::sync::{Mutex, OwnedSemaphorePermit, watch};
 
 use crate::admin::Publisher;
 use crate::board::Board;
@@ -102,6 +102,8 @@ pub(crate) struct State {
     members: Members,
     admission: Admission,
     drains: Vec<Drain>,
+    /// Lists take turns, or a burst of them would start a thread each.
+    listing: Arc<Mutex<()>>,
     /// `None` unless faults are allowed.
     armed: Option<Armed>,
     device_freed: watch::Receiver<()>,
@@ -208,6 +210,7 @@ impl State {
             expire_after,
             members: Members::default(),
             drains: Vec::new(),
+            listing: Arc::default(),
             armed,
             device_freed,
         }
