@@ -44,6 +44,10 @@ pub trait Backend {
     /// Fills the whole KV pool with NaN, so that tests catch any use of an unwritten position.
     #[cfg(test)]
     fn poison(&mut self);
+
+    /// Waits for the whole device. Only then does NVIDIA's racecheck let go of its records, which are up to a gigabyte a step.
+    #[cfg(test)]
+    fn synchronize(&self) {}
 }
 
 /// A step that has left the device.

@@ -1,8 +1,12 @@
 //! A runtime among a program's own ractor actors.
 
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
 use actorlm::ractor::{Actor, ActorProcessingErr, ActorRef, SupervisionEvent};
-use actorlm::{AdminMessage, Delivery, Device, Error, Event, ReplyMessage};
+use actorlm::{AdminMessage, Delivery, Device, Error, Event, ReplyMessage, SortBy};
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
+use tokio::task::JoinSet;
 
 use crate::fixtures::{TINY, builder, complete, greedy, tiny, until};
 
@@ -151,4 +155,30 @@ async fn a_parents_end_shuts_the_runtime_down() {
     parent.stop(None);
     assert_eq!(events.next().await, None);
     assert!(matches!(session.append([5]).await, Err(Error::ShutDown)));
+}
+
+#[test]
+fn a_burst_of_lists_does_not_start_a_thread_each() {
+    let threads = Arc::new(AtomicUsize::new(0));
+    let counter = threads.clone();
+    let tokio = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .on_thread_start(move || {
+            counter.fetch_add(1, Ordering::Relaxed);
+        })
+        .build()
+        .unwrap();
+    tokio.block_on(async {
+        let (runtime, mut sessions, mut lists) = (tiny().await, Vec::new(), JoinSet::new());
+        for _ in 0..1000 {
+            sessions.push(runtime.spawn().await.unwrap());
+        }
+        for _ in 0..256 {
+            let admin = runtime.admin();
+            lists.spawn(async move { admin.list(SortBy::Id).await.unwrap().len() });
+        }
+        assert_eq!(lists.join_all().await, [1000; 256]);
+    });
+    let threads = threads.load(Ordering::Relaxed);
+    assert!(threads <= 8, "{threads} threads were started");
 }

@@ -140,7 +140,7 @@ fn check_company(rig: &mut Rig, tokens: &[u32], alone: &[(usize, Sampled)], most
     }
 }
 
-// Each varied program has a test of its own, as racecheck runs out of memory on all four in one process.
+// Each varied program has a test of its own, so that they can run side by side under racecheck.
 pub(super) fn gemma_with_a_sink_is_right_and_exact(subject: Subject) {
     let [program, _, _, _] = varied_programs();
     check_varied(subject, program);

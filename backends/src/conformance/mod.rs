@@ -18,6 +18,10 @@ use rig::Rig;
 /// Opens a model on the back end under test.
 pub(crate) type Open<'a> = &'a dyn Fn(&Model) -> Box<dyn Backend>;
 
+fn is_sanitized() -> bool {
+    std::env::var_os("ACTORLM_SLIM_TESTS").is_some()
+}
+
 #[derive(Clone, Copy)]
 struct Subject<'a> {
     open: Open<'a>,
@@ -29,7 +33,7 @@ impl<'a> Subject<'a> {
     fn hardware(open: Open<'a>) -> Self {
         Self {
             open,
-            is_slow: std::env::var_os("ACTORLM_SLIM_TESTS").is_some(),
+            is_slow: is_sanitized(),
         }
     }
 

@@ -1,6 +1,6 @@
 //! Drives a back end by hand, on a pool full of NaN with its pages in scattered order.
 
-use super::Open;
+use super::{Open, is_sanitized};
 use crate::sampling::hash;
 use crate::{
     Adjustment, Backend, Dispatch, Draw, Input, LaneId, Model, PAGE_TOKENS, PageId, PageSpan,
@@ -73,7 +73,11 @@ impl Rig {
 
     pub fn step(&mut self, rows: Vec<Row>) -> Vec<Option<Sampled>> {
         self.submit(0, rows);
-        self.backend.collect().unwrap().sampled
+        let sampled = self.backend.collect().unwrap().sampled;
+        if is_sanitized() {
+            self.backend.synchronize();
+        }
+        sampled
     }
 }
 
