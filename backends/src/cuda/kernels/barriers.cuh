@@ -1,11 +1,11 @@
 // The barriers of Hopper's copy engine.
-// A stage is `filled` by two requests and their bytes, and `drained` by the summing warps.
+// A stage is `filled` by two requests and their bytes, and `drained` by a number of `departures` from it.
 
 #if __CUDA_ARCH__ >= 900
 
-DEVICE void open_barriers(u64* filled, u64* drained, u32 summing_warps) {
+DEVICE void open_barriers(u64* filled, u64* drained, u32 departures) {
     asm volatile("mbarrier.init.shared.b64 [%0], 2;" :: "r"(shared_address(filled)));
-    asm volatile("mbarrier.init.shared.b64 [%0], %1;" :: "r"(shared_address(drained)), "r"(summing_warps));
+    asm volatile("mbarrier.init.shared.b64 [%0], %1;" :: "r"(shared_address(drained)), "r"(departures));
     asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
 }
 

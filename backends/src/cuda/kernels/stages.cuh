@@ -25,7 +25,7 @@ DEVICE u32 line_offset(u32 row) {
 __shared__ u64 filled[STAGES], drained[STAGES];
 
 DEVICE void open_stages() {
-    if (threadIdx.x < STAGES) open_barriers(filled + threadIdx.x, drained + threadIdx.x, SUMMING / 32);
+    if (threadIdx.x < STAGES) open_barriers(filled + threadIdx.x, drained + threadIdx.x, SUMMING);
     __syncthreads();
 }
 
@@ -33,9 +33,9 @@ DEVICE void await_chunk(u32 chunk) {
     await_barrier(filled + chunk % STAGES, chunk / STAGES);
 }
 
+// Each lane arrives for its own reads. Racecheck cannot follow one that arrives for its whole warp.
 DEVICE void leave_chunk(u32 chunk) {
-    __syncwarp();
-    if (threadIdx.x % 32 == 0) arrive(shared_address(drained + chunk % STAGES));
+    arrive(shared_address(drained + chunk % STAGES));
 }
 
 template <u32 ROWS, bool WEIGHTS, typename Row>
