@@ -6,7 +6,7 @@ use actorlm::{Device, Error, Message, Runtime, Session, SessionOptions};
 use serde_json::json;
 
 use crate::fixtures::{
-    Altered, TINY, builder, go_on, greedy, sized, start, tiny, tokens, until_quiet,
+    Altered, TINY, builder, complete, go_on, greedy, sized, start, tiny, tokens, until_quiet,
 };
 
 /// Written by `actorlm chat --system "Be brief." --max-tokens 4 --save`, on tiny-bf16.
@@ -70,7 +70,35 @@ async fn version_1_opens_whole_and_its_foreign_kv_is_recomputed(device: Device) 
     assert_eq!(session.messages(), messages[..1]);
 }
 
+/// The model's fingerprint samples each tensor, and does not see this edit.
+async fn saved_kv_is_not_used_once_a_single_weight_has_changed(device: Device) {
+    let model = Altered::of(TINY);
+    let (snapshot, weights) = (model.file("a.session"), model.file("model.safetensors"));
+    let prompt = [&[20], &tokens(1, 40)[..]].concat();
+    let runtime = start(&model, device).await;
+    let session = runtime.spawn().await.unwrap();
+    session.append(&prompt).await.unwrap();
+    session.save(&snapshot).await.unwrap();
+    let before = go_on(&session, greedy(3)).await;
+    runtime.shutdown().await;
+
+    let mut bytes = fs::read(&weights).unwrap();
+    let (header_len, header) = safetensors::SafeTensors::read_metadata(&bytes).unwrap();
+    let embeddings = header.info("model.embed_tokens.weight").unwrap();
+    let row_start = 8 + header_len + embeddings.data_offsets.0 + 20 * 2 * embeddings.shape[1];
+    bytes[row_start + 1] ^= 0x80;
+    fs::write(&weights, bytes).unwrap();
+
+    let runtime = start(&model, device).await;
+    let loaded = runtime.load(&snapshot).await.unwrap();
+    assert_eq!(loaded.info().await.unwrap().cached_tokens, 0);
+    let after = go_on(&loaded, greedy(3)).await;
+    assert_eq!(after, complete(&runtime, prompt, greedy(3)).await);
+    assert_ne!(after, before);
+}
+
 on_every_device!(
+    saved_kv_is_not_used_once_a_single_weight_has_changed,
     a_restored_session_computes_only_new_tokens_and_gives_the_same_bits,
     version_1_opens_whole_and_its_foreign_kv_is_recomputed,
 );

@@ -30,7 +30,7 @@ struct Twin<'a> {
 /// The log-probabilities after each token, as `[tokens, vocab_size]`.
 pub(super) fn logprobs(model: &Model, tokens: &[u32]) -> Vec<f32> {
     let threads = Threads::start(Some(1)).unwrap();
-    let weights = model.load_matrices(&threads.pool, &|_, _| (), |shape, stored| {
+    let weights = model.load_matrices(&threads.pool, &|_, _| (), &mut Default::default(), |shape, stored| {
         let decode = |row: &[u32]| -> Vec<f32> {
             match shape.coding {
                 Some(coding) => coding.decode(row, shape.cols).collect(),

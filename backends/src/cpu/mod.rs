@@ -19,6 +19,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, Sender, channel};
 
+use crate::model::WeightsDigest;
 use crate::threads::Threads;
 use crate::{
     Backend, Capacity, Dispatch, Error, Finished, LaneId, LaneShape, LoadOptions, Model,
@@ -64,7 +65,8 @@ impl CpuBackend {
         let (pages, host_pages) = options.unified_pages(program)?;
         crate::budget::announce(program, pages);
         let threads = Threads::start(options.threads)?;
-        let matrices = model.load_matrices(&threads.pool, progress, |matrix, values| {
+        let mut digest = WeightsDigest::default();
+        let matrices = model.load_matrices(&threads.pool, progress, &mut digest, |matrix, values| {
             threads.pool.install(|| Packed::new(&values, matrix))
         })?;
         let buffer_len = (pages + host_pages) * program.kv.slot_len;
@@ -83,7 +85,7 @@ impl CpuBackend {
             max_context: options.max_context,
             expert_layers: program.experts().count(),
             kv: program.kv.clone(),
-            kv_format: model.kv_format(&format!("cpu ({})", isa.name())),
+            kv_format: model.kv_format(digest, &format!("cpu ({})", isa.name()))?,
             pages,
             host_pages,
             unified_memory: true,

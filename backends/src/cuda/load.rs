@@ -13,6 +13,7 @@ use super::memory::{Allocator, Buffer};
 use super::products::Products;
 use super::transfer::{Movers, Pools};
 use crate::budget::{Ram, announce};
+use crate::model::WeightsDigest;
 use crate::threads::Threads;
 use crate::{Capacity, Error, LaneShape, LoadOptions, Model, PAGE_TOKENS, PARKING_STREAMS};
 
@@ -116,6 +117,7 @@ impl CudaBackend {
         let kernels = Kernels::load(program, context.chip, widest.tokens(), &threads.pool)?;
         tracing::debug!("loaded the kernels");
         let products = Products::new(program, widest, &allocator, &kernels)?;
+        let mut digest = WeightsDigest::default();
         let matrices = match model.made_up(0) {
             Some(_)
                 if program
@@ -125,7 +127,7 @@ impl CudaBackend {
             {
                 make_up_matrices(model, &allocator, &kernels)?
             }
-            _ => model.load_matrices(&threads.pool, progress, |matrix, rows| {
+            _ => model.load_matrices(&threads.pool, progress, &mut digest, |matrix, rows| {
                 match matrix.coding {
                     Some(coding) => allocator.upload(
                         &threads
@@ -183,11 +185,11 @@ impl CudaBackend {
                 max_context: options.max_context,
                 expert_layers: program.experts().count(),
                 kv: program.kv.clone(),
-                kv_format: model.kv_format(&format!(
+                kv_format: model.kv_format(digest, &format!(
                     "{}, NVRTC {:?}",
                     context.name,
                     nvrtc_version()
-                )),
+                ))?,
                 pages,
                 host_pages,
                 unified_memory: false,

@@ -1,6 +1,8 @@
 //! Tells one model from another, and one way of computing its KV from another.
 
 use half::bf16;
+use rayon::prelude::*;
+use twox_hash::XxHash3_128;
 
 use super::Model;
 use super::weights::Source;
@@ -10,9 +12,27 @@ use crate::Error;
 const RUNS: usize = 8;
 const RUN_VALUES: usize = 256;
 
+/// Matrices are hashed in parallel, in pieces of this many bytes.
+const HASHED_PIECE_BYTES: usize = 256 << 10;
+
+/// A hash of every weight, taken as it is loaded, so that a later change to the files cannot fool it.
+/// XXH3 keeps up with memory, which a cryptographic hash would not.
+#[derive(Default)]
+pub(crate) struct WeightsDigest(blake3::Hasher);
+
+impl WeightsDigest {
+    /// Runs on the current rayon pool.
+    pub(super) fn add_matrix(&mut self, words: &[u32]) {
+        let pieces = bytemuck::cast_slice::<_, u8>(words).par_chunks(HASHED_PIECE_BYTES);
+        let hashes: Vec<u128> = pieces.map(XxHash3_128::oneshot).collect();
+        self.0.update(bytemuck::cast_slice(&hashes));
+    }
+}
+
 impl Model {
     /// A hash of the tensors' names and shapes, and of samples of their values in bf16. It does not
-    /// depend on sharding or on the stored type.
+    /// depend on sharding or on the stored type. It says whose tokens a stored session has; whether
+    /// its KV can be used is for the back end's `kv_format` to say.
     ///
     /// Users' snapshots and state folders hold it, so its definition must never change.
     pub fn fingerprint(&self) -> Result<String, Error> {
@@ -39,13 +59,18 @@ impl Model {
         Ok(hasher.finalize().to_hex()[..32].to_owned())
     }
 
-    /// Names all else that decides the bits of KV: the build, the forward pass, and `device`.
-    pub(crate) fn kv_format(&self, device: &str) -> String {
+    /// Names all that decides the bits of KV: the build, the forward pass, the weights and `device`.
+    /// `digest` has seen the matrices, and the vectors are added here.
+    pub(crate) fn kv_format(&self, mut digest: WeightsDigest, device: &str) -> Result<String, Error> {
+        for vector in self.load_vectors()? {
+            digest.0.update(bytemuck::cast_slice(&vector));
+        }
         let program = blake3::hash(format!("{:?}", self.program).as_bytes()).to_hex();
-        format!(
-            "build {}, program {}, {device}",
+        Ok(format!(
+            "build {}, program {}, weights {}, {device}",
             env!("ACTORLM_BUILD"),
-            &program[..16]
-        )
+            &program[..16],
+            &digest.0.finalize().to_hex()[..32],
+        ))
     }
 }

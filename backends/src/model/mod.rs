@@ -23,6 +23,7 @@ use checkpoint::Checkpoint;
 pub use checkpoint::{SHARD_INDEX, weight_files};
 pub use coding::Weights;
 pub(crate) use coding::{Coding, unpack_scale};
+pub(crate) use identity::WeightsDigest;
 pub(crate) use kv::{KeyOrder, KvSite};
 pub use kv::{KvLayout, PAGE_TOKENS};
 pub(crate) use mlx::check_quantisation;

@@ -7,7 +7,7 @@ use super::checkpoint::Checkpoint;
 use super::coding::pack_scale;
 use super::stored::Stored;
 use super::tensors::pair_up;
-use super::{Coding, Matrix, Model, Values};
+use super::{Coding, Matrix, Model, Values, WeightsDigest};
 use crate::Error;
 use crate::sampling::hash;
 
@@ -18,11 +18,13 @@ pub(super) enum Source {
 }
 
 impl Model {
-    /// Hands each matrix to `keep` as `[padded_rows, row_words]`, and reports bytes done and in all.
+    /// Adds each matrix to `digest` and hands it to `keep` as `[padded_rows, row_words]`. Reports
+    /// bytes done and in all.
     pub(crate) fn load_matrices<T>(
         &self,
         threads: &rayon::ThreadPool,
         progress: &dyn Fn(u64, u64),
+        digest: &mut WeightsDigest,
         mut keep: impl FnMut(&Matrix, Vec<u32>) -> Result<T, Error>,
     ) -> Result<Vec<T>, Error> {
         let total = self.program.weight_bytes();
@@ -32,7 +34,9 @@ impl Model {
             let mut values = bytemuck::zeroed_vec(matrix.padded_rows() * matrix.row_words());
             let live = &mut values[..matrix.rows() * matrix.row_words()];
             threads.install(|| match &self.source {
-                Source::Stored(checkpoint) => read_matrix(checkpoint, matrix, live),
+                Source::Stored(checkpoint) => {
+                    read_matrix(checkpoint, matrix, live).map(|()| digest.add_matrix(live))
+                }
                 Source::Random => {
                     let made_up = self.made_up(index).expect("they are random");
                     match matrix.coding {

@@ -13,6 +13,7 @@ use super::plan::Plan;
 use super::transfer::Mover;
 use crate::budget::{Ram, announce};
 use crate::model::padded;
+use crate::model::WeightsDigest;
 use crate::threads::Threads;
 use crate::{
     Adjustment, Capacity, Dispatch, Error, LaneShape, LoadOptions, Model, PARKING_STREAMS, Program,
@@ -146,7 +147,8 @@ impl WgpuBackend {
             ..
         } = gpu.info.clone();
         let (allocator, threads) = (Allocator::new(gpu), Threads::start(options.threads)?);
-        let matrices = model.load_matrices(&threads.pool, progress, |matrix, values| {
+        let mut digest = WeightsDigest::default();
+        let matrices = model.load_matrices(&threads.pool, progress, &mut digest, |matrix, values| {
             let upload = |rows: std::ops::Range<usize>| {
                 allocator
                     .upload(&values[rows.start * matrix.row_words()..rows.end * matrix.row_words()])
@@ -194,7 +196,7 @@ impl WgpuBackend {
                 max_context: options.max_context,
                 expert_layers: program.experts().count(),
                 kv: program.kv.clone(),
-                kv_format: model.kv_format(&format!("{name}, {api:?}, {driver} {driver_info}")),
+                kv_format: model.kv_format(digest, &format!("{name}, {api:?}, {driver} {driver_info}"))?,
                 pages,
                 host_pages,
                 unified_memory: false,
