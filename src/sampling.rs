@@ -12,6 +12,8 @@ use crate::{Error, Runtime, ToolChoice};
 
 const MAX_STOP_STRINGS: usize = 64;
 const MAX_STOP_BYTES: usize = 1024;
+/// Each is sent to the device in every step.
+pub(crate) const MAX_BIASED_TOKENS: usize = 1024;
 
 /// The settings of one generation. They are checked when it starts.
 ///
@@ -89,6 +91,7 @@ impl Sampling {
     }
 
     /// Adds `bias`, from -100 to 100, to one token's score. The extremes ban and force it.
+    /// Call it once for each token, up to 1,024.
     pub fn logit_bias(mut self, token: u32, bias: f32) -> Self {
         self.logit_bias.insert(token, bias);
         self
@@ -183,6 +186,11 @@ impl Sampling {
                 1..=MAX_STOP_BYTES,
             )?;
         }
+        within(
+            "the number of tokens in logit_bias",
+            self.logit_bias.len(),
+            0..=MAX_BIASED_TOKENS,
+        )?;
         for &bias in self.logit_bias.values() {
             within("a logit_bias", bias, -100.0..=100.0)?;
         }

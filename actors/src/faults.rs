@@ -117,8 +117,9 @@ impl Backend for Faulty {
                 })?;
             }
         }
+        self.inner.submit(step)?;
         self.steps_in_flight += 1;
-        self.inner.submit(step)
+        Ok(())
     }
 
     fn collect(&mut self) -> Result<Finished, Error> {

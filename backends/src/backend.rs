@@ -25,6 +25,8 @@ pub trait Backend {
     /// Queues a step and returns at once.
     ///
     /// Until the step is collected, steps of other streams must not write the pages that it uses.
+    /// [`Error::Memory`] means that there was no room for the draws' adjustments and masks. Nothing
+    /// was queued then, and the back end can still be used.
     fn submit(&mut self, step: &Step<'_>) -> Result<(), Error>;
 
     /// Waits for a submitted step to end. Steps that share a stream end in the order of submission.

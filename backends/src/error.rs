@@ -40,6 +40,15 @@ pub enum Error {
 }
 
 impl Error {
+    /// For a failure after part of a step was queued, when a lack of memory can no longer be survived.
+    #[cfg(any(feature = "cuda", feature = "wgpu"))]
+    pub(crate) fn into_fatal(self) -> Self {
+        match self {
+            Self::Memory(cause) => Self::DeviceFailed(cause),
+            other => other,
+        }
+    }
+
     /// A problem with the file at `path`.
     pub fn file(path: &Path, cause: impl ToString) -> Self {
         Self::File {

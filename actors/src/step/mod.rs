@@ -14,7 +14,7 @@ use std::sync::Arc;
 use std::sync::mpsc::{Receiver, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
-use actorlm_backends::{Backend, Dispatch, Error, LaneId, Step, StreamId, Transferred};
+use actorlm_backends::{Backend, Dispatch, Error, LaneId, Row, Step, StreamId, Transferred};
 use ractor::ActorRef;
 
 use crate::board::Board;
@@ -49,6 +49,14 @@ impl Link {
     fn tell(&self, message: Message) {
         let _ = self.supervisor.cast(message);
     }
+}
+
+/// The size of a row's adjustments and masks, for which a back end may have to allocate.
+fn sampling_bytes(row: &Row<'_>) -> usize {
+    let draws = row.draws.iter();
+    draws
+        .map(|draw| size_of_val(draw.adjustments) + draw.mask.map_or(0, size_of_val))
+        .sum()
 }
 
 struct InFlight {
@@ -249,17 +257,27 @@ impl StepThread {
             .sum();
         let number = board.totals.steps.get() + 1;
         let span = tracing::trace_span!("step", number, lane = lane.0, rows = chunks.len(), tokens);
-        let rows = chunks
-            .iter()
-            .map(|(id, chunk)| self.running[id].row(*chunk))
-            .collect();
-        span.in_scope(|| {
-            self.backend.submit(&Step {
+        loop {
+            let rows = chunks.iter().map(|(id, chunk)| self.running[id].row(*chunk));
+            let step = Step {
                 lane,
                 dispatch,
-                rows,
-            })
-        })?;
+                rows: rows.collect(),
+            };
+            match span.in_scope(|| self.backend.submit(&step)) {
+                Err(failure @ Error::Memory(_)) => {
+                    // The row that asks for the most fails, and the step goes on without its demands.
+                    let sizes = step.rows.iter().map(sampling_bytes);
+                    let largest = sizes.zip(&chunks).max_by_key(|(bytes, _)| *bytes);
+                    let Some((1.., (id, _))) = largest else {
+                        return Err(failure);
+                    };
+                    let runner = self.running.get_mut(id).expect("it has a row");
+                    runner.ticket.failure = Some(failure.into());
+                }
+                outcome => break outcome?,
+            }
+        }
         board.totals.steps.add(1);
         board.totals.computed_tokens.add(tokens);
         board.totals.drafted_tokens.add(

@@ -198,6 +198,14 @@ impl Runner {
             .or(ticket.tokens.get(chunk.start..chunk.end));
         let draw = |index: usize| {
             let decoding = ticket.decoding().expect("only generations draw");
+            if ticket.failure.is_some() {
+                // Its result is thrown away.
+                return Draw {
+                    sampler: &decoding.sampler,
+                    adjustments: &[],
+                    mask: None,
+                };
+            }
             let changed = trial.and_then(|trial| trial.adjustments.get(index.checked_sub(1)?));
             Draw {
                 sampler: &decoding.sampler,

@@ -74,3 +74,29 @@ async fn good_drafts_save_steps_and_bad_ones_are_given_up() {
         }
     }
 }
+
+#[tokio::test]
+async fn a_failed_allocation_for_biases_fails_only_the_row_with_the_most() {
+    let engine = start(1000, 0, 4).await;
+    let mut modest = Tracked::spawn(&engine).await;
+    let mut greedy = Tracked::with(&engine, &[1, 2]).await;
+    let biased = |tokens: usize| Generation {
+        logit_bias: (0..tokens as u32).map(|token| (token, 0.0)).collect(),
+        ..generation(50)
+    };
+    engine.admin(AdminMessage::PauseAll).await.unwrap();
+    let mut readers = Vec::new();
+    for (session, biases) in [(&mut modest, 1), (&mut greedy, simulator::MAX_ADJUSTMENTS + 1)] {
+        session.history.push(7);
+        let claim = session.claim();
+        let reader = claim.generate(Prompt::Append(vec![7]), biased(biases));
+        readers.push(reader.await.unwrap());
+    }
+    engine.admin(AdminMessage::ResumeAll).await.unwrap();
+
+    modest.read(&mut readers[0], 50).await.unwrap();
+    let failure = greedy.read(&mut readers[1], 1).await.unwrap_err();
+    assert!(matches!(failure, Error::Model(actorlm_backends::Error::Memory(_))));
+    assert_eq!(greedy.handle.history(), [1, 2]);
+    assert_eq!(modest.handle.history_len(), 51);
+}

@@ -19,6 +19,8 @@ pub const PLAIN: u32 = 1000;
 pub const POISON: u32 = PLAIN;
 /// Makes the device fail.
 pub const FATAL: u32 = PLAIN + 1;
+/// A step with more adjustments fails to allocate.
+pub const MAX_ADJUSTMENTS: usize = 100;
 const SIGHTS: [Sight; 2] = [
     Sight(None),
     Sight(Some(KvWindow {
@@ -220,6 +222,10 @@ impl Backend for Simulator {
                 .iter()
                 .all(|(lane, dispatch, _)| *lane != step.lane && *dispatch == step.dispatch)
         );
+        let draws = step.rows.iter().flat_map(|row| &row.draws);
+        if draws.map(|draw| draw.adjustments.len()).sum::<usize>() > MAX_ADJUSTMENTS {
+            return Err(Error::Memory("no room for the adjustments".into()));
+        }
         let rows = step.rows.iter().map(|row| Row {
             stream: row.stream,
             start: row.start,

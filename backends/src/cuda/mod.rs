@@ -131,11 +131,12 @@ impl Backend for CudaBackend {
                 graphs.drain(..graphs.len().saturating_sub(MAX_GRAPHS));
             }
             match graphs.back().filter(|(latest, _)| *latest == extent) {
-                Some((_, graph)) => graph.launch(stream)?,
-                None => pass.launch()?,
+                Some((_, graph)) => graph.launch(stream),
+                None => pass.launch(),
             }
+            .map_err(Error::into_fatal)?;
         }
-        lane.ended.record(stream)?;
+        lane.ended.record(stream).map_err(Error::into_fatal)?;
         let draws = step.rows.iter().map(|row| row.draws.len()).sum();
         self.in_flight.push(InFlight {
             lane: step.lane,

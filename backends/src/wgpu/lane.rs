@@ -110,13 +110,14 @@ impl Lane {
         let (adjustments, draws): (&[u8], _) =
             (bytemuck::cast_slice(&adjustments), top_counts.len());
         if adjustments.len() > self.adjustments.bytes {
-            self.adjustments = loaded.allocator.reserve(
+            let larger = loaded.allocator.reserve(
                 adjustments
                     .len()
                     .next_power_of_two()
                     .min(loaded.limits.binding_bytes),
             )?;
-            self.sample = bind_sample(loaded, &self.registers, &self.adjustments)?;
+            self.sample = bind_sample(loaded, &self.registers, &larger)?;
+            self.adjustments = larger;
         }
         self.top_counts = top_counts;
         let gpu = &loaded.allocator.gpu;
@@ -143,6 +144,7 @@ impl Lane {
                 .submit(gpu, encoder, outcomes, 4 * draws.max(1) * OUTCOME_WORDS);
             Ok(())
         })
+        .map_err(Error::into_fatal)
     }
 
     /// Waits for the step in flight, and gives its draws and its count of distinct experts.
