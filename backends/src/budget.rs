@@ -1,6 +1,8 @@
 //! How much of the device and of the host to use.
 
-use crate::{Error, PAGE_TOKENS, Program};
+use std::path::Path;
+
+use crate::{Error, PAGE_TOKENS, Program, cgroup};
 
 /// Device and host pages share one range of 32-bit ids.
 const MAX_PAGES: u64 = 1 << 30;
@@ -32,13 +34,23 @@ impl Ram {
     pub fn now() -> Self {
         let mut system = sysinfo::System::new();
         system.refresh_memory();
-        let group = system.cgroup_limits();
-        let (limit, used) = group.map_or((u64::MAX, 0), |group| (group.total_memory, group.rss));
-        Self {
-            total: system.total_memory().min(limit),
-            available: system.available_memory().min(limit.saturating_sub(used)),
+        let mut ram = Self {
+            total: system.total_memory(),
+            available: system.available_memory(),
+        };
+        for group in cgroup::memory_limits(Path::new("/")) {
+            ram.total = ram.total.min(group.limit_bytes);
+            ram.available = ram
+                .available
+                .min(group.limit_bytes.saturating_sub(group.used_bytes));
         }
+        ram
     }
+}
+
+/// The host's memory, or the limit of the process's control group if that is less.
+pub fn host_memory_bytes() -> u64 {
+    Ram::now().total
 }
 
 /// Has the process's allocator hand freed blocks of 128 KiB or more back to the system. Left alone, glibc learns to keep

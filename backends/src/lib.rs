@@ -6,6 +6,7 @@
 
 mod backend;
 mod budget;
+mod cgroup;
 mod cpu;
 #[cfg(feature = "cuda")]
 mod cuda;
@@ -26,7 +27,7 @@ mod wgpu;
 mod conformance;
 
 pub use backend::{Backend, Capacity, Finished, LaneShape, PARKING_STREAMS};
-pub use budget::{LoadOptions, return_large_blocks};
+pub use budget::{LoadOptions, host_memory_bytes, return_large_blocks};
 pub use device::{Choice, Device, choose, open};
 pub use error::Error;
 pub use model::{

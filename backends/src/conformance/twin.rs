@@ -30,25 +30,30 @@ struct Twin<'a> {
 /// The log-probabilities after each token, as `[tokens, vocab_size]`.
 pub(super) fn logprobs(model: &Model, tokens: &[u32]) -> Vec<f32> {
     let threads = Threads::start(Some(1)).unwrap();
-    let weights = model.load_matrices(&threads.pool, &|_, _| (), &mut Default::default(), |shape, stored| {
-        let decode = |row: &[u32]| -> Vec<f32> {
-            match shape.coding {
-                Some(coding) => coding.decode(row, shape.cols).collect(),
-                None => bytemuck::cast_slice::<_, half::bf16>(row)
-                    .iter()
-                    .map(|&value| value.into())
+    let weights = model.load_matrices(
+        &threads.pool,
+        &|_, _| (),
+        &mut Default::default(),
+        |shape, stored| {
+            let decode = |row: &[u32]| -> Vec<f32> {
+                match shape.coding {
+                    Some(coding) => coding.decode(row, shape.cols).collect(),
+                    None => bytemuck::cast_slice::<_, half::bf16>(row)
+                        .iter()
+                        .map(|&value| value.into())
+                        .collect(),
+                }
+            };
+            Ok(matrix(
+                stored
+                    .chunks(shape.row_words())
+                    .take(shape.rows())
+                    .flat_map(decode)
                     .collect(),
-            }
-        };
-        Ok(matrix(
-            stored
-                .chunks(shape.row_words())
-                .take(shape.rows())
-                .flat_map(decode)
-                .collect(),
-            shape.rows(),
-        ))
-    });
+                shape.rows(),
+            ))
+        },
+    );
     let vectors = model
         .load_vectors()
         .unwrap()

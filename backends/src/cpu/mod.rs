@@ -66,9 +66,10 @@ impl CpuBackend {
         crate::budget::announce(program, pages);
         let threads = Threads::start(options.threads)?;
         let mut digest = WeightsDigest::default();
-        let matrices = model.load_matrices(&threads.pool, progress, &mut digest, |matrix, values| {
-            threads.pool.install(|| Packed::new(&values, matrix))
-        })?;
+        let matrices =
+            model.load_matrices(&threads.pool, progress, &mut digest, |matrix, values| {
+                threads.pool.install(|| Packed::new(&values, matrix))
+            })?;
         let buffer_len = (pages + host_pages) * program.kv.slot_len;
         let kv_buffers = (0..program.kv.depth).map(|_| Buffer::zeroed(buffer_len));
         let widest = LaneShape {

@@ -185,11 +185,10 @@ impl CudaBackend {
                 max_context: options.max_context,
                 expert_layers: program.experts().count(),
                 kv: program.kv.clone(),
-                kv_format: model.kv_format(digest, &format!(
-                    "{}, NVRTC {:?}",
-                    context.name,
-                    nvrtc_version()
-                ))?,
+                kv_format: model.kv_format(
+                    digest,
+                    &format!("{}, NVRTC {:?}", context.name, nvrtc_version()),
+                )?,
                 pages,
                 host_pages,
                 unified_memory: false,

@@ -61,7 +61,11 @@ impl Model {
 
     /// Names all that decides the bits of KV: the build, the forward pass, the weights and `device`.
     /// `digest` has seen the matrices, and the vectors are added here.
-    pub(crate) fn kv_format(&self, mut digest: WeightsDigest, device: &str) -> Result<String, Error> {
+    pub(crate) fn kv_format(
+        &self,
+        mut digest: WeightsDigest,
+        device: &str,
+    ) -> Result<String, Error> {
         for vector in self.load_vectors()? {
             digest.0.update(bytemuck::cast_slice(&vector));
         }

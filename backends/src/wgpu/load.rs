@@ -12,8 +12,8 @@ use super::pipelines::Pipelines;
 use super::plan::Plan;
 use super::transfer::Mover;
 use crate::budget::{Ram, announce};
-use crate::model::padded;
 use crate::model::WeightsDigest;
+use crate::model::padded;
 use crate::threads::Threads;
 use crate::{
     Adjustment, Capacity, Dispatch, Error, LaneShape, LoadOptions, Model, PARKING_STREAMS, Program,
@@ -148,13 +148,15 @@ impl WgpuBackend {
         } = gpu.info.clone();
         let (allocator, threads) = (Allocator::new(gpu), Threads::start(options.threads)?);
         let mut digest = WeightsDigest::default();
-        let matrices = model.load_matrices(&threads.pool, progress, &mut digest, |matrix, values| {
-            let upload = |rows: std::ops::Range<usize>| {
-                allocator
-                    .upload(&values[rows.start * matrix.row_words()..rows.end * matrix.row_words()])
-            };
-            limits.shards(matrix)?.into_iter().map(upload).collect()
-        })?;
+        let matrices =
+            model.load_matrices(&threads.pool, progress, &mut digest, |matrix, values| {
+                let upload = |rows: std::ops::Range<usize>| {
+                    allocator.upload(
+                        &values[rows.start * matrix.row_words()..rows.end * matrix.row_words()],
+                    )
+                };
+                limits.shards(matrix)?.into_iter().map(upload).collect()
+            })?;
         let vectors = model
             .load_vectors()?
             .iter()
@@ -196,7 +198,8 @@ impl WgpuBackend {
                 max_context: options.max_context,
                 expert_layers: program.experts().count(),
                 kv: program.kv.clone(),
-                kv_format: model.kv_format(digest, &format!("{name}, {api:?}, {driver} {driver_info}"))?,
+                kv_format: model
+                    .kv_format(digest, &format!("{name}, {api:?}, {driver} {driver_info}"))?,
                 pages,
                 host_pages,
                 unified_memory: false,
