@@ -9,6 +9,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
             "kakeya/v1/runtime.proto",
             "actorlm/v1/sessions.proto",
             "actorlm/v1/admin.proto",
+            "actorlm/v1/storage.proto",
         ])?;
         let out = std::path::PathBuf::from(std::env::var("OUT_DIR")?);
         std::fs::write(
@@ -16,20 +17,23 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
             compiler.encode_file_descriptor_set(),
         )?;
         let as_json = "#[derive(serde::Serialize, serde::Deserialize)] #[serde(default)]";
-        [
+        let mut builder = tonic_prost_build::configure().emit_rerun_if_changed(false);
+        for name in [
             "Stats",
             "SessionInfo",
             "Policy",
             "LengthLimits",
             "Audit",
             "Event",
-        ]
-        .into_iter()
-        .fold(tonic_prost_build::configure(), |builder, name| {
-            builder.message_attribute(format!(".actorlm.v1.{name}"), as_json)
-        })
-        .emit_rerun_if_changed(false)
-        .compile_fds(compiler.file_descriptor_set())?;
+        ] {
+            builder = builder.message_attribute(format!(".actorlm.v1.{name}"), as_json);
+        }
+        // These may gain fields without breaking programs that use the generated structs.
+        for name in ["StorageStats", "SnapshotInfo", "ListSnapshotsResponse"] {
+            let attributes = format!("{as_json} #[non_exhaustive]");
+            builder = builder.message_attribute(format!(".actorlm.v1.{name}"), attributes);
+        }
+        builder.compile_fds(compiler.file_descriptor_set())?;
     }
     Ok(())
 }

@@ -35,16 +35,6 @@ impl Admin {
         self.0.engine.admin(message).await
     }
 
-    /// For messages that change what a state folder holds.
-    async fn ask_and_store<T>(
-        &self,
-        message: impl FnOnce(ReplyTo<T>) -> AdminMessage,
-    ) -> Result<T, Error> {
-        let answer = self.ask(message).await?;
-        self.0.flush().await;
-        Ok(answer)
-    }
-
     /// The supervisor itself, for actors that would rather send it messages. Its mailbox is
     /// unbounded, so wait for answers before sending many more. This does not keep the runtime alive.
     pub fn supervisor(&self) -> DerivedActorRef<AdminMessage> {
@@ -101,7 +91,7 @@ impl Admin {
         session: impl Into<Target>,
         priority: u32,
     ) -> Result<(), Error> {
-        self.ask_and_store(|reply| AdminMessage::SetPriority(session.into(), priority, reply))
+        self.ask(|reply| AdminMessage::SetPriority(session.into(), priority, reply))
             .await
     }
 
@@ -111,7 +101,7 @@ impl Admin {
         session: impl Into<Target>,
         rate: Option<f64>,
     ) -> Result<(), Error> {
-        self.ask_and_store(|reply| AdminMessage::SetTokenRate(session.into(), rate, reply))
+        self.ask(|reply| AdminMessage::SetTokenRate(session.into(), rate, reply))
             .await
     }
 
@@ -121,7 +111,7 @@ impl Admin {
         session: impl Into<Target>,
         limits: LengthLimits,
     ) -> Result<(), Error> {
-        self.ask_and_store(|reply| AdminMessage::SetLengthLimits(session.into(), limits, reply))
+        self.ask(|reply| AdminMessage::SetLengthLimits(session.into(), limits, reply))
             .await
     }
 
@@ -151,7 +141,7 @@ impl Admin {
 
     /// Closes a session, and returns the length of its history once its pages are free.
     pub async fn close(&self, session: impl Into<Target>) -> Result<usize, Error> {
-        self.ask_and_store(|reply| AdminMessage::Close(session.into(), reply))
+        self.ask(|reply| AdminMessage::Close(session.into(), reply))
             .await
     }
 

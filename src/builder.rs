@@ -74,6 +74,7 @@ pub struct RuntimeBuilder {
     pub(crate) kv_dtype: KvDtype,
     pub(crate) kv_window: Option<KvWindow>,
     pub(crate) host_budget: Option<u64>,
+    pub(crate) history_budget: Option<u64>,
     pub(crate) park_after: Option<Duration>,
     pub(crate) expire_after: Option<Duration>,
     pub(crate) prefix_sharing: bool,
@@ -100,6 +101,7 @@ impl RuntimeBuilder {
             kv_dtype: KvDtype::Bf16,
             kv_window: None,
             host_budget: None,
+            history_budget: None,
             park_after: None,
             expire_after: None,
             prefix_sharing: true,
@@ -163,6 +165,16 @@ impl RuntimeBuilder {
         }
     }
 
+    /// Bytes of host memory for all sessions' tokens, messages, tools and template arguments; by default
+    /// an eighth of RAM. When it is full, idle sessions give way as they do at
+    /// [`max_sessions`](Self::max_sessions), and then calls fail with [`Error::HistoryBudget`](crate::Error::HistoryBudget).
+    pub fn history_budget(self, bytes: u64) -> Self {
+        Self {
+            history_budget: Some(bytes),
+            ..self
+        }
+    }
+
     /// Parks a session that has been idle this long, even with memory to spare. By default that is a
     /// minute on a GPU with memory of its own, and never on the CPU.
     pub fn park_after(self, idle: Duration) -> Self {
@@ -214,7 +226,7 @@ impl RuntimeBuilder {
         }
     }
 
-    /// The most open sessions; by default 16,384.
+    /// The most sessions in memory; by default 16,384. Those that are only in the state folder do not count.
     pub fn max_sessions(self, max_sessions: usize) -> Self {
         Self {
             max_sessions,

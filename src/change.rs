@@ -1,5 +1,5 @@
-//! One operation's hold on a session. It keeps the state folder equal to the session, however the
-//! operation ends.
+//! One operation's hold on a session. It keeps the state folder and the history budget in step
+//! with the session, however the operation ends.
 
 use actorlm_actors::{Claim, Edit};
 
@@ -29,14 +29,16 @@ impl Change {
         let Session {
             runtime,
             handle,
-            conversation,
+            data,
         } = &self.session;
-        let (state, label) = runtime.state.as_ref().zip(handle.label())?;
-        let mut conversation = conversation.lock().clone();
+        let state = runtime
+            .state
+            .as_ref()
+            .filter(|_| handle.label().is_some())?;
+        let mut conversation = data.conversation.lock().clone();
         edit(&mut conversation);
-        state.put(handle, label, conversation);
         self.may_differ = true;
-        Some(state.flush())
+        Some(state.put(handle, conversation, data.stored.clone()))
     }
 
     /// Stores an open edit of the history, and one of the conversation, and then makes both final.
@@ -49,7 +51,7 @@ impl Change {
             receipt.await?;
         }
         history.into_iter().for_each(Edit::keep);
-        edit(&mut self.session.conversation.lock());
+        edit(&mut self.session.data.conversation.lock());
         self.may_differ = false;
         Ok(())
     }
@@ -60,5 +62,7 @@ impl Drop for Change {
         if self.may_differ {
             self.store(|_| ());
         }
+        let Session { data, handle, .. } = &self.session;
+        data.recount(handle.history_len());
     }
 }

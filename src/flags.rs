@@ -1,13 +1,12 @@
 //! The flags and the terminal output that every command which loads a model shares.
 
-use std::io::IsTerminal;
+use std::io::Write;
 use std::path::PathBuf;
 use std::sync::Mutex;
 use std::time::Duration;
 
 use clap::builder::RangedU64ValueParser;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
-use tracing_subscriber::EnvFilter;
 
 use crate::builder::DEFAULT_MAX_SESSIONS;
 use crate::{
@@ -43,6 +42,9 @@ pub struct ModelFlags {
     /// Host memory for parked sessions' KV; by default a quarter of RAM
     #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     pub host_budget: Option<u64>,
+    /// Host memory for all sessions' tokens and conversations; by default an eighth of RAM
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    history_budget: Option<u64>,
     /// Park a session that has been idle this long, such as 30s; by default 1m on a GPU with its own memory
     #[arg(long, value_name = "TIME", value_parser = humantime::parse_duration)]
     park_after: Option<Duration>,
@@ -52,7 +54,7 @@ pub struct ModelFlags {
     /// The longest history; by default the model's context
     #[arg(long, value_name = "TOKENS", value_parser = Self::count())]
     pub max_context: Option<usize>,
-    /// The most open sessions
+    /// The most sessions in memory
     #[arg(long, value_name = "N", default_value_t = DEFAULT_MAX_SESSIONS, value_parser = Self::count())]
     pub max_sessions: usize,
     /// The most prompt tokens in one step, or half if it also decodes; by default 2048 on CUDA and 256 elsewhere
@@ -78,6 +80,11 @@ impl ModelFlags {
     /// Parses a flag that counts something, from 1 up.
     pub fn count() -> RangedU64ValueParser<usize> {
         RangedU64ValueParser::new().range(1..=1 << 24)
+    }
+
+    /// Parses a flag that gives a number of bytes, such as 64MiB.
+    pub fn size(text: &str) -> Result<u64, String> {
+        parse_size(text)
     }
 
     /// The settings that the flags give, with progress bars on standard error. It also tunes the
@@ -107,6 +114,7 @@ impl ModelFlags {
         };
         (builder.kv_budget, builder.max_context) = (self.kv_budget, self.max_context);
         builder.kv_window = self.kv_window;
+        builder.history_budget = self.history_budget;
         (builder.host_budget, builder.park_after) = (self.host_budget, self.park_after);
         (builder.prefill_chunk, builder.threads) = (self.prefill_chunk, self.threads);
         builder
@@ -125,35 +133,13 @@ fn show(shown: &mut Option<ProgressBar>, progress: Progress<'_>) {
         let style = ProgressStyle::with_template("{msg} {wide_bar} {bytes}/{total_bytes} {eta}");
         let bar = ProgressBar::new(total).with_style(style.expect("the template is valid"));
         if bar.is_hidden() && matches!(progress, Progress::Download { .. }) {
-            eprintln!("{label}");
+            let _ = writeln!(std::io::stderr(), "{label}");
         }
         bar.with_message(label)
             .with_finish(ProgressFinish::AndClear)
     });
     bar.set_length(total);
     bar.set_position(done);
-}
-
-/// How log lines are written.
-#[derive(Debug, Clone, Copy, clap::ValueEnum)]
-pub enum LogFormat {
-    /// For people
-    Text,
-    /// One JSON object to a line
-    Json,
-}
-
-/// Sends warnings, the choice of device and a server's addresses to standard error, or whatever `RUST_LOG` asks for.
-pub fn log_to_stderr(format: LogFormat) {
-    let filter = EnvFilter::try_from_default_env()
-        .unwrap_or_else(|_| "error,actorlm=warn,actorlm::start=info,actorlm::serve=info".into());
-    let logs = tracing_subscriber::fmt()
-        .with_env_filter(filter)
-        .with_writer(std::io::stderr);
-    match format {
-        LogFormat::Text => logs.with_ansi(std::io::stderr().is_terminal()).init(),
-        LogFormat::Json => logs.json().flatten_event(true).init(),
-    }
 }
 
 fn parse_size(text: &str) -> Result<u64, String> {

@@ -3,21 +3,21 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use actorlm_actors::{Claim, Seed};
-use parking_lot::Mutex;
+use actorlm_actors::{Claim, Found, Seed};
 
 use crate::change::Change;
-use crate::conversation::Conversation;
+use crate::history::SessionData;
 use crate::start::blocking;
 use crate::storage::snapshot::Snapshot;
 use crate::{Error, Policy, Runtime, Session};
 
-pub(crate) fn seed(label: Option<String>, conversation: Conversation, tokens: Vec<u32>) -> Seed {
+pub(crate) fn seed(label: Option<String>, data: Arc<SessionData>, tokens: Vec<u32>) -> Seed {
     Seed {
         label,
+        is_evictable: false,
         tokens,
         policy: Policy::default(),
-        attachment: Arc::new(Mutex::new(conversation)),
+        attachment: data,
     }
 }
 
@@ -50,14 +50,23 @@ impl Session {
     }
 
     async fn fork_with(&self, label: Option<String>) -> Result<Self, Error> {
-        let attach = || Arc::new(Mutex::new(self.conversation.lock().clone())) as _;
+        let conversation = self.data.conversation.lock().clone();
+        let reservation = self
+            .runtime
+            .reserve_session(&conversation, self.handle.history_len())
+            .await?;
+        let attach = || {
+            let data = SessionData::new(self.data.conversation.lock().clone(), reservation);
+            *data.blocks.lock() = self.data.blocks.lock().clone();
+            data as _
+        };
         self.runtime
             .establish(self.handle.fork(label, attach).await?)
             .await
     }
 
     /// Goes back to the first `len` tokens of the history. The conversation loses the chat turns
-    /// that ended after them.
+    /// that end after them.
     pub async fn rewind(&self, len: usize) -> Result<(), Error> {
         let mut change = self.change()?;
         let edit = change.claim.rewind(len)?;
@@ -102,7 +111,7 @@ impl Session {
             exported => exported?,
         };
         let snapshot = Snapshot {
-            conversation: self.conversation.lock().clone(),
+            conversation: self.data.conversation.lock().clone(),
             tokens: self.handle.history(),
             kv,
         };
@@ -116,12 +125,42 @@ impl Session {
 }
 
 impl Runtime {
-    /// The open session with this label.
+    /// The open session with this label. One that is only in the state folder is read from there.
     pub async fn session(&self, label: impl Into<String>) -> Result<Session, Error> {
-        Ok(Session::new(
-            self.clone(),
-            self.engine.find(label.into()).await?,
-        ))
+        let label = label.into();
+        let mut loading = None;
+        let handle = loop {
+            let id = match self.engine.find(label.clone()).await? {
+                Found::Loaded(handle) => break handle,
+                Found::Stored(id) => id,
+            };
+            let state = self
+                .state
+                .as_ref()
+                .expect("only a state folder stores sessions");
+            if loading.as_ref().is_none_or(|(locked, _)| *locked != id) {
+                // Another caller may be loading it, so look again once that has ended.
+                drop(loading.take());
+                loading = Some((id, state.lock_for_loading(id).await));
+                continue;
+            }
+            let stored = match state.read(id, label.clone()).await? {
+                Ok(stored) => stored,
+                Err(damage) => {
+                    let _ = self.admin().close(id).await;
+                    return Err(damage);
+                }
+            };
+            let (conversation, tokens) = (
+                stored.contents.conversation.clone(),
+                stored.contents.tokens.clone(),
+            );
+            let reservation = self.reserve_session(&conversation, tokens.len()).await?;
+            let data = SessionData::new(conversation, reservation);
+            data.stored.set(stored);
+            break self.engine.load(id, tokens, data).await?;
+        };
+        Ok(Session::new(self.clone(), handle))
     }
 
     /// Spawns a session from a file that [`Session::save`] wrote with the same model. KV from
@@ -152,7 +191,9 @@ impl Runtime {
             },
             _place,
         ) = read.await?;
-        let claim = self.engine.spawn(seed(label, conversation, tokens)).await?;
+        let reservation = self.reserve_session(&conversation, tokens.len()).await?;
+        let data = SessionData::new(conversation, reservation);
+        let claim = self.engine.spawn(seed(label, data, tokens)).await?;
         if let Some(kv) = kv {
             claim.import(kv).await?;
         }
@@ -162,9 +203,11 @@ impl Runtime {
     /// Stores a new session if it is to be kept, and hands it out.
     pub(crate) async fn establish(&self, claim: Claim) -> Result<Session, Error> {
         let session = Session::new(self.clone(), claim.session().clone());
-        Change::new(session.clone(), claim.clone())
-            .commit(None, |_| ())
-            .await?;
+        // An evictable session is worth keeping only once it has a history.
+        if !session.handle.is_evictable() {
+            let mut change = Change::new(session.clone(), claim.clone());
+            change.commit(None, |_| ()).await?;
+        }
         claim.establish();
         Ok(session)
     }

@@ -29,14 +29,21 @@ mod admin;
 mod builder;
 mod change;
 mod conversation;
+mod counted;
 #[cfg(any(feature = "cli", feature = "serve"))]
 mod fields;
 #[cfg(feature = "cli")]
 mod flags;
 mod forward;
+mod history;
 #[cfg(feature = "hub")]
 mod hub;
+mod json;
+#[cfg(any(feature = "cli", feature = "serve"))]
+mod json_count;
 mod lasting;
+#[cfg(feature = "cli")]
+mod logging;
 mod message;
 mod reply;
 mod runtime;
@@ -48,6 +55,7 @@ mod start;
 mod storage;
 mod text;
 mod tools;
+mod workers;
 
 pub use actorlm_actors::{
     Activity, AdminMessage, Audit, Error, Event, Events, Fault, FinishReason, LengthLimits, Piece,
@@ -64,8 +72,11 @@ pub use conversation::Turn;
 pub use fields::Fields;
 #[cfg(feature = "cli")]
 #[doc(hidden)]
-pub use flags::{LogFormat, ModelFlags, log_to_stderr};
+pub use flags::ModelFlags;
 pub use forward::{Delivery, ReplyMessage};
+#[cfg(feature = "cli")]
+#[doc(hidden)]
+pub use logging::{BackgroundLog, LogFormat, log_to_stderr};
 pub use message::{Message, Role};
 /// The version of ractor whose types this crate uses.
 pub use ractor;

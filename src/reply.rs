@@ -6,8 +6,9 @@ use std::task::{Context, Poll, ready};
 use actorlm_actors::Reader;
 
 use crate::change::Change;
+use crate::conversation::OpenTurn;
 use crate::storage::Receipt;
-use crate::{Error, FinishReason, Message, Piece, ToolCall, Turn};
+use crate::{Error, FinishReason, Message, Piece, ToolCall};
 
 /// A generation in progress: a stream with one [`Piece`] for each token.
 ///
@@ -31,17 +32,10 @@ pub struct Reply {
     reader: Reader,
     /// `None` once the generation has ended.
     change: Option<Change>,
-    /// A chat turn's messages, ending with as much of the reply as was read.
-    turn: Option<Turn>,
+    /// `None` for a raw generation.
+    turn: Option<OpenTurn>,
     /// The last piece waits for this, so that a reply that was read to its end is on the disk.
     receipt: Option<Receipt>,
-}
-
-fn extend_reply(turn: &mut Turn, piece: &Piece) {
-    turn.messages
-        .last_mut()
-        .expect("a turn ends with its reply")
-        .push(piece);
 }
 
 /// A whole reply.
@@ -70,10 +64,8 @@ impl Completion {
 }
 
 impl Reply {
-    pub(crate) fn new(reader: Reader, mut change: Change, mut turn: Option<Turn>) -> Self {
+    pub(crate) fn new(reader: Reader, mut change: Change, turn: Option<OpenTurn>) -> Self {
         change.may_differ = true;
-        turn.iter_mut()
-            .for_each(|turn| turn.messages.push(Message::assistant("")));
         Self {
             reader,
             change: Some(change),
@@ -93,8 +85,10 @@ impl Reply {
             let len = change.session.handle.history_len();
             self.receipt = change.store(|conversation| {
                 if let Some(mut turn) = self.turn.clone() {
-                    last.inspect(|piece| extend_reply(&mut turn, piece));
-                    turn.join(conversation, len);
+                    if let Some(piece) = last {
+                        turn.reply.push(piece);
+                    }
+                    *conversation = turn.close(len);
                 }
             });
         }
@@ -112,10 +106,7 @@ impl Reply {
         self.reader.cancel();
         if let (Some(change), Some(turn)) = (self.change.take(), self.turn.take()) {
             let session = &change.session;
-            turn.join(
-                &mut session.conversation.lock(),
-                session.handle.history_len(),
-            );
+            *session.data.conversation.lock() = turn.close(session.handle.history_len());
         }
     }
 
@@ -166,7 +157,7 @@ impl futures_core::Stream for Reply {
         ready!(self.poll_stored(context));
         let piece = ready!(self.reader.poll_next(context));
         match (&piece, &mut self.turn) {
-            (Some(Ok(piece)), Some(turn)) => extend_reply(turn, piece),
+            (Some(Ok(piece)), Some(turn)) => turn.reply.push(piece),
             (Some(Err(_)), turn) => *turn = None,
             _ => {}
         }

@@ -3,18 +3,20 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use actorlm_actors::Engine;
+use actorlm_actors::{Engine, MemoryBudget, Seed};
 use tokio::sync::Semaphore;
 
+use crate::history::SessionData;
 use crate::lasting::seed;
 use crate::start::blocking;
 use crate::storage::StateFolder;
-use crate::text::Text;
-use crate::tools::check_tools;
+use crate::text::{Previous, Text, check_text_len};
 use crate::{Admin, Error, RuntimeBuilder, Session, SessionOptions};
 
 /// A snapshot's KV passes through memory whole, so only this many are saved or loaded at once.
 const CONCURRENT_SNAPSHOTS: usize = 2;
+/// The most tokens that are counted or decoded in one call, unless the context is longer.
+const MAX_UNTRUSTED_TOKENS: usize = 1 << 18;
 
 /// One model on one device, with the supervisor that runs its sessions.
 ///
@@ -28,6 +30,7 @@ pub struct Runtime {
     /// Tells this model from others.
     pub(crate) fingerprint: Arc<str>,
     pub(crate) state: Option<Arc<StateFolder>>,
+    pub(crate) history_budget: Arc<MemoryBudget>,
     pub(crate) snapshots: Arc<Semaphore>,
 }
 
@@ -41,13 +44,15 @@ impl Runtime {
         engine: Engine,
         text: Option<Text>,
         fingerprint: String,
-        state: Option<StateFolder>,
+        state: Option<Arc<StateFolder>>,
+        history_budget: Arc<MemoryBudget>,
     ) -> Self {
         Self {
             engine,
             text: text.map(Arc::new),
             fingerprint: fingerprint.into(),
-            state: state.map(Arc::new),
+            state,
+            history_budget,
             snapshots: Arc::new(Semaphore::new(CONCURRENT_SNAPSHOTS)),
         }
     }
@@ -59,15 +64,18 @@ impl Runtime {
 
     /// Spawns a session with a label, a system prompt, tools or template arguments.
     pub async fn spawn_with(&self, options: SessionOptions) -> Result<Session, Error> {
-        check_tools(&options.conversation.tools)?;
-        self.engine.check_tokens(
-            options
-                .conversation
-                .end_tokens
-                .as_deref()
-                .unwrap_or_default(),
-        )?;
-        let seed = seed(options.label, options.conversation, Vec::new());
+        let (label, is_evictable) = (options.label.clone(), options.is_evictable);
+        let conversation = options.into_conversation();
+        self.check_conversation(&conversation)?;
+        let reservation = self.reserve_session(&conversation, 0).await?;
+        let seed = Seed {
+            is_evictable,
+            ..seed(
+                label,
+                SessionData::new(conversation, reservation),
+                Vec::new(),
+            )
+        };
         self.establish(self.engine.spawn(seed).await?).await
     }
 
@@ -86,9 +94,10 @@ impl Runtime {
         self.engine.max_context()
     }
 
-    /// The token ids of `text`, with no beginning-of-sequence token added.
+    /// The token ids of `text`, with no beginning-of-sequence token added. This runs on the caller's
+    /// thread, for as long as the text takes.
     pub fn tokenize(&self, text: &str) -> Result<Vec<u32>, Error> {
-        self.text()?.encode(text, false)
+        self.text()?.encode(text)
     }
 
     /// The text of `tokens`, leaving out special ones.
@@ -97,7 +106,34 @@ impl Runtime {
         self.text()?.decode(tokens)
     }
 
+    /// [`tokenize`](Self::tokenize) for a text from someone else. It runs on the runtime's workers, stops
+    /// if it is dropped, and refuses a text that is too long for a prompt or has far more than 262,144
+    /// tokens and the context.
+    pub async fn tokenize_bounded(&self, text: String) -> Result<Vec<u32>, Error> {
+        check_text_len(text.len(), self.max_context())?;
+        let limit = self.max_context().max(MAX_UNTRUSTED_TOKENS);
+        let encoded = self
+            .text()?
+            .encode_raw(text, false, Previous::default(), limit);
+        Ok(encoded.await?.0)
+    }
+
+    /// [`detokenize`](Self::detokenize) in the same way, for up to 262,144 tokens or the context.
+    pub async fn detokenize_bounded(&self, tokens: Vec<u32>) -> Result<String, Error> {
+        let limit = self.max_context().max(MAX_UNTRUSTED_TOKENS);
+        if tokens.len() > limit {
+            return Err(Error::invalid(
+                "the number of tokens",
+                tokens.len(),
+                format!("at most {limit}"),
+            ));
+        }
+        self.engine.check_tokens(&tokens)?;
+        self.text()?.decode_on_worker(tokens).await
+    }
+
     /// The bytes that a token stands for, which may be part of a character. A special token gives its spelling.
+    /// The first call builds a table of the whole vocabulary, so make it off the async threads.
     pub fn token_bytes(&self, token: u32) -> Result<&[u8], Error> {
         self.engine.check_tokens(&[token])?;
         self.text()?.spelling(token)
@@ -113,14 +149,6 @@ impl Runtime {
                 Ok::<_, Error>(())
             })
             .await;
-        }
-    }
-
-    /// Waits for the state folder to take a change that has already happened. If it cannot, the
-    /// failure is logged, and the change goes out with the next one.
-    pub(crate) async fn flush(&self) {
-        if let Some(state) = &self.state {
-            let _ = state.flush().await;
         }
     }
 

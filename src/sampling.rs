@@ -7,11 +7,11 @@ use std::ops::RangeInclusive;
 use actorlm_actors::Generation;
 use actorlm_backends::{MAX_TOP_LOGPROBS, Sampler};
 
-use crate::text::{Format, Occasion, Outline, Watchers};
+use crate::text::{
+    Format, MAX_STOP_BYTES, MAX_STOP_STRINGS, Occasion, Outline, StopString, Watchers,
+};
 use crate::{Error, Runtime, ToolChoice};
 
-const MAX_STOP_STRINGS: usize = 64;
-const MAX_STOP_BYTES: usize = 1024;
 /// Each is sent to the device in every step.
 pub(crate) const MAX_BIASED_TOKENS: usize = 1024;
 
@@ -116,19 +116,19 @@ impl Sampling {
     /// Ends when the text reaches `stop`, which is left out of it. Call it once for each string:
     /// up to 64, of up to 1,024 bytes.
     pub fn stop(mut self, stop: impl Into<String>) -> Self {
-        self.outline.stop.push(stop.into());
+        self.outline.stop.push(StopString::new(stop.into()));
         self
     }
 
     /// Holds the text to a JSON schema of up to 64 KiB and 32 levels. A reply that is cut short is a prefix of such JSON.
     pub fn json_schema(mut self, schema: serde_json::Value) -> Self {
-        self.outline.format = Some(Format::Json(schema));
+        self.outline.format = Some(Format::Json(schema.into()));
         self
     }
 
     /// Holds the whole text to a regular expression, in the syntax of the `regex` crate. It replaces any schema.
     pub fn regex(mut self, pattern: impl Into<String>) -> Self {
-        self.outline.format = Some(Format::Regex(pattern.into()));
+        self.outline.format = Some(Format::Regex(pattern.into().into()));
         self
     }
 

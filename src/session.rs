@@ -4,12 +4,13 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use actorlm_actors::{Prompt, SessionHandle};
-use parking_lot::Mutex;
+use serde_json::{Map, Value};
 
 use crate::change::Change;
 use crate::conversation::Conversation;
-use crate::text::Occasion;
-use crate::tools::check_tools;
+use crate::counted::Counted;
+use crate::history::SessionData;
+use crate::text::{Occasion, Previous, check_text_len};
 use crate::{Error, Message, Reply, Runtime, Sampling, SessionId, SessionInfo, Tool, Turn};
 
 /// Raw text or token ids. Special tokens spelled in raw text are read as those tokens, and at the
@@ -59,7 +60,11 @@ impl<const N: usize> From<[u32; N]> for Input {
 #[must_use]
 pub struct SessionOptions {
     pub(crate) label: Option<String>,
-    pub(crate) conversation: Conversation,
+    pub(crate) is_evictable: bool,
+    system: Option<String>,
+    tools: Vec<Tool>,
+    template_arguments: Map<String, Value>,
+    end_tokens: Option<Vec<u32>>,
 }
 
 impl SessionOptions {
@@ -70,21 +75,28 @@ impl SessionOptions {
         self
     }
 
+    /// Makes a labelled session a cache entry. While it has no handle, it is closed if its history is
+    /// empty or if its place is needed, least recently used first. Its forks are ordinary sessions.
+    pub fn evictable(mut self, is_evictable: bool) -> Self {
+        self.is_evictable = is_evictable;
+        self
+    }
+
     /// Opens the conversation with this system prompt.
     pub fn system(mut self, prompt: impl Into<String>) -> Self {
-        self.conversation.messages = vec![Message::system(prompt)];
+        self.system = Some(prompt.into());
         self
     }
 
     /// Offers the model a tool. Call it once for each, up to 128.
     pub fn tool(mut self, tool: Tool) -> Self {
-        self.conversation.tools.push(tool);
+        self.tools.push(tool);
         self
     }
 
-    /// Has only these tokens end the session's raw generations. Chat replies still end at the model's own.
+    /// Has only these tokens, up to 1,024, end the session's raw generations. Chat replies still end at the model's own.
     pub fn end_tokens(mut self, tokens: impl IntoIterator<Item = u32>) -> Self {
-        self.conversation.end_tokens = Some(BTreeSet::from_iter(tokens).into_iter().collect());
+        self.end_tokens = Some(BTreeSet::from_iter(tokens).into_iter().collect());
         self
     }
 
@@ -94,10 +106,21 @@ impl SessionOptions {
         name: impl Into<String>,
         value: impl Into<serde_json::Value>,
     ) -> Self {
-        self.conversation
-            .template_arguments
-            .insert(name.into(), value.into());
+        self.template_arguments.insert(name.into(), value.into());
         self
+    }
+
+    pub(crate) fn into_conversation(self) -> Conversation {
+        let system = self
+            .system
+            .map(|prompt| Counted::new(Message::system(prompt)));
+        Conversation {
+            messages: system.into_iter().collect(),
+            template_arguments: Counted::new(self.template_arguments),
+            tools: Counted::new(self.tools),
+            end_tokens: self.end_tokens,
+            turns: Vec::new(),
+        }
     }
 }
 
@@ -124,19 +147,19 @@ impl SessionOptions {
 pub struct Session {
     pub(crate) runtime: Runtime,
     pub(crate) handle: SessionHandle,
-    pub(crate) conversation: Arc<Mutex<Conversation>>,
+    pub(crate) data: Arc<SessionData>,
 }
 
 impl Session {
     pub(crate) fn new(runtime: Runtime, handle: SessionHandle) -> Self {
-        let conversation = handle
+        let data = handle
             .attachment()
             .downcast()
             .expect("every seed attaches one");
         Self {
             runtime,
             handle,
-            conversation,
+            data,
         }
     }
 
@@ -175,46 +198,42 @@ impl Session {
     /// ```
     pub async fn chat(&self, turn: impl Into<Turn>, sampling: Sampling) -> Result<Reply, Error> {
         let turn = turn.into();
-        if turn.messages.iter().all(Message::is_blank) {
+        if turn.messages.iter().all(|message| message.is_blank()) {
             return Err(Error::EmptyPrompt);
         }
         sampling.check()?;
         let change = self.change()?;
-        let mut whole = self.conversation.lock().clone();
-        turn.clone().join(&mut whole, 0);
-        let tools = whole.tools.clone();
-        check_tools(&tools)?;
-        let tokens = self
-            .runtime
+        let mut turn = turn.open(&self.data.conversation.lock());
+        let (runtime, conversation) = (&self.runtime, &mut turn.conversation);
+        runtime.check_conversation(conversation)?;
+        let previous = self.previous_prompt();
+        let history = previous.history.clone();
+        let encoded = runtime
             .text()?
-            .encode_chat(whole, self.runtime.max_context())
+            .encode_chat(conversation, previous, runtime.max_context());
+        let (tokens, blocks) = encoded.await?;
+        *self.data.blocks.lock() = blocks;
+        conversation.relocate_turns(&history, &tokens);
+        runtime.engine.check_len(tokens.len() + 1)?;
+        let occasion = Occasion::Chat {
+            tools: &conversation.tools,
+            prompt: &tokens,
+        };
+        let generation = sampling.into_generation(runtime, occasion).await?;
+        runtime
+            .reserve_growth(&self.data, conversation, tokens.len())
             .await?;
-        let generation = sampling
-            .into_generation(
-                &self.runtime,
-                Occasion::Chat {
-                    tools: &tools,
-                    prompt: &tokens,
-                },
-            )
-            .await?;
-        let reader = change
-            .claim
-            .generate(Prompt::Replace(tokens), generation)
-            .await?;
-        Ok(Reply::new(reader, change, Some(turn)))
+        let reader = change.claim.generate(Prompt::Replace(tokens), generation);
+        Ok(Reply::new(reader.await?, change, Some(turn)))
     }
 
     /// Adds to the history and computes its KV, all or nothing. Returns the history's length.
     pub async fn append(&self, input: impl Into<Input>) -> Result<usize, Error> {
         let mut change = self.change()?;
-        let edit = change
-            .claim
-            .append(
-                self.tokens(input.into(), self.handle.history_len() == 0)
-                    .await?,
-            )
+        let tokens = self.tokens_to_append(input.into()).await?;
+        self.reserve_tokens(self.handle.history_len() + tokens.len())
             .await?;
+        let edit = change.claim.append(tokens).await?;
         change.commit(Some(edit), |_| ()).await?;
         Ok(self.handle.history_len())
     }
@@ -232,10 +251,7 @@ impl Session {
         sampling: Sampling,
     ) -> Result<Reply, Error> {
         let change = self.change()?;
-        let prompt = Prompt::Append(
-            self.tokens(input.into(), self.handle.history_len() == 0)
-                .await?,
-        );
+        let prompt = Prompt::Append(self.tokens_to_append(input.into()).await?);
         self.go_on(change, prompt, sampling).await
     }
 
@@ -247,7 +263,10 @@ impl Session {
         sampling: Sampling,
     ) -> Result<Reply, Error> {
         let change = self.change()?;
-        let prompt = Prompt::Replace(self.tokens(input.into(), true).await?);
+        let tokens = self
+            .tokens(input.into(), Some(self.previous_prompt()))
+            .await?;
+        let prompt = Prompt::Replace(tokens);
         self.go_on(change, prompt, sampling).await
     }
 
@@ -258,8 +277,13 @@ impl Session {
         sampling: Sampling,
     ) -> Result<Reply, Error> {
         sampling.check()?;
-        let occasion = Occasion::Raw(self.conversation.lock().end_tokens.clone());
+        let occasion = Occasion::Raw(self.data.conversation.lock().end_tokens.clone());
         let generation = sampling.into_generation(&self.runtime, occasion).await?;
+        self.reserve_tokens(match &prompt {
+            Prompt::Append(tokens) => self.handle.history_len() + tokens.len(),
+            Prompt::Replace(tokens) => tokens.len(),
+        })
+        .await?;
         Ok(Reply::new(
             change.claim.generate(prompt, generation).await?,
             change,
@@ -267,19 +291,46 @@ impl Session {
         ))
     }
 
-    async fn tokens(&self, input: Input, begins: bool) -> Result<Vec<u32>, Error> {
-        match input {
-            Input::Tokens(tokens) => Ok(tokens),
-            Input::Text(raw) if raw.is_empty() => Err(Error::EmptyPrompt),
-            Input::Text(raw) => {
-                self.runtime
-                    .text()?
-                    .run(raw.len(), self.runtime.max_context(), move |text| {
-                        text.encode(&raw, begins)
-                    })
-                    .await
-            }
+    fn previous_prompt(&self) -> Previous {
+        Previous {
+            blocks: self.data.blocks.lock().clone(),
+            history: self.handle.history().into(),
         }
+    }
+
+    async fn tokens_to_append(&self, input: Input) -> Result<Vec<u32>, Error> {
+        let is_whole = self.handle.history_len() == 0;
+        self.tokens(input, is_whole.then(Previous::default)).await
+    }
+
+    /// `replaced` is given if `input` will be the whole history.
+    async fn tokens(&self, input: Input, replaced: Option<Previous>) -> Result<Vec<u32>, Error> {
+        let raw = match input {
+            Input::Tokens(tokens) => return Ok(tokens),
+            Input::Text(raw) if raw.is_empty() => return Err(Error::EmptyPrompt),
+            Input::Text(raw) => raw,
+        };
+        let (text, max_context) = (self.runtime.text()?, self.runtime.max_context());
+        check_text_len(raw.len(), max_context)?;
+        let is_whole = replaced.is_some();
+        let encoded = text.encode_raw(raw, is_whole, replaced.unwrap_or_default(), max_context);
+        let (tokens, blocks) = encoded.await?;
+        if is_whole {
+            *self.data.blocks.lock() = blocks;
+        }
+        Ok(tokens)
+    }
+
+    /// Charges the history budget for a history of `len` tokens. One that is too long is refused
+    /// later, so no other session should give way to it.
+    async fn reserve_tokens(&self, len: usize) -> Result<(), Error> {
+        if len > self.runtime.max_context() {
+            return Ok(());
+        }
+        let conversation = self.data.conversation.lock().clone();
+        self.runtime
+            .reserve_growth(&self.data, &conversation, len)
+            .await
     }
 
     /// Every token so far. During a generation it can be ahead of the reader.
@@ -289,7 +340,11 @@ impl Session {
 
     /// The conversation so far. A chat turn joins it when its reply ends.
     pub fn messages(&self) -> Vec<Message> {
-        self.conversation.lock().messages.clone()
+        let messages = self.data.conversation.lock().messages.clone();
+        messages
+            .iter()
+            .map(|message| Message::clone(message))
+            .collect()
     }
 
     /// The session's length, memory and activity.
@@ -297,12 +352,11 @@ impl Session {
         self.handle.info().await
     }
 
-    /// Closes the session for all of its handles, ending any operation and removing it from the
-    /// state folder. Returns the history's length once its pages are free.
+    /// Closes the session for all of its handles, ending any operation and erasing it from the
+    /// state folder. Returns the history's length once its pages are free. If the folder cannot be
+    /// written, the call fails and the session stays open.
     pub async fn close(&self) -> Result<usize, Error> {
-        let len = self.handle.close().await?;
-        self.runtime.flush().await;
-        Ok(len)
+        self.handle.close().await
     }
 }
 

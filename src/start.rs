@@ -1,11 +1,11 @@
 //! The way from a model's name to a running runtime.
 
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
-use actorlm_actors::{Drafting, Engine, Seed, Settings};
+use actorlm_actors::{Drafting, Engine, MemoryBudget, SessionStore, Settings};
 use actorlm_backends::{Choice, LoadOptions, Model, PAGE_TOKENS, refuse_format};
 
-use crate::lasting::seed;
 use crate::storage::StateFolder;
 use crate::text::Text;
 use crate::{Error, ModelError, Progress, Runtime, RuntimeBuilder, Speculation};
@@ -13,6 +13,8 @@ use crate::{Error, ModelError, Progress, Runtime, RuntimeBuilder, Speculation};
 /// A draft model's KV comes on top of the budget: this share of one that was given, or else these bytes.
 const DRAFT_KV_SHARE: u64 = 8;
 const DRAFT_KV_BYTES: u64 = 1 << 30;
+/// By default, sessions' tokens and conversations may take this fraction of the host's memory.
+const HISTORY_SHARE: u64 = 8;
 
 /// Models whose files have been found, and which suit the settings.
 struct Opened {
@@ -101,12 +103,18 @@ impl RuntimeBuilder {
         let max_context = self.max_context.unwrap_or(model.program.max_context);
 
         let (folder, of_model) = (self.state_dir, fingerprint.clone());
+        let vocab_size = model.program.vocab_size;
         let opened = blocking(move || {
             folder
-                .map(|folder| StateFolder::open(&folder, &of_model))
+                .map(|folder| StateFolder::open(&folder, &of_model, vocab_size))
                 .transpose()
         });
-        let (state, stored) = opened.await?.unzip();
+        let (state, stored_sessions) = opened.await?.unzip();
+        let state = state.map(Arc::new);
+        let history_bytes = self
+            .history_budget
+            .unwrap_or_else(|| actorlm_backends::host_memory_bytes() / HISTORY_SHARE);
+        let history_budget = MemoryBudget::new(history_bytes as usize);
         let options = LoadOptions {
             kv_budget: self.kv_budget,
             host_budget: self.host_budget,
@@ -124,7 +132,11 @@ impl RuntimeBuilder {
             expire_after: self.expire_after,
             allow_faults: self.allow_faults,
             parent: self.parent,
-            observer: state.as_ref().map(StateFolder::observer),
+            store: state
+                .as_ref()
+                .map(|state| state.queue() as Arc<dyn SessionStore>),
+            stored_sessions: stored_sessions.unwrap_or_default(),
+            history_budget: history_budget.clone(),
         };
         let open = move || {
             let progress = |done, total| (self.on_progress)(Progress::Load { done, total });
@@ -145,18 +157,13 @@ impl RuntimeBuilder {
             ))
         };
         let engine = Engine::start(settings, open).await?;
-        for (label, stored) in stored.into_iter().flatten() {
-            let seed = Seed {
-                policy: stored.policy,
-                ..seed(Some(label.clone()), stored.conversation, stored.tokens)
-            };
-            let session = engine.spawn(seed).await?.establish();
-            state
-                .as_ref()
-                .expect("it held the session")
-                .adopt(session.id(), label);
-        }
-        Ok(Runtime::new(engine, text, fingerprint, state))
+        Ok(Runtime::new(
+            engine,
+            text,
+            fingerprint,
+            state,
+            history_budget,
+        ))
     }
 
     async fn find_model(&self, name: &Path) -> Result<PathBuf, Error> {

@@ -1,5 +1,6 @@
 //! Starts the step thread and the supervisor, and keeps them for as long as any handle lives.
 
+use std::any::Any;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -13,8 +14,11 @@ use crate::faults::{Armed, Faulty};
 use crate::mailbox::Places;
 use crate::session::Limits;
 use crate::step::{Link, StepThread};
-use crate::supervisor::{Arguments, Birth, Message, Supervisor};
-use crate::{AdminMessage, Claim, Drafting, Error, Observer, ReplyTo, Seed, SessionHandle};
+use crate::supervisor::{Arguments, Birth, LoadRequest, Message, Supervisor};
+use crate::{
+    AdminMessage, Claim, Drafting, Error, MemoryBudget, ReplyTo, Seed, SessionHandle, SessionId,
+    SessionStore, StoredSession,
+};
 
 /// How an [`Engine`] schedules.
 pub struct Settings {
@@ -22,7 +26,7 @@ pub struct Settings {
     pub device_reason: String,
     /// How steps reach the device; by default as suits it.
     pub dispatch: Option<Dispatch>,
-    /// Spawning is refused past this.
+    /// The most sessions in memory.
     pub max_sessions: usize,
     /// Whether sessions that begin alike share pages.
     pub prefix_sharing: bool,
@@ -35,8 +39,20 @@ pub struct Settings {
     pub allow_faults: bool,
     /// The actor to link the supervisor under.
     pub parent: Option<ActorCell>,
-    /// Sees every event.
-    pub observer: Option<Observer>,
+    /// Where labelled sessions are kept, if anywhere.
+    pub store: Option<Arc<dyn SessionStore>>,
+    /// The sessions that it holds at the start.
+    pub stored_sessions: Vec<StoredSession>,
+    /// What the layer above charges histories to, for the stats.
+    pub history_budget: Arc<MemoryBudget>,
+}
+
+/// The session that has a label.
+pub enum Found {
+    /// It is in memory.
+    Loaded(SessionHandle),
+    /// It is only in the store. Read it, and give it to [`Engine::load`].
+    Stored(SessionId),
 }
 
 /// A handle on the supervisor and the step thread. They stop when it, its clones and all handles on
@@ -205,11 +221,37 @@ impl Engine {
     }
 
     /// The open session with this label.
-    pub async fn find(&self, label: String) -> Result<SessionHandle, Error> {
+    pub async fn find(&self, label: String) -> Result<Found, Error> {
         let (answer, answered) = self.0.places.call().await;
-        self.0.tell(Message::Find(label, answer));
-        let record = answered.await.unwrap_or(Err(Error::ShutDown))?;
-        Ok(SessionHandle::new(record, self.0.clone(), false))
+        self.0.tell(Message::Find(label, self.0.clone(), answer));
+        answered.await.unwrap_or(Err(Error::ShutDown))
+    }
+
+    /// Brings a stored session into memory. Two loads of one session must not overlap.
+    pub async fn load(
+        &self,
+        id: SessionId,
+        tokens: Vec<u32>,
+        attachment: Arc<dyn Any + Send + Sync>,
+    ) -> Result<SessionHandle, Error> {
+        self.check_tokens(&tokens)?;
+        let (answer, answered) = self.0.places.call().await;
+        self.0.tell(Message::Load(Box::new(LoadRequest {
+            id,
+            tokens,
+            attachment,
+            engine: self.0.clone(),
+            answer,
+        })));
+        answered.await.unwrap_or(Err(Error::ShutDown))
+    }
+
+    /// Closes the least recently used evictable session, or else unloads a stored one. Says whether
+    /// there was any.
+    pub async fn free_memory(&self) -> Result<bool, Error> {
+        let (answer, answered) = self.0.places.call().await;
+        self.0.tell(Message::FreeMemory(answer));
+        answered.await.map_err(|_| Error::ShutDown)
     }
 
     /// Sends the supervisor a message, and waits for its answer.

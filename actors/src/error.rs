@@ -19,6 +19,24 @@ pub enum Error {
         /// The most sessions.
         limit: usize,
     },
+    /// Sessions' tokens and conversations have used up their budget.
+    #[error(
+        "this needs {bytes} bytes, and the {limit} for sessions' histories are taken; close sessions or raise --history-budget"
+    )]
+    HistoryBudget {
+        /// Bytes needed.
+        bytes: usize,
+        /// The budget.
+        limit: usize,
+    },
+    /// The grammars of the replies in progress have used up their budget.
+    #[error(
+        "the grammars of the replies in progress take all of their {limit} bytes; try again, or simplify the schema or regex"
+    )]
+    GrammarBudget {
+        /// The budget.
+        limit: usize,
+    },
     /// The runtime is finishing what it has, and takes no new work.
     #[error("the runtime is draining and takes no new work; use another, or resume it")]
     Draining,
@@ -68,7 +86,7 @@ pub enum Error {
         "this needs {got} tokens of context but there are {limit}; shorten the prompt or raise --max-context"
     )]
     ContextOverflow {
-        /// Tokens needed, counting the first of a reply.
+        /// Tokens needed, counting the first of a reply. It is an estimate for a text that is far too long.
         got: usize,
         /// The context.
         limit: usize,
@@ -102,6 +120,9 @@ pub enum Error {
     /// A schema or a regular expression cannot be enforced.
     #[error("the output cannot be constrained: {0}; mend or simplify the schema or regex")]
     Constraint(String),
+    /// A bug in actorlm or in a library that it uses, which harmed only this call.
+    #[error("{0}; this is a bug in actorlm")]
+    Internal(String),
     /// The model could not be fetched from the hub.
     #[error("{0}")]
     Download(String),

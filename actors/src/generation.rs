@@ -1,5 +1,7 @@
 //! What a generation is asked for, and what it yields.
 
+use std::pin::Pin;
+
 use actorlm_backends::{Logprob, Sampler};
 use serde_json::{Map, Value};
 
@@ -31,8 +33,12 @@ pub struct Generation {
 }
 
 /// Takes the token that was just drawn, or `None` at the start, and gives the
-/// [mask](actorlm_backends::Draw::mask) for the next. It runs on a blocking thread.
-pub type Guide = Box<dyn FnMut(Option<u32>) -> Result<Vec<u32>, Error> + Send>;
+/// [mask](actorlm_backends::Draw::mask) for the next. It is not called again until its future has
+/// ended, and the future is dropped when the generation ends.
+pub type Guide = Box<dyn FnMut(Option<u32>) -> MaskFuture + Send>;
+
+/// A mask that is being computed off the async threads.
+pub type MaskFuture = Pin<Box<dyn Future<Output = Result<Vec<u32>, Error>> + Send>>;
 
 /// Gives the text for the last token of a history. The reason is set if that token is the last.
 pub type Transcriber =

@@ -6,6 +6,7 @@
 
 mod admin;
 mod board;
+mod budget;
 mod dispatching;
 mod draft;
 mod engine;
@@ -16,6 +17,7 @@ mod mailbox;
 mod memory;
 mod session;
 mod step;
+mod store;
 mod supervisor;
 mod ticket;
 
@@ -23,15 +25,16 @@ mod ticket;
 mod tests;
 
 pub use admin::{
-    Activity, AdminMessage, Audit, Event, Events, Observer, ReplyTo, SessionInfo, SortBy, Stats,
-    Target,
+    Activity, AdminMessage, Audit, Event, Events, ReplyTo, SessionInfo, SortBy, Stats, Target,
 };
+pub use budget::{MemoryBudget, Reservation};
 pub use draft::Drafting;
-pub use engine::{Engine, Settings};
+pub use engine::{Engine, Found, Settings};
 pub use error::Error;
 pub use faults::Fault;
 pub use generation::{
-    FinishReason, Generation, Guide, Piece, Prompt, ToolCall, Transcribed, Transcriber,
+    FinishReason, Generation, Guide, MaskFuture, Piece, Prompt, ToolCall, Transcribed, Transcriber,
 };
 pub use memory::SavedKv;
 pub use session::{Claim, Edit, LengthLimits, Policy, Reader, Seed, SessionHandle, SessionId};
+pub use store::{AdminChange, PolicyChange, SessionStore, StoredSession, Written};

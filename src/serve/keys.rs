@@ -33,6 +33,9 @@ impl Settings {
                 "{address} can be reached from other machines; give --api-key, or --allow-unauthenticated"
             ));
         }
+        if self.header_timeout.is_zero() || self.idle_timeout.is_zero() {
+            return Err("--header-timeout and --idle-timeout must be above 0".into());
+        }
         let mut keys = self.api_key.iter().chain(&self.admin_key);
         if keys.any(|key| key.is_empty() || !key.bytes().all(|byte| byte.is_ascii_graphic())) {
             return Err(

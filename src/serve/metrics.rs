@@ -6,12 +6,14 @@ use prometheus_client::metrics::gauge::ConstGauge;
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::registry::Registry;
 
+use super::Shared;
 use crate::Stats;
 
 pub(super) struct Metrics {
     pub first_token: Histogram,
     pub between_tokens: Histogram,
     replies: Family<[(&'static str, &'static str); 1], Counter>,
+    closed_connections: Family<[(&'static str, &'static str); 1], Counter>,
 }
 
 impl Metrics {
@@ -20,6 +22,7 @@ impl Metrics {
             first_token: Histogram::new(exponential_buckets(0.001, 2.0, 18)),
             between_tokens: Histogram::new(exponential_buckets(0.000_25, 2.0, 16)),
             replies: Family::default(),
+            closed_connections: Family::default(),
         }
     }
 
@@ -27,8 +30,14 @@ impl Metrics {
         self.replies.get_or_create(&[("outcome", outcome)]).inc();
     }
 
-    /// `queued` counts the appends and generations in progress.
-    pub fn render(&self, stats: &Stats, queued: usize) -> String {
+    pub fn count_closed_connection(&self, reason: &'static str) {
+        self.closed_connections
+            .get_or_create(&[("reason", reason)])
+            .inc();
+    }
+
+    pub fn render(&self, stats: &Stats, shared: &Shared) -> String {
+        let queued = shared.settings.max_queue - shared.queue.available_permits();
         let mut registry = Registry::with_prefix("actorlm");
         for (name, help, value) in [
             (
@@ -46,7 +55,37 @@ impl Metrics {
                 "Appends and generations in progress, which --max-queue limits",
                 queued as u64,
             ),
+            (
+                "state_folder_failing",
+                "1 while the state folder cannot be written",
+                u64::from(stats.storage_failure.is_some()),
+            ),
+            (
+                "connections",
+                "Open connections on both ports",
+                shared.connections.open() as u64,
+            ),
+            (
+                "request_used_bytes",
+                "Memory of the requests in progress that are not small",
+                shared.intake.used_bytes() as u64,
+            ),
             ("sessions", "Open sessions", stats.sessions as u64),
+            (
+                "sessions_unloaded",
+                "Sessions that are only in the state folder",
+                stats.unloaded as u64,
+            ),
+            (
+                "history_used_bytes",
+                "Sessions' tokens and conversations",
+                stats.history_bytes,
+            ),
+            (
+                "history_budget_bytes",
+                "The limit on those",
+                stats.history_budget_bytes,
+            ),
             (
                 "sessions_running",
                 "Sessions that take part in steps",
@@ -133,6 +172,11 @@ impl Metrics {
             "replies",
             "Generations, by how they ended",
             self.replies.clone(),
+        );
+        registry.register(
+            "closed_connections",
+            "Connections that the server closed, by the reason",
+            self.closed_connections.clone(),
         );
         registry.register(
             "time_to_first_token_seconds",

@@ -1,5 +1,5 @@
-//! The same sessions on the network: OpenAI's HTTP interface, and gRPC. Both are thin layers over the
-//! rest of this crate's public interface.
+//! The same sessions on the network: OpenAI's HTTP interface, and gRPC. Both reach sessions only through
+//! this crate's public interface.
 //!
 //! ```
 //! use actorlm::serve::{Server, Settings};
@@ -17,12 +17,16 @@
 //! ```
 
 mod client;
+mod connections;
 mod grpc;
 mod http;
+mod intake;
 mod keys;
 mod metrics;
+mod peer;
 mod refusal;
 mod relay;
+mod snapshots;
 
 /// The gRPC messages and clients, from the files in `proto/`.
 #[allow(missing_docs, reason = "generated code")]
@@ -44,21 +48,24 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use tokio::net::TcpListener;
-use tokio::sync::Semaphore;
+use tokio::net::{TcpListener, TcpSocket};
+use tokio::sync::{OnceCell, Semaphore};
 use tokio_util::sync::CancellationToken;
 
 use crate::{Error, Runtime};
+use connections::Connections;
+use intake::Intake;
 use metrics::Metrics;
 use refusal::{Kind, Refusal};
+use snapshots::SnapshotFolder;
 #[doc(hidden)]
 pub use {
     client::{Bearer, Connection, connect},
     http::check_request,
 };
 
-/// The longest HTTP body or gRPC message.
-const MAX_REQUEST_BYTES: usize = 8 << 20;
+/// Connections that wait to be accepted. The usual 128 would make a burst of clients retry a second later.
+const LISTEN_BACKLOG: u32 = 4096;
 /// After a drain, the least and the most time that clients get to read what is left.
 const LINGER: (Duration, Duration) = (Duration::from_millis(250), Duration::from_secs(5));
 
@@ -80,6 +87,17 @@ pub struct Settings {
     pub allow_unauthenticated: bool,
     /// Where named snapshots go. Without it they are refused.
     pub snapshot_dir: Option<PathBuf>,
+    /// The most bytes that they may take; by default half of what the disk has for them.
+    pub snapshot_quota: Option<u64>,
+    /// The most connections on both ports; by default 8,192. It is kept below the process's descriptor limit.
+    pub max_connections: Option<usize>,
+    /// How long a new connection may take to send a request's headers, and how long a body may pause; by
+    /// default 10 seconds.
+    pub header_timeout: Duration,
+    /// A connection is closed when the server has waited this long for its client; by default 2 minutes.
+    pub idle_timeout: Duration,
+    /// Memory for requests of 64 KiB to 4 MiB; by default a sixteenth of RAM.
+    pub request_budget: Option<u64>,
     /// The most appends and generations in progress, running or waiting; by default 4,096.
     pub max_queue: usize,
     /// A reply is cancelled when its client has read nothing for this long; by default a minute.
@@ -98,6 +116,11 @@ impl Default for Settings {
             admin_key: None,
             allow_unauthenticated: false,
             snapshot_dir: None,
+            snapshot_quota: None,
+            max_connections: None,
+            header_timeout: Duration::from_secs(10),
+            idle_timeout: Duration::from_secs(120),
+            request_budget: None,
             max_queue: 4096,
             stall_timeout: Duration::from_secs(60),
             drain_timeout: Duration::from_secs(30),
@@ -138,17 +161,29 @@ struct Shared {
     settings: Settings,
     metrics: Metrics,
     queue: Arc<Semaphore>,
+    connections: Connections,
+    intake: Arc<Intake>,
+    snapshots: Option<Arc<SnapshotFolder>>,
+    /// Set once the runtime has built its table of tokens' bytes.
+    token_table: OnceCell<()>,
     /// Fires when connections are to be closed.
     closing: CancellationToken,
 }
 
-async fn listen(address: &mut SocketAddr) -> Result<TcpListener, ServeError> {
+fn listen(address: &mut SocketAddr) -> Result<TcpListener, ServeError> {
     let asked = *address;
     let failed = |cause| ServeError::Listen {
         address: asked,
         cause,
     };
-    let listener = TcpListener::bind(asked).await.map_err(failed)?;
+    let socket = match asked {
+        SocketAddr::V4(_) => TcpSocket::new_v4(),
+        SocketAddr::V6(_) => TcpSocket::new_v6(),
+    };
+    let socket = socket.map_err(failed)?;
+    socket.set_reuseaddr(cfg!(unix)).map_err(failed)?;
+    socket.bind(asked).map_err(failed)?;
+    let listener = socket.listen(LISTEN_BACKLOG).map_err(failed)?;
     *address = listener.local_addr().map_err(failed)?;
     Ok(listener)
 }
@@ -158,8 +193,8 @@ impl Server {
     pub async fn bind(mut settings: Settings) -> Result<Self, ServeError> {
         settings.check().map_err(ServeError::Settings)?;
         Ok(Self {
-            http: listen(&mut settings.http).await?,
-            grpc: listen(&mut settings.grpc).await?,
+            http: listen(&mut settings.http)?,
+            grpc: listen(&mut settings.grpc)?,
             settings,
         })
     }
@@ -191,6 +226,10 @@ impl Server {
             queue: Arc::new(Semaphore::new(
                 settings.max_queue.min(Semaphore::MAX_PERMITS),
             )),
+            connections: Connections::new(&settings),
+            intake: Intake::new(&settings),
+            snapshots: SnapshotFolder::open(&settings),
+            token_table: OnceCell::new(),
             metrics: Metrics::new(),
             closing: CancellationToken::new(),
             runtime,
@@ -200,8 +239,16 @@ impl Server {
         let (reporter, health) = tonic_health::server::health_reporter();
         let mut health_watch = grpc::HealthWatch::new(reporter, &admin).await;
         let mut servers = tokio::task::JoinSet::new();
-        servers.spawn(http::serve(http, shared.clone()));
-        servers.spawn(grpc::serve(grpc, shared.clone(), health));
+        servers.spawn(connections::serve(
+            http,
+            http::routes(shared.clone()),
+            shared.clone(),
+        ));
+        servers.spawn(connections::serve(
+            grpc,
+            grpc::routes(shared.clone(), health),
+            shared.clone(),
+        ));
         let Settings {
             http,
             grpc,
@@ -251,6 +298,9 @@ async fn ill_health(admin: &crate::Admin) -> Option<String> {
     match admin.stats().await {
         Ok(stats) => stats
             .failure
+            .or(stats
+                .storage_failure
+                .map(|cause| format!("the state folder cannot be written: {cause}")))
             .or_else(|| stats.draining.then(|| Error::Draining.to_string())),
         Err(failure) => Some(failure.to_string()),
     }

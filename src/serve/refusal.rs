@@ -113,7 +113,10 @@ impl From<Error> for Refusal {
         let kind = match &failure {
             Error::Busy => Kind::Busy,
             Error::Closed | Error::UnknownSession(_) => Kind::NotFound,
-            Error::TooManySessions { .. } | Error::Model(ModelError::Memory(_)) => Kind::Exhausted,
+            Error::TooManySessions { .. }
+            | Error::HistoryBudget { .. }
+            | Error::GrammarBudget { .. }
+            | Error::Model(ModelError::Memory(_)) => Kind::Exhausted,
             Error::ShutDown
             | Error::Draining
             | Error::Restarted

@@ -74,6 +74,12 @@ impl Updates {
 
 impl Shared {
     pub fn enqueue(&self, count: usize) -> Result<Places, Refusal> {
+        if count > self.settings.max_queue {
+            let limit = self.settings.max_queue;
+            return Err(Refusal::invalid(format!(
+                "the request has {count} choices and the whole queue holds {limit}; lower n or raise --max-queue"
+            )));
+        }
         let permit = self.queue.clone().try_acquire_many_owned(count as u32).map_err(|_| {
             self.metrics.count_reply(Kind::Exhausted.describe().0);
             let limit = self.settings.max_queue;

@@ -1,165 +1,359 @@
-//! The state folder's SQLite database.
+//! The state folder's SQLite database: opening it, and the transactions of the thread that owns it.
 
-use std::path::{Path, PathBuf};
-use std::time::Duration;
+use std::collections::HashSet;
+use std::io;
+use std::path::Path;
 
-use rusqlite::{Connection, ErrorCode, params};
+use actorlm_actors::{AdminChange, StoredSession};
+use rusqlite::{Connection, ErrorCode, OpenFlags, TransactionBehavior};
 
-use super::state::{Change, Changes, Stored};
-use super::{problem, token_bytes, tokens_of};
-use crate::Error;
+use super::entry::PAGE_BYTES;
+use super::folder::{FileId, Folder, IN_USE, LOCK_PATIENCE};
+use super::migration::copy_version_1;
+use super::problem;
+use super::state::{Changes, LogPosition, StoredVersion};
+use super::tables::{SCHEMA, SessionRow, Summary, Tables};
+use crate::{Error, SessionId};
 
-const FILE: &str = "sessions.sqlite";
 /// "aclm", to tell this database from others.
 const APPLICATION: i32 = 0x6163_6c6d;
-const VERSION: i32 = 1;
-const TABLES: &str = "
-    CREATE TABLE model (fingerprint TEXT NOT NULL) STRICT;
-    CREATE TABLE sessions (
-        label TEXT PRIMARY KEY,
-        policy TEXT NOT NULL,
-        conversation TEXT NOT NULL,
-        tokens BLOB NOT NULL
-    ) STRICT;";
+const VERSION: i32 = 2;
 
 pub(super) struct Database {
-    path: PathBuf,
+    /// Declared first, so that it closes while the folder is still locked.
     connection: Connection,
+    folder: Folder,
+    file: FileId,
+    /// Sessions that have been deleted for a close which the supervisor has yet to carry out.
+    closing: HashSet<SessionId>,
+    /// Whether the write-ahead log or the file may still hold the text of a deleted session.
+    has_text_to_erase: bool,
 }
 
-fn explain(path: &Path, cause: rusqlite::Error) -> Error {
-    let cure = match cause.sqlite_error_code() {
-        Some(ErrorCode::DatabaseBusy) => {
-            "another runtime has it open; stop that one or use another state folder"
-        }
-        Some(ErrorCode::NotADatabase | ErrorCode::DatabaseCorrupt) => {
-            "restore it from a copy or use another state folder"
-        }
-        _ => "check that the state folder is writable and has room",
-    };
-    problem(path, format!("{cause}; {cure}"))
+/// A failure of SQLite, of the system, or one that is already explained.
+#[derive(thiserror::Error, Debug)]
+enum Failure {
+    #[error(transparent)]
+    Sqlite(#[from] rusqlite::Error),
+    #[error(transparent)]
+    System(#[from] io::Error),
+    #[error("{0}")]
+    Refused(String),
 }
 
-fn json(value: &impl serde::Serialize) -> String {
-    serde_json::to_string(value).expect("its keys are strings")
+fn is_corruption(cause: &rusqlite::Error) -> bool {
+    matches!(
+        cause.sqlite_error_code(),
+        Some(ErrorCode::NotADatabase | ErrorCode::DatabaseCorrupt)
+    )
+}
+
+impl Failure {
+    fn explain(self, folder: &Folder) -> Error {
+        let cure = match &self {
+            Self::Refused(cause) => return problem(&folder.database(), cause),
+            Self::Sqlite(cause) if cause.sqlite_error_code() == Some(ErrorCode::DatabaseBusy) => {
+                IN_USE
+            }
+            Self::Sqlite(cause) if is_corruption(cause) => {
+                "restore it from a copy or use another state folder"
+            }
+            _ => "check that the state folder is writable and has room",
+        };
+        problem(&folder.database(), format!("{self}; {cure}"))
+    }
 }
 
 impl Database {
-    pub fn open(folder: &Path, model: &str) -> Result<Self, Error> {
-        let mut builder = std::fs::DirBuilder::new();
-        #[cfg(unix)]
-        std::os::unix::fs::DirBuilderExt::mode(&mut builder, 0o700);
-        let made = builder.recursive(true).create(folder);
-        // SQLite would read a relative path that starts with `file:` as a URI.
-        let path = made.and_then(|()| std::path::absolute(folder.join(FILE)));
-        let path = path.map_err(|cause| {
-            problem(folder, format!("cannot make a state folder here: {cause}"))
-        })?;
-        let mut connection = Connection::open(&path).map_err(|cause| explain(&path, cause))?;
-        match take_over(&mut connection, model).map_err(|cause| explain(&path, cause))? {
-            Some(refusal) => Err(problem(&path, refusal)),
-            None => Ok(Self { path, connection }),
-        }
+    /// Also gives the sessions that it holds, numbered from 1.
+    pub fn open(
+        path: &Path,
+        model: &str,
+        vocab_size: usize,
+    ) -> Result<(Self, Vec<StoredSession>), Error> {
+        let folder = Folder::lock(path)?;
+        let opened = open_current_version(&folder, model, vocab_size)
+            .and_then(|connection| Ok((connection, folder.database_id()?)));
+        folder.remove_draft();
+        let (connection, file) = opened.map_err(|failure| failure.explain(&folder))?;
+        let database = Self {
+            connection,
+            folder,
+            file,
+            closing: HashSet::new(),
+            // The last runtime may have been killed before it could erase.
+            has_text_to_erase: true,
+        };
+        let sessions = database
+            .sessions()
+            .map_err(|failure| failure.explain(&database.folder))?;
+        Ok((database, sessions))
     }
 
-    pub fn sessions(&self) -> Result<Vec<(String, Stored)>, Error> {
-        let read = || {
-            let query = "SELECT label, policy, conversation, tokens FROM sessions ORDER BY rowid";
-            let mut query = self.connection.prepare(query)?;
-            let rows =
-                query.query_map([], |row| <(String, String, String, Vec<u8>)>::try_from(row))?;
-            rows.collect::<Result<Vec<_>, _>>()
-        };
-        let parse =
-            |(label, policy, conversation, tokens): (String, String, String, Vec<u8>)| match (
-                serde_json::from_str(&policy),
-                serde_json::from_str(&conversation),
-                tokens_of(&tokens),
-            ) {
-                (Ok(policy), Ok(conversation), Some(tokens)) => Ok((
-                    label,
-                    Stored {
-                        conversation,
-                        tokens,
-                        policy,
-                    },
-                )),
-                _ => Err(problem(
-                    &self.path,
-                    format!("the session {label:?} is damaged; restore the file from a copy"),
-                )),
+    fn sessions(&self) -> Result<Vec<StoredSession>, Failure> {
+        let tables = Tables::new(&self.connection);
+        let mut sessions = Vec::new();
+        for row in tables.sessions()? {
+            let Some(summary) = row.summary else {
+                self.set_aside(&row, "its row fails its checksum")?;
+                tables.delete(row.id)?;
+                continue;
             };
-        read()
-            .map_err(|cause| explain(&self.path, cause))?
-            .into_iter()
-            .map(parse)
-            .collect()
+            sessions.push(StoredSession {
+                id: SessionId::from(sessions.len() as u64 + 1),
+                label: row.label,
+                is_evictable: summary.evictable,
+                policy: summary.policy,
+                history_tokens: summary.tokens,
+                last_used: summary.last_used(),
+            });
+        }
+        Ok(sessions)
     }
 
-    pub fn write(&mut self, changes: &Changes) -> Result<(), Error> {
-        let mut write = || {
-            let transaction = self.connection.transaction()?;
-            for (label, change) in changes {
-                match change {
-                    Change::Put(Stored {
-                        conversation,
-                        tokens,
-                        policy,
-                    }) => transaction.execute(
-                        "INSERT INTO sessions VALUES (?1, ?2, ?3, ?4)
-                         ON CONFLICT DO UPDATE SET policy = ?2, conversation = ?3, tokens = ?4",
-                        params![label, json(policy), json(conversation), token_bytes(tokens)],
-                    ),
-                    Change::SetPolicy(policy) => transaction.execute(
-                        "UPDATE sessions SET policy = ?2 WHERE label = ?1",
-                        [label, &json(policy)],
-                    ),
-                    Change::Delete => {
-                        transaction.execute("DELETE FROM sessions WHERE label = ?1", [label])
-                    }
-                }?;
-            }
-            transaction.commit()
+    fn set_aside(&self, row: &SessionRow, cause: &str) -> io::Result<Error> {
+        let mut readable = Vec::new();
+        let _ = Tables::new(&self.connection)
+            .for_each_entry(row.id, |_, body| readable.extend_from_slice(body));
+        self.folder.set_aside(&row.label, cause, &readable)
+    }
+
+    /// The inner error names a damaged session. A copy of its rows has then been set aside, and the
+    /// caller closes it.
+    pub fn read(&self, label: &str) -> Result<Result<StoredVersion, Error>, Error> {
+        let tables = Tables::new(&self.connection);
+        let read = || -> Result<_, Failure> {
+            let Some(row) = tables.session(label)? else {
+                return Ok(Err(Error::UnknownSession(label.into())));
+            };
+            let damage = match tables.read(&row) {
+                Ok(Ok(stored)) => return Ok(Ok(stored)),
+                Ok(Err(damage)) => damage,
+                Err(cause) if is_corruption(&cause) => cause.to_string(),
+                Err(cause) => return Err(cause.into()),
+            };
+            Ok(Err(self.set_aside(&row, &damage)?))
         };
-        write().map_err(|cause| explain(&self.path, cause))
+        read().map_err(|failure| failure.explain(&self.folder))
+    }
+
+    /// Writes all of `changes` or none, and returns when they are on the disk.
+    pub fn write(&mut self, changes: &Changes) -> Result<(), Error> {
+        let written = match self.transact(changes, false) {
+            Err(Failure::Sqlite(cause)) if is_corruption(&cause) => {
+                tracing::error!(%cause, "damaged pages are left in the state folder's database");
+                self.transact(changes, true)
+            }
+            written => written,
+        };
+        let logs = written.map_err(|failure| failure.explain(&self.folder))?;
+        for (put, log) in changes.puts.values().zip(logs) {
+            if let Some(log) = log {
+                put.stored.set(StoredVersion {
+                    contents: put.contents.clone(),
+                    log,
+                });
+            }
+        }
+        let closes = changes
+            .admin
+            .iter()
+            .filter(|write| matches!(write.change, AdminChange::Close));
+        let closed: Vec<SessionId> = closes.map(|write| write.session).collect();
+        self.closing.extend(&closed);
+        for session in changes.forgotten.keys() {
+            self.closing.remove(session);
+        }
+        // Someone waits to hear that these are gone. If erasing fails, the next check tries again.
+        if !closed.is_empty() {
+            let _ = self.erase();
+        }
+        Ok(())
+    }
+
+    /// Returns where each put's log now ends.
+    fn transact(
+        &mut self,
+        changes: &Changes,
+        leaves_entries: bool,
+    ) -> Result<Vec<Option<LogPosition>>, Failure> {
+        let transaction = self.connection.transaction()?;
+        let tables = Tables {
+            connection: &transaction,
+            leaves_entries,
+        };
+        // A label may be taken again as soon as its session is closed, so these go first.
+        for label in changes.forgotten.values() {
+            if let Some(row) = tables.session(label)? {
+                tables.delete(row.id)?;
+                self.has_text_to_erase = true;
+            }
+        }
+        let mut logs = Vec::new();
+        for (session, put) in &changes.puts {
+            let summary = Summary::new(put.is_evictable, put.policy, put.contents.tokens.len());
+            let write = || {
+                put.stored
+                    .with(|old| tables.write(&put.label, summary, old, &put.contents))
+            };
+            logs.push((!self.closing.contains(session)).then(write).transpose()?);
+        }
+        for write in &changes.admin {
+            // Its session has been closed since, and the label may be another's.
+            if changes.forgotten.contains_key(&write.session) {
+                continue;
+            }
+            match (tables.session(&write.label)?, write.change) {
+                (Some(row), AdminChange::Close) => {
+                    tables.delete(row.id)?;
+                    self.has_text_to_erase = true;
+                }
+                (
+                    Some(
+                        row @ SessionRow {
+                            summary: Some(summary),
+                            ..
+                        },
+                    ),
+                    AdminChange::Policy(change),
+                ) => {
+                    let policy = change.apply(summary.policy);
+                    tables.set_summary(&row, Summary { policy, ..summary })?;
+                }
+                _ => {}
+            }
+        }
+        transaction.commit()?;
+        self.check_file()?;
+        Ok(logs)
+    }
+
+    /// Writing to a file that has been deleted succeeds, and keeps nothing.
+    fn check_file(&self) -> Result<(), Failure> {
+        if self.folder.database_id().ok() == Some(self.file) {
+            return Ok(());
+        }
+        let cause = "the state folder's database was deleted, moved or replaced while it was open; put it back, or restart";
+        Err(Failure::Refused(cause.into()))
+    }
+
+    /// Deleting has zeroed the pages in the write-ahead log. This copies them over the old ones in the
+    /// file, and empties the log of its earlier versions.
+    fn erase(&mut self) -> Result<(), Failure> {
+        if self.has_text_to_erase {
+            self.connection
+                .execute_batch("PRAGMA wal_checkpoint(TRUNCATE)")?;
+            self.has_text_to_erase = false;
+        }
+        Ok(())
+    }
+
+    /// Erases what is left of deleted sessions, and checks that the folder can be written.
+    pub fn maintain(&mut self, has_failed: bool) -> Result<(), Error> {
+        let mut maintain = || -> Result<(), Failure> {
+            self.check_file()?;
+            self.erase()?;
+            if has_failed || self.folder.is_short_of_room() {
+                self.folder.probe()?;
+            }
+            Ok(())
+        };
+        maintain().map_err(|failure| failure.explain(&self.folder))
     }
 }
 
-/// Locks the database for good and makes its tables if it is new, or says why it must be left alone.
-fn take_over(connection: &mut Connection, model: &str) -> rusqlite::Result<Option<String>> {
-    connection.busy_timeout(Duration::from_millis(500))?;
-    connection.execute_batch("PRAGMA locking_mode = EXCLUSIVE; PRAGMA synchronous = FULL;")?;
-    let transaction =
-        connection.transaction_with_behavior(rusqlite::TransactionBehavior::Exclusive)?;
-    let number = |query| transaction.query_row(query, [], |row| row.get::<_, i32>(0));
-    if number("SELECT count(*) FROM sqlite_schema")? == 0 {
-        transaction.execute_batch(TABLES)?;
-        transaction.pragma_update(None, "application_id", APPLICATION)?;
-        transaction.pragma_update(None, "user_version", VERSION)?;
+/// Opens the database, after making it or bringing it up to date if need be.
+fn open_current_version(
+    folder: &Folder,
+    model: &str,
+    vocab_size: usize,
+) -> Result<Connection, Failure> {
+    match std::fs::metadata(folder.database()) {
+        Err(cause) if cause.kind() == io::ErrorKind::NotFound => {
+            if folder.was_used {
+                let path = folder.database();
+                tracing::error!(
+                    ?path,
+                    "the state folder has lost its database, and starts with no sessions"
+                );
+            }
+            write_draft(folder, model, |_| Ok(()))?;
+            folder.install_draft()?;
+        }
+        // A database is complete before it gets its name, so it is never empty.
+        Ok(file) if file.len() == 0 => {
+            let cause = "it has been cut to 0 bytes; restore it from a copy, or delete it to start with no sessions";
+            return Err(Failure::Refused(cause.into()));
+        }
+        Err(cause) => return Err(cause.into()),
+        Ok(_) => {}
     }
+    let (mut connection, version) = take_over(folder, model)?;
+    if version == 1 {
+        tracing::info!(target: "actorlm::start", "upgrading the state folder to version {VERSION}");
+        // The old file stays whole until the new one replaces it, so a kill at any point loses nothing.
+        let damaged = write_draft(folder, model, |new| {
+            copy_version_1(&connection, new, vocab_size)
+        })?;
+        for row in damaged {
+            folder.set_aside(&row.label, &row.cause, &row.columns)?;
+        }
+        connection.execute_batch("PRAGMA journal_mode = DELETE")?;
+        connection.close().map_err(|(_, cause)| cause)?;
+        folder.install_draft()?;
+        (connection, _) = take_over(folder, model)?;
+    }
+    folder.make_private()?;
+    connection.execute_batch("PRAGMA journal_mode = WAL; PRAGMA secure_delete = ON;")?;
+    Ok(connection)
+}
+
+/// Makes a database of the current version beside the real one, with what `fill` adds.
+fn write_draft<T>(
+    folder: &Folder,
+    model: &str,
+    fill: impl FnOnce(&Tables<'_>) -> rusqlite::Result<T>,
+) -> Result<T, Failure> {
+    let mut connection = Connection::open(folder.new_draft()?)?;
+    connection.execute_batch(&format!(
+        "PRAGMA page_size = {PAGE_BYTES}; PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF; PRAGMA secure_delete = ON;
+         PRAGMA application_id = {APPLICATION}; PRAGMA user_version = {VERSION}; {SCHEMA}"
+    ))?;
+    let transaction = connection.transaction()?;
+    transaction.execute("INSERT INTO model VALUES (?1)", [model])?;
+    let filled = fill(&Tables::new(&transaction))?;
+    transaction.commit()?;
+    connection.close().map_err(|(_, cause)| cause)?;
+    Ok(filled)
+}
+
+/// Locks the database for good and gives its version, or says why it must be left alone.
+fn take_over(folder: &Folder, model: &str) -> Result<(Connection, i32), Failure> {
+    let flags = OpenFlags::SQLITE_OPEN_READ_WRITE | OpenFlags::SQLITE_OPEN_NO_MUTEX;
+    let mut connection = Connection::open_with_flags(folder.database(), flags)?;
+    connection.busy_timeout(LOCK_PATIENCE)?;
+    connection.execute_batch("PRAGMA locking_mode = EXCLUSIVE; PRAGMA synchronous = FULL;")?;
+    let transaction = connection.transaction_with_behavior(TransactionBehavior::Exclusive)?;
+    let number = |query| transaction.query_row(query, [], |row| row.get::<_, i32>(0));
+    let version = number("PRAGMA user_version")?;
     if number("PRAGMA application_id")? != APPLICATION {
-        return Ok(Some(
+        return Err(Failure::Refused(
             "it is not actorlm's database; use another state folder".into(),
         ));
-    } else if let newer = number("PRAGMA user_version")?
-        && newer > VERSION
-    {
-        return Ok(Some(format!(
-            "it has format version {newer}, and this actorlm reads up to {VERSION}; upgrade actorlm"
+    } else if version > VERSION {
+        return Err(Failure::Refused(format!(
+            "it has format version {version}, and this actorlm reads up to {VERSION}; upgrade actorlm"
         )));
     }
-    if number("SELECT count(*) FROM sessions")? == 0 {
-        transaction.execute("DELETE FROM model", [])?;
-        transaction.execute("INSERT INTO model VALUES (?1)", [model])?;
-    } else if transaction.query_row("SELECT fingerprint != ?1 FROM model", [model], |row| {
+    if transaction.query_row("SELECT fingerprint != ?1 FROM model", [model], |row| {
         row.get(0)
     })? {
-        return Ok(Some(
-            "its sessions are of another model; start with that one or use another state folder"
-                .into(),
-        ));
+        if number("SELECT EXISTS (SELECT * FROM sessions)")? == 1 {
+            let cause = "its sessions are of another model; start with that one or use another state folder";
+            return Err(Failure::Refused(cause.into()));
+        }
+        transaction.execute("UPDATE model SET fingerprint = ?1", [model])?;
     }
     transaction.commit()?;
-    connection.execute_batch("PRAGMA journal_mode = WAL")?;
-    Ok(None)
+    Ok((connection, version))
 }

@@ -5,13 +5,25 @@
 
 #[cfg(feature = "state")]
 mod database;
+#[cfg(feature = "state")]
+mod entry;
+#[cfg(feature = "state")]
+mod folder;
+#[cfg(feature = "state")]
+mod migration;
 pub(crate) mod snapshot;
 mod state;
+#[cfg(feature = "state")]
+mod tables;
+#[cfg(feature = "state")]
+mod writer;
 
+use std::fs::File;
+use std::io;
 use std::path::Path;
 
 use crate::Error;
-pub(crate) use state::{Receipt, StateFolder};
+pub(crate) use state::{Receipt, StateFolder, StoredCopy};
 
 fn problem(path: &Path, cause: impl ToString) -> Error {
     Error::Storage {
@@ -31,4 +43,61 @@ fn tokens_of(bytes: &[u8]) -> Option<Vec<u32>> {
     let (tokens, rest) = bytes.as_chunks();
     rest.is_empty()
         .then(|| tokens.iter().copied().map(u32::from_le_bytes).collect())
+}
+
+/// BLAKE3 over the parts, each after its length.
+fn checksum(parts: &[&[u8]]) -> blake3::Hash {
+    let mut hasher = blake3::Hasher::new();
+    for part in parts {
+        hasher.update(&(part.len() as u64).to_le_bytes());
+        hasher.update(part);
+    }
+    hasher.finalize()
+}
+
+/// Has `write` fill a draft beside `path`, and renames that once it is on the disk.
+fn replace(path: &Path, write: impl FnOnce(&Path) -> io::Result<()>) -> io::Result<()> {
+    let path = std::path::absolute(path)?;
+    let folder = path.parent().ok_or(io::ErrorKind::IsADirectory)?;
+    let draft = tempfile::Builder::new()
+        .prefix(".actorlm-")
+        .suffix(".partial")
+        .tempfile_in(folder)?;
+    write(draft.path())?;
+    draft.as_file().sync_all()?;
+    draft.persist(&path)?;
+    sync_folder_of(&path)
+}
+
+/// The room on the disk that holds `path`, where the system tells.
+#[cfg(feature = "state")]
+pub(crate) fn free_bytes(path: &Path) -> Option<u64> {
+    #[cfg(unix)]
+    return rustix::fs::statvfs(path)
+        .ok()
+        .map(|disk| disk.f_bavail.saturating_mul(disk.f_frsize));
+    #[cfg(not(unix))]
+    None
+}
+
+#[cfg(feature = "state")]
+pub(crate) fn create_private_folder(path: &Path) -> io::Result<()> {
+    let mut builder = std::fs::DirBuilder::new();
+    #[cfg(unix)]
+    std::os::unix::fs::DirBuilderExt::mode(&mut builder, 0o700);
+    builder.recursive(true).create(path)
+}
+
+/// Renames a file within its folder, and waits until the new name is on the disk.
+#[cfg(feature = "state")]
+pub(crate) fn rename_durably(from: &Path, to: &Path) -> io::Result<()> {
+    std::fs::rename(from, to)?;
+    sync_folder_of(&std::path::absolute(to)?)
+}
+
+fn sync_folder_of(file: &Path) -> io::Result<()> {
+    match file.parent() {
+        Some(folder) if cfg!(unix) => File::open(folder)?.sync_all(),
+        _ => Ok(()),
+    }
 }

@@ -10,7 +10,7 @@ use safetensors::Dtype;
 use safetensors::tensor::{Metadata, TensorView};
 use serde::{Deserialize, Serialize};
 
-use super::{problem, token_bytes, tokens_of};
+use super::{problem, replace, token_bytes, tokens_of};
 use crate::conversation::Conversation;
 use crate::{Error, Runtime};
 
@@ -43,13 +43,7 @@ struct KvState {
 }
 
 fn checksum(parts: &[&[u8]]) -> String {
-    let mut hasher = blake3::Hasher::new();
-    for part in parts {
-        hasher
-            .update(&(part.len() as u64).to_le_bytes())
-            .update(part);
-    }
-    hasher.finalize().to_hex().to_string()
+    super::checksum(parts).to_hex().to_string()
 }
 
 impl Snapshot {
@@ -159,22 +153,6 @@ fn damaged(path: &Path, cause: impl std::fmt::Display) -> Error {
         path,
         format!("the file is damaged: {cause}; restore it from a copy"),
     )
-}
-
-/// Has `write` fill a draft beside `path`, and renames that once it is on the disk.
-fn replace(path: &Path, write: impl FnOnce(&Path) -> io::Result<()>) -> io::Result<()> {
-    let path = std::path::absolute(path)?;
-    let folder = path.parent().ok_or(io::ErrorKind::IsADirectory)?;
-    let draft = tempfile::Builder::new()
-        .prefix(".actorlm-")
-        .suffix(".partial")
-        .tempfile_in(folder)?;
-    write(draft.path())?;
-    draft.as_file().sync_all()?;
-    draft.persist(&path)?;
-    #[cfg(unix)]
-    File::open(folder)?.sync_all()?;
-    Ok(())
 }
 
 /// A file that has a snapshot's header, a known version and the right length.

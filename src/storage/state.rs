@@ -8,56 +8,116 @@ use std::path::Path;
 use std::sync::Arc;
 use std::thread::JoinHandle;
 
-use actorlm_actors::{Observer, SessionHandle};
+use actorlm_actors::{AdminChange, SessionHandle, SessionStore, StoredSession, Written};
 use parking_lot::{Condvar, Mutex};
 use tokio::sync::oneshot;
 
 use super::problem;
 use crate::conversation::Conversation;
-use crate::{Error, Event, Policy, SessionId};
+use crate::{Error, Policy, SessionId};
 
-/// All that is kept of one session.
-pub(crate) struct Stored {
+/// Sessions whose ids are equal modulo this are loaded one after the other.
+const LOADING_LOCKS: usize = 16;
+
+/// A session's history.
+#[derive(Clone, Default)]
+pub(crate) struct SessionContents {
     pub conversation: Conversation,
     pub tokens: Vec<u32>,
+}
+
+pub(super) type Checksum = [u8; 16];
+
+/// Where a session's log of entries ends.
+#[derive(Clone, Copy, Default)]
+pub(super) struct LogPosition {
+    /// It covers all entries before it too.
+    pub last_entry: Checksum,
+    pub bytes: usize,
+    pub first_entry_bytes: usize,
+}
+
+impl LogPosition {
+    pub fn add(&mut self, entry_bytes: usize) {
+        if self.bytes == 0 {
+            self.first_entry_bytes = entry_bytes;
+        }
+        self.bytes += entry_bytes;
+    }
+}
+
+/// What a log gives when it is replayed.
+#[derive(Default)]
+pub(crate) struct StoredVersion {
+    pub contents: SessionContents,
+    pub(super) log: LogPosition,
+}
+
+/// The version of a session that was last written or read, for the next write to compare with.
+#[derive(Clone, Default)]
+pub(crate) struct StoredCopy(Arc<Mutex<Option<StoredVersion>>>);
+
+impl StoredCopy {
+    pub fn set(&self, version: StoredVersion) {
+        *self.0.lock() = Some(version);
+    }
+
+    pub(super) fn with<T>(&self, read: impl FnOnce(Option<&StoredVersion>) -> T) -> T {
+        read(self.0.lock().as_ref())
+    }
+}
+
+/// A session as it is to be stored.
+pub(super) struct Put {
+    pub label: String,
+    pub is_evictable: bool,
+    /// Used only for a session that has no row yet.
     pub policy: Policy,
+    pub contents: SessionContents,
+    pub stored: StoredCopy,
 }
 
-pub(super) enum Change {
-    Put(Stored),
-    SetPolicy(Policy),
-    Delete,
+pub(super) struct AdminWrite {
+    pub session: SessionId,
+    pub label: String,
+    pub change: AdminChange,
+    pub done: Written,
 }
 
-/// At most one for each label, which bounds the queue.
-pub(super) type Changes = HashMap<String, Change>;
+/// What one transaction writes.
+#[derive(Default)]
+pub(super) struct Changes {
+    /// Closed sessions, with their labels.
+    pub forgotten: HashMap<SessionId, String>,
+    /// At most one for each session, which bounds the queue.
+    pub puts: HashMap<SessionId, Put>,
+    pub admin: Vec<AdminWrite>,
+}
 
-/// Resolves once the changes before it are on the disk.
+pub(super) struct Read {
+    pub session: SessionId,
+    pub label: String,
+    pub reply: oneshot::Sender<Result<Result<StoredVersion, Error>, Error>>,
+}
+
+/// Resolves once a change is on the disk.
 pub(crate) type Receipt = std::pin::Pin<Box<dyn Future<Output = Result<(), Error>> + Send + Sync>>;
 
+/// What the writer thread is asked for.
 #[derive(Default)]
-struct Queue {
-    pending: Mutex<Pending>,
-    has_news: Condvar,
+pub(crate) struct Queue {
+    pub(super) pending: Mutex<Pending>,
+    pub(super) has_news: Condvar,
+    pub(super) failure: Mutex<Option<Error>>,
 }
 
 #[derive(Default)]
-struct Pending {
-    labels: HashMap<SessionId, String>,
-    changes: Changes,
-    waiters: Vec<oneshot::Sender<Result<(), Error>>>,
-    is_due: bool,
-    is_closed: bool,
-}
-
-impl Pending {
-    fn add(&mut self, label: String, change: Change) {
-        match (self.changes.get_mut(&label), change) {
-            (Some(Change::Put(stored)), Change::SetPolicy(policy)) => stored.policy = policy,
-            (Some(Change::Delete), Change::SetPolicy(_)) => {}
-            (_, change) => drop(self.changes.insert(label, change)),
-        }
-    }
+pub(super) struct Pending {
+    pub changes: Changes,
+    pub waiters: Vec<oneshot::Sender<Result<(), Error>>>,
+    pub reads: Vec<Read>,
+    pub is_due: bool,
+    pub is_closed: bool,
 }
 
 impl Queue {
@@ -69,41 +129,32 @@ impl Queue {
             self.has_news.notify_one();
         }
     }
+}
 
-    fn serve(&self, mut write: impl FnMut(&Changes) -> Result<(), Error>) {
-        loop {
-            let mut pending = self.pending.lock();
-            self.has_news
-                .wait_while(&mut pending, |pending| !pending.is_due);
-            let (changes, waiters) = (
-                std::mem::take(&mut pending.changes),
-                std::mem::take(&mut pending.waiters),
-            );
-            let is_last = pending.is_closed;
-            pending.is_due = false;
-            drop(pending);
+impl SessionStore for Queue {
+    fn write_ahead(&self, session: SessionId, label: String, change: AdminChange, done: Written) {
+        let write = AdminWrite {
+            session,
+            label,
+            change,
+            done,
+        };
+        self.post(|pending| pending.changes.admin.push(write));
+    }
 
-            let outcome = if changes.is_empty() {
-                Ok(())
-            } else {
-                write(&changes)
-            };
-            if let Err(failure) = &outcome {
-                tracing::error!(%failure, "sessions could not be stored");
-                // They go out with the next change, unless that replaces them.
-                let mut pending = self.pending.lock();
-                let newer = std::mem::replace(&mut pending.changes, changes);
-                newer
-                    .into_iter()
-                    .for_each(|(label, change)| pending.add(label, change));
-            }
-            waiters
-                .into_iter()
-                .for_each(|waiter| drop(waiter.send(outcome.clone())));
-            if is_last {
-                return;
-            }
-        }
+    fn forget(&self, session: SessionId, label: String) {
+        self.post(|pending| {
+            pending.changes.puts.remove(&session);
+            pending.changes.forgotten.insert(session, label);
+        });
+    }
+
+    fn failure(&self) -> Option<String> {
+        // The path is the operator's to know, and health checks need no key.
+        self.failure.lock().as_ref().map(|failure| match failure {
+            Error::Storage { cause, .. } => cause.clone(),
+            other => other.to_string(),
+        })
     }
 }
 
@@ -111,86 +162,98 @@ impl Queue {
 pub(crate) struct StateFolder {
     queue: Arc<Queue>,
     writer: Mutex<Option<JoinHandle<()>>>,
+    loading: [tokio::sync::Mutex<()>; LOADING_LOCKS],
 }
 
 impl StateFolder {
-    /// Also gives the sessions that it holds, by label.
+    /// Also gives the sessions that it holds.
     #[cfg(feature = "state")]
-    pub fn open(folder: &Path, model: &str) -> Result<(Self, Vec<(String, Stored)>), Error> {
-        let mut database = super::database::Database::open(folder, model)?;
-        let (sessions, queue) = (database.sessions()?, Arc::<Queue>::default());
-        let serving = queue.clone();
+    pub fn open(
+        folder: &Path,
+        model: &str,
+        vocab_size: usize,
+    ) -> Result<(Self, Vec<StoredSession>), Error> {
+        let (database, sessions) = super::database::Database::open(folder, model, vocab_size)?;
+        let queue = Arc::<Queue>::default();
+        let served = queue.clone();
         let thread = std::thread::Builder::new().name("actorlm-state".into());
-        let writer = thread.spawn(move || serving.serve(|changes| database.write(changes)));
+        let writer = thread.spawn(move || super::writer::run(&served, database));
         let writer =
             writer.map_err(|cause| problem(folder, format!("cannot start a thread: {cause}")))?;
-        Ok((
-            Self {
-                queue,
-                writer: Mutex::new(Some(writer)),
-            },
-            sessions,
-        ))
+        let state = Self {
+            queue,
+            writer: Mutex::new(Some(writer)),
+            loading: Default::default(),
+        };
+        Ok((state, sessions))
     }
 
     #[cfg(not(feature = "state"))]
-    pub fn open(folder: &Path, _: &str) -> Result<(Self, Vec<(String, Stored)>), Error> {
+    pub fn open(folder: &Path, _: &str, _: usize) -> Result<(Self, Vec<StoredSession>), Error> {
         Err(problem(
             folder,
             "state folders are not compiled in; build with the `state` feature",
         ))
     }
 
-    /// Follows closes and changes of policy, which admin messages can cause.
-    pub fn observer(&self) -> Observer {
-        let queue = self.queue.clone();
-        Box::new(move |event| {
-            let (session, change) = match event {
-                Event::Closed { session, .. } => (session, Change::Delete),
-                Event::PolicyChanged { session, policy } => (session, Change::SetPolicy(*policy)),
-                _ => return,
-            };
-            queue.post(|pending| {
-                let label = match change {
-                    Change::Delete => pending.labels.remove(session),
-                    _ => pending.labels.get(session).cloned(),
-                };
-                label
-                    .into_iter()
-                    .zip([change])
-                    .for_each(|(label, change)| pending.add(label, change));
-            });
-        })
-    }
-
-    /// Ties a session to what the folder already holds under its label.
-    pub fn adopt(&self, session: SessionId, label: String) {
-        self.queue.pending.lock().labels.insert(session, label);
+    /// The folder as the supervisor uses it.
+    pub fn queue(&self) -> Arc<Queue> {
+        self.queue.clone()
     }
 
     /// Queues a labelled session as it is now. The caller holds its claim.
-    pub fn put(&self, session: &SessionHandle, label: &str, conversation: Conversation) {
-        let tokens = session.history();
+    pub fn put(
+        &self,
+        session: &SessionHandle,
+        conversation: Conversation,
+        stored: StoredCopy,
+    ) -> Receipt {
+        let put = Put {
+            label: session
+                .label()
+                .expect("only labelled sessions are stored")
+                .into(),
+            is_evictable: session.is_evictable(),
+            policy: session.policy(),
+            contents: SessionContents {
+                conversation,
+                tokens: session.history(),
+            },
+            stored,
+        };
+        let (waiter, written) = oneshot::channel();
         self.queue.post(|pending| {
-            // Under the lock, so that a close or a new policy is either seen here or queued later.
+            // Under the lock, so that a close is either seen here or queued later.
             if !matches!(session.check_open(), Err(Error::Closed)) {
-                pending.labels.insert(session.id(), label.into());
-                pending.add(
-                    label.into(),
-                    Change::Put(Stored {
-                        conversation,
-                        tokens,
-                        policy: session.policy(),
-                    }),
-                );
+                pending.changes.puts.insert(session.id(), put);
             }
+            pending.waiters.push(waiter);
         });
+        Box::pin(async { written.await.unwrap_or(Err(Error::ShutDown)) })
     }
 
-    pub fn flush(&self) -> Receipt {
-        let (waiter, written) = oneshot::channel();
-        self.queue.post(|pending| pending.waiters.push(waiter));
-        Box::pin(async { written.await.unwrap_or(Err(Error::ShutDown)) })
+    /// Keeps others from loading a session until the guard is dropped.
+    pub async fn lock_for_loading(&self, session: SessionId) -> tokio::sync::MutexGuard<'_, ()> {
+        self.loading[u64::from(session) as usize % LOADING_LOCKS]
+            .lock()
+            .await
+    }
+
+    /// Reads a session. The inner error says that it is damaged or gone, and is to be closed.
+    pub async fn read(
+        &self,
+        session: SessionId,
+        label: String,
+    ) -> Result<Result<StoredVersion, Error>, Error> {
+        let (reply, replied) = oneshot::channel();
+        self.queue.post(|pending| {
+            pending.reads.push(Read {
+                session,
+                label,
+                reply,
+            })
+        });
+        replied.await.unwrap_or(Err(Error::ShutDown))
     }
 
     /// Writes what is waiting, and lets go of the folder.

@@ -6,6 +6,7 @@ use serde_json::json;
 use tokenizers::Tokenizer;
 
 use super::template::spaced_json;
+use crate::counted::Counted;
 use crate::{Message, Role, Tool};
 
 /// Tokens that give a prompt its structure, though a tokenizer may not call them special.
@@ -140,45 +141,43 @@ impl Dialect {
 }
 
 /// Puts tools, calls and results into the three roles that every template knows.
-pub(super) fn in_plain_words(messages: &[Message], tools: &[Tool]) -> Vec<Message> {
-    let mut plain: Vec<Message> = Vec::new();
+pub(super) fn in_plain_words(
+    messages: &[Counted<Message>],
+    tools: &[Tool],
+) -> Vec<Counted<Message>> {
+    let mut plain = Vec::with_capacity(messages.len() + 1);
     let mut names = HashMap::new();
-    for (index, message) in messages.iter().enumerate() {
-        names.extend(
-            message
-                .tool_calls
-                .iter()
-                .map(|call| (&call.id, call.name.as_str())),
-        );
+    // Many templates insist that roles alternate, so results in a row become one message.
+    for run in messages.chunk_by(|a, b| a.role == Role::Tool && b.role == Role::Tool) {
+        let message = &run[0];
+        for call in &message.tool_calls {
+            names.insert(&call.id, call.name.as_str());
+        }
         if message.role == Role::Tool {
-            let name = message
-                .tool_call_id
-                .as_ref()
-                .and_then(|id| names.get(id))
-                .unwrap_or(&"The tool");
-            let result = format!("{name} returned: {}", message.content);
-            // Many templates insist that roles alternate.
-            match plain
-                .last_mut()
-                .filter(|_| messages[index - 1].role == Role::Tool)
-            {
-                Some(results) => results.content += &format!("\n{result}"),
-                None => plain.push(Message::user(result)),
-            }
+            let results = run.iter().map(|result| {
+                let name = result.tool_call_id.as_ref().and_then(|id| names.get(id));
+                // One long name could otherwise be copied for any number of results.
+                format!(
+                    "{:.256} returned: {}",
+                    name.unwrap_or(&"The tool"),
+                    result.content
+                )
+            });
+            plain.push(Counted::new(Message::user(
+                Vec::from_iter(results).join("\n"),
+            )));
+        } else if message.tool_calls.is_empty() {
+            plain.push(message.clone());
         } else {
             let calls = message.tool_calls.iter().map(|call| {
                 spaced_json(&json!({ "name": call.name, "arguments": call.arguments }))
             });
-            let lines: Vec<_> = Some(message.content.clone())
-                .filter(|text| !text.is_empty())
-                .into_iter()
-                .chain(calls)
-                .collect();
-            plain.push(Message {
-                content: lines.join("\n"),
-                tool_calls: Vec::new(),
-                ..message.clone()
-            });
+            let content = Some(message.content.clone()).filter(|text| !text.is_empty());
+            let lines: Vec<_> = content.into_iter().chain(calls).collect();
+            plain.push(Counted::new(Message {
+                reasoning: message.reasoning.clone(),
+                ..Message::new(message.role, lines.join("\n"))
+            }));
         }
     }
     if !tools.is_empty() {
@@ -188,8 +187,10 @@ pub(super) fn in_plain_words(messages: &[Message], tools: &[Tool]) -> Vec<Messag
             list.collect::<Vec<_>>().join("\n")
         );
         match plain.first_mut().filter(|first| first.role == Role::System) {
-            Some(system) => system.content += &format!("\n\n{offer}"),
-            None => plain.insert(0, Message::system(offer)),
+            Some(system) => {
+                *system = Counted::new(Message::system(format!("{}\n\n{offer}", system.content)));
+            }
+            None => plain.insert(0, Counted::new(Message::system(offer))),
         }
     }
     plain

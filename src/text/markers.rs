@@ -1,12 +1,14 @@
 //! Keeps users' text from forging a template's special tokens.
 //!
-//! Before rendering, each special token spelled in a message is tagged with a character that
-//! occurs nowhere else. Afterwards the tags show which markers the template wrote and which a user
-//! did. Text with no such spelling is tokenised in one call, exactly as transformers would.
+//! Before rendering, a tag is put in front of each special token that a message spells. Afterwards
+//! the tags show which markers the template wrote and which a user did. Text with no such spelling
+//! is tokenised exactly as transformers would.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
+use std::ops::Range;
 use std::sync::OnceLock;
 
+use aho_corasick::AhoCorasick;
 use serde_json::Value;
 use tokenizers::{AddedToken, Tokenizer};
 
@@ -14,9 +16,60 @@ use super::dialect::STRUCTURAL;
 use super::failed;
 use crate::Error;
 
+/// Rare characters that are printable and have no case, so that no filter of a template alters them.
+/// Where a user's text has either, the escape is put in front of it.
+const TAG: char = '\u{2bd1}';
+const ESCAPE: char = '\u{2bd2}';
+
+/// A prompt's text.
+pub(super) struct Rendered {
+    pub text: String,
+    /// The ascending offsets of the special tokens in it that a user spelled.
+    pub forged: Vec<usize>,
+}
+
+/// In raw text, every special token is a true one.
+impl From<String> for Rendered {
+    fn from(text: String) -> Self {
+        Self {
+            text,
+            forged: Vec::new(),
+        }
+    }
+}
+
+impl Rendered {
+    /// Reads what a template made of [tagged](Markers::tag) variables.
+    pub fn untag(tagged: String) -> Self {
+        if !tagged.contains(TAG) && !tagged.contains(ESCAPE) {
+            return tagged.into();
+        }
+        let mut prompt = Self::from(String::with_capacity(tagged.len()));
+        let mut chars = tagged.chars().peekable();
+        while let Some(next) = chars.next() {
+            match next {
+                TAG => prompt.forged.push(prompt.text.len()),
+                ESCAPE => prompt
+                    .text
+                    .extend(chars.next_if(|c| [TAG, ESCAPE].contains(c))),
+                _ => prompt.text.push(next),
+            }
+        }
+        prompt
+    }
+
+    pub fn forged_within(&self, range: Range<usize>) -> &[usize] {
+        let [start, end] =
+            [range.start, range.end].map(|at| self.forged.partition_point(|&other| other < at));
+        &self.forged[start..end]
+    }
+}
+
 pub(super) struct Markers {
     /// The tokens that only a template may write.
     guarded: HashMap<u32, AddedToken>,
+    /// Finds their spellings, and the tag and the escape.
+    spellings: AhoCorasick,
     /// A copy of the tokenizer that knows no special tokens, made when first needed.
     plain: OnceLock<Tokenizer>,
 }
@@ -40,80 +93,72 @@ fn each_string(value: &mut Value, visit: &mut impl FnMut(&mut String)) {
 }
 
 impl Markers {
-    pub fn new(tokenizer: &Tokenizer) -> Self {
+    pub fn new(tokenizer: &Tokenizer) -> Result<Self, Error> {
         let added = tokenizer.get_added_tokens_decoder().into_iter();
         let guarded: HashMap<_, _> = added
             .filter(|(_, token)| token.special || STRUCTURAL.contains(&&*token.content))
             .collect();
-        Self {
+        let contents = guarded.values().map(|token| token.content.clone());
+        let spellings = AhoCorasick::new(contents.chain([TAG, ESCAPE].map(String::from)));
+        Ok(Self {
+            spellings: spellings.map_err(|cause| failed(cause.into()))?,
             guarded,
             plain: OnceLock::new(),
-        }
+        })
+    }
+
+    /// Whether only a template may write this token.
+    pub fn is_guarded(&self, token: u32) -> bool {
+        self.guarded.contains_key(&token)
     }
 
     pub fn is_special(&self, token: u32) -> bool {
         self.guarded.get(&token).is_some_and(|token| token.special)
     }
 
-    /// Tokenises what `render` makes of `variables`, whose strings all stay plain text.
-    pub fn encode(
-        &self,
-        tokenizer: &Tokenizer,
-        mut variables: Value,
-        render: impl Fn(&Value) -> Result<String, Error>,
-    ) -> Result<Vec<u32>, Error> {
-        let mut spelled = HashSet::new();
-        each_string(&mut variables, &mut |text| {
-            spelled.extend(
-                self.guarded
-                    .values()
-                    .map(|token| &token.content)
-                    .filter(|spelling| text.contains(*spelling)),
-            );
-        });
-        let untagged = render(&variables)?;
-        if spelled.is_empty() {
-            return Ok(tokenizer
-                .encode_fast(untagged, false)
-                .map_err(failed)?
-                .get_ids()
-                .to_vec());
-        }
+    pub fn needs_tags(&self, text: &str) -> bool {
+        self.spellings.is_match(text)
+    }
 
-        let used: HashSet<char> = untagged.chars().collect();
-        let tag = ('\u{f0000}'..=char::MAX).find(|tag| !used.contains(tag));
-        let tag = tag.ok_or_else(|| {
-            Error::Text("the conversation uses every private-use character; remove some".into())
-        })?;
-        each_string(&mut variables, &mut |text| {
-            let starts = spelled
-                .iter()
-                .flat_map(|spelling| text.match_indices(*spelling));
-            let starts: HashSet<usize> = starts.map(|(start, _)| start).collect();
-            let tagged = text
-                .char_indices()
-                .flat_map(|(at, c)| starts.contains(&at).then_some(tag).into_iter().chain([c]));
-            *text = tagged.collect();
-        });
-        let (mut text, mut forged) = (String::new(), Vec::new());
-        for c in render(&variables)?.chars() {
-            if c == tag {
-                forged.push(text.len());
-            } else {
-                text.push(c);
+    /// Tags the special tokens in all strings and keys of `value`.
+    pub fn tag(&self, value: &mut Value) {
+        each_string(value, &mut |text| {
+            let found = self.spellings.find_overlapping_iter(text.as_str());
+            let mut starts: Vec<usize> = found.map(|spelling| spelling.start()).collect();
+            if starts.is_empty() {
+                return;
             }
-        }
-        self.encode_around(tokenizer, &text, &forged)
+            starts.sort_unstable();
+            starts.dedup();
+            let (mut tagged, mut copied) = (String::new(), 0);
+            for start in starts {
+                tagged += &text[copied..start];
+                tagged.push(if text[start..].starts_with([TAG, ESCAPE]) {
+                    ESCAPE
+                } else {
+                    TAG
+                });
+                copied = start;
+            }
+            *text = tagged + &text[copied..];
+        });
     }
 
     /// Tokenises `text`. Runs between true markers that hold a forged one, which start at the
     /// ascending offsets `forged`, are tokenised again as plain text.
-    fn encode_around(
+    pub fn encode(
         &self,
         tokenizer: &Tokenizer,
         text: &str,
         forged: &[usize],
     ) -> Result<Vec<u32>, Error> {
+        if forged.is_empty() {
+            return Ok(tokenizer
+                .encode_fast(text, false)
+                .map_err(failed)?
+                .get_ids()
+                .to_vec());
+        }
         let plain = self.plain.get_or_init(|| {
             let mut plain = tokenizer.clone();
             let unspecial = self.guarded.values().filter(|token| !token.special);

@@ -1,57 +1,74 @@
 //! Between text and tokens: a model's tokenizer, chat template and end-of-sequence ids.
 
+mod blocks;
 mod dialect;
 mod gemma;
 mod grammar;
 mod markers;
 mod outline;
+mod prompt;
 mod splitter;
+mod stop;
 mod template;
 mod transcript;
+mod variables;
 
-use std::num::NonZero;
 use std::path::Path;
-use std::sync::{Arc, OnceLock};
+use std::sync::OnceLock;
 
 use actorlm_backends::{read_json, read_text};
-use llguidance::ParserFactory;
 use llguidance::toktrie::TokTrie;
 use serde_json::{Map, Value, json};
-use tokenizers::Tokenizer;
-use tokio::sync::Semaphore;
+use tokenizers::{Encoding, Token, Tokenizer};
 
-use crate::conversation::Conversation;
-use crate::start::blocking;
+use crate::workers::WorkerPool;
 use crate::{Error, ModelError};
+pub(crate) use blocks::BlockIndex;
+use blocks::BlockSplitter;
 use dialect::{Calls, Dialect};
+use grammar::Grammars;
 pub(crate) use grammar::{Format, check_schema};
 use markers::Markers;
 pub(crate) use outline::{Occasion, Outline, Watchers};
+pub(crate) use prompt::{Previous, check_text_len};
+pub(crate) use stop::{MAX_STOP_BYTES, MAX_STOP_STRINGS, StopString};
 use template::Template;
-
-/// Longer text is refused without being tokenised. Real text has about four bytes to a token.
-const MAX_BYTES_PER_TOKEN: usize = 32;
-/// Less than this takes about a millisecond, and is tokenised on the caller's thread.
-const INLINE_BYTES: usize = 4096;
 
 pub(crate) struct Text {
     tokenizer: Tokenizer,
     markers: Markers,
+    splitter: BlockSplitter,
+    /// The tokens that the tokenizer puts before a whole text, and after it.
+    around_whole_text: (Vec<u32>, Vec<u32>),
     /// A model without a usable template still serves raw text.
     template: Result<Template, Error>,
     pub end_tokens: Vec<u32>,
     dialect: Dialect,
     /// The model's, which may be padded past the tokenizer's.
     vocab_size: usize,
-    /// These two are made when first needed.
+    /// Made when it is first needed.
     words: OnceLock<Result<Vec<Vec<u8>>, Error>>,
-    grammars: OnceLock<Result<ParserFactory, Error>>,
-    /// Bounds the threads that tokenise long texts and compile grammars.
-    workers: Arc<Semaphore>,
+    grammars: Grammars,
+    /// The threads that render and tokenise.
+    tokenizers: WorkerPool,
 }
 
 fn failed(cause: tokenizers::Error) -> Error {
     Error::Text(format!("the tokenizer failed: {cause}"))
+}
+
+fn around_whole_text(tokenizer: &Tokenizer) -> Result<(Vec<u32>, Vec<u32>), Error> {
+    const PLACEHOLDER: u32 = u32::MAX;
+    let text = Encoding::from_tokens(vec![Token::new(PLACEHOLDER, "x".into(), (0, 1))], 0);
+    let whole = tokenizer.post_process(text, None, true).map_err(failed)?;
+    let mut sides = whole
+        .get_ids()
+        .split(|&id| id == PLACEHOLDER)
+        .map(<[u32]>::to_vec);
+    Ok((
+        sides.next().unwrap_or_default(),
+        sides.next().unwrap_or_default(),
+    ))
 }
 
 fn read_optional(path: &Path) -> Result<Map<String, Value>, ModelError> {
@@ -101,90 +118,25 @@ impl Text {
                 .token_to_id("<|tool_response>")
                 .filter(|_| dialect.calls == Calls::Gemma),
         );
+        let markers = Markers::new(&tokenizer)?;
         Ok(Self {
             dialect,
             vocab_size,
             words: OnceLock::new(),
-            grammars: OnceLock::new(),
-            markers: Markers::new(&tokenizer),
+            grammars: Grammars::new(),
+            splitter: BlockSplitter::new(&tokenizer, &markers)?,
+            around_whole_text: around_whole_text(&tokenizer)?,
+            markers,
             template,
-            workers: Semaphore::new(std::thread::available_parallelism().map_or(1, NonZero::get))
-                .into(),
+            tokenizers: WorkerPool::new("actorlm-text"),
             tokenizer,
             end_tokens,
         })
     }
 
-    /// Runs `encode` on a text of `bytes`, off the async threads if it is long.
-    pub async fn run(
-        self: &Arc<Self>,
-        bytes: usize,
-        max_context: usize,
-        encode: impl FnOnce(&Self) -> Result<Vec<u32>, Error> + Send + 'static,
-    ) -> Result<Vec<u32>, Error> {
-        let limit = max_context * MAX_BYTES_PER_TOKEN;
-        if bytes > limit {
-            return Err(Error::Text(format!(
-                "the prompt has {bytes} bytes but a context of {max_context} tokens takes at most \
-                 {limit}; shorten the prompt or raise --max-context"
-            )));
-        }
-        if bytes <= INLINE_BYTES {
-            return encode(self);
-        }
-        self.offload(encode).await
-    }
-
-    async fn offload<T: Send + 'static>(
-        self: &Arc<Self>,
-        work: impl FnOnce(&Self) -> Result<T, Error> + Send + 'static,
-    ) -> Result<T, Error> {
-        let (worker, text) = (self.workers.clone().acquire_owned().await, self.clone());
-        blocking(move || {
-            let _worker = worker;
-            work(&text)
-        })
-        .await
-    }
-
-    /// `begins` adds what the tokenizer puts around a whole text, usually a BOS token.
-    pub fn encode(&self, text: &str, begins: bool) -> Result<Vec<u32>, Error> {
-        Ok(self
-            .tokenizer
-            .encode_fast(text, begins)
-            .map_err(failed)?
-            .get_ids()
-            .to_vec())
-    }
-
-    /// The tokens of a conversation, up to where the model's next message begins.
-    pub async fn encode_chat(
-        self: &Arc<Self>,
-        conversation: Conversation,
-        max_context: usize,
-    ) -> Result<Vec<u32>, Error> {
-        let Conversation {
-            mut messages,
-            template_arguments,
-            mut tools,
-            ..
-        } = conversation;
-        if self.dialect.calls == Calls::Plain {
-            messages = dialect::in_plain_words(&messages, &std::mem::take(&mut tools));
-        }
-        let mut variables = Value::from(template_arguments);
-        variables["messages"] = json!(messages);
-        if !tools.is_empty() {
-            variables["tools"] = json!(tools);
-        }
-        self.run(variables.to_string().len(), max_context, |text| {
-            let template = text.template.as_ref().map_err(Error::clone)?;
-            text.markers
-                .encode(&text.tokenizer, variables, |variables| {
-                    template.render(variables)
-                })
-        })
-        .await
+    /// Tokenises on the caller's thread, with no limit and no BOS token.
+    pub fn encode(&self, text: &str) -> Result<Vec<u32>, Error> {
+        self.markers.encode(&self.tokenizer, text, &[])
     }
 
     /// Each token's bytes, with llguidance's marker before a special one's.

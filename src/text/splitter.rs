@@ -5,6 +5,7 @@ use serde_json::{Map, Value};
 
 use super::dialect::{Calls, GEMMA_QUOTE, Mark, Reasoning};
 use super::gemma;
+use crate::json::{JsonSize, MAX_JSON_DEPTH};
 
 /// A tool's name, and its arguments.
 pub(super) type Call = (String, Map<String, Value>);
@@ -164,7 +165,10 @@ impl Splitter {
             Calls::Gemma => gemma::parse_call(segments).map(|call| vec![call]),
             _ => json_calls(&segments[0]),
         };
-        match calls.filter(|calls| calls.iter().all(|(name, _)| self.names.contains(name))) {
+        let is_valid = |(name, arguments): &Call| {
+            self.names.contains(name) && JsonSize::of_object(arguments).depth <= MAX_JSON_DEPTH
+        };
+        match calls.filter(|calls| calls.iter().all(is_valid)) {
             Some(calls) => {
                 parts.calls.extend(calls);
                 (self.held, self.drops_space) = (String::new(), true);

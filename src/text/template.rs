@@ -7,7 +7,7 @@ use std::path::Path;
 
 use actorlm_backends::read_text;
 use minijinja::value::Kwargs;
-use minijinja::{Environment, ErrorKind, context};
+use minijinja::{Environment, ErrorKind};
 use serde::Serialize;
 use serde_json::ser::{Formatter, PrettyFormatter};
 use serde_json::{Map, Value};
@@ -16,10 +16,47 @@ use crate::Error;
 
 const NAME: &str = "chat_template";
 /// Far more instructions than any real template runs, so that a faulty one cannot spin for ever.
-const FUEL: u64 = 50_000_000;
+const FULL_FUEL: u64 = 50_000_000;
+/// About as many as fit a quick job.
+const QUICK_FUEL: u64 = 300_000;
+
+/// How many instructions a rendering may run.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Fuel {
+    Quick,
+    Full,
+}
 
 pub(super) struct Template {
     environment: Environment<'static>,
+    /// The same with less fuel.
+    quick_environment: Environment<'static>,
+}
+
+/// Collects a rendering for as long as `check` accepts its length.
+struct CheckedOutput<F> {
+    bytes: Vec<u8>,
+    check: F,
+    refusal: Option<Error>,
+}
+
+impl<F: Fn(usize) -> Result<(), Error>> io::Write for CheckedOutput<F> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        if let Err(refusal) = (self.check)(self.bytes.len() + bytes.len()) {
+            self.refusal = Some(refusal);
+            return Err(io::ErrorKind::Other.into());
+        }
+        self.bytes.extend_from_slice(bytes);
+        Ok(bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+fn template<'a>(environment: &'a Environment<'static>) -> minijinja::Template<'a, 'a> {
+    environment.get_template(NAME).expect("added when opened")
 }
 
 /// A token in `tokenizer_config.json` is its text, or an object that holds it.
@@ -119,7 +156,7 @@ impl Template {
         let mut environment = Environment::new();
         environment.set_trim_blocks(true);
         environment.set_lstrip_blocks(true);
-        environment.set_fuel(Some(FUEL));
+        environment.set_fuel(Some(FULL_FUEL));
         environment
             .set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
         environment.add_function("raise_exception", |message: String| {
@@ -146,25 +183,49 @@ impl Template {
                     "the model's chat template is not valid: {cause}; mend it, or send raw text"
                 ))
             })?;
-        Ok(Self { environment })
-    }
-
-    fn template(&self) -> minijinja::Template<'_, '_> {
-        self.environment
-            .get_template(NAME)
-            .expect("added when opened")
+        let mut quick_environment = environment.clone();
+        quick_environment.set_fuel(Some(QUICK_FUEL));
+        Ok(Self {
+            environment,
+            quick_environment,
+        })
     }
 
     pub fn source(&self) -> String {
-        self.template().source().into()
+        template(&self.environment).source().into()
     }
 
-    pub fn render(&self, variables: &Value) -> Result<String, Error> {
-        let variables = context! { add_generation_prompt => true, ..minijinja::Value::from_serialize(variables) };
-        self.template().render(variables).map_err(|cause| {
+    /// `check` sees the length of the text as it grows. `None` if [`Fuel::Quick`] was not enough.
+    pub fn render(
+        &self,
+        variables: minijinja::Value,
+        fuel: Fuel,
+        check: impl Fn(usize) -> Result<(), Error>,
+    ) -> Result<Option<String>, Error> {
+        let environment = match fuel {
+            Fuel::Quick => &self.quick_environment,
+            Fuel::Full => &self.environment,
+        };
+        let mut output = CheckedOutput {
+            bytes: Vec::new(),
+            check,
+            refusal: None,
+        };
+        let Err(cause) = template(environment)
+            .render_captured_to(variables, &mut output)
+            .map(drop)
+        else {
+            return Ok(Some(
+                String::from_utf8(output.bytes).expect("a template writes text"),
+            ));
+        };
+        if fuel == Fuel::Quick && cause.kind() == ErrorKind::OutOfFuel {
+            return Ok(None);
+        }
+        Err(output.refusal.unwrap_or_else(|| {
             Error::Text(format!(
                 "the chat template refused the conversation: {cause}"
             ))
-        })
+        }))
     }
 }

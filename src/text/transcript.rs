@@ -1,39 +1,41 @@
-//! Turns a generation's tokens into text as they come, and watches for stop strings.
+//! Turns a generation's tokens into text as they come.
 
 use std::sync::Arc;
 
 use actorlm_actors::{Transcribed, Transcriber};
 
 use super::Text;
-use super::splitter::{Parts, Splitter};
+use super::splitter::{Call, Parts, Splitter};
+use super::stop::{StopMatcher, StopString};
 use crate::storage::token_bytes;
 use crate::{Error, FinishReason, ToolCall};
 
 /// Enough of a prompt to tell how the next token joins it.
 const CONTEXT_TOKENS: usize = 4;
+/// Text is held back for an unfinished character for at most this many tokens.
+const MAX_PENDING_TOKENS: usize = 16;
+/// A character has at most four bytes, so an unfinished one lies within this many tokens.
+const CHARACTER_TOKENS: usize = 4;
 
 /// A chat reply has a `splitter`. Any other runs on from its prompt, so its first token keeps the space
 /// that joins them.
 pub(super) fn transcriber(
     text: Arc<Text>,
-    stops: Vec<String>,
+    stops: Vec<StopString>,
     mut splitter: Option<Splitter>,
 ) -> Transcriber {
-    let (mut decoder, mut gate) = (
-        Decoder::default(),
-        StopGate {
-            stops,
-            held: String::new(),
-        },
-    );
+    let mut decoder = Decoder::default();
+    let mut gate = StopMatcher::new(stops);
     let mut continues_text = splitter.is_none();
     Box::new(move |history, finish_reason| {
         let (&token, before) = history
             .split_last()
             .expect("the history ends with the new token");
         if std::mem::take(&mut continues_text) {
-            decoder.window = before[before.len().saturating_sub(CONTEXT_TOKENS)..].to_vec();
-            decoder.given = decoder.window.len();
+            decoder.restart(
+                &text,
+                before[before.len().saturating_sub(CONTEXT_TOKENS)..].to_vec(),
+            )?;
         }
         // The end marker is no part of the text, even if the tokenizer does not call it special.
         let token = (finish_reason != Some(FinishReason::EndOfSequence)).then_some(token);
@@ -57,25 +59,24 @@ pub(super) fn transcriber(
         if is_last {
             splitter.finish(&mut parts);
         }
-        let calls = parts.calls.into_iter().enumerate();
         Ok(Transcribed {
             reasoning: parts.reasoning,
-            tool_calls: calls
-                .map(|(index, (name, arguments))| {
-                    ToolCall::new(call_id(history, index), name, arguments)
-                })
-                .collect(),
+            tool_calls: with_ids(parts.calls, history),
             ..gate.pass(&parts.text, is_last)
         })
     })
 }
 
-fn call_id(history: &[u32], index: usize) -> String {
-    let hash = blake3::Hasher::new()
-        .update(&token_bytes(history))
-        .update(&index.to_le_bytes())
-        .finalize();
-    format!("call_{}", &hash.to_hex()[..24])
+fn with_ids(calls: Vec<Call>, history: &[u32]) -> Vec<ToolCall> {
+    let mut hasher = blake3::Hasher::new();
+    if !calls.is_empty() {
+        hasher.update(&token_bytes(history));
+    }
+    let with_id = |(index, (name, arguments)): (usize, Call)| {
+        let hash = hasher.clone().update(&index.to_le_bytes()).finalize();
+        ToolCall::new(format!("call_{}", &hash.to_hex()[..24]), name, arguments)
+    };
+    calls.into_iter().enumerate().map(with_id).collect()
 }
 
 /// A token's text depends on its neighbours, so each is decoded after those before it. Unlike the
@@ -83,55 +84,46 @@ fn call_id(history: &[u32], index: usize) -> String {
 #[derive(Default)]
 struct Decoder {
     window: Vec<u32>,
-    /// How many tokens of the window have had their text given out.
+    /// How many tokens of the window have had their text given out, and that text.
     given: usize,
+    given_text: String,
 }
 
 impl Decoder {
+    /// Goes on after `context`, whose text has been given out.
+    fn restart(&mut self, text: &Text, context: Vec<u32>) -> Result<(), Error> {
+        self.given_text = text.decode(&context)?;
+        self.given = context.len();
+        self.window = context;
+        Ok(())
+    }
+
     fn push(&mut self, text: &Text, token: Option<u32>, is_last: bool) -> Result<String, Error> {
         self.window
             .extend(token.filter(|token| !text.markers.is_special(*token)));
         let whole = text.decode(&self.window)?;
+        let pending = self.window.len() - self.given;
         let unfinished = whole.ends_with(char::REPLACEMENT_CHARACTER) && !is_last;
-        if unfinished || self.given == self.window.len() {
+        if (unfinished && pending < MAX_PENDING_TOKENS)
+            || (pending == 0 && whole == self.given_text)
+        {
             return Ok(String::new());
         }
-        let new = match whole.strip_prefix(&text.decode(&self.window[..self.given])?) {
+        let mut new = match whole.strip_prefix(&self.given_text) {
             Some(new) => new.to_owned(),
             None => text.decode(&self.window[self.given..])?,
         };
-        self.window.drain(..self.given);
-        self.given = self.window.len();
-        Ok(new)
-    }
-}
-
-/// Holds back text for as long as it could be the start of a stop string.
-struct StopGate {
-    stops: Vec<String>,
-    held: String,
-}
-
-impl StopGate {
-    fn pass(&mut self, new: &str, is_last: bool) -> Transcribed {
-        self.held.push_str(new);
-        let held = &self.held;
-        let stop = self.stops.iter().filter_map(|stop| held.find(stop)).min();
-        let mut starts = held
-            .char_indices()
-            .map(|(start, _)| start)
-            .filter(|_| !is_last);
-        let doubt = starts.find(|&start| {
-            self.stops
-                .iter()
-                .any(|stop| stop.starts_with(&held[start..]))
-        });
-        let end = stop.or(doubt).unwrap_or(held.len());
-        Transcribed {
-            text: self.held.drain(..end).collect(),
-            stops: stop.is_some(),
-            ..Transcribed::default()
+        if unfinished {
+            // Only the last character can still change, so the window need not grow.
+            let context = self.window.split_off(self.window.len() - CHARACTER_TOKENS);
+            self.restart(text, context)?;
+            self.given_text.pop();
+            new.pop();
+        } else {
+            let context = self.window.split_off(self.given);
+            self.restart(text, context)?;
         }
+        Ok(new)
     }
 }
 
@@ -139,30 +131,21 @@ impl StopGate {
 mod tests {
     use super::*;
 
-    fn pass_all(stops: &[&str], parts: &[&str]) -> Vec<(String, bool)> {
-        let mut gate = StopGate {
-            stops: stops.iter().map(|&stop| stop.into()).collect(),
-            held: String::new(),
-        };
-        let passed = parts
-            .iter()
-            .enumerate()
-            .map(|(index, part)| gate.pass(part, index + 1 == parts.len()));
-        passed.map(|passed| (passed.text, passed.stops)).collect()
-    }
-
     #[test]
-    fn held_text_is_released_when_the_match_fails_or_the_reply_ends() {
-        let passed = pass_all(&["aab"], &["xa", "a", "a", "c", "aa"]);
-        assert_eq!(
-            passed,
-            ["x", "", "a", "aac", "aa"].map(|text| (text.to_owned(), false))
-        );
-    }
-
-    #[test]
-    fn the_earliest_stop_wins_and_nothing_after_it_is_given() {
-        let passed = pass_all(&["c", "é🦀"], &["1é", "🦀c2"]);
-        assert_eq!(passed, [("1".to_owned(), false), (String::new(), true)]);
+    fn bytes_that_never_form_a_character_do_not_widen_the_window() {
+        let text = Text::open("tests/fixtures/tiny-bf16".as_ref(), 333).unwrap();
+        let crab = text.encode("🦀").unwrap();
+        let continuation_byte = crab[3];
+        // The runs are of every length, so that a character is met at each place in the window.
+        let runs = (0..40).map(|len| [vec![continuation_byte; len], crab.clone()].concat());
+        let tokens: Vec<u32> = runs.flatten().chain([continuation_byte; 500]).collect();
+        let mut decoder = Decoder::default();
+        let mut decoded = String::new();
+        for &token in &tokens {
+            decoded += &decoder.push(&text, Some(token), false).unwrap();
+            assert!(decoder.window.len() <= 2 * MAX_PENDING_TOKENS);
+        }
+        decoded += &decoder.push(&text, None, true).unwrap();
+        assert_eq!(decoded, text.decode(&tokens).unwrap());
     }
 }

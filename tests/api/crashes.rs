@@ -8,7 +8,7 @@ use std::process::{Command, Output, Stdio};
 use actorlm::Device;
 
 use crate::command::{command, run};
-use crate::fixtures::{TINY, builder};
+use crate::fixtures::{Altered, TINY, builder};
 
 /// Runs `actorlm chat` where no file may grow past `blocks` of 512 bytes. A write past that kills the
 /// process, or if `survives`, fails as on a full disk.
@@ -98,4 +98,55 @@ async fn a_state_folder_has_every_finished_turn_after_a_kill_or_a_full_disk() {
             .collect::<Vec<_>>(),
         ["One?", "Two?"]
     );
+}
+
+#[tokio::test]
+async fn a_migration_that_is_killed_at_any_point_loses_nothing() {
+    const SESSIONS: usize = 3000;
+    let folder = Altered::of("tests/fixtures/version-1-state");
+    let database = rusqlite::Connection::open(folder.file("sessions.sqlite")).unwrap();
+    let copy = "WITH RECURSIVE counter (n) AS (SELECT 2 UNION ALL SELECT n + 1 FROM counter WHERE n < ?1)
+        INSERT INTO sessions SELECT 'copy' || n, policy, conversation, tokens FROM counter, sessions";
+    database.execute(copy, [SESSIONS as i64]).unwrap();
+    drop(database);
+
+    let (draft, path) = (folder.file("sessions.sqlite.partial"), folder.as_ref());
+    let mut killed_half_way = 0;
+    // The last size is never reached, so that kill comes just as the draft replaces the database.
+    for draft_bytes in [0, 1 << 20, 2 << 20, u64::MAX] {
+        let _ = fs::remove_file(&draft);
+        let mut chat = command(TINY, &["chat", "--state-dir", path.to_str().unwrap()]);
+        let mut child = chat.stdin(Stdio::null()).spawn().unwrap();
+        let mut has_begun = false;
+        while child.try_wait().unwrap().is_none() {
+            match draft.metadata() {
+                Ok(file) if file.len() < draft_bytes => has_begun = true,
+                Err(_) if !has_begun => {}
+                _ => break,
+            }
+        }
+        child.kill().unwrap();
+        child.wait().unwrap();
+        killed_half_way += usize::from(draft.exists());
+    }
+    assert!(killed_half_way > 0);
+
+    let runtime = builder(TINY, Device::Cpu)
+        .state_dir(path)
+        .start()
+        .await
+        .unwrap();
+    let saved = runtime
+        .load("tests/fixtures/version-1.session")
+        .await
+        .unwrap();
+    let labels = (2..=SESSIONS).map(|index| format!("copy{index}"));
+    for label in labels.chain(["chat".into()]) {
+        let session = runtime.session(label).await.unwrap();
+        assert_eq!(session.messages(), saved.messages());
+        assert_eq!(
+            session.history().await.unwrap(),
+            saved.history().await.unwrap()
+        );
+    }
 }

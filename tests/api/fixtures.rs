@@ -3,8 +3,10 @@
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use actorlm::{Completion, Device, Input, Runtime, RuntimeBuilder, Sampling, Session, Stats};
-use serde_json::Value;
+use actorlm::{
+    Completion, Device, Input, Runtime, RuntimeBuilder, Sampling, Session, SessionOptions, Stats,
+};
+use serde_json::{Value, json};
 use tempfile::TempDir;
 
 pub const TINY: &str = "tests/fixtures/tiny-bf16";
@@ -35,6 +37,22 @@ pub async fn start(model: impl AsRef<Path>, device: Device) -> Runtime {
 
 pub async fn tiny() -> Runtime {
     start(TINY, Device::Cpu).await
+}
+
+pub async fn labelled(runtime: &Runtime, label: &str) -> Session {
+    let options = SessionOptions::default().label(label);
+    runtime.spawn_with(options).await.unwrap()
+}
+
+/// A schema of `len` objects in `$defs`, each of which refers to the next.
+pub fn chain_of_refs(len: usize) -> Value {
+    let link = |index| json!({ "$ref": format!("#/$defs/d{index}") });
+    let mut schema = link(0);
+    for index in 0..len {
+        schema["$defs"][format!("d{index}")] = json!({ "properties": { "a": link(index + 1) } });
+    }
+    schema["$defs"][format!("d{len}")] = json!({ "type": "null" });
+    schema
 }
 
 /// The size of a load. wgpu's tests run on a software rasteriser, where a step takes up to 30 ms.

@@ -41,6 +41,7 @@ mod crashes;
 mod exact;
 mod families;
 mod fixtures;
+mod history;
 mod lasting;
 mod quantised;
 mod reference;
@@ -52,4 +53,6 @@ mod snapshots;
 mod speculation;
 #[cfg(feature = "state")]
 mod state;
+#[cfg(feature = "state")]
+mod state_faults;
 mod text;

@@ -2,19 +2,20 @@
 
 use std::fs;
 use std::path::Path;
+use std::time::Duration;
 
 use actorlm::{Device, Error, Message, Runtime, SessionOptions, SortBy};
 
-use crate::fixtures::{Altered, TINY, builder, go_on, greedy, tokens};
+use crate::fixtures::{Altered, TINY, builder, go_on, greedy, labelled, tokens, until};
 
-async fn open(model: &str, folder: impl AsRef<Path>) -> Result<Runtime, Error> {
+pub async fn open(model: &str, folder: impl AsRef<Path>) -> Result<Runtime, Error> {
     builder(model, Device::Cpu)
         .state_dir(folder.as_ref())
         .start()
         .await
 }
 
-async fn labels(runtime: &Runtime) -> Vec<String> {
+pub async fn labels(runtime: &Runtime) -> Vec<String> {
     let sessions = runtime.admin().list(SortBy::Label).await.unwrap();
     sessions
         .into_iter()
@@ -123,10 +124,6 @@ async fn a_folder_that_cannot_be_used_is_refused_and_loses_nothing() {
             .contains("another model")
     );
     let small = builder(TINY, Device::Cpu).state_dir(folder.path());
-    assert!(matches!(
-        small.clone().max_sessions(1).start().await,
-        Err(Error::TooManySessions { .. })
-    ));
 
     let file = folder.path().join("sessions.sqlite");
     let good = fs::read(&file).unwrap();
@@ -147,21 +144,126 @@ async fn a_folder_that_cannot_be_used_is_refused_and_loses_nothing() {
     );
 }
 
-/// It was written by the command that wrote version-1.session, with `--state-dir`.
+/// Each was written by the command that wrote version-1.session, with `--state-dir`.
 #[tokio::test]
-async fn version_1_opens_whole() {
-    let folder = Altered::of("tests/fixtures/version-1-state");
+async fn every_version_opens_whole() {
+    for version in [1, 2] {
+        let folder = Altered::of(&format!("tests/fixtures/version-{version}-state"));
+        // The second time, version 1 has been migrated.
+        for _ in 0..2 {
+            let runtime = open(TINY, &folder).await.unwrap();
+            let stored = runtime.session("chat").await.unwrap();
+            let saved = runtime
+                .load("tests/fixtures/version-1.session")
+                .await
+                .unwrap();
+            assert_eq!(stored.messages()[1], Message::user("Hello there."));
+            assert_eq!(
+                (stored.messages(), stored.history().await.unwrap()),
+                (saved.messages(), saved.history().await.unwrap())
+            );
+            runtime.shutdown().await;
+        }
+    }
+}
+
+#[tokio::test]
+async fn more_stored_sessions_than_fit_in_memory_take_turns() {
+    let folder = tempfile::tempdir().unwrap();
     let runtime = open(TINY, &folder).await.unwrap();
-    let (stored, saved) = (
-        runtime.session("chat").await.unwrap(),
-        runtime
-            .load("tests/fixtures/version-1.session")
-            .await
-            .unwrap(),
-    );
-    assert_eq!(stored.messages()[1], Message::user("Hello there."));
+    for index in 0..40 {
+        let session = labelled(&runtime, &format!("s{index}")).await;
+        session.append(tokens(index, 20)).await.unwrap();
+    }
+    runtime.shutdown().await;
+
+    let small = builder(TINY, Device::Cpu).state_dir(folder.path());
+    let runtime = small.max_sessions(3).start().await.unwrap();
+    let stats = runtime.admin().stats().await.unwrap();
     assert_eq!(
-        (stored.messages(), stored.history().await.unwrap()),
-        (saved.messages(), saved.history().await.unwrap())
+        (stats.sessions, stats.unloaded, stats.history_bytes),
+        (40, 40, 0)
     );
+    for index in (0..40).chain(0..40) {
+        let session = runtime.session(format!("s{index}")).await.unwrap();
+        assert_eq!(session.history().await.unwrap(), tokens(index, 20));
+    }
+    assert_eq!(labels(&runtime).await.len(), 40);
+}
+
+#[tokio::test]
+async fn idle_time_goes_on_across_a_restart() {
+    let folder = tempfile::tempdir().unwrap();
+    let runtime = open(TINY, &folder).await.unwrap();
+    labelled(&runtime, "old").await;
+    runtime.shutdown().await;
+    let downtime = Duration::from_millis(300);
+    tokio::time::sleep(downtime).await;
+
+    let runtime = open(TINY, &folder).await.unwrap();
+    assert!(runtime.admin().list(SortBy::Id).await.unwrap()[0].idle >= downtime);
+    runtime.shutdown().await;
+    let expiring = builder(TINY, Device::Cpu).state_dir(folder.path());
+    let runtime = expiring.expire_after(downtime).start().await.unwrap();
+    until(&runtime, |stats| stats.sessions == 0).await;
+    runtime.shutdown().await;
+    assert!(labels(&open(TINY, &folder).await.unwrap()).await.is_empty());
+}
+
+#[tokio::test]
+async fn a_turn_stores_only_what_it_adds() {
+    let folder = tempfile::tempdir().unwrap();
+    let runtime = open(TINY, &folder).await.unwrap();
+    let session = labelled(&runtime, "long").await;
+    for _ in 0..50 {
+        let reply = session.chat("the river", greedy(1)).await.unwrap();
+        reply.finish().await.unwrap();
+    }
+    runtime.shutdown().await;
+    let database = rusqlite::Connection::open(folder.path().join("sessions.sqlite")).unwrap();
+    let query = "SELECT count(*), min(length(body)), max(length(body)) FROM entries";
+    let (count, shortest, longest): (i64, i64, i64) =
+        database.query_row(query, [], |row| row.try_into()).unwrap();
+    assert_eq!((count, shortest), (51, longest));
+}
+
+#[tokio::test]
+async fn closing_erases_the_text_from_files_that_only_their_owner_can_read() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("state");
+    let runtime = open(TINY, &path).await.unwrap();
+    let secret = |index: usize| format!("secret-{index:03}-text");
+    let mut sessions = Vec::new();
+    for index in 0..60 {
+        sessions.push(labelled(&runtime, &format!("s{index}")).await);
+    }
+    // Turns of different sessions lie side by side in the file.
+    for repeats in [1, 30, 3] {
+        for (index, session) in sessions.iter().enumerate() {
+            let reply = session.chat(secret(index).repeat(repeats), greedy(1));
+            reply.await.unwrap().finish().await.unwrap();
+        }
+    }
+    for session in sessions.iter().step_by(2) {
+        session.close().await.unwrap();
+    }
+    let check = || {
+        let mut bytes = Vec::new();
+        for file in fs::read_dir(&path).unwrap().map(Result::unwrap) {
+            #[cfg(unix)]
+            assert_eq!(
+                std::os::unix::fs::MetadataExt::mode(&file.metadata().unwrap()) & 0o777,
+                0o600,
+                "{file:?}"
+            );
+            bytes.extend(fs::read(file.path()).unwrap());
+        }
+        let text = String::from_utf8_lossy(&bytes);
+        for index in 0..60 {
+            assert_eq!(text.contains(&secret(index)), index % 2 == 1, "{index}");
+        }
+    };
+    check();
+    runtime.shutdown().await;
+    check();
 }

@@ -60,25 +60,19 @@ impl Events {
     }
 }
 
-/// Sees every event, on the supervisor's own task, so it must be quick.
-pub type Observer = Box<dyn Fn(&Event) + Send + Sync>;
-
 pub(crate) struct Publisher {
     subscribers: broadcast::Sender<Event>,
-    observer: Option<Observer>,
 }
 
 impl Publisher {
-    pub fn new(observer: Option<Observer>) -> Self {
+    pub fn new() -> Self {
         Self {
             subscribers: broadcast::Sender::new(BACKLOG),
-            observer,
         }
     }
 
     pub fn publish(&self, event: Event) {
         tracing::debug!(?event);
-        self.observer.iter().for_each(|observe| observe(&event));
         let _ = self.subscribers.send(event);
     }
 

@@ -11,7 +11,7 @@ use ractor::RpcReplyPort;
 
 use crate::{Error, Fault, LengthLimits, SessionId};
 pub(crate) use event::Publisher;
-pub use event::{Event, Events, Observer};
+pub use event::{Event, Events};
 pub use reports::{Activity, Audit, SessionInfo, SortBy, Stats};
 
 /// Where the supervisor sends its answer to an [`AdminMessage`].

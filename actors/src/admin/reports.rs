@@ -25,8 +25,16 @@ pub struct Stats {
     pub paused: bool,
     /// Whether new work is refused.
     pub draining: bool,
+    /// Why the state folder cannot be written, while it cannot.
+    pub storage_failure: Option<String>,
     /// Open sessions.
     pub sessions: usize,
+    /// Those of them that are only in the state folder, until they are next used.
+    pub unloaded: usize,
+    /// Bytes of host memory that sessions' tokens and conversations take. What forks share counts once.
+    pub history_bytes: u64,
+    /// The limit on that.
+    pub history_budget_bytes: u64,
     /// Sessions that take part in steps.
     pub running: usize,
     /// Sessions that wait for pages, a stream, their grammar, or a prefix that another is computing.

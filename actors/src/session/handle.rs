@@ -29,9 +29,12 @@ struct Inner {
 
 impl Drop for Inner {
     fn drop(&mut self) {
+        let id = self.record.id;
+        let was_last = self.record.handles.fetch_sub(1, Ordering::AcqRel) == 1;
         if *self.closes_on_drop.get_mut() {
-            self.engine
-                .tell(supervisor::Message::Abandoned(self.record.id));
+            self.engine.tell(supervisor::Message::Abandoned(id));
+        } else if was_last {
+            self.engine.tell(supervisor::Message::Released(id));
         }
     }
 }
@@ -45,6 +48,7 @@ pub struct Claim {
 
 impl SessionHandle {
     pub(crate) fn new(record: Arc<Record>, engine: Arc<Shared>, closes_on_drop: bool) -> Self {
+        record.handles.fetch_add(1, Ordering::AcqRel);
         Self(Arc::new(Inner {
             record,
             engine,
@@ -68,6 +72,11 @@ impl SessionHandle {
     /// The session's label.
     pub fn label(&self) -> Option<&str> {
         self.record().label.as_deref()
+    }
+
+    /// Whether it may be closed to make room.
+    pub fn is_evictable(&self) -> bool {
+        self.record().is_evictable
     }
 
     /// What its [`Seed`] attached.
@@ -141,6 +150,7 @@ impl SessionHandle {
         let _turn = self.record().turn.try_read().map_err(|_| Error::Busy)?;
         let seed = Seed {
             label,
+            is_evictable: false,
             tokens: Vec::new(),
             policy: self.policy(),
             attachment: attach(),

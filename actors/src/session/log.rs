@@ -13,6 +13,8 @@ pub(crate) struct Log {
     /// No token before this has changed since the cache was last trimmed.
     intact: usize,
     idle_since: Instant,
+    /// How long it had been idle by then, if it was loaded from a store.
+    idle_before: Duration,
     /// Tokens a second, as of this instant.
     rate: (f64, Instant),
 }
@@ -34,6 +36,7 @@ impl Log {
             open: None,
             intact: usize::MAX,
             idle_since: now,
+            idle_before: Duration::ZERO,
             rate: (0.0, now),
         }
     }
@@ -86,8 +89,13 @@ impl Log {
                 Some(generated) => self.splice(open.prompt_len + generated, &[]),
                 None => self.splice(open.kept, &open.removed),
             }
-            self.idle_since = Instant::now();
+            self.set_idle(Duration::ZERO);
         }
+    }
+
+    pub fn set_idle(&mut self, idle: Duration) {
+        self.idle_since = Instant::now();
+        self.idle_before = idle;
     }
 
     /// A planted bug: drops the last token, if there is one and no edit is open. Says whether it did.
@@ -108,7 +116,9 @@ impl Log {
 
     /// `None` while an edit is open.
     pub fn idle(&self) -> Option<Duration> {
-        self.open.is_none().then(|| self.idle_since.elapsed())
+        self.open
+            .is_none()
+            .then(|| self.idle_before + self.idle_since.elapsed())
     }
 
     pub fn tokens_per_second(&self) -> f64 {

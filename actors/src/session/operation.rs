@@ -4,9 +4,9 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use actorlm_backends::Sampled;
-use parking_lot::Mutex;
 use ractor::ActorRef;
 use tokio::sync::mpsc::Sender;
+use tokio::task::AbortHandle;
 
 use super::log::Log;
 use crate::board::Board;
@@ -47,7 +47,9 @@ pub(super) struct Operation {
     /// Set until the ticket has been made.
     pub unsent: Option<Goal>,
     transcriber: Option<Transcriber>,
-    guide: Option<Arc<Mutex<Guide>>>,
+    guide: Option<Guide>,
+    /// The task that awaits the latest mask.
+    mask_task: Option<AbortHandle>,
     events: Sender<Event>,
     board: Arc<Board>,
     supervisor: ActorRef<supervisor::Message>,
@@ -56,6 +58,9 @@ pub(super) struct Operation {
 impl Drop for Operation {
     fn drop(&mut self) {
         self.control.cancel();
+        if let Some(task) = &self.mask_task {
+            task.abort();
+        }
         self.board.operations.fetch_sub(1, Ordering::SeqCst);
         let _ = self
             .supervisor
@@ -85,6 +90,7 @@ impl Operation {
             unsent: None,
             transcriber: None,
             guide: None,
+            mask_task: None,
             events,
             board,
             supervisor,
@@ -170,7 +176,7 @@ impl Operation {
             guide,
         } = generation;
         self.transcriber = Some(transcriber);
-        self.guide = guide.map(|guide| Arc::new(Mutex::new(guide)));
+        self.guide = guide;
         self.prepare_mask(None, history.len());
         Decoding {
             is_guided: self.guide.is_some(),
@@ -187,19 +193,23 @@ impl Operation {
     }
 
     /// Has the guide, if there is one, work out what may stand at `position`, after `drawn`.
-    fn prepare_mask(&self, drawn: Option<u32>, position: usize) {
-        let Some(guide) = self.guide.clone() else {
+    fn prepare_mask(&mut self, drawn: Option<u32>, position: usize) {
+        let Some(guide) = &mut self.guide else {
             return;
         };
+        let mask = guide(drawn);
         let (ticket, control) = (self.ticket, self.control.clone());
         let (events, supervisor) = (self.events.clone(), self.supervisor.clone());
-        tokio::task::spawn_blocking(move || match guide.lock()(drawn) {
-            Ok(mask) => {
-                *control.mask.lock() = Some((position, mask.into()));
-                let _ = supervisor.cast(supervisor::Message::Review(ticket));
+        let task = tokio::spawn(async move {
+            match mask.await {
+                Ok(mask) => {
+                    *control.mask.lock() = Some((position, mask.into()));
+                    let _ = supervisor.cast(supervisor::Message::Review(ticket));
+                }
+                Err(failure) => drop(events.try_send(Event::Failed(failure))),
             }
-            Err(failure) => drop(events.try_send(Event::Failed(failure))),
         });
+        self.mask_task = Some(task.abort_handle());
     }
 
     pub fn emit(&self, event: Event) {

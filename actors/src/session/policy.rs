@@ -44,7 +44,8 @@ impl Default for Policy {
 }
 
 impl Policy {
-    pub(crate) fn check(&self) -> Result<(), Error> {
+    /// Checks that every value is in its range.
+    pub fn check(&self) -> Result<(), Error> {
         let LengthLimits {
             max_tokens,
             max_history,

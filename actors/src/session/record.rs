@@ -2,6 +2,7 @@
 
 use std::any::Any;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use parking_lot::Mutex;
 use ractor::{ActorRef, MessagingErr};
@@ -20,6 +21,8 @@ const MAX_LABEL_BYTES: usize = 256;
 pub struct Seed {
     /// A name that is unique among the open sessions.
     pub label: Option<String>,
+    /// Whether a labelled session may be closed to make room, while it has no handle.
+    pub is_evictable: bool,
     /// Its history.
     pub tokens: Vec<u32>,
     /// Its share and limits.
@@ -61,6 +64,9 @@ enum Life {
 pub(crate) struct Record {
     pub id: SessionId,
     pub label: Option<String>,
+    pub is_evictable: bool,
+    /// How many handles, apart from their clones, refer to it.
+    pub handles: AtomicUsize,
     pub attachment: Arc<dyn Any + Send + Sync>,
     pub span: tracing::Span,
     pub log: Mutex<Log>,
@@ -75,6 +81,7 @@ impl Record {
     pub fn new(id: SessionId, seed: Seed) -> Self {
         let Seed {
             label,
+            is_evictable,
             tokens,
             policy,
             attachment,
@@ -83,6 +90,8 @@ impl Record {
             span: tracing::info_span!(parent: None, "session", %id, label),
             id,
             label,
+            is_evictable,
+            handles: AtomicUsize::new(0),
             attachment,
             log: Mutex::new(Log::new(tokens)),
             steering: Mutex::new(Steering {
@@ -93,6 +102,10 @@ impl Record {
             places: Places::new(),
             life: watch::Sender::new(Life::Restarting),
         }
+    }
+
+    pub fn has_handles(&self) -> bool {
+        self.handles.load(Ordering::Acquire) > 0
     }
 
     pub fn policy(&self) -> Policy {

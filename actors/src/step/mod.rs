@@ -258,7 +258,9 @@ impl StepThread {
         let number = board.totals.steps.get() + 1;
         let span = tracing::trace_span!("step", number, lane = lane.0, rows = chunks.len(), tokens);
         loop {
-            let rows = chunks.iter().map(|(id, chunk)| self.running[id].row(*chunk));
+            let rows = chunks
+                .iter()
+                .map(|(id, chunk)| self.running[id].row(*chunk));
             let step = Step {
                 lane,
                 dispatch,

@@ -6,12 +6,16 @@ use std::time::{Duration, Instant};
 
 use actorlm_backends::Dispatch;
 
+use super::members::Entry;
 use super::{Message, State};
 use crate::dispatching::Dispatching;
 use crate::memory::Place;
 use crate::session::{self, Record};
 use crate::step::Command;
-use crate::{Activity, AdminMessage, Error, Event, Fault, Policy, ReplyTo, Stats, Target};
+use crate::{
+    Activity, AdminChange, AdminMessage, Error, Event, Fault, Policy, PolicyChange, ReplyTo,
+    SessionId, SessionInfo, Stats, Target,
+};
 
 /// An admin who waits for the operations in progress.
 pub(super) struct Drain {
@@ -19,6 +23,21 @@ pub(super) struct Drain {
     deadline: Option<Instant>,
     cancelled: usize,
     reply: ReplyTo<usize>,
+}
+
+/// An admin's change to a session, which is made and answered once the store has it.
+pub(crate) enum PendingChange {
+    Close(ReplyTo<usize>),
+    Policy(PolicyChange, ReplyTo<()>),
+}
+
+impl PendingChange {
+    fn fail(self, failure: Error) {
+        match self {
+            Self::Close(reply) => answer(reply, Err(failure)),
+            Self::Policy(_, reply) => answer(reply, Err(failure)),
+        }
+    }
 }
 
 fn answer<T>(reply: ReplyTo<T>, outcome: Result<T, Error>) {
@@ -32,12 +51,10 @@ impl State {
             AdminMessage::Stats(reply) => answer(reply, Ok(self.stats())),
             AdminMessage::List(order, reply) => {
                 let records: Vec<_> = self.members.records().cloned().collect();
+                let mut sessions = self.members.stored.infos();
                 // With many sessions this takes milliseconds, which admissions should not wait for.
                 let list = move || {
-                    let mut sessions: Vec<_> = records
-                        .iter()
-                        .map(|record| record.info(&board.limits))
-                        .collect();
+                    sessions.extend(records.iter().map(|record| record.info(&board.limits)));
                     order.sort(&mut sessions);
                     answer(reply, Ok(sessions));
                 };
@@ -47,21 +64,12 @@ impl State {
                     tokio::task::spawn_blocking(list).await
                 });
             }
-            AdminMessage::Inspect(target, reply) => {
-                answer(
-                    reply,
-                    self.members
-                        .find(target)
-                        .map(|record| record.info(&board.limits)),
-                );
-            }
+            AdminMessage::Inspect(target, reply) => answer(reply, self.inspect(target)),
             AdminMessage::Cancel(target, reply) => {
-                answer(
-                    reply,
-                    self.members
-                        .find(target)
-                        .map(|record| record.tell(session::Message::Cancel)),
-                );
+                self.with_actor(target, reply, |_, record, reply| {
+                    record.tell(session::Message::Cancel);
+                    answer(reply, Ok(()));
+                });
             }
             AdminMessage::Pause(target, reply) => answer(reply, self.pause(target, true)),
             AdminMessage::Resume(target, reply) => answer(reply, self.pause(target, false)),
@@ -73,6 +81,7 @@ impl State {
                 self.members
                     .records()
                     .for_each(|record| record.steering.lock().paused = false);
+                self.members.stored.resume_all();
                 board.draining.store(false, Ordering::SeqCst);
                 self.drains
                     .drain(..)
@@ -81,46 +90,38 @@ impl State {
                 answer(reply, Ok(()));
             }
             AdminMessage::SetPriority(target, priority, reply) => {
-                answer(
-                    reply,
-                    self.amend(target, |policy| policy.priority = priority),
-                );
+                self.set_policy(target, PolicyChange::Priority(priority), reply);
             }
             AdminMessage::SetTokenRate(target, rate, reply) => {
-                answer(reply, self.amend(target, |policy| policy.token_rate = rate));
+                self.set_policy(target, PolicyChange::TokenRate(rate), reply);
             }
             AdminMessage::SetLengthLimits(target, limits, reply) => {
-                answer(
-                    reply,
-                    self.amend(target, |policy| policy.length_limits = limits),
-                );
+                self.set_policy(target, PolicyChange::LengthLimits(limits), reply);
             }
             AdminMessage::SetDispatch(dispatch, reply) => {
                 answer(reply, self.set_dispatch(dispatch))
             }
             AdminMessage::Park(target, reply) => {
-                self.later(target, reply, |state, record, reply| {
+                self.with_actor(target, reply, |state, record, reply| {
                     state.admission.park(&record, reply)
                 });
             }
             AdminMessage::Restart(target, reply) => {
-                self.later(target, reply, |state, record, reply| {
+                self.with_actor(target, reply, |state, record, reply| {
                     state
                         .members
                         .restart(record.id, reply, |actor| actor.kill());
                 })
             }
             AdminMessage::Crash(target, reply) => {
-                self.later(target, reply, |state, record, reply| {
+                self.with_actor(target, reply, |state, record, reply| {
                     state.members.restart(record.id, reply, |actor| {
                         drop(actor.cast(session::Message::Crash))
                     });
                 })
             }
             AdminMessage::Close(target, reply) => {
-                self.later(target, reply, |state, record, reply| {
-                    state.close(&record, false, Some(reply))
-                });
+                self.write_ahead(target, PendingChange::Close(reply));
             }
             AdminMessage::Audit(reply) => {
                 let audit = self.admission.store.audit(self.admission.capacity.streams);
@@ -161,17 +162,25 @@ impl State {
         Ok(())
     }
 
-    /// Finds a session for work that replies when it is done.
-    fn later<T>(
+    /// Runs `work` on a session's actor or KV. A stored session has neither, so nothing is left to do.
+    fn with_actor(
         &mut self,
         target: Target,
-        reply: ReplyTo<T>,
-        work: impl FnOnce(&mut Self, Arc<Record>, ReplyTo<T>),
+        reply: ReplyTo<()>,
+        work: impl FnOnce(&mut Self, Arc<Record>, ReplyTo<()>),
     ) {
         match self.members.find(target) {
-            Ok(record) => work(self, record, reply),
+            Ok(Entry::Loaded(record)) => work(self, record, reply),
+            Ok(Entry::Stored(_)) => answer(reply, Ok(())),
             Err(failure) => answer(reply, Err(failure)),
         }
+    }
+
+    fn inspect(&self, target: Target) -> Result<SessionInfo, Error> {
+        Ok(match self.members.find(target)? {
+            Entry::Loaded(record) => record.info(&self.admission.board.limits),
+            Entry::Stored(id) => self.members.stored.get(id).expect("it was found").info(),
+        })
     }
 
     fn set_dispatch(&mut self, dispatch: Dispatch) -> Result<(), Error> {
@@ -184,9 +193,18 @@ impl State {
     }
 
     fn pause(&mut self, target: Target, paused: bool) -> Result<(), Error> {
-        let record = self.members.find(target)?;
-        record.steering.lock().paused = paused;
-        self.announce_pause(Some(record.id), paused);
+        let entry = self.members.find(target)?;
+        match &entry {
+            Entry::Loaded(record) => record.steering.lock().paused = paused,
+            Entry::Stored(id) => {
+                self.members
+                    .stored
+                    .get_mut(*id)
+                    .expect("it was found")
+                    .is_paused = paused;
+            }
+        }
+        self.announce_pause(Some(entry.id()), paused);
         Ok(())
     }
 
@@ -195,7 +213,7 @@ impl State {
         self.announce_pause(None, paused);
     }
 
-    fn announce_pause(&mut self, session: Option<crate::SessionId>, paused: bool) {
+    fn announce_pause(&mut self, session: Option<SessionId>, paused: bool) {
         self.admission.review_all(session);
         self.admission.events.publish(if paused {
             Event::Paused { session }
@@ -204,23 +222,87 @@ impl State {
         });
     }
 
-    fn amend(&mut self, target: Target, change: impl FnOnce(&mut Policy)) -> Result<(), Error> {
-        let record = self.members.find(target)?;
-        let mut policy = record.policy();
-        change(&mut policy);
-        policy.check()?;
+    fn set_policy(&mut self, target: Target, change: PolicyChange, reply: ReplyTo<()>) {
+        match change.apply(Policy::default()).check() {
+            Ok(()) => self.write_ahead(target, PendingChange::Policy(change, reply)),
+            Err(failure) => answer(reply, Err(failure)),
+        }
+    }
+
+    /// Has the store, if it keeps the session, take a change before anyone can see it.
+    fn write_ahead(&mut self, target: Target, pending: PendingChange) {
+        let entry = match self.members.find(target) {
+            Ok(entry) => entry,
+            Err(failure) => return pending.fail(failure),
+        };
+        let id = entry.id();
+        let label = match entry {
+            Entry::Loaded(record) => record.label.clone(),
+            Entry::Stored(id) => self
+                .members
+                .stored
+                .get(id)
+                .map(|unloaded| unloaded.session.label.clone()),
+        };
+        let Some((store, label)) = self.store.as_ref().zip(label) else {
+            return self.apply(id, pending, Ok(()));
+        };
+        let change = match &pending {
+            PendingChange::Close(_) => AdminChange::Close,
+            PendingChange::Policy(change, _) => AdminChange::Policy(*change),
+        };
+        let myself = self.myself.clone();
+        let done = move |outcome| drop(myself.cast(Message::Written(id, pending, outcome)));
+        store.write_ahead(id, label, change, Box::new(done));
+    }
+
+    pub(super) fn apply(
+        &mut self,
+        id: SessionId,
+        pending: PendingChange,
+        written: Result<(), Error>,
+    ) {
+        let entry = match written.and_then(|()| self.members.find(id.into())) {
+            Ok(entry) => entry,
+            Err(failure) => return pending.fail(failure),
+        };
+        match pending {
+            PendingChange::Close(reply) => self.close(id, false, Some(reply)),
+            PendingChange::Policy(change, reply) => {
+                let policy = self.change_policy(entry, change);
+                self.admission.events.publish(Event::PolicyChanged {
+                    session: id,
+                    policy,
+                });
+                answer(reply, Ok(()));
+            }
+        }
+    }
+
+    /// Returns the new policy.
+    fn change_policy(&mut self, entry: Entry, change: PolicyChange) -> Policy {
+        let record = match entry {
+            Entry::Loaded(record) => record,
+            Entry::Stored(id) => {
+                let session = &mut self
+                    .members
+                    .stored
+                    .get_mut(id)
+                    .expect("it was found")
+                    .session;
+                session.policy = change.apply(session.policy);
+                return session.policy;
+            }
+        };
         let mut steering = record.steering.lock();
+        let policy = change.apply(steering.policy);
         if policy.token_rate != steering.policy.token_rate {
             steering.due = None;
         }
         steering.policy = policy;
         drop(steering);
         self.admission.review_all(Some(record.id));
-        self.admission.events.publish(Event::PolicyChanged {
-            session: record.id,
-            policy,
-        });
-        Ok(())
+        policy
     }
 
     fn drain(&mut self, within: Duration, reply: ReplyTo<usize>) {
@@ -275,7 +357,11 @@ impl State {
             failure: board.failure.get().map(Error::to_string),
             paused: board.paused.load(Ordering::Relaxed),
             draining: board.draining.load(Ordering::Relaxed),
-            sessions: self.members.open,
+            storage_failure: self.store.as_ref().and_then(|store| store.failure()),
+            sessions: self.members.loaded + self.members.stored.len(),
+            unloaded: self.members.stored.len(),
+            history_bytes: self.history_budget.used() as u64,
+            history_budget_bytes: self.history_budget.limit() as u64,
             running: admission.running,
             waiting: queue.count(Activity::Waiting),
             stalled: queue.count(Activity::Stalled),

@@ -1,17 +1,18 @@
 //! The open sessions: spawning them, finding them, restarting their actors and closing them.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use ractor::{Actor, ActorId, ActorRef};
 
+use super::stored::{StoredSessions, Unloaded};
 use super::{Message, State};
 use crate::engine::Shared;
 use crate::mailbox::Answer;
 use crate::memory::KvCache;
 use crate::session::{self, Record, SessionActor, SessionState};
-use crate::{Claim, Error, Event, ReplyTo, Seed, SessionHandle, SessionId, Target};
+use crate::{Claim, Error, Event, ReplyTo, Seed, SessionHandle, SessionId, StoredSession, Target};
 
 /// A session's first restarts in a row come at once, and later ones after a doubling delay.
 const FREE_RESTARTS: u32 = 3;
@@ -38,6 +39,8 @@ struct Member {
     /// Those who wait for its restart, and for its end.
     restarters: Vec<ReplyTo<()>>,
     closer: Option<ReplyTo<usize>>,
+    /// When the last handle on a labelled session was dropped, if it has none now.
+    released_at: Option<Instant>,
 }
 
 impl Drop for Member {
@@ -46,28 +49,123 @@ impl Drop for Member {
     }
 }
 
+/// An open session.
+pub(super) enum Entry {
+    Loaded(Arc<Record>),
+    /// Its history is only in the store.
+    Stored(SessionId),
+}
+
+impl Entry {
+    pub fn id(&self) -> SessionId {
+        match self {
+            Self::Loaded(record) => record.id,
+            Self::Stored(id) => *id,
+        }
+    }
+}
+
 #[derive(Default)]
 pub(super) struct Members {
-    /// A closed session stays until its actor has stopped.
+    /// The sessions in memory. A closed one stays until its actor has stopped.
     all: HashMap<SessionId, Member>,
+    pub stored: StoredSessions,
+    /// Of both kinds.
     labels: HashMap<String, SessionId>,
     actors: HashMap<ActorId, SessionId>,
-    pub open: usize,
-    spawned: u64,
+    /// Labelled sessions without a handle, in the order of their release: the permanent ones, then the evictable.
+    released: [BTreeSet<(Instant, SessionId)>; 2],
+    /// Those who wait for an evicted session's actor to stop.
+    pub evictions: HashMap<ActorId, Answer<bool>>,
+    /// How many open sessions are in memory.
+    pub loaded: usize,
+    last_id: u64,
 }
 
 impl Members {
-    pub fn find(&self, target: Target) -> Result<Arc<Record>, Error> {
+    pub fn with_stored(sessions: Vec<StoredSession>) -> Self {
+        let mut members = Self::default();
+        for session in sessions {
+            members.last_id = members.last_id.max(session.id.0);
+            members.labels.insert(session.label.clone(), session.id);
+            members.stored.insert(Unloaded {
+                session,
+                is_paused: false,
+            });
+        }
+        members
+    }
+
+    pub fn find(&self, target: Target) -> Result<Entry, Error> {
         let id = match &target {
-            Target::Id(id) => Some(id),
-            Target::Label(label) => self.labels.get(label),
+            Target::Id(id) => Some(*id),
+            Target::Label(label) => self.labels.get(label).copied(),
         };
-        let record = id
-            .and_then(|id| self.all.get(id))
-            .map(|member| member.record.clone());
-        record
-            .filter(|record| record.check_open().is_ok())
-            .ok_or(Error::UnknownSession(target))
+        let entry = id.and_then(|id| match self.all.get(&id) {
+            Some(Member { record, .. }) => {
+                let is_open = record.check_open().is_ok();
+                is_open.then(|| Entry::Loaded(record.clone()))
+            }
+            None => self.stored.get(id).map(|_| Entry::Stored(id)),
+        });
+        entry.ok_or(Error::UnknownSession(target))
+    }
+
+    /// Adds a session that has no actor yet.
+    pub fn insert(&mut self, record: Arc<Record>) {
+        self.loaded += 1;
+        if let Some(label) = &record.label {
+            self.labels.insert(label.clone(), record.id);
+        }
+        let member = Member {
+            record: record.clone(),
+            actor: None,
+            started: Instant::now(),
+            deaths_in_a_row: 0,
+            restarters: Vec::new(),
+            closer: None,
+            released_at: None,
+        };
+        self.all.insert(record.id, member);
+    }
+
+    /// Replaces a session in memory by its summary. The caller stops its actor, whose end is then ignored.
+    pub fn unload(&mut self, unloaded: Unloaded) {
+        let id = unloaded.session.id;
+        self.set_released(id, None);
+        let member = self.all.remove(&id).expect("it is a member");
+        if let Some(actor) = &member.actor {
+            self.actors.remove(&actor.get_id());
+        }
+        self.loaded -= 1;
+        self.stored.insert(unloaded);
+    }
+
+    pub fn set_released(&mut self, id: SessionId, at: Option<Instant>) {
+        let member = self.all.get_mut(&id).expect("it is a member");
+        let released = &mut self.released[usize::from(member.record.is_evictable)];
+        if let Some(before) = std::mem::replace(&mut member.released_at, at) {
+            released.remove(&(before, id));
+        }
+        if let Some(at) = at {
+            released.insert((at, id));
+        }
+    }
+
+    /// The session that should give way first. One that is being restarted is passed over.
+    pub fn least_recently_released(
+        &self,
+        is_evictable: bool,
+    ) -> Option<(Arc<Record>, ActorRef<session::Message>)> {
+        let mut candidates = self.released[usize::from(is_evictable)].iter();
+        candidates.find_map(|(_, id)| {
+            let member = &self.all[id];
+            let actor = member
+                .actor
+                .clone()
+                .filter(|_| member.restarters.is_empty())?;
+            Some((member.record.clone(), actor))
+        })
     }
 
     pub fn records(&self) -> impl Iterator<Item = &Arc<Record>> {
@@ -121,33 +219,17 @@ impl State {
 
     async fn enrol(&mut self, seed: Seed, cache: Option<KvCache>) -> Result<Arc<Record>, Error> {
         self.admission.board.check_not_draining()?;
-        let members = &mut self.members;
-        if members.open >= self.max_sessions {
-            return Err(Error::TooManySessions {
-                limit: self.max_sessions,
-            });
-        } else if let Some(label) = seed
-            .label
-            .as_ref()
-            .filter(|label| members.labels.contains_key(*label))
+        let label = seed.label.clone();
+        if let Some(label) = &label
+            && self.members.labels.contains_key(label)
         {
             return Err(Error::LabelTaken(label.clone()));
         }
-        (members.spawned, members.open) = (members.spawned + 1, members.open + 1);
-        let (id, label) = (SessionId(members.spawned), seed.label.clone());
+        self.ensure_place_for(&seed)?;
+        self.members.last_id += 1;
+        let id = SessionId(self.members.last_id);
         let record = Arc::new(Record::new(id, seed));
-        members
-            .labels
-            .extend(label.clone().map(|label| (label, id)));
-        let member = Member {
-            record: record.clone(),
-            actor: None,
-            started: Instant::now(),
-            deaths_in_a_row: 0,
-            restarters: Vec::new(),
-            closer: None,
-        };
-        members.all.insert(id, member);
+        self.members.insert(record.clone());
         self.incarnate(id, cache).await?;
         self.admission
             .events
@@ -156,7 +238,11 @@ impl State {
     }
 
     /// It fails only if the supervisor is stopping.
-    async fn incarnate(&mut self, id: SessionId, cache: Option<KvCache>) -> Result<(), Error> {
+    pub(super) async fn incarnate(
+        &mut self,
+        id: SessionId,
+        cache: Option<KvCache>,
+    ) -> Result<(), Error> {
         let (member, admission) = (self.members.member(id), &mut self.admission);
         let cache = cache.unwrap_or_else(|| KvCache::new(admission.store.clone()));
         let gauge = cache.gauge.clone();
@@ -179,10 +265,13 @@ impl State {
 
     /// Takes in the end of a session's actor, whatever it died of.
     pub(super) fn bury(&mut self, actor: ActorId, cause: String) {
+        self.admission.idle.forget(actor);
+        if let Some(answer) = self.members.evictions.remove(&actor) {
+            answer.send(true);
+        }
         let Some(id) = self.members.actors.remove(&actor) else {
             return;
         };
-        self.admission.idle.forget(actor);
         let member = self.members.member(id);
         member.actor = None;
         if member.record.check_open().is_err() {
@@ -220,22 +309,39 @@ impl State {
     }
 
     /// An open session's place and label are free at once, and its pages when its actor has stopped.
-    pub(super) fn close(&mut self, record: &Record, expired: bool, reply: Option<ReplyTo<usize>>) {
-        record.end(Error::Closed);
-        self.members.open -= 1;
-        record
-            .label
-            .as_ref()
-            .and_then(|label| self.members.labels.remove(label));
-        self.admission.events.publish(Event::Closed {
-            session: record.id,
+    pub(super) fn close(&mut self, id: SessionId, expired: bool, reply: Option<ReplyTo<usize>>) {
+        let closed = Event::Closed {
+            session: id,
             expired,
-        });
-        let member = self.members.member(record.id);
+        };
+        if let Some(Unloaded { session, .. }) = self.members.stored.remove(id) {
+            self.release_label(id, &session.label);
+            self.admission.events.publish(closed);
+            if let Some(reply) = reply {
+                let _ = reply.send(Ok(session.history_tokens));
+            }
+            return;
+        }
+        let record = self.members.member(id).record.clone();
+        record.end(Error::Closed);
+        self.members.loaded -= 1;
+        self.members.set_released(id, None);
+        if let Some(label) = &record.label {
+            self.release_label(id, label);
+        }
+        self.admission.events.publish(closed);
+        let member = self.members.member(id);
         member.closer = reply;
         match &member.actor {
             Some(actor) => drop(actor.cast(session::Message::Close)),
-            None => self.remove(record.id),
+            None => self.remove(id),
+        }
+    }
+
+    fn release_label(&mut self, id: SessionId, label: &str) {
+        self.members.labels.remove(label);
+        if let Some(store) = &self.store {
+            store.forget(id, label.into());
         }
     }
 
@@ -245,22 +351,6 @@ impl State {
         member.closer.take().map(|reply| reply.send(Ok(len)));
         for reply in member.restarters.drain(..) {
             let _ = reply.send(Err(Error::Closed));
-        }
-    }
-
-    /// Closes the sessions that have been idle this long.
-    pub(super) fn expire(&mut self, after: Duration) {
-        let is_due = |record: &&Arc<Record>| record.log.lock().idle() >= Some(after);
-        for record in self
-            .members
-            .records()
-            .filter(is_due)
-            .cloned()
-            .collect::<Vec<_>>()
-        {
-            if let Ok(_turn) = record.turn.try_write() {
-                self.close(&record, true, None);
-            }
         }
     }
 }

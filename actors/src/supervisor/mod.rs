@@ -8,6 +8,8 @@ mod idle;
 mod members;
 mod parking;
 mod queue;
+mod residency;
+mod stored;
 
 use std::sync::Arc;
 use std::sync::mpsc::Sender;
@@ -20,18 +22,19 @@ use tokio::sync::{Mutex, OwnedSemaphorePermit, watch};
 use crate::admin::Publisher;
 use crate::board::Board;
 use crate::dispatching::Dispatching;
+use crate::engine::Shared;
 use crate::faults::Armed;
 use crate::mailbox::Answer;
 use crate::memory::Store;
-use crate::session::Record;
 use crate::step::Command;
 use crate::ticket::{Ticket, TicketId};
-use crate::{AdminMessage, Error, Event, SessionId, Settings};
+use crate::{AdminMessage, Error, Event, Found, MemoryBudget, SessionId, SessionStore, Settings};
 use admission::Admission;
-use answers::Drain;
+use answers::{Drain, PendingChange};
 pub(crate) use idle::{Reclaim, Resource};
 pub(crate) use members::Birth;
 use members::Members;
+pub(crate) use residency::LoadRequest;
 
 const DEFAULT_PARK_AFTER: Duration = Duration::from_secs(60);
 
@@ -39,9 +42,16 @@ pub(crate) enum Message {
     /// With its place in the mailbox, unless it came straight from another actor.
     Admin(AdminMessage, Option<OwnedSemaphorePermit>),
     Spawn(Box<Birth>),
-    Find(String, Answer<Result<Arc<Record>, Error>>),
-    /// The last handle on a session is gone.
+    Find(String, Arc<Shared>, Answer<Result<Found, Error>>),
+    Load(Box<LoadRequest>),
+    /// Asks that one idle session leave memory.
+    FreeMemory(Answer<bool>),
+    /// The store has taken an admin's change, or has failed to.
+    Written(SessionId, PendingChange, Result<(), Error>),
+    /// The last handle on a session that closes with it is gone.
     Abandoned(SessionId),
+    /// The last handle on a labelled session is gone.
+    Released(SessionId),
     /// A session that died of this cause has waited long enough.
     Revive(SessionId, String),
     Submit(Box<Ticket>),
@@ -98,6 +108,8 @@ pub(crate) struct State {
     max_sessions: usize,
     park_after: Option<Duration>,
     expire_after: Option<Duration>,
+    store: Option<Arc<dyn SessionStore>>,
+    history_budget: Arc<MemoryBudget>,
     /// Declared first, so that sessions know of a shutdown before the step thread does.
     members: Members,
     admission: Admission,
@@ -180,7 +192,9 @@ impl State {
             prefix_sharing,
             park_after,
             expire_after,
-            observer,
+            store,
+            stored_sessions,
+            history_budget,
             ..
         } = settings;
         let frees_memory = !capacity.unified_memory && capacity.host_pages > 0;
@@ -190,7 +204,7 @@ impl State {
             myself.send_interval(period, || Message::Tick);
         }
         let bell = myself.clone();
-        let store = Store::new(&capacity, prefix_sharing, move || {
+        let pages = Store::new(&capacity, prefix_sharing, move || {
             drop(bell.cast(Message::Freed))
         });
         Self {
@@ -198,9 +212,9 @@ impl State {
                 myself.clone(),
                 step_thread,
                 board,
-                store,
+                pages,
                 capacity,
-                Publisher::new(observer),
+                Publisher::new(),
             ),
             myself,
             device_reason,
@@ -208,7 +222,9 @@ impl State {
             max_sessions,
             park_after,
             expire_after,
-            members: Members::default(),
+            store,
+            history_budget,
+            members: Members::with_stored(stored_sessions),
             drains: Vec::new(),
             listing: Arc::default(),
             armed,
@@ -221,12 +237,16 @@ impl State {
         match message {
             Message::Admin(message, _place) => self.administer(message),
             Message::Spawn(birth) => self.spawn(*birth).await,
-            Message::Find(label, answer) => answer.send(self.members.find(label.into())),
+            Message::Find(label, engine, answer) => answer.send(self.look_up(label, engine)),
+            Message::Load(request) => self.load(*request).await,
+            Message::FreeMemory(answer) => self.free_memory(answer),
+            Message::Written(id, change, outcome) => self.apply(id, change, outcome),
             Message::Abandoned(id) => {
-                if let Ok(record) = self.members.find(id.into()) {
-                    self.close(&record, false, None);
+                if self.members.find(id.into()).is_ok() {
+                    self.close(id, false, None);
                 }
             }
+            Message::Released(id) => self.on_released(id),
             Message::Revive(id, cause) => self.revive(id, cause).await,
             Message::Submit(ticket) => admission.route(ticket),
             Message::Returned(ticket) => admission.take_back(ticket),

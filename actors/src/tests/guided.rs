@@ -25,12 +25,15 @@ async fn guided(session: &mut Tracked, guide: Guide) -> Reader {
 async fn a_guide_that_is_slow_holds_up_only_its_own_session() {
     let engine = start(1000, 0, 4).await;
     let (mut slow, mut other) = (Tracked::spawn(&engine).await, Tracked::spawn(&engine).await);
-    let (open, gate) = std::sync::mpsc::channel::<()>();
-    let counting = move |drawn: Option<u32>| {
-        if drawn == Some(502) {
-            let _ = gate.recv();
-        }
-        Ok(only(drawn.map_or(500, |token| token + 1)))
+    let (open, gate) = tokio::sync::watch::channel(());
+    let counting = move |drawn: Option<u32>| -> MaskFuture {
+        let mut gate = gate.clone();
+        Box::pin(async move {
+            if drawn == Some(502) {
+                let _ = gate.changed().await;
+            }
+            Ok(only(drawn.map_or(500, |token| token + 1)))
+        })
     };
     let mut reader = guided(&mut slow, Box::new(counting)).await;
     slow.read(&mut reader, 3).await.unwrap();
@@ -45,7 +48,9 @@ async fn a_guide_that_is_slow_holds_up_only_its_own_session() {
 async fn a_guide_that_fails_undoes_its_generation() {
     let engine = start(1000, 0, 4).await;
     let mut session = Tracked::with(&engine, &[1, 2]).await;
-    let failing = |drawn: Option<u32>| drawn.map_or(Ok(only(9)), |_| Err(Error::Text("no".into())));
+    let failing = |drawn: Option<u32>| -> MaskFuture {
+        Box::pin(async move { drawn.map_or(Ok(only(9)), |_| Err(Error::Text("no".into()))) })
+    };
     let mut reader = guided(&mut session, Box::new(failing)).await;
     assert!(matches!(
         session.read(&mut reader, 5).await,
@@ -86,7 +91,10 @@ async fn a_failed_allocation_for_biases_fails_only_the_row_with_the_most() {
     };
     engine.admin(AdminMessage::PauseAll).await.unwrap();
     let mut readers = Vec::new();
-    for (session, biases) in [(&mut modest, 1), (&mut greedy, simulator::MAX_ADJUSTMENTS + 1)] {
+    for (session, biases) in [
+        (&mut modest, 1),
+        (&mut greedy, simulator::MAX_ADJUSTMENTS + 1),
+    ] {
         session.history.push(7);
         let claim = session.claim();
         let reader = claim.generate(Prompt::Append(vec![7]), biased(biases));
@@ -96,7 +104,10 @@ async fn a_failed_allocation_for_biases_fails_only_the_row_with_the_most() {
 
     modest.read(&mut readers[0], 50).await.unwrap();
     let failure = greedy.read(&mut readers[1], 1).await.unwrap_err();
-    assert!(matches!(failure, Error::Model(actorlm_backends::Error::Memory(_))));
+    assert!(matches!(
+        failure,
+        Error::Model(actorlm_backends::Error::Memory(_))
+    ));
     assert_eq!(greedy.handle.history(), [1, 2]);
     assert_eq!(modest.handle.history_len(), 51);
 }

@@ -29,7 +29,9 @@ fn settings() -> Settings {
         park_after: None,
         expire_after: None,
         parent: None,
-        observer: None,
+        store: None,
+        stored_sessions: Vec::new(),
+        history_budget: MemoryBudget::new(0),
     }
 }
 
@@ -62,6 +64,7 @@ async fn start(pages: usize, host_pages: usize, streams: usize) -> Engine {
 fn seed(tokens: &[u32]) -> Seed {
     Seed {
         label: None,
+        is_evictable: false,
         tokens: tokens.to_vec(),
         policy: Policy::default(),
         attachment: Arc::new(()),

@@ -33,7 +33,7 @@ async fn generate(session: &mut Tracked, random: &mut Rng) -> Result<(), Error> 
     let request = Generation {
         end_tokens: (0..8).collect(),
         transcriber: Box::new(stops),
-        guide: (random.u8(..6) == 0).then(|| Box::new(|_| Ok(vec![0x5555_5555_u32; 32])) as _),
+        guide: (random.u8(..6) == 0).then(|| Box::new(even_tokens) as _),
         ..generation(random.usize(1..130))
     };
     let mut reader = session
@@ -214,4 +214,9 @@ async fn any_sequence_of_operations_keeps_every_bit_and_ends_with_every_page_fre
             "{stats:?}"
         );
     }
+}
+
+/// A guide that allows every second token.
+fn even_tokens(_: Option<u32>) -> MaskFuture {
+    Box::pin(async { Ok(vec![0x5555_5555; 32]) })
 }

@@ -3,12 +3,25 @@
 use std::io::{self, Write};
 
 use actorlm::serve::proto::actorlm::admin_service_client::AdminServiceClient;
+use actorlm::serve::proto::actorlm::storage_service_client::StorageServiceClient;
 use actorlm::serve::proto::actorlm::*;
 use actorlm::serve::{Connection, Settings, connect};
 use serde_json::{Value, json};
 use tonic::{Code, Status};
 
 use crate::{Failure, print_json};
+
+const SESSION_COLUMNS: [&str; 8] = [
+    "id",
+    "state",
+    "history_tokens",
+    "kv_bytes",
+    "host_bytes",
+    "tokens_per_second",
+    "idle_seconds",
+    "label",
+];
+const SNAPSHOT_COLUMNS: [&str; 3] = ["name", "bytes", "saved_unix_seconds"];
 
 #[derive(clap::Args)]
 pub struct Flags {
@@ -97,6 +110,13 @@ enum Verb {
     Crash(Named),
     /// Close a session
     Close(Named),
+    /// List the saved snapshots
+    Snapshots,
+    /// Delete a saved snapshot
+    DeleteSnapshot {
+        /// The name that it was saved under
+        name: String,
+    },
     /// Recount every page and stream; any problem gives exit status 1
     Audit,
     /// Refuse new work, and wait for the rest
@@ -116,9 +136,17 @@ enum Verb {
     },
 }
 
+#[derive(serde::Serialize)]
+struct AllStats {
+    #[serde(flatten)]
+    engine: Stats,
+    #[serde(flatten)]
+    storage: StorageStats,
+}
+
 pub async fn run(flags: Flags) -> Result<(), Failure> {
-    let client = AdminServiceClient::new(connect(&flags.grpc, flags.admin_key.as_deref())?);
-    let answer = send(client, flags.verb, flags.json)
+    let connection = connect(&flags.grpc, flags.admin_key.as_deref())?;
+    let answer = send(connection, flags.verb, flags.json)
         .await
         .map_err(|failure| match failure.downcast_ref::<Status>() {
             Some(status) if status.code() == Code::Unavailable => format!(
@@ -133,7 +161,11 @@ pub async fn run(flags: Flags) -> Result<(), Failure> {
     match &answer {
         Value::Null => {}
         _ if flags.json => print_json(&answer)?,
-        Value::Array(sessions) => print_sessions(sessions)?,
+        Value::Array(sessions) => print_rows(sessions, &SESSION_COLUMNS)?,
+        Value::Object(listing) if let Some(Value::Array(snapshots)) = listing.get("snapshots") => {
+            print_rows(snapshots, &SNAPSHOT_COLUMNS)?;
+            writeln!(io::stdout(), "quota_bytes  {}", listing["quota_bytes"])?;
+        }
         _ => print_table(fields("", &answer).into_iter().map(Vec::from).collect())?,
     }
     match answer["problems"].get(0) {
@@ -142,16 +174,37 @@ pub async fn run(flags: Flags) -> Result<(), Failure> {
     }
 }
 
-async fn send(
-    mut client: AdminServiceClient<Connection>,
-    verb: Verb,
-    as_json: bool,
-) -> Result<Value, Failure> {
+async fn send(connection: Connection, verb: Verb, as_json: bool) -> Result<Value, Failure> {
+    let mut client = AdminServiceClient::new(connection.clone());
+    let mut storage = StorageServiceClient::new(connection);
     let one = |named: Named| tonic::Request::from(named);
     match verb {
-        Verb::Stats => return Ok(json!(client.get_stats(Nothing {}).await?.get_ref())),
+        Verb::Stats => {
+            let stats = AllStats {
+                engine: client.get_stats(Nothing {}).await?.into_inner(),
+                storage: storage
+                    .get_stats(GetStorageStatsRequest {})
+                    .await?
+                    .into_inner(),
+            };
+            return Ok(json!(stats));
+        }
         Verb::Inspect(of) => return Ok(json!(client.inspect(one(of)).await?.get_ref())),
         Verb::Audit => return Ok(json!(client.run_audit(Nothing {}).await?.get_ref())),
+        Verb::Snapshots => {
+            return Ok(json!(
+                storage
+                    .list_snapshots(ListSnapshotsRequest {})
+                    .await?
+                    .get_ref()
+            ));
+        }
+        Verb::DeleteSnapshot { name } => {
+            storage
+                .delete_snapshot(DeleteSnapshotRequest { name })
+                .await?;
+            return Ok(json!({}));
+        }
         Verb::Close(of) => {
             return Ok(
                 json!({ "history_tokens": client.close(one(of)).await?.get_ref().history_length }),
@@ -281,26 +334,12 @@ fn print_event(mut event: Value, as_json: bool) -> Result<(), Failure> {
     Ok(writeln!(io::stdout(), "{}", pairs.join(" "))?)
 }
 
-fn print_sessions(sessions: &[Value]) -> io::Result<()> {
-    let columns = [
-        "id",
-        "state",
-        "history_tokens",
-        "kv_bytes",
-        "host_bytes",
-        "tokens_per_second",
-        "idle_seconds",
-        "label",
-    ];
-    let rows = sessions
-        .iter()
-        .map(|session| columns.map(|column| cell(&session[column])).to_vec());
-    print_table(
-        [columns.map(String::from).to_vec()]
-            .into_iter()
-            .chain(rows)
-            .collect(),
-    )
+fn print_rows(items: &[Value], columns: &[&str]) -> io::Result<()> {
+    let mut rows = vec![Vec::from_iter(columns.iter().map(ToString::to_string))];
+    for item in items {
+        rows.push(columns.iter().map(|column| cell(&item[column])).collect());
+    }
+    print_table(rows)
 }
 
 fn print_table(rows: Vec<Vec<String>>) -> io::Result<()> {

@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 use std::fs::File;
-use std::io::{self, BufRead, BufReader, Read};
+use std::io::{self, BufRead, BufReader, Read, Write};
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -166,7 +166,10 @@ fn start_lines(
         };
         for name in request.iter().flat_map(|request| &request.ignored) {
             if warned.len() < 100 && warned.insert(name.clone()) {
-                eprintln!("warning: line {number}: the field {name:?} is unknown, and is ignored");
+                let _ = writeln!(
+                    io::stderr(),
+                    "warning: line {number}: the field {name:?} is unknown, and is ignored"
+                );
             }
         }
         let (place, runtime) = (

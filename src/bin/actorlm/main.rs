@@ -15,7 +15,7 @@ mod serve;
 use std::io::{self, Write};
 use std::process::ExitCode;
 
-use actorlm::{LogFormat, Runtime, RuntimeBuilder};
+use actorlm::{BackgroundLog, LogFormat, Runtime, RuntimeBuilder};
 use clap::builder::BoolishValueParser;
 use clap::{Arg, ArgAction, CommandFactory, FromArgMatches, Parser};
 
@@ -61,13 +61,23 @@ fn parse() -> Command {
 
 fn main() -> ExitCode {
     let command = parse();
-    let log_format = match &command {
+    let server_log_format = match &command {
         #[cfg(feature = "serve")]
-        Command::Serve(flags) => flags.log_format,
-        _ => LogFormat::Text,
+        Command::Serve(flags) => Some(flags.log_format),
+        _ => None,
     };
-    actorlm::log_to_stderr(log_format);
-    let outcome = tokio::runtime::Runtime::new()
+    let Some(log_format) = server_log_format else {
+        actorlm::log_to_stderr(LogFormat::Text);
+        return report(run(command), LogFormat::Text, io::stderr());
+    };
+    let log = BackgroundLog::install(log_format);
+    let status = report(run(command), log_format, log.clone());
+    log.finish();
+    status
+}
+
+fn run(command: Command) -> Result<(), Failure> {
+    tokio::runtime::Runtime::new()
         .map_err(Failure::from)
         .and_then(|tokio| {
             let outcome = tokio.block_on(async {
@@ -85,14 +95,18 @@ fn main() -> ExitCode {
             // A thread may still be waiting for standard input.
             tokio.shutdown_background();
             outcome
-        });
+        })
+}
+
+/// Says what failed, if anything, and gives the exit status.
+fn report(outcome: Result<(), Failure>, log_format: LogFormat, mut stderr: impl Write) -> ExitCode {
     let Err(failure) = outcome else {
         return ExitCode::SUCCESS;
     };
     let kind = failure.downcast_ref::<io::Error>().map(io::Error::kind);
     match log_format {
         _ if kind == Some(io::ErrorKind::BrokenPipe) => {}
-        LogFormat::Text => eprintln!("error: {failure}"),
+        LogFormat::Text => drop(writeln!(stderr, "error: {failure}")),
         LogFormat::Json => tracing::error!("{failure}"),
     }
     // A setting that is out of range can only have come from a flag.

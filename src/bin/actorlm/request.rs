@@ -20,7 +20,10 @@ pub struct Request {
 /// The line's `id`, if it can be read, and its request or what is wrong with it.
 pub fn parse(line: &[u8]) -> (Option<Value>, Result<Request, String>) {
     match Fields::parse(line) {
-        Ok(mut fields) => (fields.0.remove("id"), request(fields)),
+        Ok(mut fields) => (
+            fields.take("id", "JSON").unwrap_or_default(),
+            request(fields),
+        ),
         Err(cause) => (
             None,
             Err(format!("{cause}; write one JSON object on each line")),
@@ -28,9 +31,9 @@ pub fn parse(line: &[u8]) -> (Option<Value>, Result<Request, String>) {
     }
 }
 
-fn request(mut fields: Fields) -> Result<Request, String> {
+fn request(mut fields: Fields<'_>) -> Result<Request, String> {
     let text = fields.take("prompt", "a string")?;
-    let tokens = fields.take("token_ids", "a list of token ids")?;
+    let tokens = fields.token_ids()?;
     let prompt = match (text, tokens, fields.messages()?) {
         (Some(text), None, None) => Prompt::Raw(Input::Text(text)),
         (None, Some(tokens), None) => Prompt::Raw(Input::Tokens(tokens)),
@@ -40,6 +43,6 @@ fn request(mut fields: Fields) -> Result<Request, String> {
     Ok(Request {
         prompt,
         sampling: fields.sampling(Sampling::greedy().max_tokens(DEFAULT_MAX_TOKENS))?,
-        ignored: fields.0.into_iter().map(|(name, _)| name).collect(),
+        ignored: fields.into_ignored(),
     })
 }

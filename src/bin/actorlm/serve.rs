@@ -41,6 +41,21 @@ pub struct Flags {
     /// The most appends and generations in progress
     #[arg(long, value_name = "N", default_value_t = Settings::default().max_queue, value_parser = ModelFlags::count())]
     max_queue: usize,
+    /// The most connections on both ports; by default 8192, or what the descriptor limit allows
+    #[arg(long, value_name = "N", value_parser = ModelFlags::count())]
+    max_connections: Option<usize>,
+    /// How long a new connection may take to send a request's headers, and a body may pause
+    #[arg(long, value_name = "TIME", default_value_t = Settings::default().header_timeout.into())]
+    header_timeout: humantime::Duration,
+    /// Close a connection whose client has been silent this long
+    #[arg(long, value_name = "TIME", default_value_t = Settings::default().idle_timeout.into())]
+    idle_timeout: humantime::Duration,
+    /// Memory for requests of 64 KiB to 4 MiB while they are read and parsed; by default a sixteenth of RAM
+    #[arg(long, value_name = "SIZE", value_parser = ModelFlags::size)]
+    request_budget: Option<u64>,
+    /// The most that all snapshots may take; by default half of the disk's room for them
+    #[arg(long, value_name = "SIZE", value_parser = ModelFlags::size)]
+    snapshot_quota: Option<u64>,
     /// What the model is called in replies; by default --model
     #[arg(long, value_name = "NAME")]
     model_name: Option<String>,
@@ -80,6 +95,11 @@ pub async fn run(flags: Flags) -> Result<(), Failure> {
     (settings.drain_timeout, settings.stall_timeout) = (*flags.drain_timeout, *flags.stall_timeout);
     (settings.allow_unauthenticated, settings.max_queue) =
         (flags.allow_unauthenticated, flags.max_queue);
+    settings.max_connections = flags.max_connections;
+    settings.header_timeout = *flags.header_timeout;
+    settings.idle_timeout = *flags.idle_timeout;
+    settings.request_budget = flags.request_budget;
+    settings.snapshot_quota = flags.snapshot_quota;
     settings.model_name = flags
         .model_name
         .unwrap_or_else(|| flags.model.model.display().to_string());
@@ -87,6 +107,8 @@ pub async fn run(flags: Flags) -> Result<(), Failure> {
         .state_dir
         .as_ref()
         .map(|folder| folder.join("snapshots"));
+    #[cfg(unix)]
+    prepare_process()?;
     let server = Server::bind(settings).await?;
 
     let builder = flags
@@ -107,6 +129,21 @@ pub async fn run(flags: Flags) -> Result<(), Failure> {
         Ok(server.run(runtime.clone(), stop_signal()?).await?)
     })
     .await
+}
+
+/// Takes the descriptors that the process may have, and makes a write past its file size limit an
+/// error instead of the end.
+#[cfg(unix)]
+fn prepare_process() -> std::io::Result<()> {
+    use rustix::process::{Resource, Signal, getrlimit, setrlimit};
+    use tokio::signal::unix::{SignalKind, signal};
+    let mut descriptors = getrlimit(Resource::Nofile);
+    // macOS calls its limit infinite, and refuses more than this.
+    descriptors.current = descriptors
+        .current
+        .max(descriptors.maximum.or(Some(10_240)));
+    let _ = setrlimit(Resource::Nofile, descriptors);
+    signal(SignalKind::from_raw(Signal::XFSZ.as_raw())).map(drop)
 }
 
 #[cfg(unix)]

@@ -2,38 +2,43 @@
 
 mod admin;
 mod convert;
+mod gate;
 mod kakeya;
 mod sessions;
+mod storage;
 
 use std::pin::Pin;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::net::TcpListener;
-use tonic::service::interceptor::InterceptedService;
-use tonic::transport::server::TcpIncoming;
-use tonic::{Request, Response, Status};
+use axum::{Router, middleware};
+use tonic::service::Routes;
+use tonic::{Response, Status};
 use tonic_health::ServingStatus;
 use tonic_health::pb::health_server::{Health, HealthServer};
 use tonic_health::server::HealthReporter;
 
-use super::proto::actorlm::{admin_service_server, session_service_server};
+use super::intake::MAX_REQUEST_BYTES;
+use super::proto::actorlm::{admin_service_server, session_service_server, storage_service_server};
 use super::proto::kakeya::runtime_service_server;
-use super::{Kind, MAX_REQUEST_BYTES, Refusal, Settings, Shared, ill_health, random_id};
+use super::snapshots::SnapshotFolder;
+use super::{Kind, Refusal, Shared, ill_health, random_id};
 use crate::{Admin, Error, Event, Events, Input, Session};
 
 const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"));
-const SERVICES: [&str; 4] = [
+const SERVICES: [&str; 5] = [
     "",
     runtime_service_server::SERVICE_NAME,
     session_service_server::SERVICE_NAME,
     admin_service_server::SERVICE_NAME,
+    storage_service_server::SERVICE_NAME,
 ];
 const RANDOM_DIGITS: usize = 32;
 const MAX_CLIENT_LABEL_CHARS: usize = 64;
-const MAX_CALLS_ON_A_CONNECTION: u32 = 4096;
-/// Finds connections whose other end has vanished.
-const KEEPALIVE: Duration = Duration::from_secs(60);
+/// Of a health check or a reflection request, which names a service or a file.
+const MAX_KEYLESS_MESSAGE_BYTES: usize = 4096;
+/// The state folder's health changes with no event.
+const HEALTH_PERIOD: Duration = Duration::from_secs(1);
 
 type Answer<T> = Result<Response<T>, Status>;
 type Streamed<T> = Pin<Box<dyn futures_core::Stream<Item = Result<T, Status>> + Send>>;
@@ -49,24 +54,7 @@ fn status(failure: impl Into<Refusal>) -> Status {
     failure.into().into()
 }
 
-pub(super) async fn serve(
-    listener: TcpListener,
-    shared: Arc<Shared>,
-    health: HealthServer<impl Health>,
-) {
-    let door = |admit: fn(&Settings, Option<&[u8]>) -> Result<(), Refusal>| {
-        let shared = shared.clone();
-        move |request: Request<()>| {
-            admit(
-                &shared.settings,
-                request
-                    .metadata()
-                    .get("authorization")
-                    .map(|value| value.as_bytes()),
-            )?;
-            Ok(request)
-        }
-    };
+pub(super) fn routes(shared: Arc<Shared>, health: HealthServer<impl Health>) -> Router {
     let service = Service(shared.clone());
     let runtime = runtime_service_server::RuntimeServiceServer::new(service.clone())
         .max_decoding_message_size(MAX_REQUEST_BYTES);
@@ -77,39 +65,21 @@ pub(super) async fn serve(
             .register_encoded_file_descriptor_set(DESCRIPTORS);
         builder.register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
     };
-    let served = tonic::transport::Server::builder()
-        .max_concurrent_streams(MAX_CALLS_ON_A_CONNECTION)
-        .http2_keepalive_interval(Some(KEEPALIVE))
-        .add_service(InterceptedService::new(
-            runtime,
-            door(Settings::admit_client),
+    let compiled = "the descriptors were just compiled";
+    let reflection_v1 = reflection().build_v1().expect(compiled);
+    let reflection_v1alpha = reflection().build_v1alpha().expect(compiled);
+    Routes::new(runtime)
+        .add_service(sessions)
+        .add_service(admin_service_server::AdminServiceServer::new(
+            service.clone(),
         ))
-        .add_service(InterceptedService::new(
-            sessions,
-            door(Settings::admit_client),
-        ))
-        .add_service(admin_service_server::AdminServiceServer::with_interceptor(
-            service,
-            door(Settings::admit_admin),
-        ))
-        .add_service(health)
-        .add_service(
-            reflection()
-                .build_v1()
-                .expect("the descriptors were just compiled"),
-        )
-        .add_service(
-            reflection()
-                .build_v1alpha()
-                .expect("the descriptors were just compiled"),
-        )
-        .serve_with_incoming_shutdown(
-            TcpIncoming::from(listener).with_nodelay(Some(true)),
-            shared.closing.cancelled(),
-        );
-    if let Err(failure) = served.await {
-        tracing::error!(%failure, "gRPC is no longer served");
-    }
+        .add_service(storage_service_server::StorageServiceServer::new(service))
+        .add_service(health.max_decoding_message_size(MAX_KEYLESS_MESSAGE_BYTES))
+        .add_service(reflection_v1.max_decoding_message_size(MAX_KEYLESS_MESSAGE_BYTES))
+        .add_service(reflection_v1alpha.max_decoding_message_size(MAX_KEYLESS_MESSAGE_BYTES))
+        .into_axum_router()
+        .layer(middleware::from_fn_with_state(shared, gate::gate))
+        .with_state(())
 }
 
 /// A session's id is its label, so that a state folder keeps it.
@@ -136,15 +106,24 @@ impl Service {
             .as_bytes()
             .get(..RANDOM_DIGITS)
             .is_some_and(|digits| digits.iter().all(u8::is_ascii_hexdigit));
-        match self.0.runtime.session(id).await {
-            Ok(session) if is_ours => Ok(session),
-            Ok(_) | Err(Error::UnknownSession(_)) => Err(Refusal::new(
+        let found = match is_ours {
+            true => self.0.runtime.session(id).await,
+            false => Err(Error::Closed),
+        };
+        match found {
+            Ok(session) => Ok(session),
+            Err(Error::Closed | Error::UnknownSession(_)) => Err(Refusal::new(
                 Kind::NotFound,
                 "the session is unknown, closed or expired; create another",
             )
             .into()),
             Err(failure) => Err(status(failure)),
         }
+    }
+
+    fn snapshots(&self) -> Result<&Arc<SnapshotFolder>, Refusal> {
+        let folder = self.0.snapshots.as_ref();
+        folder.ok_or_else(|| Refusal::new(Kind::Unfit, "snapshots need a server with --state-dir"))
     }
 
     async fn append(&self, id: String, input: Input) -> Result<u64, Status> {
@@ -160,35 +139,45 @@ impl Service {
 }
 
 /// Keeps the standard health service in step with the runtime.
-pub(super) struct HealthWatch(HealthReporter, Admin);
+pub(super) struct HealthWatch {
+    reporter: HealthReporter,
+    admin: Admin,
+    reported: Option<ServingStatus>,
+}
 
 impl HealthWatch {
     pub async fn new(reporter: HealthReporter, admin: &Admin) -> Self {
-        let watch = Self(reporter, admin.clone());
+        let mut watch = Self {
+            reporter,
+            admin: admin.clone(),
+            reported: None,
+        };
         watch.look().await;
         watch
     }
 
-    async fn look(&self) {
-        let status = ill_health(&self.1)
+    async fn look(&mut self) {
+        let status = ill_health(&self.admin)
             .await
             .map_or(ServingStatus::Serving, |_| ServingStatus::NotServing);
-        for name in SERVICES {
-            self.0.set_service_status(name, status).await;
+        if self.reported.replace(status) != Some(status) {
+            for name in SERVICES {
+                self.reporter.set_service_status(name, status).await;
+            }
         }
     }
 
     /// Returns when the runtime has shut down.
-    pub async fn follow(&self, mut events: Events) {
-        while let Some(event) = events.next().await {
-            if matches!(
-                event,
-                Event::Draining
-                    | Event::DeviceLost { .. }
-                    | Event::Resumed { session: None }
-                    | Event::Missed { .. }
-            ) {
-                self.look().await;
+    pub async fn follow(&mut self, mut events: Events) {
+        let mut ticks = tokio::time::interval(HEALTH_PERIOD);
+        loop {
+            tokio::select! {
+                _ = ticks.tick() => self.look().await,
+                event = events.next() => match event {
+                    None => return,
+                    Some(Event::Draining | Event::DeviceLost { .. } | Event::Resumed { session: None }) => self.look().await,
+                    Some(_) => {}
+                },
             }
         }
     }
@@ -196,7 +185,7 @@ impl HealthWatch {
     /// Ends clients' watches, which would keep their connections open.
     pub async fn end(&mut self) {
         for name in SERVICES {
-            self.0.clear_service_status(name).await;
+            self.reporter.clear_service_status(name).await;
         }
     }
 }

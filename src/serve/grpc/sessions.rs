@@ -1,7 +1,5 @@
 //! `actorlm.v1.SessionService`.
 
-use std::path::PathBuf;
-
 use futures_util::StreamExt;
 use tonic::{Request, Response, Status};
 
@@ -9,10 +7,7 @@ use super::{Answer, Service, Streamed, answer, convert, new_session_id, status};
 use crate::serve::proto::actorlm::session_service_server::SessionService;
 use crate::serve::proto::actorlm::*;
 use crate::serve::relay::Places;
-use crate::serve::{Kind, Refusal};
 use crate::{Error, Reply, Session};
-
-const MAX_NAME_BYTES: usize = 64;
 
 fn opened(session: Result<Session, Error>) -> Answer<Opened> {
     answer(session.map(|session| Opened {
@@ -24,13 +19,6 @@ fn sampling(given: Option<Sampling>) -> Result<crate::Sampling, Status> {
     given.unwrap_or_default().try_into().map_err(status)
 }
 
-fn unfit(cause: std::io::Error) -> Refusal {
-    Refusal::new(
-        Kind::Unfit,
-        format!("the snapshot folder cannot be used: {cause}"),
-    )
-}
-
 impl Service {
     fn stream(&self, place: Places, reply: Result<Reply, Error>) -> Answer<Streamed<Output>> {
         let updates = self
@@ -40,40 +28,6 @@ impl Service {
         Ok(Response::new(Box::pin(updates.map(|(_, update)| {
             convert::output(update).map_err(status)
         }))))
-    }
-
-    /// A name has no dot and no slash, so it cannot leave the folder.
-    fn snapshot(&self, name: &str) -> Result<PathBuf, Refusal> {
-        let folder = self.0.settings.snapshot_dir.as_ref();
-        let folder = folder
-            .ok_or_else(|| Refusal::new(Kind::Unfit, "snapshots need a server with --state-dir"))?;
-        if !(1..=MAX_NAME_BYTES).contains(&name.len())
-            || !name
-                .bytes()
-                .all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte))
-        {
-            return Err(Refusal::invalid(format!(
-                "a snapshot's name must be 1 to {MAX_NAME_BYTES} letters, digits, `-` and `_`"
-            )));
-        }
-        Ok(folder.join(name).with_extension("session"))
-    }
-
-    fn existing_snapshot(&self, name: &str) -> Result<PathBuf, Refusal> {
-        let path = Some(self.snapshot(name)?).filter(|path| path.exists());
-        path.ok_or_else(|| {
-            Refusal::new(Kind::NotFound, format!("there is no snapshot named {name}"))
-        })
-    }
-
-    /// Runs slow work off the async threads, in a place of the queue.
-    async fn offload<T: Send + 'static>(
-        &self,
-        work: impl FnOnce(&crate::Runtime) -> Result<T, Error> + Send + 'static,
-    ) -> Answer<T> {
-        let (place, runtime) = (self.0.enqueue(1)?, self.0.runtime.clone());
-        let done = tokio::task::spawn_blocking(move || (work(&runtime), place).0).await;
-        answer(done.map_err(|cause| Refusal::new(Kind::Internal, cause))?)
     }
 }
 
@@ -91,23 +45,18 @@ impl SessionService for Service {
     }
 
     async fn tokenize(&self, request: Request<TokenizeRequest>) -> Answer<TokenizeResponse> {
-        let text = request.into_inner().text;
-        self.offload(move |runtime| {
-            Ok(TokenizeResponse {
-                token_ids: runtime.tokenize(&text)?,
-            })
-        })
-        .await
+        let _place = self.0.enqueue(1)?;
+        let tokens = self.0.runtime.tokenize_bounded(request.into_inner().text);
+        answer(tokens.await.map(|token_ids| TokenizeResponse { token_ids }))
     }
 
     async fn detokenize(&self, request: Request<DetokenizeRequest>) -> Answer<DetokenizeResponse> {
-        let tokens = request.into_inner().token_ids;
-        self.offload(move |runtime| {
-            Ok(DetokenizeResponse {
-                text: runtime.detokenize(&tokens)?,
-            })
-        })
-        .await
+        let _place = self.0.enqueue(1)?;
+        let text = self
+            .0
+            .runtime
+            .detokenize_bounded(request.into_inner().token_ids);
+        answer(text.await.map(|text| DetokenizeResponse { text }))
     }
 
     async fn create(&self, request: Request<CreateRequest>) -> Answer<Opened> {
@@ -197,23 +146,15 @@ impl SessionService for Service {
             name,
             without_kv,
         } = request.into_inner();
-        let (path, session, _place) = (
-            self.snapshot(&name)?,
-            self.session(session_id).await?,
-            self.0.enqueue(1)?,
-        );
-        std::fs::create_dir_all(path.parent().expect("it was joined to one")).map_err(unfit)?;
-        let saved = if without_kv {
-            session.save_without_kv(path).await
-        } else {
-            session.save(path).await
-        };
+        let folder = self.snapshots()?;
+        let (session, _place) = (self.session(session_id).await?, self.0.enqueue(1)?);
+        let saved = folder.save(session, name, !without_kv).await;
         answer(saved.map(|()| SaveResponse {}))
     }
 
     async fn load(&self, request: Request<LoadRequest>) -> Answer<Opened> {
         let LoadRequest { name, client_label } = request.into_inner();
-        let (path, _place) = (self.existing_snapshot(&name)?, self.0.enqueue(1)?);
+        let (path, _place) = (self.snapshots()?.existing(&name)?, self.0.enqueue(1)?);
         opened(
             self.0
                 .runtime
@@ -226,11 +167,7 @@ impl SessionService for Service {
         &self,
         request: Request<DeleteSnapshotRequest>,
     ) -> Answer<DeleteSnapshotResponse> {
-        let path = self.existing_snapshot(&request.get_ref().name)?;
-        answer(
-            std::fs::remove_file(path)
-                .map(|()| DeleteSnapshotResponse {})
-                .map_err(unfit),
-        )
+        self.snapshots()?.delete(&request.get_ref().name)?;
+        Ok(Response::new(DeleteSnapshotResponse {}))
     }
 }

@@ -1,11 +1,11 @@
 //! OpenAI's HTTP interface: the routes, and what stands at their door.
 
+mod logprobs;
 mod request;
 mod response;
 mod run;
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use axum::body::Body;
 use axum::extract::{Path, Request, State};
@@ -13,41 +13,32 @@ use axum::http::{HeaderMap, StatusCode, header};
 use axum::middleware::{self, Next};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
-use axum::serve::ListenerExt;
-use axum::{Json, Router};
-use futures_util::StreamExt;
+use axum::{Extension, Json, Router};
 use serde_json::{Value, json};
-use tokio::net::TcpListener;
-use tokio::sync::Semaphore;
 
-use super::{Kind, MAX_REQUEST_BYTES, Refusal, Shared, ill_health};
+use super::intake::{MAX_REQUEST_BYTES, holding};
+use super::peer::Peer;
+use super::{Kind, Refusal, Shared, ill_health};
 use request::{Endpoint, Job};
-
-/// All bodies that are being read or parsed, together.
-const MAX_BODIES_BYTES: usize = 256 << 20;
-const BODY_TIMEOUT: Duration = Duration::from_secs(60);
 
 struct App {
     shared: Arc<Shared>,
-    body_bytes: Semaphore,
     started: i64,
 }
 
-pub(super) async fn serve(listener: TcpListener, shared: Arc<Shared>) {
-    let closing = shared.closing.clone().cancelled_owned();
+pub(super) fn routes(shared: Arc<Shared>) -> Router {
     let app = Arc::new(App {
         shared,
-        body_bytes: Semaphore::new(MAX_BODIES_BYTES),
         started: chrono::Utc::now().timestamp(),
     });
     let generate = |endpoint| {
         post(
-            move |State(app): State<Arc<App>>, headers: HeaderMap, body: Body| {
-                generate(app, endpoint, headers, body)
+            move |State(app): State<Arc<App>>, Extension(peer), headers: HeaderMap, body: Body| {
+                generate(app, peer, endpoint, headers, body)
             },
         )
     };
-    let routes = Router::new()
+    Router::new()
         .route("/v1/chat/completions", generate(Endpoint::Chat))
         .route("/v1/completions", generate(Endpoint::Completions))
         .route(
@@ -72,11 +63,7 @@ pub(super) async fn serve(listener: TcpListener, shared: Arc<Shared>) {
         .method_not_allowed_fallback(async || {
             Refusal::new(Kind::WrongMethod, "this route takes another method")
         })
-        .with_state(app);
-    let listener = listener.tap_io(|connection| _ = connection.set_nodelay(true));
-    let _ = axum::serve(listener, routes)
-        .with_graceful_shutdown(closing)
-        .await;
+        .with_state(app)
 }
 
 async fn admit(
@@ -108,17 +95,10 @@ async fn health(State(app): State<Arc<App>>) -> Result<Json<Value>, Refusal> {
 }
 
 async fn metrics(State(app): State<Arc<App>>) -> Result<impl IntoResponse, Refusal> {
-    let Shared {
-        runtime,
-        settings,
-        metrics,
-        queue,
-        ..
-    } = &*app.shared;
-    let text = metrics.render(
-        &runtime.admin().stats().await?,
-        settings.max_queue - queue.available_permits(),
-    );
+    let shared = &app.shared;
+    let text = shared
+        .metrics
+        .render(&shared.runtime.admin().stats().await?, shared);
     Ok((
         [(
             header::CONTENT_TYPE,
@@ -130,14 +110,23 @@ async fn metrics(State(app): State<Arc<App>>) -> Result<impl IntoResponse, Refus
 
 async fn generate(
     app: Arc<App>,
+    peer: Arc<Peer>,
     endpoint: Endpoint,
     headers: HeaderMap,
     body: Body,
 ) -> Result<Response, Refusal> {
-    let too_slow = |_| Refusal::new(Kind::TooSlow, "the body took more than a minute to arrive");
-    let mut job = tokio::time::timeout(BODY_TIMEOUT, app.read(endpoint, body))
-        .await
-        .map_err(too_slow)??;
+    let intake = &app.shared.intake;
+    let (body, mut memory) = intake.read(peer.clone(), body, MAX_REQUEST_BYTES).await?;
+    let work = peer.start_work()?;
+    let parsing = intake.run(body.len(), move || {
+        let fields = request::fields(&body).map_err(Refusal::invalid)?;
+        let heap_bytes = fields.heap_bytes().map_err(Refusal::invalid)?;
+        memory.resize(body.len() + heap_bytes)?;
+        let job = Job::parse(endpoint, fields).map_err(Refusal::invalid)?;
+        memory.resize(heap_bytes)?;
+        Ok((job, memory))
+    });
+    let (mut job, memory) = parsing.await?;
     let named = ["x-session-id", "x-smg-routing-key"]
         .iter()
         .filter_map(|name| headers.get(*name));
@@ -145,7 +134,7 @@ async fn generate(
         .map(|key| key.as_bytes().to_vec())
         .chain(job.key)
         .find(|key| !key.is_empty());
-    run::run(&app.shared, job).await
+    Ok(holding(run::run(&app.shared, job, memory).await?, work))
 }
 
 impl App {
@@ -157,44 +146,6 @@ impl App {
             "owned_by": "actorlm",
             "max_model_len": self.shared.runtime.max_context(),
         })
-    }
-
-    async fn read(&self, endpoint: Endpoint, body: Body) -> Result<Job, Refusal> {
-        let too_large = || {
-            Refusal::new(
-                Kind::TooLarge,
-                format!(
-                    "the body is longer than {} MiB; shorten it",
-                    MAX_REQUEST_BYTES >> 20
-                ),
-            )
-        };
-        if axum::body::HttpBody::size_hint(&body).lower() > MAX_REQUEST_BYTES as u64 {
-            return Err(too_large());
-        }
-        let room = |bytes: usize| {
-            let room = self.body_bytes.try_acquire_many(bytes as u32);
-            room.map_err(|_| {
-                Refusal::new(
-                    Kind::Exhausted,
-                    "too many large bodies are arriving at once; try again",
-                )
-            })
-        };
-        let (mut chunks, mut bytes, mut held) = (body.into_data_stream(), Vec::new(), room(0)?);
-        while let Some(chunk) = chunks.next().await {
-            let chunk = chunk
-                .map_err(|cause| Refusal::invalid(format!("the body is cut short: {cause}")))?;
-            if bytes.len() + chunk.len() > MAX_REQUEST_BYTES {
-                return Err(too_large());
-            }
-            held.merge(room(chunk.len())?);
-            bytes.extend_from_slice(&chunk);
-        }
-        let parsed = tokio::task::spawn_blocking(move || Job::parse(endpoint, &bytes)).await;
-        parsed
-            .map_err(|cause| Refusal::new(Kind::Internal, cause))?
-            .map_err(Refusal::invalid)
     }
 }
 
@@ -225,6 +176,10 @@ impl IntoResponse for Refusal {
 #[doc(hidden)]
 pub fn check_request(body: &[u8]) -> bool {
     [Endpoint::Chat, Endpoint::Completions]
-        .map(|endpoint| Job::parse(endpoint, body).is_ok())
+        .map(|endpoint| {
+            request::fields(body)
+                .and_then(|fields| Job::parse(endpoint, fields))
+                .is_ok()
+        })
         .contains(&true)
 }

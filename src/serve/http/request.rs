@@ -1,7 +1,9 @@
 //! Reads the body of a chat or completion request.
 
 use serde::Deserialize;
+use serde::de::IgnoredAny;
 
+use crate::fields::{TokenIds, Whole};
 use crate::{Fields, Input, Sampling, Turn};
 
 /// Of one request: `n` times its prompts.
@@ -43,67 +45,59 @@ pub(super) struct Wishes {
 }
 
 #[derive(Deserialize)]
-#[serde(untagged, expecting = "found something else")]
-enum Prompts {
-    Text(String),
-    Tokens(Vec<u32>),
-    Texts(Vec<String>),
-    Lists(Vec<Vec<u32>>),
-}
-
-#[derive(Deserialize)]
-#[serde(untagged, expecting = "found something else")]
-enum Seed {
-    Unsigned(u64),
-    Signed(i64),
-}
-
-#[derive(Deserialize)]
 struct StreamOptions {
     include_usage: Option<bool>,
 }
 
-fn raw_prompts(fields: &mut Fields) -> Result<Vec<Prompt>, String> {
+pub(super) fn fields(body: &[u8]) -> Result<Fields<'_>, String> {
+    Fields::parse(body).map_err(|cause| format!("the body is not a JSON object: {cause}"))
+}
+
+fn raw_prompts(fields: &mut Fields<'_>) -> Result<Vec<Prompt>, String> {
     for unsupported in ["echo", "suffix"] {
         if fields
-            .0
-            .get(unsupported)
-            .is_some_and(|value| value != false && value != "")
+            .peek(unsupported)
+            .is_some_and(|json| !["false", r#""""#].contains(&json))
         {
             return Err(format!("{unsupported} is not supported; leave it out"));
         }
     }
-    let inputs: Vec<Input> = match fields
-        .take("prompt", "a string, token ids, or a list of either")?
-        .ok_or("prompt is missing")?
-    {
-        Prompts::Text(text) => vec![text.into()],
-        Prompts::Tokens(tokens) => vec![tokens.into()],
-        Prompts::Texts(texts) => texts
-            .into_iter()
-            .take(MAX_CHOICES + 1)
-            .map(Input::from)
-            .collect(),
-        Prompts::Lists(lists) => lists
-            .into_iter()
-            .take(MAX_CHOICES + 1)
-            .map(Input::from)
-            .collect(),
+    // The first characters tell the four forms apart, so the prompt is parsed once and into its own type.
+    let json = fields.peek("prompt").ok_or("prompt is missing")?;
+    let first_item = json
+        .strip_prefix('[')
+        .and_then(|items| items.trim_start().chars().next());
+    let kind = "a string, token ids, or a list of either";
+    let tokens = |ids: TokenIds| Input::Tokens(ids.into());
+    let inputs: Vec<Input> = match first_item {
+        None => Vec::from_iter(fields.take("prompt", kind)?.map(Input::Text)),
+        Some('"') => {
+            let texts: Option<Vec<String>> = fields.take("prompt", kind)?;
+            texts.into_iter().flatten().map(Input::Text).collect()
+        }
+        Some('[') => {
+            let lists: Option<Vec<TokenIds>> = fields.take("prompt", kind)?;
+            lists.into_iter().flatten().map(tokens).collect()
+        }
+        Some(_) => Vec::from_iter(fields.take("prompt", kind)?.map(tokens)),
     };
-    Ok(inputs.into_iter().map(Prompt::Raw).collect())
+    Ok(inputs
+        .into_iter()
+        .take(MAX_CHOICES + 1)
+        .map(Prompt::Raw)
+        .collect())
 }
 
 impl Job {
-    pub fn parse(endpoint: Endpoint, body: &[u8]) -> Result<Self, String> {
-        let mut fields = Fields::parse(body)
-            .map_err(|cause| format!("the body is not a JSON object: {cause}"))?;
-        if let Some(limit) = fields.0.remove("max_completion_tokens") {
-            fields.0.insert("max_tokens".into(), limit);
+    pub fn parse(endpoint: Endpoint, mut fields: Fields<'_>) -> Result<Self, String> {
+        let max_completion_tokens = fields.take_count("max_completion_tokens")?;
+        if max_completion_tokens.is_some() {
+            fields.take::<IgnoredAny>("max_tokens", "JSON")?;
         }
         // Other servers' way to say that there is no limit.
-        fields
-            .0
-            .retain(|name, value| name != "top_k" || *value != -1);
+        if fields.peek("top_k") == Some("-1") {
+            fields.take::<IgnoredAny>("top_k", "JSON")?;
+        }
         let mut sampling = Sampling::with_temperature(1.0);
         let (prompts, logprobs) = if endpoint == Endpoint::Chat {
             let messages = fields.messages()?.ok_or("messages is missing")?;
@@ -113,24 +107,24 @@ impl Job {
                 fields.take("logprobs", "true or false")? == Some(true),
             )
         } else {
-            let count = fields.take("logprobs", "a whole number, not below 0")?;
+            let count = fields.take_count("logprobs")?;
             sampling = sampling
                 .max_tokens(DEFAULT_MAX_TOKENS)
                 .top_logprobs(count.unwrap_or(0));
             (raw_prompts(&mut fields)?, count.is_some())
         };
-        let n = fields.take("n", "a whole number")?.unwrap_or(1);
+        let n = fields.take_count("n")?.unwrap_or(1);
         if !(1..=MAX_N).contains(&n) || n * prompts.len() > MAX_CHOICES {
             return Err(format!(
                 "n is {n}; it must be from 1 to {MAX_N}, and give at most {MAX_CHOICES} choices for all prompts"
             ));
         }
-        let seed = fields
-            .take("seed", "a whole number")?
-            .map(|seed| match seed {
-                Seed::Unsigned(seed) => seed,
-                Seed::Signed(seed) => seed.cast_unsigned(),
-            });
+        // A negative seed wraps around.
+        let seed = fields.take("seed", "a whole number")?;
+        let seed = seed.map(|Whole::<i128>(seed)| seed as u64);
+        if let Some(count) = max_completion_tokens {
+            sampling = sampling.max_tokens(count);
+        }
         let sampling = fields.sampling(sampling)?;
         sampling.check().map_err(|cause| cause.to_string())?;
         let options: Option<StreamOptions> = fields.take("stream_options", "an object")?;

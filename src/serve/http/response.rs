@@ -2,12 +2,44 @@
 
 use std::sync::Arc;
 
+use serde::Serialize;
 use serde_json::{Map, Value, json};
 
+use super::logprobs::Logprobs;
 use super::request::{Endpoint, Job, Wishes};
 use crate::serve::relay::{Summary, Update};
 use crate::serve::{Kind, Refusal, Shared, random_id};
 use crate::{FinishReason, Message, Piece};
+
+/// About what one log-probability takes as JSON.
+const BYTES_PER_LOGPROB: usize = 96;
+
+#[derive(Serialize)]
+struct Envelope<'a> {
+    id: &'a str,
+    object: &'static str,
+    created: i64,
+    model: &'a str,
+    choices: Vec<WrittenChoice>,
+    usage: Value,
+}
+
+#[derive(Serialize)]
+struct WrittenChoice {
+    index: usize,
+    #[serde(flatten)]
+    body: Body,
+    logprobs: Option<Logprobs>,
+    finish_reason: Option<&'static str>,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "lowercase")]
+enum Body {
+    Text(String),
+    Delta(Value),
+    Message(Value),
+}
 
 pub(super) struct Writer {
     shared: Arc<Shared>,
@@ -29,9 +61,11 @@ struct Choice {
 }
 
 impl Writer {
-    pub fn new(shared: Arc<Shared>, job: &Job) -> Result<Self, Refusal> {
+    pub async fn new(shared: Arc<Shared>, job: &Job) -> Result<Self, Refusal> {
         if job.wishes.logprobs {
-            shared.runtime.token_bytes(0)?;
+            let runtime = shared.runtime.clone();
+            let build_table = || crate::start::blocking(move || runtime.token_bytes(0).map(drop));
+            shared.token_table.get_or_try_init(build_table).await?;
         }
         let prefix = if job.wishes.endpoint == Endpoint::Chat {
             "chatcmpl"
@@ -48,6 +82,17 @@ impl Writer {
             wishes: job.wishes,
             shared,
         })
+    }
+
+    /// The memory that gathering an update and then writing it takes.
+    pub fn bytes_for(&self, update: &Update) -> usize {
+        let Update::Piece(piece) = update else {
+            return 0;
+        };
+        let logprobs = usize::from(self.wishes.logprobs) + piece.top_logprobs.len();
+        size_of::<Piece>()
+            + 3 * (piece.text.len() + piece.reasoning.len())
+            + BYTES_PER_LOGPROB * logprobs
     }
 
     pub fn gather(&mut self, index: usize, update: Update) -> Result<(), Refusal> {
@@ -69,14 +114,14 @@ impl Writer {
         Ok(())
     }
 
-    pub fn whole(mut self) -> Value {
+    pub fn whole(mut self) -> String {
         let choices = (0..self.choices.len())
             .map(|index| self.choice(index))
             .collect();
         self.envelope(choices, self.usage())
     }
 
-    pub fn chunks(&mut self, index: usize, update: Update) -> Result<Vec<Value>, Refusal> {
+    pub fn chunks(&mut self, index: usize, update: Update) -> Result<Vec<String>, Refusal> {
         self.gather(index, update)?;
         let choice = self.choice(index);
         let mut chunks = vec![self.envelope(vec![choice], Value::Null)];
@@ -86,14 +131,21 @@ impl Writer {
         Ok(chunks)
     }
 
-    fn envelope(&self, choices: Vec<Value>, usage: Value) -> Value {
+    fn envelope(&self, choices: Vec<WrittenChoice>, usage: Value) -> String {
         let object = match (self.wishes.endpoint, self.wishes.stream) {
             (Endpoint::Chat, true) => "chat.completion.chunk",
             (Endpoint::Chat, false) => "chat.completion",
             (Endpoint::Completions, _) => "text_completion",
         };
-        let model = &self.shared.settings.model_name;
-        json!({ "id": self.id, "object": object, "created": self.created, "model": model, "choices": choices, "usage": usage })
+        let envelope = Envelope {
+            id: &self.id,
+            object,
+            created: self.created,
+            model: &self.shared.settings.model_name,
+            choices,
+            usage,
+        };
+        serde_json::to_string(&envelope).expect("its keys are strings")
     }
 
     /// A prompt counts once, however many choices follow it.
@@ -119,49 +171,33 @@ impl Writer {
     }
 
     /// What a choice has gained since it was last written.
-    fn choice(&mut self, index: usize) -> Value {
-        let pieces = std::mem::take(&mut self.choices[index].pieces);
-        let logprobs = (self.wishes.logprobs && !pieces.is_empty())
-            .then(|| self.logprobs(&pieces, self.choices[index].chars_written));
+    fn choice(&mut self, index: usize) -> WrittenChoice {
+        let choice = &mut self.choices[index];
+        let pieces = std::mem::take(&mut choice.pieces);
         let mut message = Message::assistant("");
         pieces.iter().for_each(|piece| message.push(piece));
-        let choice = &mut self.choices[index];
+        let logprobs = (self.wishes.logprobs && !pieces.is_empty()).then(|| Logprobs {
+            runtime: self.shared.runtime.clone(),
+            endpoint: self.wishes.endpoint,
+            pieces,
+            text_offset: choice.chars_written,
+        });
         choice.chars_written += message.content.chars().count();
-        let (key, body) = match (self.wishes.endpoint, self.wishes.stream) {
-            (Endpoint::Completions, _) => ("text", message.content.into()),
-            (Endpoint::Chat, true) => ("delta", choice.message(message, true)),
-            (Endpoint::Chat, false) => ("message", choice.message(message, false)),
+        let body = match (self.wishes.endpoint, self.wishes.stream) {
+            (Endpoint::Completions, _) => Body::Text(message.content),
+            (Endpoint::Chat, true) => Body::Delta(choice.message(message, true)),
+            (Endpoint::Chat, false) => Body::Message(choice.message(message, false)),
         };
         let finish_reason = choice.summary.map(|summary| match summary.finish_reason {
             FinishReason::Length => "length",
             _ if choice.calls_written > 0 => "tool_calls",
             _ => "stop",
         });
-        json!({ "index": index, key: body, "logprobs": logprobs, "finish_reason": finish_reason })
-    }
-
-    fn logprobs(&self, pieces: &[Piece], mut offset: usize) -> Value {
-        let bytes = |token| self.shared.runtime.token_bytes(token).unwrap_or_default();
-        let text = |token| String::from_utf8_lossy(bytes(token)).into_owned();
-        let entry = |token, logprob: f32| json!({ "token": text(token), "logprob": logprob, "bytes": bytes(token) });
-        let each =
-            |write: &mut dyn FnMut(&Piece) -> Value| pieces.iter().map(write).collect::<Value>();
-        match self.wishes.endpoint {
-            Endpoint::Chat => json!({ "content": each(&mut |piece| {
-                let mut chosen = entry(piece.token, piece.logprob);
-                chosen["top_logprobs"] = piece.top_logprobs.iter().map(|top| entry(top.token, top.logprob)).collect();
-                chosen
-            }) }),
-            Endpoint::Completions => json!({
-                "tokens": each(&mut |piece| text(piece.token).into()),
-                "token_logprobs": each(&mut |piece| piece.logprob.into()),
-                "top_logprobs": each(&mut |piece| piece.top_logprobs.iter().map(|top| (text(top.token), top.logprob)).collect()),
-                "text_offset": each(&mut |piece| {
-                    let start = offset;
-                    offset += piece.text.chars().count();
-                    start.into()
-                }),
-            }),
+        WrittenChoice {
+            index,
+            body,
+            logprobs,
+            finish_reason,
         }
     }
 }

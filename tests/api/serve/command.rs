@@ -1,63 +1,13 @@
 //! `actorlm serve` and `actorlm admin` as processes.
 
-use std::io::{BufRead, BufReader, Lines};
-use std::process::{Child, ChildStderr, Command, Stdio};
-
 use actorlm::serve::proto::actorlm::{Nothing, SetTokenRateRequest};
 use serde_json::Value;
 use tonic::Code;
 
+use super::process::Served;
 use super::{Client, read};
 use crate::command::{Ran, command, run};
 use crate::fixtures::{TINY, complete, greedy, tiny, tokens};
-
-struct Served {
-    child: Child,
-    logs: Lines<BufReader<ChildStderr>>,
-    grpc: String,
-}
-
-impl Served {
-    fn start(flags: &[&str]) -> Self {
-        let mut command = command(TINY, &["serve", "--http", "localhost:0"]);
-        let command = command
-            .args(flags)
-            .env("ACTORLM_GRPC", "127.0.0.1:0")
-            .env("ACTORLM_LOG_FORMAT", "json");
-        let mut child = command.stderr(Stdio::piped()).spawn().unwrap();
-        let mut served = Self {
-            logs: BufReader::new(child.stderr.take().unwrap()).lines(),
-            child,
-            grpc: String::new(),
-        };
-        served.grpc = served.await_log("serving")["grpc"].as_str().unwrap().into();
-        served
-    }
-
-    fn await_log(&mut self, message: &str) -> Value {
-        let mut entries = self
-            .logs
-            .by_ref()
-            .map(|line| serde_json::from_str::<Value>(&line.unwrap()).unwrap());
-        entries.find(|entry| entry["message"] == message).unwrap()
-    }
-
-    fn admin(&self, words: &str) -> Ran {
-        run(
-            Command::new(env!("CARGO_BIN_EXE_actorlm"))
-                .arg("admin")
-                .args(words.split(' '))
-                .args(["--grpc", &self.grpc]),
-            b"",
-        )
-    }
-}
-
-impl Drop for Served {
-    fn drop(&mut self) {
-        let _ = (self.child.kill(), self.child.wait());
-    }
-}
 
 #[tokio::test(flavor = "multi_thread")]
 async fn sessions_come_back_under_their_ids_after_sigkill() {
@@ -115,13 +65,7 @@ async fn sigterm_lets_work_finish_and_cancels_what_outlasts_the_drain() {
         .await
         .unwrap()
         .into_inner();
-    assert!(
-        Command::new("sh")
-            .args(["-c", &format!("kill -TERM {}", served.child.id())])
-            .status()
-            .unwrap()
-            .success()
-    );
+    served.signal(rustix::process::Signal::TERM);
     while events.message().await.unwrap().unwrap().event != "draining" {}
     assert_eq!(
         client.open(vec![5], vec![]).await.unwrap_err().code(),
@@ -268,4 +212,22 @@ fn an_open_address_needs_a_key_before_anything_is_bound_or_loaded() {
         "{}",
         ran.err
     );
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_closed_standard_error_costs_only_the_log_lines() {
+    let mut served = Served::start(&[]);
+    served.logs = None;
+    let mut client = served.client();
+    let session = client.open(vec![5], vec![]).await.unwrap();
+    // A crash is logged, and so is the drain.
+    assert_eq!(served.admin(&format!("crash {session}")).status, 0);
+    assert_eq!(
+        served.admin(&format!("set-token-rate {session} 20")).status,
+        0
+    );
+    let stream = client.start(&session, 20).await.unwrap();
+    served.signal(rustix::process::Signal::TERM);
+    assert_eq!(read(stream).await.unwrap().0.len(), 20);
+    assert!(served.child.wait().unwrap().success());
 }

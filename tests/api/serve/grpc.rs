@@ -1,5 +1,7 @@
 //! gRPC.
 
+use actorlm::serve::connect;
+use actorlm::serve::proto::actorlm::storage_service_client::StorageServiceClient;
 use actorlm::serve::proto::actorlm::{self as proto, Nothing, output::Payload};
 use actorlm::{Device, Sampling, SessionOptions};
 use serde_json::json;
@@ -255,10 +257,13 @@ async fn clients_and_admins_need_their_own_keys() {
         );
     }
     let mut admin = Client::new(&address, Some("root")).admin;
-    assert_eq!(
-        json!(admin.get_stats(Nothing {}).await.unwrap().get_ref()),
-        json!(runtime.admin().stats().await.unwrap())
-    );
+    let mut storage = StorageServiceClient::new(connect(&address, Some("root")).unwrap());
+    let storage_stats = storage.get_stats(proto::GetStorageStatsRequest {}).await;
+    let mut served = json!(admin.get_stats(Nothing {}).await.unwrap().get_ref());
+    for (name, value) in json!(storage_stats.unwrap().get_ref()).as_object().unwrap() {
+        served[name] = value.clone();
+    }
+    assert_eq!(served, json!(runtime.admin().stats().await.unwrap()));
     let injected = admin
         .inject(proto::InjectRequest {
             fault: "lost_device".into(),

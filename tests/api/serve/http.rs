@@ -8,9 +8,9 @@ use tokio::net::TcpStream;
 use super::serve;
 use crate::fixtures::{TINY, tiny, unshared, until};
 
-const CHAT: &str = "v1/chat/completions";
+pub const CHAT: &str = "v1/chat/completions";
 
-fn post(address: &str, route: &str) -> reqwest::RequestBuilder {
+pub fn post(address: &str, route: &str) -> reqwest::RequestBuilder {
     reqwest::Client::builder()
         .no_proxy()
         .build()
@@ -18,7 +18,7 @@ fn post(address: &str, route: &str) -> reqwest::RequestBuilder {
         .post(format!("http://{address}/{route}"))
 }
 
-async fn get(address: &str, route: &str) -> reqwest::Response {
+pub async fn get(address: &str, route: &str) -> reqwest::Response {
     reqwest::Client::builder()
         .no_proxy()
         .build()
@@ -29,13 +29,13 @@ async fn get(address: &str, route: &str) -> reqwest::Response {
         .unwrap()
 }
 
-async fn answer(request: reqwest::RequestBuilder) -> (u16, Value) {
+pub async fn answer(request: reqwest::RequestBuilder) -> (u16, Value) {
     let response = request.send().await.unwrap();
     (response.status().as_u16(), response.json().await.unwrap())
 }
 
 /// With these fields on top of a greedy request of 20 tokens.
-fn ask(fields: Value) -> Value {
+pub fn ask(fields: Value) -> Value {
     let mut body = json!({ "messages": [{ "role": "user", "content": "Hello there" }], "temperature": 0, "max_tokens": 20, "ignore_eos": true });
     body.as_object_mut()
         .unwrap()
@@ -44,7 +44,7 @@ fn ask(fields: Value) -> Value {
 }
 
 /// Sends a request by hand, and reads nothing.
-async fn send_raw(address: &str, body: &str, length: usize) -> TcpStream {
+pub async fn send_raw(address: &str, body: &str, length: usize) -> TcpStream {
     let mut socket = TcpStream::connect(address).await.unwrap();
     let request =
         format!("POST /{CHAT} HTTP/1.1\r\nhost: x\r\ncontent-length: {length}\r\n\r\n{body}");

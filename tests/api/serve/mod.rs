@@ -1,9 +1,18 @@
 //! The servers, on the tiny model. `tests/clients` has other people's clients on the default one.
 
+mod cache_keys;
 #[cfg(all(unix, feature = "cli"))]
 mod command;
+mod connections;
+#[cfg(all(unix, feature = "cli"))]
+mod disk;
 mod grpc;
 mod http;
+mod limits;
+#[cfg(all(unix, feature = "cli"))]
+mod process;
+#[cfg(all(target_os = "linux", feature = "cli"))]
+mod resources;
 
 use actorlm::Runtime;
 use actorlm::serve::proto::actorlm::admin_service_client::AdminServiceClient;

@@ -1,27 +1,30 @@
 //! Holds a reply to a JSON schema, a regular expression or a tool call, with llguidance.
 
+mod matcher;
+mod regex_cost;
+mod schema_cost;
+
 use std::sync::Arc;
 
-use actorlm_actors::Guide;
-use llguidance::api::TopLevelGrammar;
-use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
-use llguidance::{Matcher, ParserFactory};
 use serde_json::{Value, json};
 
 use super::dialect::{Calls, Dialect, Mark, Reasoning};
-use super::{Text, gemma};
+use super::gemma;
+use crate::counted::Counted;
+use crate::json::JsonSize;
 use crate::{Error, Tool};
+pub(super) use matcher::{Grammars, guide};
+use regex_cost::regex_cost;
+use schema_cost::schema_cost;
 
 const MAX_SCHEMA_BYTES: usize = 64 << 10;
 const MAX_SCHEMA_DEPTH: usize = 32;
-/// Each takes a kilobyte or two, for as long as its reply lasts.
-const MAX_LEXER_STATES: usize = 50_000;
 
 /// What a reply's text must be.
 #[derive(Debug, Clone, PartialEq)]
 pub(crate) enum Format {
-    Json(Value),
-    Regex(String),
+    Json(Arc<Value>),
+    Regex(Arc<str>),
 }
 
 impl Format {
@@ -45,31 +48,30 @@ fn check_size(name: &'static str, bytes: usize) -> Result<(), Error> {
 }
 
 pub(crate) fn check_schema(schema: &Value) -> Result<(), Error> {
-    fn depth(value: &Value) -> usize {
-        match value {
-            Value::Array(items) => 1 + items.iter().map(depth).max().unwrap_or(0),
-            Value::Object(fields) => 1 + fields.values().map(depth).max().unwrap_or(0),
-            _ => 0,
-        }
-    }
-    check_size("the size of a schema", schema.to_string().len())?;
-    match depth(schema) {
-        _ if !schema.is_object() => Err(Error::Constraint("a schema must be a JSON object".into())),
-        ..=MAX_SCHEMA_DEPTH => Ok(()),
-        deeper => Err(Error::invalid(
+    let size = JsonSize::of(schema);
+    if !schema.is_object() {
+        return Err(Error::Constraint("a schema must be a JSON object".into()));
+    } else if size.depth > MAX_SCHEMA_DEPTH {
+        let allowed = format!("at most {MAX_SCHEMA_DEPTH}");
+        return Err(Error::invalid(
             "the nesting of a schema",
-            deeper,
-            format!("at most {MAX_SCHEMA_DEPTH}"),
-        )),
+            size.depth,
+            allowed,
+        ));
     }
+    // The first is a lower bound, which spares a huge schema from being written out.
+    check_size("the size of a schema", size.text_bytes + size.values)?;
+    check_size("the size of a schema", schema.to_string().len())
 }
 
-/// The replies that are allowed: text, if `text` is set, or calls of `tools`.
+/// The replies that are allowed: text, if `text` is set, or calls of the `callable` tools.
 pub(super) struct Shape {
     pub reasoning: Reasoning,
     /// `Some(None)` is any text.
     pub text: Option<Option<Format>>,
-    pub tools: Vec<Tool>,
+    /// The conversation's tools, and which of them may be called.
+    pub offered: Counted<Vec<Tool>>,
+    pub callable: Vec<usize>,
     pub several_calls: bool,
 }
 
@@ -87,6 +89,36 @@ pub(super) fn json_rule(schema: &Value, is_answer: bool) -> String {
 }
 
 impl Shape {
+    fn tools(&self) -> impl Iterator<Item = &Tool> {
+        self.callable.iter().map(|&index| &self.offered[index])
+    }
+
+    /// Roughly how long its schemas and its regex are.
+    fn source_bytes(&self) -> usize {
+        let mut size = self.offered.size();
+        match &self.text {
+            Some(Some(Format::Json(schema))) => size += JsonSize::of(schema),
+            Some(Some(Format::Regex(pattern))) => size.text_bytes += pattern.len(),
+            _ => {}
+        }
+        size.text_bytes + size.values
+    }
+
+    /// An estimate of the time to compile it, in nanoseconds.
+    fn compile_cost(&self) -> Result<f64, String> {
+        let mut cost = match &self.text {
+            Some(Some(Format::Json(schema))) => schema_cost(schema)?,
+            Some(Some(Format::Regex(pattern))) => {
+                regex_cost(&llguidance::regex_to_lark(pattern, ""))
+            }
+            _ => 0.0,
+        };
+        for tool in self.tools() {
+            cost += schema_cost(&as_arguments(&tool.parameters))?;
+        }
+        Ok(cost)
+    }
+
     fn lark(&self, dialect: &Dialect) -> Result<String, String> {
         let mark = |mark| {
             dialect
@@ -101,7 +133,7 @@ impl Shape {
         };
         let answers = [
             self.text.as_ref().map(|_| "text"),
-            self.tools.first().map(|_| "calls"),
+            self.callable.first().map(|_| "calls"),
         ];
         let mut lark = format!(
             "start: {opening} ({})\nTEXT: /(?s:.)+/\n",
@@ -122,7 +154,7 @@ impl Shape {
             Some(None) => lark += "text: TEXT calls?\n",
             None => {}
         }
-        if !self.tools.is_empty() {
+        if !self.callable.is_empty() {
             lark += &self.call_rules(
                 dialect.calls,
                 [Mark::CallOpen, Mark::CallClose, Mark::Quote].map(mark),
@@ -142,7 +174,7 @@ impl Shape {
             Tool {
                 name, parameters, ..
             },
-        ) in self.tools.iter().enumerate()
+        ) in self.tools().enumerate()
         {
             let rule = format!("tool{index}");
             let (before, after) = match calls {
@@ -202,62 +234,4 @@ fn refused(cause: impl ToString) -> Error {
     let cause = cause.to_string();
     let line = cause.lines().next().unwrap_or_default();
     Error::Constraint(line[..line.floor_char_boundary(300)].into())
-}
-
-/// The vocabulary as llguidance needs it. Marks count as special, so that no text can hold one.
-pub(super) fn factory(text: &Text) -> Result<ParserFactory, Error> {
-    let mut words = text.token_bytes()?.to_vec();
-    for (token, word) in (0..).zip(&mut words) {
-        if (text.dialect.mark(token).is_some() || text.end_tokens.contains(&token))
-            && word.first() != Some(&TokTrie::SPECIAL_TOKEN_MARKER)
-        {
-            word.insert(0, TokTrie::SPECIAL_TOKEN_MARKER);
-        }
-    }
-    let ends: Vec<u32> = text
-        .end_tokens
-        .iter()
-        .copied()
-        .filter(|&token| (token as usize) < words.len())
-        .collect();
-    let end = *ends
-        .first()
-        .ok_or_else(|| refused("the model has no end-of-sequence token"))?;
-    let trie =
-        TokTrie::from(&TokRxInfo::new(words.len() as u32, end), &words).with_eos_tokens(&ends);
-    let mut factory =
-        ParserFactory::new_simple(&(Arc::new(ApproximateTokEnv::new(trie)) as TokEnv))
-            .map_err(refused)?;
-    let limits = factory.quiet().limits_mut();
-    (limits.verbose_errors, limits.max_lexer_states) = (false, MAX_LEXER_STATES);
-    Ok(factory)
-}
-
-/// Compiles `shape`, which can take a while.
-pub(super) fn guide(text: &Text, shape: &Shape) -> Result<Guide, Error> {
-    let factory = text
-        .grammars
-        .get_or_init(|| factory(text))
-        .as_ref()
-        .map_err(Error::clone)?;
-    let grammar = TopLevelGrammar::from_lark(shape.lark(&text.dialect).map_err(refused)?);
-    let mut matcher = Matcher::new(factory.create_parser(grammar));
-    let words = text.vocab_size.div_ceil(32);
-    let mut next = move |drawn: Option<u32>| {
-        if let Some(token) = drawn {
-            matcher.consume_token(token).map_err(refused)?;
-        }
-        let mut mask = matcher
-            .compute_mask_or_eos()
-            .map_err(refused)?
-            .as_slice()
-            .to_vec();
-        mask.resize(words, 0);
-        Ok::<_, Error>(mask)
-    };
-    // A grammar that cannot even begin is refused before the session is touched.
-    let mut first = Some(next(None)?);
-    Ok(Box::new(move |drawn| {
-        first.take().map_or_else(|| next(drawn), Ok)
-    }))
 }

@@ -1,0 +1,118 @@
+//! A stored session is a log of entries. Each says how much of the session to keep and what to add, so
+//! a turn writes only what is new.
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+
+use super::state::SessionContents;
+use super::{token_bytes, tokens_of};
+use crate::conversation::{TurnMark, common_len};
+use crate::counted::Counted;
+use crate::{Message, Tool};
+
+/// The database's page size, and how much of a long row each overflow page holds.
+pub(super) const PAGE_BYTES: usize = 1024;
+const OVERFLOW_BYTES: usize = PAGE_BYTES - 4;
+/// SQLite keeps the start of a row in a B-tree page. It moves those as the tree is balanced, and can
+/// leave copies that `secure_delete` never finds. Overflow pages stay put and are zeroed when freed. So
+/// an entry is this many zeros, which take the B-tree's share, and then whole overflow pages.
+const LEADING_ZEROS: usize = 128;
+const HEADER_BYTES: usize = 2 * size_of::<u64>();
+
+#[derive(Serialize, Deserialize)]
+struct Changes {
+    kept_tokens: usize,
+    kept_messages: usize,
+    kept_turns: usize,
+    messages: Vec<Counted<Message>>,
+    turns: Vec<TurnMark>,
+    /// Only if any of it has changed.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    setup: Option<Setup>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Setup {
+    tools: Counted<Vec<Tool>>,
+    template_arguments: Counted<Map<String, Value>>,
+    end_tokens: Option<Vec<u32>>,
+}
+
+pub(super) struct Entry {
+    pub body: Vec<u8>,
+    /// Its size without padding.
+    pub content_bytes: usize,
+}
+
+/// The entry that turns `old` into `new`.
+pub(super) fn encode(old: &SessionContents, new: &SessionContents) -> Entry {
+    let (before, after) = (&old.conversation, &new.conversation);
+    let kept_tokens = common_len(old.tokens.iter(), new.tokens.iter());
+    let kept_turns = common_len(before.turns.iter(), after.turns.iter());
+    let message_pairs = before.messages.iter().zip(&after.messages);
+    let kept_messages = message_pairs.take_while(|(a, b)| a.is_same(b)).count();
+    let has_same_setup = before.tools.is_same(&after.tools)
+        && before.template_arguments.is_same(&after.template_arguments)
+        && before.end_tokens == after.end_tokens;
+    let changes = Changes {
+        kept_tokens,
+        kept_messages,
+        kept_turns,
+        messages: after.messages[kept_messages..].to_vec(),
+        turns: after.turns[kept_turns..].to_vec(),
+        setup: (!has_same_setup).then(|| Setup {
+            tools: after.tools.clone(),
+            template_arguments: after.template_arguments.clone(),
+            end_tokens: after.end_tokens.clone(),
+        }),
+    };
+    let json = serde_json::to_vec(&changes).expect("its keys are strings");
+    let tokens = token_bytes(&new.tokens[kept_tokens..]);
+    let [json_len, tokens_len] = [&json, &tokens].map(|part| (part.len() as u64).to_le_bytes());
+    let mut body = [
+        &[0; LEADING_ZEROS][..],
+        &json_len,
+        &tokens_len,
+        &json,
+        &tokens,
+    ]
+    .concat();
+    let content_bytes = body.len() - LEADING_ZEROS;
+    body.resize(
+        LEADING_ZEROS + content_bytes.next_multiple_of(OVERFLOW_BYTES),
+        0,
+    );
+    Entry {
+        body,
+        content_bytes,
+    }
+}
+
+/// Applies an entry, and returns its size without padding.
+pub(super) fn replay(body: &[u8], session: &mut SessionContents) -> Result<usize, String> {
+    let (json, tokens) = split(body).ok_or("an entry is cut short")?;
+    let changes: Changes = serde_json::from_slice(json).map_err(|cause| cause.to_string())?;
+    let conversation = &mut session.conversation;
+    session.tokens.truncate(changes.kept_tokens);
+    session
+        .tokens
+        .extend(tokens_of(tokens).ok_or("its tokens are cut short")?);
+    conversation.messages.truncate(changes.kept_messages);
+    conversation.messages.extend(changes.messages);
+    conversation.turns.truncate(changes.kept_turns);
+    conversation.turns.extend(changes.turns);
+    if let Some(setup) = changes.setup {
+        conversation.tools = setup.tools;
+        conversation.template_arguments = setup.template_arguments;
+        conversation.end_tokens = setup.end_tokens;
+    }
+    Ok(HEADER_BYTES + json.len() + tokens.len())
+}
+
+/// An entry's JSON and its tokens.
+fn split(body: &[u8]) -> Option<(&[u8], &[u8])> {
+    let (json_len, rest) = body.get(LEADING_ZEROS..)?.split_first_chunk()?;
+    let (tokens_len, rest) = rest.split_first_chunk()?;
+    let (json, rest) = rest.split_at_checked(u64::from_le_bytes(*json_len) as usize)?;
+    Some((json, rest.get(..u64::from_le_bytes(*tokens_len) as usize)?))
+}

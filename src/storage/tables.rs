@@ -1,0 +1,247 @@
+//! The tables of a state folder, version 2, whose format docs/sessions.md describes.
+
+use std::time::{Duration, SystemTime};
+
+use rusqlite::types::ValueRef;
+use rusqlite::{Connection, OptionalExtension, Result, params};
+
+use super::entry;
+use super::state::{Checksum, LogPosition, SessionContents, StoredVersion};
+use crate::Policy;
+
+pub(super) const SCHEMA: &str = "
+    CREATE TABLE model (fingerprint TEXT NOT NULL) STRICT;
+    CREATE TABLE sessions (
+        id INTEGER PRIMARY KEY AUTOINCREMENT,
+        label TEXT NOT NULL UNIQUE,
+        summary TEXT NOT NULL,
+        last_entry BLOB NOT NULL,
+        checksum BLOB NOT NULL
+    ) STRICT;
+    CREATE TABLE entries (
+        session INTEGER NOT NULL,
+        checksum BLOB NOT NULL,
+        body BLOB NOT NULL
+    ) STRICT;
+    CREATE INDEX entries_by_session ON entries (session);";
+const SELECT_SESSIONS: &str = "SELECT id, label, summary, last_entry, checksum FROM sessions";
+/// A log is written anew once it is twice as long as it needs to be, and longer than this.
+const MIN_REWRITTEN_BYTES: usize = 16 << 10;
+/// About what a message or a value takes in an entry, beside its text.
+const BYTES_PER_VALUE: usize = 64;
+
+/// What is read of each session at the start.
+#[derive(Clone, Copy, serde::Serialize, serde::Deserialize)]
+pub(super) struct Summary {
+    pub evictable: bool,
+    pub policy: Policy,
+    pub tokens: usize,
+    /// Milliseconds since 1970.
+    pub last_used: u64,
+}
+
+impl Summary {
+    pub fn new(evictable: bool, policy: Policy, tokens: usize) -> Self {
+        let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+        Self {
+            evictable,
+            policy,
+            tokens,
+            last_used: now.as_millis() as u64,
+        }
+    }
+
+    pub fn last_used(&self) -> SystemTime {
+        SystemTime::UNIX_EPOCH + Duration::from_millis(self.last_used)
+    }
+}
+
+pub(super) struct SessionRow {
+    pub id: i64,
+    pub label: String,
+    /// `None` if the row is damaged.
+    pub summary: Option<Summary>,
+    last_entry: Checksum,
+}
+
+fn checksum(parts: &[&[u8]]) -> Checksum {
+    *super::checksum(parts)
+        .as_bytes()
+        .first_chunk()
+        .expect("a hash is longer")
+}
+
+/// A column's bytes. Damage can change even its type, which then fails a checksum like any other.
+pub(super) fn bytes_of<'a>(row: &'a rusqlite::Row<'_>, column: usize) -> &'a [u8] {
+    match row.get_ref(column) {
+        Ok(ValueRef::Text(bytes) | ValueRef::Blob(bytes)) => bytes,
+        _ => &[],
+    }
+}
+
+fn session_row(row: &rusqlite::Row<'_>) -> Result<SessionRow> {
+    let [label, summary, last_entry, expected] = [1, 2, 3, 4].map(|column| bytes_of(row, column));
+    let is_intact = checksum(&[label, summary, last_entry]) == expected;
+    Ok(SessionRow {
+        id: row.get(0)?,
+        label: String::from_utf8_lossy(label).into_owned(),
+        summary: serde_json::from_slice(summary).ok().filter(|_| is_intact),
+        last_entry: last_entry.try_into().unwrap_or_default(),
+    })
+}
+
+/// The tables, through a connection or a transaction.
+pub(super) struct Tables<'a> {
+    pub connection: &'a Connection,
+    /// Leaves deleted sessions' entries in place, for when they lie in pages that are damaged.
+    pub leaves_entries: bool,
+}
+
+impl<'a> Tables<'a> {
+    pub fn new(connection: &'a Connection) -> Self {
+        Self {
+            connection,
+            leaves_entries: false,
+        }
+    }
+
+    pub fn sessions(&self) -> Result<Vec<SessionRow>> {
+        let mut query = self
+            .connection
+            .prepare(&format!("{SELECT_SESSIONS} ORDER BY id"))?;
+        query.query_map([], session_row)?.collect()
+    }
+
+    pub fn session(&self, label: &str) -> Result<Option<SessionRow>> {
+        let query = format!("{SELECT_SESSIONS} WHERE label = ?1");
+        self.connection
+            .prepare_cached(&query)?
+            .query_row([label], session_row)
+            .optional()
+    }
+
+    /// Hands each of a session's entries to `visit`, in order, with its checksum.
+    pub fn for_each_entry(&self, session: i64, mut visit: impl FnMut(&[u8], &[u8])) -> Result<()> {
+        let query = "SELECT checksum, body FROM entries WHERE session = ?1 ORDER BY rowid";
+        let mut query = self.connection.prepare_cached(query)?;
+        let mut rows = query.query([session])?;
+        while let Some(row) = rows.next()? {
+            visit(bytes_of(row, 0), bytes_of(row, 1));
+        }
+        Ok(())
+    }
+
+    /// Replays a session's log, or says how it is damaged.
+    pub fn read(&self, row: &SessionRow) -> Result<std::result::Result<StoredVersion, String>> {
+        let mut stored = StoredVersion::default();
+        let mut damage = row
+            .summary
+            .is_none()
+            .then(|| "its row fails its checksum".to_owned());
+        self.for_each_entry(row.id, |expected, body| {
+            let log = &mut stored.log;
+            log.last_entry = checksum(&[&log.last_entry, body]);
+            if damage.is_some() {
+            } else if log.last_entry != expected {
+                damage = Some("an entry fails its checksum".into());
+            } else {
+                match entry::replay(body, &mut stored.contents) {
+                    Ok(bytes) => log.add(bytes),
+                    Err(cause) => damage = Some(cause),
+                }
+            }
+        })?;
+        if stored.log.last_entry != row.last_entry {
+            damage.get_or_insert("its last entries are missing".into());
+        }
+        Ok(damage.map_or(Ok(stored), Err))
+    }
+
+    /// Stores `new`, as one more entry if the log still ends with `old`. A stored policy is kept.
+    pub fn write(
+        &self,
+        label: &str,
+        mut summary: Summary,
+        old: Option<&StoredVersion>,
+        new: &SessionContents,
+    ) -> Result<LogPosition> {
+        let row = self.session(label)?;
+        if let Some(stored) = row.as_ref().and_then(|row| row.summary) {
+            summary.policy = stored.policy;
+        }
+        let continued = row.as_ref().zip(old).filter(|(row, old)| {
+            row.last_entry == old.log.last_entry && !is_mostly_garbage(old.log, new)
+        });
+        let (id, entry, mut log) = match continued {
+            Some((row, old)) => (Some(row.id), entry::encode(&old.contents, new), old.log),
+            None => {
+                if let Some(row) = &row {
+                    self.delete(row.id)?;
+                }
+                (
+                    None,
+                    entry::encode(&SessionContents::default(), new),
+                    LogPosition::default(),
+                )
+            }
+        };
+        log.last_entry = checksum(&[&log.last_entry, &entry.body]);
+        log.add(entry.content_bytes);
+        let id = self.write_row(id, label, summary, log.last_entry)?;
+        let mut insert = self
+            .connection
+            .prepare_cached("INSERT INTO entries VALUES (?1, ?2, ?3)")?;
+        insert.execute(params![id, log.last_entry, entry.body])?;
+        Ok(log)
+    }
+
+    pub fn set_summary(&self, row: &SessionRow, summary: Summary) -> Result<()> {
+        self.write_row(Some(row.id), &row.label, summary, row.last_entry)
+            .map(drop)
+    }
+
+    /// Updates the row with this id, or inserts one. Returns the id.
+    fn write_row(
+        &self,
+        id: Option<i64>,
+        label: &str,
+        summary: Summary,
+        last_entry: Checksum,
+    ) -> Result<i64> {
+        let summary = serde_json::to_string(&summary).expect("its keys are strings");
+        let checksum = checksum(&[label.as_bytes(), summary.as_bytes(), &last_entry]);
+        let Some(id) = id else {
+            let insert = "INSERT INTO sessions VALUES (NULL, ?1, ?2, ?3, ?4)";
+            return self
+                .connection
+                .prepare_cached(insert)?
+                .insert(params![label, summary, last_entry, checksum]);
+        };
+        let update =
+            "UPDATE sessions SET summary = ?2, last_entry = ?3, checksum = ?4 WHERE id = ?1";
+        self.connection
+            .prepare_cached(update)?
+            .execute(params![id, summary, last_entry, checksum])?;
+        Ok(id)
+    }
+
+    pub fn delete(&self, id: i64) -> Result<()> {
+        self.connection
+            .prepare_cached("DELETE FROM sessions WHERE id = ?1")?
+            .execute([id])?;
+        if !self.leaves_entries {
+            self.connection
+                .prepare_cached("DELETE FROM entries WHERE session = ?1")?
+                .execute([id])?;
+        }
+        Ok(())
+    }
+}
+
+/// Whether rewinds and replacements have made a log much longer than `contents` would be alone.
+fn is_mostly_garbage(log: LogPosition, contents: &SessionContents) -> bool {
+    let size = contents.conversation.size();
+    let values = size.values + contents.conversation.turns.len();
+    let needed = size.text_bytes + BYTES_PER_VALUE * values + size_of_val(&contents.tokens[..]);
+    log.bytes > MIN_REWRITTEN_BYTES.max(2 * needed.max(log.first_entry_bytes))
+}
