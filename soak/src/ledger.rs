@@ -8,6 +8,7 @@ use std::time::Duration;
 use hdrhistogram::Histogram;
 use serde::{Deserialize, Serialize};
 
+use crate::hostile::HostileFindings;
 use crate::watch::Growth;
 use crate::workload::Op;
 
@@ -28,6 +29,8 @@ pub enum Check {
     /// Pages or streams do not add up.
     Books,
     Growth,
+    /// The server's peak memory is too high.
+    Memory,
 }
 
 /// An agent's operations since it opened a session.
@@ -153,6 +156,8 @@ pub struct Findings {
     pub asked: Option<u64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub recalled: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub hostile: Option<HostileFindings>,
 }
 
 #[derive(Serialize)]
@@ -214,6 +219,16 @@ impl fmt::Display for Summary {
         }
         if let (Some(asked), Some(recalled)) = (self.findings.asked, self.findings.recalled) {
             writeln!(f, "{recalled} of {asked} codes recalled")?;
+        }
+        if let Some(hostile) = &self.findings.hostile {
+            let peak = hostile
+                .peak_process_mib
+                .map_or("-".into(), |peak| format!("{peak:.0}"));
+            writeln!(
+                f,
+                "{} well-behaved HTTP requests, the slowest in {:.0} ms; the server's peak was {peak} MiB",
+                hostile.requests, hostile.longest_wait_ms
+            )?;
         }
         if let Some(growth) = &self.growth {
             writeln!(f, "after warm-up: {growth}")?;

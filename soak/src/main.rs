@@ -4,6 +4,7 @@
 
 mod agent;
 mod faults;
+mod hostile;
 mod ledger;
 mod oracle;
 mod report;
@@ -36,15 +37,18 @@ struct Flags {
     /// How long the load lasts, such as 30s or 2h; identical and capacity end when their work is done
     #[arg(long, value_name = "TIME", default_value = "30s")]
     duration: humantime::Duration,
-    /// How many sessions run at once; by default 64, or 16 for identical
+    /// How many sessions run at once; by default 64, or 16 for identical and hostile
     #[arg(long, value_name = "N", value_parser = ModelFlags::count())]
     sessions: Option<usize>,
     /// Fixes what each session does
     #[arg(long, default_value_t = 1)]
     seed: u64,
-    /// The longest that any call, or any token, may take
-    #[arg(long, value_name = "TIME", default_value = "2m")]
-    max_wait: humantime::Duration,
+    /// The longest that any call, or any token, may take; by default 2m, or 10s for hostile
+    #[arg(long, value_name = "TIME")]
+    max_wait: Option<humantime::Duration>,
+    /// For hostile, how far the server's memory may rise beside its KV
+    #[arg(long, value_name = "SIZE", default_value = "1GiB", value_parser = ModelFlags::size)]
+    max_memory_gain: u64,
     /// Print the summary as one line of JSON
     #[arg(long)]
     json: bool,
@@ -63,6 +67,9 @@ struct Flags {
     /// Drive a running server that has no other clients, and the model, device and policy that are given here
     #[arg(long, value_name = "ADDR")]
     grpc: Option<String>,
+    /// That server's HTTP address, for hostile
+    #[arg(long, value_name = "ADDR", requires = "grpc")]
+    http: Option<String>,
     /// That server's API key
     #[arg(
         long,
@@ -115,6 +122,9 @@ async fn main() -> ExitCode {
     let matches = Flags::command().get_matches();
     let mut flags = Flags::from_arg_matches(&matches).unwrap_or_else(|failure| failure.exit());
     flags.model_arguments = model_arguments(&matches);
+    if flags.scenario == Scenario::Hostile && flags.grpc.is_none() {
+        flags.serve.get_or_insert_default();
+    }
     // Every injected fault is logged, which would bury the progress.
     if std::env::var_os("RUST_LOG").is_some() {
         actorlm::log_to_stderr(LogFormat::Text);

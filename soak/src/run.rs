@@ -10,9 +10,10 @@ use futures_util::TryStreamExt;
 use parking_lot::Mutex;
 use tokio::sync::watch;
 
+use crate::hostile::{ATTACKERS_SESSIONS, Endpoints};
 use crate::ledger::{Check, Findings, Ledger, MAX_VIOLATIONS, Summary, Trace, Violation};
 use crate::oracle::Oracle;
-use crate::target::{Local, Origin, Remote, Server, Target};
+use crate::target::{Addresses, Local, Origin, Remote, Server, Target};
 use crate::watch::{self as watching, Sample};
 use crate::workload::{Op, Style};
 use crate::{Failure, Flags, Scenario, faults, scenario};
@@ -23,6 +24,8 @@ const LEAST_CONTEXT: usize = 256;
 const SESSIONS_PER_HISTORY: u64 = 16;
 /// How many generations of each session may wait for their replays.
 const BACKLOG_EACH: usize = 8;
+/// Few enough that the silent sockets of two attackers reach it.
+const HOSTILE_MAX_CONNECTIONS: usize = 256;
 
 /// What all agents share.
 pub struct Run {
@@ -35,6 +38,9 @@ pub struct Run {
     pub vocab_size: u32,
     pub has_snapshots: bool,
     pub max_wait: Duration,
+    pub max_memory_gain: u64,
+    /// Where hostile clients go.
+    pub endpoints: Option<Endpoints>,
     pub started: Instant,
     pub duration: Duration,
     ended: AtomicBool,
@@ -110,7 +116,7 @@ async fn start_target(
     flags: &Flags,
     oracle: &Oracle,
     sessions: usize,
-) -> Result<Box<dyn Target>, Failure> {
+) -> Result<(Box<dyn Target>, Option<Endpoints>), Failure> {
     let (model, context, each) = (
         &flags.model,
         oracle.runtime.max_context(),
@@ -131,36 +137,52 @@ async fn start_target(
         ),
         ("max-context", model.max_context.is_none(), context as u64),
     ];
+    let endpoints = |http, grpc| Endpoints {
+        http,
+        grpc,
+        api_key: flags.api_key.clone(),
+        admin_key: flags.admin_key.clone(),
+    };
     if let Some(address) = &flags.grpc {
-        Ok(Box::new(
-            Remote::connect(address.clone(), None, flags).await?,
+        let remote = Remote::connect(address.clone(), None, flags).await?;
+        let http = flags
+            .http
+            .as_ref()
+            .map(|http| http.trim_start_matches("http://").into());
+        Ok((
+            Box::new(remote),
+            http.map(|http| endpoints(http, address.clone())),
         ))
     } else if let Some(program) = &flags.serve {
-        let defaults = unset
-            .iter()
-            .filter(|(_, is_unset, _)| *is_unset)
-            .map(|(flag, _, value)| format!("--{flag}={value}"));
-        let server = Server::new(
-            program.clone(),
-            flags
-                .model_arguments
+        let mut arguments = flags.model_arguments.clone();
+        for (flag, _, value) in unset.iter().filter(|(_, is_unset, _)| *is_unset) {
+            arguments.push(format!("--{flag}={value}"));
+        }
+        if flags.scenario == Scenario::Hostile {
+            arguments.push(format!("--max-connections={HOSTILE_MAX_CONNECTIONS}"));
+            // Cache keys soon fill the places that are not in use.
+            if !arguments
                 .iter()
-                .cloned()
-                .chain(defaults)
-                .collect(),
-        )?;
-        Ok(Box::new(
-            Remote::connect(server.start().await?, Some(server), flags).await?,
-        ))
+                .any(|flag| flag.starts_with("--max-sessions="))
+            {
+                arguments.push(format!(
+                    "--max-sessions={}",
+                    2 * sessions + ATTACKERS_SESSIONS
+                ));
+            }
+        }
+        let server = Server::new(program.clone(), arguments)?;
+        let Addresses { http, grpc } = server.start().await?;
+        let remote = Remote::connect(grpc.clone(), Some(server), flags).await?;
+        Ok((Box::new(remote), Some(endpoints(http, grpc))))
     } else {
         let ([kv, host, _], mut model) = (
             unset.map(|(_, is_unset, value)| is_unset.then_some(value)),
             model.clone(),
         );
         (model.kv_budget, model.host_budget) = (model.kv_budget.or(kv), model.host_budget.or(host));
-        Ok(Box::new(
-            Local::start(model.builder().max_context(context)).await?,
-        ))
+        let local = Local::start(model.builder().max_context(context)).await?;
+        Ok((Box::new(local), None))
     }
 }
 
@@ -186,11 +208,18 @@ async fn probe(target: &dyn Target, oracle: &Oracle) -> Result<bool, Failure> {
 
 pub async fn run(flags: &Flags) -> Result<(Summary, Vec<Sample>), Failure> {
     let replayed = flags.replay.as_deref().map(read_operations).transpose()?;
-    let usual = if flags.scenario == Scenario::Identical {
-        16
-    } else {
-        64
+    let usual = match flags.scenario {
+        Scenario::Identical | Scenario::Hostile => 16,
+        _ => 64,
     };
+    let usual_wait = Duration::from_secs(if flags.scenario == Scenario::Hostile {
+        10
+    } else {
+        120
+    });
+    if flags.scenario == Scenario::Hostile && flags.grpc.is_some() && flags.http.is_none() {
+        return Err(Error::invalid("--http", "missing", "given with --grpc for hostile").into());
+    }
     let sessions = if replayed.is_some() {
         1
     } else {
@@ -213,7 +242,7 @@ pub async fn run(flags: &Flags) -> Result<(Summary, Vec<Sample>), Failure> {
         .into());
     }
     let oracle = Oracle::start(&flags.model, context, BACKLOG_EACH * sessions).await?;
-    let target = start_target(flags, &oracle, sessions).await?;
+    let (target, endpoints) = start_target(flags, &oracle, sessions).await?;
     let run = Arc::new(Run {
         has_snapshots: probe(&*target, &oracle).await?,
         vocab_size: oracle.runtime.vocab_size() as u32,
@@ -226,7 +255,9 @@ pub async fn run(flags: &Flags) -> Result<(Summary, Vec<Sample>), Failure> {
         seed: flags.seed,
         sessions,
         context,
-        max_wait: *flags.max_wait,
+        max_wait: flags.max_wait.map_or(usual_wait, Duration::from),
+        max_memory_gain: flags.max_memory_gain,
+        endpoints,
         started: Instant::now(),
         duration: *flags.duration,
         ended: false.into(),

@@ -6,12 +6,12 @@ use std::time::Instant;
 use actorlm::{Runtime, Sampling};
 use tokio::task::JoinSet;
 
-use crate::Failure;
 use crate::agent::Agent;
 use crate::ledger::{Check, Findings, Level};
 use crate::run::Run;
 use crate::watch::Process;
 use crate::workload::{Mishap, Mix, Op, Style, Text};
+use crate::{Failure, hostile};
 
 const IDENTICAL_ROUNDS: usize = 100;
 /// At each level, each session takes this many turns of so many tokens in and out.
@@ -31,6 +31,8 @@ pub enum Scenario {
     Capacity,
     /// Each session is parked with a code, and must give its own
     Recall,
+    /// Conversations on a server, beside clients that send costly input over HTTP and gRPC
+    Hostile,
 }
 
 /// Runs `count` agents at once. Each gets a seed of its own.
@@ -64,15 +66,30 @@ pub async fn follow(run: Arc<Run>, index: usize, mut next: impl FnMut(&Run) -> O
 impl Scenario {
     /// Whether memory should settle.
     pub fn is_steady(self) -> bool {
-        !matches!(self, Self::Identical | Self::Capacity)
+        !matches!(self, Self::Identical | Self::Capacity | Self::Hostile)
     }
 
     pub async fn play(self, run: &Arc<Run>, has_faults: bool) -> Result<Findings, Failure> {
         match self {
-            Self::Capacity => return ramp(run).await,
-            Self::Recall => return recall(run).await,
-            _ => {}
+            Self::Capacity => ramp(run).await,
+            Self::Recall => recall(run).await,
+            Self::Hostile => {
+                let endpoints = run.endpoints.as_ref().expect("the flags were checked");
+                let (hostile, ()) =
+                    tokio::join!(hostile::play(run, endpoints), self.converse(run, false));
+                Ok(Findings {
+                    hostile: Some(hostile?),
+                    ..Findings::default()
+                })
+            }
+            _ => {
+                self.converse(run, has_faults).await;
+                Ok(Findings::default())
+            }
         }
+    }
+
+    async fn converse(self, run: &Arc<Run>, has_faults: bool) {
         each_agent(run, run.sessions, |run, index, seed| {
             let (mut mix, mut rounds) = (
                 Mix::new(
@@ -94,7 +111,6 @@ impl Scenario {
             })
         })
         .await;
-        Ok(Findings::default())
     }
 }
 

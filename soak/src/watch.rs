@@ -44,6 +44,15 @@ impl Process {
             files: process.open_files(),
         })
     }
+
+    /// The most memory that it has had, on Linux. Elsewhere, what it has now.
+    pub fn peak_bytes(pid: u32) -> Option<u64> {
+        let Ok(status) = std::fs::read_to_string(format!("/proc/{pid}/status")) else {
+            return Self::of(Some(pid)).map(|process| process.bytes);
+        };
+        let line = status.lines().find(|line| line.starts_with("VmHWM:"))?;
+        Some(line.split_whitespace().nth(1)?.parse::<u64>().ok()? << 10)
+    }
 }
 
 pub struct Sample {

@@ -67,6 +67,21 @@ fn nor_does_chaos_against_a_server_that_is_killed() {
 }
 
 #[test]
+fn hostile_clients_harm_nobody_and_their_memory_is_checked() {
+    let hostile = format!("{LLAMA} --device cpu --scenario hostile --sessions 4 --max-wait 2m");
+    let summary = passes(&format!("{hostile} --duration 15s"));
+    assert!(
+        summary["hostile"]["requests"].as_u64() > Some(0) && summary["faults"].as_u64() > Some(0),
+        "{summary}"
+    );
+    let (status, summary) = soak(&format!("{hostile} --duration 2m --max-memory-gain 1MiB"));
+    assert_eq!(
+        (status, &summary["details"][0]["check"]),
+        (1, &"memory".into())
+    );
+}
+
+#[test]
 fn the_other_scenarios_pass_and_report() {
     let with = |scenario: &str| {
         passes(&format!(

@@ -13,7 +13,7 @@ use futures_util::stream::BoxStream;
 
 pub use local::Local;
 pub use remote::Remote;
-pub use server::Server;
+pub use server::{Addresses, Server};
 
 /// A generated token, and the digest of the logits that it was drawn from.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

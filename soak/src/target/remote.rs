@@ -295,7 +295,7 @@ impl Target for Remote {
                     Signal::TERM
                 })
                 .await?;
-            address = Some(server.start().await?);
+            address = Some(server.start().await?.grpc);
         }
         self.wire.cut(address);
         // Each channel finds out at its next call that it is broken.

@@ -5,13 +5,19 @@ use std::process::Stdio;
 use std::sync::atomic::{AtomicU32, Ordering};
 
 use rustix::process::{Pid, Signal, kill_process};
-use serde_json::Value;
 use tempfile::TempDir;
 use tokio::io::{AsyncBufReadExt, BufReader};
 use tokio::process::{Child, Command};
 use tokio::sync::Mutex;
 
 use crate::Failure;
+
+/// The fields of the log line with which a server begins to serve.
+#[derive(serde::Deserialize)]
+pub struct Addresses {
+    pub http: String,
+    pub grpc: String,
+}
 
 pub struct Server {
     program: PathBuf,
@@ -37,8 +43,7 @@ impl Server {
         self.pid.load(Ordering::Relaxed)
     }
 
-    /// Gives its gRPC address.
-    pub async fn start(&self) -> Result<String, Failure> {
+    pub async fn start(&self) -> Result<Addresses, Failure> {
         let mut command = Command::new(&self.program);
         command.args([
             "serve",
@@ -65,10 +70,7 @@ impl Server {
             .store(child.id().unwrap_or_default(), Ordering::Relaxed);
         *self.child.lock().await = Some(child);
         while let Some(line) = lines.next_line().await? {
-            let Some(address) = serde_json::from_str::<Value>(&line)
-                .ok()
-                .and_then(|entry| Some(entry["grpc"].as_str()?.to_owned()))
-            else {
+            let Ok(addresses) = serde_json::from_str(&line) else {
                 eprintln!("server: {line}");
                 continue;
             };
@@ -79,7 +81,7 @@ impl Server {
                     }
                 }
             });
-            return Ok(address);
+            return Ok(addresses);
         }
         Err("the server ended before it served".into())
     }

@@ -1,0 +1,149 @@
+//! The `hostile` scenario's own parts: clients that send costly input, a well-behaved HTTP client beside
+//! them, and the check of the server's peak memory.
+
+mod attacks;
+mod client;
+mod inputs;
+
+use std::time::{Duration, Instant};
+
+use actorlm::serve::proto::actorlm::Target;
+use futures_util::future::join_all;
+use serde::Serialize;
+use serde_json::json;
+
+use crate::Failure;
+use crate::ledger::{Check, mib};
+use crate::run::Run;
+use crate::watch::Process;
+use attacks::{Attack, Attacker};
+pub use client::Endpoints;
+
+const ATTACKERS: u64 = 4;
+/// The most sessions that the attackers have in use at once.
+pub const ATTACKERS_SESSIONS: usize = 128;
+/// The start of every cache key that this scenario uses.
+const KEY_PREFIX: &str = "soak-hostile-";
+const CHECK_INTERVAL: Duration = Duration::from_millis(100);
+
+#[derive(Serialize)]
+pub struct HostileFindings {
+    /// Of the well-behaved HTTP client.
+    pub requests: u64,
+    pub longest_wait_ms: f64,
+    pub peak_process_mib: Option<f64>,
+}
+
+/// Returns when the load has ended.
+pub async fn play(run: &Run, endpoints: &Endpoints) -> Result<HostileFindings, Failure> {
+    let expected = chat(endpoints).await?;
+    let attackers = (0..ATTACKERS).map(|index| attack(run, endpoints, index));
+    let (_, (requests, longest_wait), peak_bytes) = tokio::join!(
+        join_all(attackers),
+        behave_well(run, endpoints, &expected),
+        watch_memory(run)
+    );
+    // A server that has died has been reported already.
+    for label in run.target.list().await.unwrap_or_default() {
+        if label.starts_with(&format!("http:{KEY_PREFIX}")) {
+            let _ = endpoints.admin()?.close(Target { session: label }).await;
+        }
+    }
+    Ok(HostileFindings {
+        requests,
+        longest_wait_ms: longest_wait.as_secs_f64() * 1e3,
+        peak_process_mib: peak_bytes.map(mib),
+    })
+}
+
+/// Goes through all attacks again and again, each time in another order.
+async fn attack(run: &Run, endpoints: &Endpoints, index: u64) {
+    let mut attacker = Attacker {
+        endpoints,
+        context: run.context,
+        random: fastrand::Rng::with_seed(run.seed.wrapping_mul(ATTACKERS).wrapping_add(index)),
+    };
+    let mut remaining = Vec::new();
+    while run.goes_on() {
+        let Some(attack) = remaining.pop() else {
+            remaining = Attack::ALL.to_vec();
+            attacker.random.shuffle(&mut remaining);
+            continue;
+        };
+        let name = attack.name();
+        run.ledger.lock().fault(name);
+        // Costly work may wait behind other costly work, but not for ever.
+        match tokio::time::timeout(10 * run.max_wait, attacker.perform(attack)).await {
+            Ok(Ok(())) => {}
+            Ok(Err(failure)) => run.violation(Check::Isolation, format!("{name}: {failure}")),
+            Err(_) => run.violation(Check::Wait, format!("{name} got no answer")),
+        }
+    }
+}
+
+/// A health check and a short chat, whose text it returns.
+async fn chat(endpoints: &Endpoints) -> Result<String, Failure> {
+    endpoints.get("/health").await?.expect(&[200])?;
+    let body =
+        inputs::chat(json!({ "prompt_cache_key": format!("{KEY_PREFIX}polite"), "max_tokens": 4 }));
+    let reply = endpoints
+        .post_chat(body.to_string())
+        .await?
+        .expect(&[200])?;
+    let reply: serde_json::Value = serde_json::from_slice(&reply)?;
+    Ok(reply["choices"][0]["message"].to_string())
+}
+
+/// Returns how many chats it had, and its longest wait for one.
+async fn behave_well(run: &Run, endpoints: &Endpoints, expected: &str) -> (u64, Duration) {
+    let mut requests = 0;
+    let mut longest_wait = Duration::ZERO;
+    while run.goes_on() {
+        let started = Instant::now();
+        match tokio::time::timeout(run.max_wait, chat(endpoints)).await {
+            Ok(Ok(text)) if text == expected => {}
+            Ok(Ok(_)) => run.violation(
+                Check::Bits,
+                "a chat over HTTP got another reply than on the idle server",
+            ),
+            Ok(Err(failure)) => run.violation(
+                Check::Isolation,
+                format!("a well-behaved HTTP client failed: {failure}"),
+            ),
+            Err(_) => run.violation(
+                Check::Wait,
+                format!(
+                    "a well-behaved HTTP client waited longer than {:?}",
+                    run.max_wait
+                ),
+            ),
+        }
+        requests += 1;
+        longest_wait = longest_wait.max(started.elapsed());
+        tokio::time::sleep(CHECK_INTERVAL).await;
+    }
+    (requests, longest_wait)
+}
+
+/// Returns the peak, if the server's process can be seen.
+async fn watch_memory(run: &Run) -> Option<u64> {
+    let pid = run.target.pid()?;
+    let at_start = Process::peak_bytes(pid)?;
+    let stats = run.target.stats().await.ok()?;
+    let allowed = at_start + stats.kv_budget_bytes + stats.host_budget_bytes + run.max_memory_gain;
+    let mut peak = at_start;
+    while run.goes_on() {
+        tokio::time::sleep(CHECK_INTERVAL).await;
+        peak = peak.max(Process::peak_bytes(pid).unwrap_or(0));
+        if peak > allowed {
+            let what = format!(
+                "the server took {:.0} MiB, where {:.0} are allowed",
+                mib(peak),
+                mib(allowed)
+            );
+            run.violation(Check::Memory, what);
+            run.end();
+        }
+    }
+    Some(peak)
+}
