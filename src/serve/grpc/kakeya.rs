@@ -104,12 +104,8 @@ impl RuntimeService for Service {
         &self,
         request: Request<CloseSessionRequest>,
     ) -> Answer<CloseSessionResponse> {
-        let closed = self
-            .session(request.into_inner().session_id)
-            .await?
-            .close()
-            .await;
-        answer(closed.map(|len| CloseSessionResponse {
+        let len = self.close(request.into_inner().session_id).await?;
+        Ok(Response::new(CloseSessionResponse {
             final_history_length: len as u64,
         }))
     }

@@ -99,26 +99,34 @@ fn new_session_id(client_label: &str) -> Result<String, Status> {
         .collect())
 }
 
+/// Other labels, such as HTTP's, can be guessed, so they name nothing here.
+fn own_label(id: String) -> Result<String, Status> {
+    match id.as_bytes().get(..RANDOM_DIGITS) {
+        Some(digits) if digits.iter().all(u8::is_ascii_hexdigit) => Ok(id),
+        _ => Err(lookup_status(Error::Closed)),
+    }
+}
+
+fn lookup_status(failure: Error) -> Status {
+    match failure {
+        Error::Closed | Error::UnknownSession(_) => status(Refusal::new(
+            Kind::NotFound,
+            "the session is unknown, closed or expired; create another",
+        )),
+        failure => status(failure),
+    }
+}
+
 impl Service {
-    /// Other labels, such as HTTP's, can be guessed, so they name nothing here.
     async fn session(&self, id: String) -> Result<Session, Status> {
-        let is_ours = id
-            .as_bytes()
-            .get(..RANDOM_DIGITS)
-            .is_some_and(|digits| digits.iter().all(u8::is_ascii_hexdigit));
-        let found = match is_ours {
-            true => self.0.runtime.session(id).await,
-            false => Err(Error::Closed),
-        };
-        match found {
-            Ok(session) => Ok(session),
-            Err(Error::Closed | Error::UnknownSession(_)) => Err(Refusal::new(
-                Kind::NotFound,
-                "the session is unknown, closed or expired; create another",
-            )
-            .into()),
-            Err(failure) => Err(status(failure)),
-        }
+        let found = self.0.runtime.session(own_label(id)?).await;
+        found.map_err(lookup_status)
+    }
+
+    /// This does not load a stored session, so it works when memory is short.
+    async fn close(&self, id: String) -> Result<usize, Status> {
+        let closed = self.0.runtime.admin().close(own_label(id)?).await;
+        closed.map_err(lookup_status)
     }
 
     fn snapshots(&self) -> Result<&Arc<SnapshotFolder>, Refusal> {

@@ -131,3 +131,17 @@ async fn snapshots_have_a_quota_and_can_be_listed_and_deleted() {
     };
     client.sessions.load(load).await.unwrap();
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_stored_session_that_is_too_large_to_load_can_be_closed() {
+    let folder = tempfile::tempdir().unwrap();
+    let folder = folder.path().to_str().unwrap();
+    let served = Served::start(&["--state-dir", folder]);
+    let session_id = served.client().open(tokens(1, 300), vec![]).await.unwrap();
+    drop(served);
+
+    let served = Served::start(&["--state-dir", folder, "--history-budget", "1KiB"]);
+    let close = actorlm::serve::proto::kakeya::CloseSessionRequest { session_id };
+    let closed = served.client().runtime.close_session(close).await.unwrap();
+    assert_eq!(closed.get_ref().final_history_length, 300);
+}
