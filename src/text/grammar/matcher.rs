@@ -164,7 +164,7 @@ pub(in crate::text) async fn guide(text: Arc<Text>, shape: Shape) -> Result<Guid
         .await?;
     let estimate = Duration::try_from_secs_f64(nanos / 1e9).ok();
     let estimate = estimate.filter(|estimate| *estimate <= MAX_COMPILE_TIME).ok_or_else(|| {
-        refused("it would take too long to compile, for its optional items, character classes or alternatives")
+        refused("it would take too long to compile, for its optional items, character classes, alternatives or multipleOf")
     })?;
 
     let for_job = text.clone();

@@ -1,5 +1,7 @@
 //! Holds a reply to a JSON schema, a regular expression or a tool call, with llguidance.
 
+mod divisor;
+mod keywords;
 mod matcher;
 mod regex_cost;
 mod schema_cost;
@@ -107,9 +109,11 @@ impl Shape {
     /// An estimate of the time to compile it, in nanoseconds.
     fn compile_cost(&self) -> Result<f64, String> {
         let mut cost = match &self.text {
-            Some(Some(Format::Json(schema))) => schema_cost(schema)?,
+            Some(Some(Format::Json(schema))) => schema_cost(&keywords::for_response(schema)?)?,
             Some(Some(Format::Regex(pattern))) => {
-                regex_cost(&llguidance::regex_to_lark(pattern, ""))
+                let pattern = llguidance::regex_to_lark(pattern, "");
+                keywords::check_regex(&pattern)?;
+                regex_cost(&pattern)
             }
             _ => 0.0,
         };
@@ -145,7 +149,10 @@ impl Shape {
         );
         match &self.text {
             Some(Some(Format::Json(schema))) => {
-                lark += &format!("text: {}\n", json_rule(schema, true))
+                lark += &format!(
+                    "text: {}\n",
+                    json_rule(&keywords::for_response(schema)?, true)
+                )
             }
             Some(Some(Format::Regex(pattern))) => {
                 lark += &format!("text: /{}/\n", llguidance::regex_to_lark(pattern, ""))
@@ -198,7 +205,7 @@ impl Shape {
                 after.map_or(String::new(), |after| json!(after).to_string())
             ));
             lark += &match calls {
-                Calls::Gemma => gemma::Rules::of(parameters, &rule, &quote)?,
+                Calls::Gemma => gemma::Rules::of(&keywords::for_tool(parameters), &rule, &quote)?,
                 _ => format!("{rule}: {}\n", json_rule(&as_arguments(parameters), false)),
             };
         }
@@ -221,7 +228,7 @@ impl Shape {
 
 /// Arguments are an object, and a function takes none that it does not name.
 fn as_arguments(parameters: &Value) -> Value {
-    let mut schema = parameters.clone();
+    let mut schema = keywords::for_tool(parameters);
     schema["type"] = "object".into();
     if schema.get("properties").is_some() && schema.get("additionalProperties").is_none() {
         schema["additionalProperties"] = false.into();

@@ -10,6 +10,7 @@ use std::collections::{HashMap, HashSet};
 use referencing::{Draft, Registry, Resolver};
 use serde_json::{Map, Value};
 
+use super::divisor::Divisor;
 use super::regex_cost::regex_cost;
 use crate::json::JsonSize;
 
@@ -24,6 +25,8 @@ const PER_BOUND: f64 = 30e3;
 const PER_PATTERN: f64 = 500e3;
 /// For each pair of an object's properties, and of the options of a `oneOf`.
 const PER_PAIR: f64 = 50.0;
+/// A `multipleOf` becomes an automaton with a state for each remainder, which llguidance searches with no limit.
+const PER_REMAINDER: f64 = 20e3;
 
 /// Keywords whose subschemas apply to the same value as the schema that has them.
 const APPLICATORS: [&str; 6] = ["$ref", "allOf", "anyOf", "oneOf", "enum", "const"];
@@ -95,6 +98,8 @@ struct Estimate {
     named: f64,
     /// The properties of the value itself.
     properties: HashSet<String>,
+    /// The largest `multipleOf` in it, at any depth.
+    divisor: Option<Divisor>,
 }
 
 impl Estimate {
@@ -106,6 +111,7 @@ impl Estimate {
             wildcard_cost: 0.0,
             named: 0.0,
             properties: HashSet::new(),
+            divisor: None,
         }
     }
 
@@ -115,6 +121,7 @@ impl Estimate {
         self.nested_width = self.nested_width.max(child.nested_width);
         self.wildcard_cost += child.wildcard_cost;
         self.named += child.named;
+        self.divisor = Divisor::widest(self.divisor, child.divisor);
     }
 
     fn add_alternative(&mut self, option: Self) {
@@ -140,6 +147,13 @@ impl Estimate {
             + other.cost * width(&self)
             + self.wildcard_cost * other.named
             + other.wildcard_cost * self.named;
+        if let (Some(own), Some(others)) = (self.divisor, other.divisor) {
+            let common = own.common_multiple(others);
+            let pairs = width(&self) * width(&other) * (1.0 + self.named + other.named);
+            self.cost += PER_REMAINDER * common.digits * pairs;
+            self.divisor = Some(common);
+        }
+        self.divisor = self.divisor.or(other.divisor);
         let widest = self.nested_width.max(other.nested_width);
         self.nested_width = widest.max(width(&self) * width(&other));
         self.width *= other.width;
@@ -350,6 +364,11 @@ impl Walk {
                 (_, Value::Number(number)) => number_cost(number),
                 _ => 0.0,
             };
+        }
+        if let Some(value) = keywords.get("multipleOf").and_then(Value::as_f64) {
+            let divisor = Divisor::of(value);
+            own.cost += PER_REMAINDER * divisor.digits;
+            own.divisor = Divisor::widest(own.divisor, Some(divisor));
         }
         // The keywords of a type are compiled each time that the type is listed.
         let types = list("type");

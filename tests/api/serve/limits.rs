@@ -61,6 +61,10 @@ async fn grammars_that_would_take_long_are_refused_uncompiled() {
         json!({ "response_format": { "type": "regex", "regex": slow_regex } }),
         as_format(&json!({ "type": "string", "pattern": slow_regex })),
         as_format(&doubling),
+        as_format(&json!({ "type": "integer", "multipleOf": 86_400_000 })),
+        as_format(
+            &json!({ "type": "integer", "allOf": ([997, 991, 983].map(|prime| json!({ "multipleOf": prime }))) }),
+        ),
         as_format(&json!({ "allOf": Vec::from_iter((0..40).map(either)) })),
     ] {
         let (status, message) = outcome(&address, fields).await;
@@ -68,6 +72,53 @@ async fn grammars_that_would_take_long_are_refused_uncompiled() {
             status == 400 && message.contains("too long to compile"),
             "{message}"
         );
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_keyword_that_cannot_be_enforced_is_named_in_a_format_and_passed_over_in_a_tool() {
+    let (address, _) = serve(&with_context(1 << 14).await, |_| ()).await;
+    for (property, refusal) in [
+        (
+            json!({ "type": "integer", "minimum": i64::MIN, "maximum": i64::MAX }),
+            None,
+        ),
+        (
+            json!({ "type": "number", "maximum": f32::MAX, "multipleOf": 0.01 }),
+            None,
+        ),
+        (
+            json!({ "type": "array", "items": { "oneOf": [{ "$ref": "#" }, { "type": "null" }], "discriminator": { "propertyName": "a" } } }),
+            None,
+        ),
+        (
+            json!({ "type": "integer", "minimum": u64::MAX - 1 }),
+            Some("`minimum`"),
+        ),
+        (
+            json!({ "type": "integer", "multipleOf": 86_400_000 }),
+            Some("multipleOf"),
+        ),
+        (
+            json!({ "type": "string", "pattern": "^(?!x)" }),
+            Some("look-around"),
+        ),
+        (
+            json!({ "type": "string", "pattern": r"\bx" }),
+            Some("word boundary"),
+        ),
+    ] {
+        let schema = json!({ "type": "object", "properties": { "a": property } });
+        assert_eq!(
+            outcome(&address, as_tool(&schema)).await,
+            (200, String::new()),
+            "{schema}"
+        );
+        let (status, message) = outcome(&address, as_format(&schema)).await;
+        match refusal {
+            None => assert_eq!(status, 200, "{schema}: {message}"),
+            Some(name) => assert!(status == 400 && message.contains(name), "{message}"),
+        }
     }
 }
 
