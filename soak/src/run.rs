@@ -137,9 +137,10 @@ async fn start_target(
         ),
         ("max-context", model.max_context.is_none(), context as u64),
     ];
-    let endpoints = |http, grpc| Endpoints {
+    let endpoints = |http, grpc, max_sessions| Endpoints {
         http,
         grpc,
+        max_sessions,
         api_key: flags.api_key.clone(),
         admin_key: flags.admin_key.clone(),
     };
@@ -151,13 +152,14 @@ async fn start_target(
             .map(|http| http.trim_start_matches("http://").into());
         Ok((
             Box::new(remote),
-            http.map(|http| endpoints(http, address.clone())),
+            http.map(|http| endpoints(http, address.clone(), model.max_sessions)),
         ))
     } else if let Some(program) = &flags.serve {
         let mut arguments = flags.model_arguments.clone();
         for (flag, _, value) in unset.iter().filter(|(_, is_unset, _)| *is_unset) {
             arguments.push(format!("--{flag}={value}"));
         }
+        let mut max_sessions = model.max_sessions;
         if flags.scenario == Scenario::Hostile {
             arguments.push(format!("--max-connections={HOSTILE_MAX_CONNECTIONS}"));
             // Cache keys soon fill the places that are not in use.
@@ -165,16 +167,14 @@ async fn start_target(
                 .iter()
                 .any(|flag| flag.starts_with("--max-sessions="))
             {
-                arguments.push(format!(
-                    "--max-sessions={}",
-                    2 * sessions + ATTACKERS_SESSIONS
-                ));
+                max_sessions = 2 * sessions + ATTACKERS_SESSIONS;
+                arguments.push(format!("--max-sessions={max_sessions}"));
             }
         }
         let server = Server::new(program.clone(), arguments)?;
         let Addresses { http, grpc } = server.start().await?;
         let remote = Remote::connect(grpc.clone(), Some(server), flags).await?;
-        Ok((Box::new(remote), Some(endpoints(http, grpc))))
+        Ok((Box::new(remote), Some(endpoints(http, grpc, max_sessions))))
     } else {
         let ([kv, host, _], mut model) = (
             unset.map(|(_, is_unset, value)| is_unset.then_some(value)),

@@ -12,7 +12,7 @@ use tokio::net::TcpStream;
 use tonic::{Code, Status};
 
 use super::client::{CHAT_ROUTE, Endpoints};
-use super::{KEY_PREFIX, inputs};
+use super::{KEY_PREFIX, REFUSED, inputs};
 use crate::Failure;
 
 const LARGE_BYTES: usize = 8_000_000;
@@ -200,8 +200,10 @@ impl Attacker<'_> {
     }
 
     async fn with_new_keys(&mut self, mut body: Value, status: u16) -> Result<(), Failure> {
+        let infix = if status == 200 { "" } else { REFUSED };
         for _ in 0..16 {
-            body["prompt_cache_key"] = format!("{KEY_PREFIX}{}", self.random.u64(..)).into();
+            let key = format!("{KEY_PREFIX}{infix}{}", self.random.u64(..));
+            body["prompt_cache_key"] = key.into();
             self.post_at_once(1, body.to_string(), &[status]).await?;
         }
         Ok(())

@@ -17,6 +17,8 @@ pub const CHAT_ROUTE: &str = "/v1/chat/completions";
 pub struct Endpoints {
     pub http: String,
     pub grpc: String,
+    /// The server's `--max-sessions`.
+    pub max_sessions: usize,
     pub api_key: Option<String>,
     pub admin_key: Option<String>,
 }

@@ -24,6 +24,8 @@ const ATTACKERS: u64 = 4;
 pub const ATTACKERS_SESSIONS: usize = 128;
 /// The start of every cache key that this scenario uses.
 const KEY_PREFIX: &str = "soak-hostile-";
+/// What follows [`KEY_PREFIX`] in the keys of requests that the server must refuse.
+const REFUSED: &str = "refused-";
 const CHECK_INTERVAL: Duration = Duration::from_millis(100);
 
 #[derive(Serialize)]
@@ -44,16 +46,37 @@ pub async fn play(run: &Run, endpoints: &Endpoints) -> Result<HostileFindings, F
         watch_memory(run)
     );
     // A server that has died has been reported already.
-    for label in run.target.list().await.unwrap_or_default() {
-        if label.starts_with(&format!("http:{KEY_PREFIX}")) {
-            let _ = endpoints.admin()?.close(Target { session: label }).await;
-        }
+    let mut labels = run.target.list().await.unwrap_or_default();
+    labels.retain(|label| label.starts_with(&format!("http:{KEY_PREFIX}")));
+    check_cache_keys(run, &labels, endpoints.max_sessions);
+    for label in labels {
+        let _ = endpoints.admin()?.close(Target { session: label }).await;
     }
     Ok(HostileFindings {
         requests,
         longest_wait_ms: longest_wait.as_secs_f64() * 1e3,
         peak_process_mib: peak_bytes.map(mib),
     })
+}
+
+/// Checks the sessions that cache keys have left. With a state folder, keys that never gave way would
+/// lock no client out, but they would fill the disk.
+fn check_cache_keys(run: &Run, labels: &[String], max_sessions: usize) {
+    if labels.len() > max_sessions {
+        let what = format!(
+            "cache keys hold {} sessions, though --max-sessions is {max_sessions}",
+            labels.len()
+        );
+        run.violation(Check::Growth, what);
+    }
+    let refused_prefix = format!("http:{KEY_PREFIX}{REFUSED}");
+    if let Some(label) = labels
+        .iter()
+        .find(|label| label.starts_with(&refused_prefix))
+    {
+        let what = format!("a refused request left the session {label} behind");
+        run.violation(Check::Growth, what);
+    }
 }
 
 /// Goes through all attacks again and again, each time in another order.
