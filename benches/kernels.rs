@@ -51,7 +51,8 @@ fn time(
     tokens: &[u32],
     count: usize,
 ) -> Result<f64, Error> {
-    let (sights, sampler) = (backend.capacity().kv.sights.clone(), Sampler::default());
+    let sights = backend.capacity().kv.sights.clone();
+    let sampler = Sampler::default();
     let started = Instant::now();
     for index in 0..count {
         let rows = seats
@@ -141,7 +142,8 @@ fn main() -> Result<(), Error> {
     }
     for &rows in &flags.rows {
         for &context in &flags.context {
-            let (seats, tokens) = (&seats[..rows], random(rows));
+            let seats = &seats[..rows];
+            let tokens = random(rows);
             // The first step on each lane builds its graph.
             time(&mut *backend, seats, context, &tokens, 2)?;
             let step_ms = time(&mut *backend, seats, context, &tokens, flags.steps)?;

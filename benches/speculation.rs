@@ -93,7 +93,8 @@ async fn decode(
                 .await
         })
     };
-    let (started, mut pieces) = (Instant::now(), Vec::new());
+    let started = Instant::now();
+    let mut pieces = Vec::new();
     for task in sessions.into_iter().map(finish).collect::<Vec<_>>() {
         pieces.push(task.await.expect("no task panics")?.pieces);
     }
@@ -104,15 +105,13 @@ async fn decode(
 async fn main() -> Result<(), Error> {
     let flags = Flags::parse();
     actorlm::log_to_stderr(LogFormat::Text);
-    let (plain, speculating) = (
-        flags
-            .model
-            .builder()
-            .speculate(Speculation::Off)
-            .start()
-            .await?,
-        flags.model.builder().start().await?,
-    );
+    let plain = flags
+        .model
+        .builder()
+        .speculate(Speculation::Off)
+        .start()
+        .await?;
+    let speculating = flags.model.builder().start().await?;
     for (task, &sessions) in flags
         .tasks
         .iter()
@@ -122,22 +121,20 @@ async fn main() -> Result<(), Error> {
         for runtime in [&plain, &speculating] {
             decode(runtime, &vec![prompt(task, 1000); sessions], 48).await?;
         }
-        let (before, mut seconds, mut tokens) = (speculating.admin().stats().await?, [0.0; 2], 0.0);
+        let before = speculating.admin().stats().await?;
+        let mut seconds = [0.0; 2];
+        let mut tokens = 0.0;
         let mut gains = Vec::new();
         for run in 0..flags.runs {
             let prompts: Vec<_> = (0..sessions)
                 .map(|index| prompt(task, run + index))
                 .collect();
-            let (off, on) = (
-                decode(&plain, &prompts, flags.generate).await?,
-                decode(&speculating, &prompts, flags.generate).await?,
-            );
+            let off = decode(&plain, &prompts, flags.generate).await?;
+            let on = decode(&speculating, &prompts, flags.generate).await?;
             assert!(off.1 == on.1, "speculation changed a bit");
             gains.push((100.0 * off.0 / on.0).round() / 100.0);
-            (seconds, tokens) = (
-                [seconds[0] + off.0, seconds[1] + on.0],
-                tokens + off.1.concat().len() as f64,
-            );
+            seconds = [seconds[0] + off.0, seconds[1] + on.0];
+            tokens = tokens + off.1.concat().len() as f64;
         }
         let after = speculating.admin().stats().await?;
         let report = serde_json::json!({

@@ -31,10 +31,8 @@ async fn main() -> Result<(), actorlm::Error> {
     // All are started before any is read, so they share their steps as well as their pages.
     let mut started = Vec::new();
     for seed in 0..CANDIDATES {
-        let (branch, sampling) = (
-            trunk.fork().await?,
-            Sampling::with_temperature(0.9).seed(seed).max_tokens(40),
-        );
+        let branch = trunk.fork().await?;
+        let sampling = Sampling::with_temperature(0.9).seed(seed).max_tokens(40);
         started.push((branch.chat("What should I pack?", sampling).await?, branch));
     }
     let mut candidates = Vec::new();

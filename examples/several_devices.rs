@@ -41,7 +41,8 @@ async fn main() -> Result<(), Box<dyn std::error::Error>> {
         );
     }
 
-    let (sampling, mut started) = (Sampling::greedy().max_tokens(24), Vec::new());
+    let sampling = Sampling::greedy().max_tokens(24);
+    let mut started = Vec::new();
     for country in ["Norway", "Peru", "Kenya", "Japan"] {
         let session = least_busy(&runtimes).await?.spawn().await?;
         started.push((

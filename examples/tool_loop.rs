@@ -27,10 +27,8 @@ async fn main() -> Result<(), actorlm::Error> {
         .await?;
 
     // A small model needs the push of a required call. After that it chooses.
-    let (mut turn, mut choice) = (
-        vec![Message::user("What is the weather in Oslo?")],
-        ToolChoice::Required,
-    );
+    let mut turn = vec![Message::user("What is the weather in Oslo?")];
+    let mut choice = ToolChoice::Required;
     for round in 1..=MAX_ROUNDS {
         let sampling = Sampling::greedy()
             .max_tokens(100)

@@ -112,11 +112,14 @@ impl ModelFlags {
             DispatchFlag::Serial => Some(Dispatch::Serial),
             DispatchFlag::Streams => Some(Dispatch::Streams),
         };
-        (builder.kv_budget, builder.max_context) = (self.kv_budget, self.max_context);
+        builder.kv_budget = self.kv_budget;
+        builder.max_context = self.max_context;
         builder.kv_window = self.kv_window;
         builder.history_budget = self.history_budget;
-        (builder.host_budget, builder.park_after) = (self.host_budget, self.park_after);
-        (builder.prefill_chunk, builder.threads) = (self.prefill_chunk, self.threads);
+        builder.host_budget = self.host_budget;
+        builder.park_after = self.park_after;
+        builder.prefill_chunk = self.prefill_chunk;
+        builder.threads = self.threads;
         builder
     }
 }

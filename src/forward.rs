@@ -86,7 +86,9 @@ impl Reply {
         to: ActorRef<M>,
         wrap: impl FnMut(Delivery<ReplyMessage>) -> M + Send + 'static,
     ) -> AbortHandle {
-        let (mut outbox, mut pieces, mut goes_on) = (Outbox::new(to, wrap), Vec::new(), true);
+        let mut outbox = Outbox::new(to, wrap);
+        let mut pieces = Vec::new();
+        let mut goes_on = true;
         let forwarding = async move {
             while goes_on {
                 let message = async {
@@ -115,7 +117,8 @@ impl Admin {
         to: ActorRef<M>,
         wrap: impl FnMut(Delivery<Event>) -> M + Send + 'static,
     ) -> Result<AbortHandle, Error> {
-        let (mut events, mut outbox) = (self.subscribe().await?, Outbox::new(to, wrap));
+        let mut events = self.subscribe().await?;
+        let mut outbox = Outbox::new(to, wrap);
         let forwarding = async move { while outbox.send(events.next()).await.is_some() {} };
         Ok(tokio::spawn(forwarding).abort_handle())
     }

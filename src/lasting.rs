@@ -115,7 +115,8 @@ impl Session {
             tokens: self.handle.history(),
             kv,
         };
-        let (path, runtime) = (path.to_owned(), self.runtime.clone());
+        let path = path.to_owned();
+        let runtime = self.runtime.clone();
         blocking(move || {
             let _place = place;
             snapshot.write(&path, &runtime)
@@ -151,10 +152,8 @@ impl Runtime {
                     return Err(damage);
                 }
             };
-            let (conversation, tokens) = (
-                stored.contents.conversation.clone(),
-                stored.contents.tokens.clone(),
-            );
+            let conversation = stored.contents.conversation.clone();
+            let tokens = stored.contents.tokens.clone();
             let reservation = self.reserve_session(&conversation, tokens.len()).await?;
             let data = SessionData::new(conversation, reservation);
             data.stored.set(stored);
@@ -180,7 +179,8 @@ impl Runtime {
 
     async fn load_with(&self, path: &Path, label: Option<String>) -> Result<Session, Error> {
         let place = self.snapshots.clone().acquire_owned().await;
-        let (path, runtime) = (path.to_owned(), self.clone());
+        let path = path.to_owned();
+        let runtime = self.clone();
         let read =
             blocking(move || Snapshot::read(&path, &runtime).map(|snapshot| (snapshot, place)));
         let (

@@ -64,7 +64,8 @@ impl Runtime {
 
     /// Spawns a session with a label, a system prompt, tools or template arguments.
     pub async fn spawn_with(&self, options: SessionOptions) -> Result<Session, Error> {
-        let (label, is_evictable) = (options.label.clone(), options.is_evictable);
+        let label = options.label.clone();
+        let is_evictable = options.is_evictable;
         let conversation = options.into_conversation();
         self.check_conversation(&conversation)?;
         let reservation = self.reserve_session(&conversation, 0).await?;

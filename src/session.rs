@@ -204,7 +204,8 @@ impl Session {
         sampling.check()?;
         let change = self.change()?;
         let mut turn = turn.open(&self.data.conversation.lock());
-        let (runtime, conversation) = (&self.runtime, &mut turn.conversation);
+        let runtime = &self.runtime;
+        let conversation = &mut turn.conversation;
         runtime.check_conversation(conversation)?;
         let previous = self.previous_prompt();
         let history = previous.history.clone();
@@ -310,7 +311,8 @@ impl Session {
             Input::Text(raw) if raw.is_empty() => return Err(Error::EmptyPrompt),
             Input::Text(raw) => raw,
         };
-        let (text, max_context) = (self.runtime.text()?, self.runtime.max_context());
+        let text = self.runtime.text()?;
+        let max_context = self.runtime.max_context();
         check_text_len(raw.len(), max_context)?;
         let is_whole = replaced.is_some();
         let encoded = text.encode_raw(raw, is_whole, replaced.unwrap_or_default(), max_context);

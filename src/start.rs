@@ -70,11 +70,9 @@ impl RuntimeBuilder {
     }
 
     async fn read(&self, name: &Path) -> Result<(Model, Option<Text>), Error> {
-        let (folder, random_weights, weights) = (
-            self.find_model(name).await?,
-            self.random_weights,
-            self.weights,
-        );
+        let folder = self.find_model(name).await?;
+        let random_weights = self.random_weights;
+        let weights = self.weights;
         blocking(move || -> Result<_, Error> {
             let mut model = if random_weights {
                 Model::with_random_weights(&folder)?
@@ -102,7 +100,8 @@ impl RuntimeBuilder {
             blocking(move || model.fingerprint().map(|fingerprint| (fingerprint, model))).await?;
         let max_context = self.max_context.unwrap_or(model.program.max_context);
 
-        let (folder, of_model) = (self.state_dir, fingerprint.clone());
+        let folder = self.state_dir;
+        let of_model = fingerprint.clone();
         let vocab_size = model.program.vocab_size;
         let opened = blocking(move || {
             folder

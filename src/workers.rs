@@ -203,7 +203,9 @@ mod tests {
         let (ended, ends) = mpsc::channel();
         let mut callers = tokio::task::JoinSet::new();
         for _ in 0..20 {
-            let (pool, started, ended) = (pool.clone(), started.clone(), ended.clone());
+            let pool = pool.clone();
+            let started = started.clone();
+            let ended = ended.clone();
             callers.spawn(async move {
                 let spin = move |cancellation: &Cancellation| {
                     started.send(()).unwrap();

@@ -84,7 +84,8 @@ async fn sessions_and_runtimes_leave_wgpu_memory_where_it_was() {
         .start()
         .await
         .unwrap();
-    let (admin, mut taken) = (runtime.admin(), Vec::new());
+    let admin = runtime.admin();
+    let mut taken = Vec::new();
     for index in 0..1010 {
         let session = runtime.spawn().await.unwrap();
         let reply = session.complete([4 + index % 300; 2], Sampling::greedy().max_tokens(1));

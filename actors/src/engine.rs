@@ -94,7 +94,8 @@ impl Shared {
         &self,
         message: impl FnOnce(ReplyTo<T>) -> AdminMessage,
     ) -> Result<T, Error> {
-        let (place, (reply, replied)) = (self.places.take().await, oneshot::channel());
+        let place = self.places.take().await;
+        let (reply, replied) = oneshot::channel();
         self.tell(Message::Admin(message(reply.into()), Some(place)));
         replied.await.unwrap_or(Err(Error::ShutDown))
     }
@@ -142,11 +143,9 @@ impl Engine {
             "running on {}, because {}; {} dispatch, because {}",
             capacity.device, settings.device_reason, dispatching.mode, dispatching.reason
         );
-        let (dispatch, parent, kv_format) = (
-            dispatching.mode,
-            settings.parent.clone(),
-            capacity.kv_format.clone(),
-        );
+        let dispatch = dispatching.mode;
+        let parent = settings.parent.clone();
+        let kv_format = capacity.kv_format.clone();
         let (command, commands) = std::sync::mpsc::channel();
         let arguments = Arguments {
             capacity,
@@ -210,7 +209,8 @@ impl Engine {
     /// Spawns a session, which is closed again if the claim is dropped before it is established.
     pub async fn spawn(&self, seed: Seed) -> Result<Claim, Error> {
         seed.check(&self.0.board.limits)?;
-        let ((answer, answered), engine) = (self.0.places.call().await, self.0.clone());
+        let (answer, answered) = self.0.places.call().await;
+        let engine = self.0.clone();
         self.0.tell(Message::Spawn(Box::new(Birth {
             seed,
             cache: None,

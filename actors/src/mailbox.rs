@@ -35,7 +35,8 @@ impl Places {
     }
 
     pub async fn call<T>(&self) -> (Answer<T>, oneshot::Receiver<T>) {
-        let (_place, (to, answered)) = (self.take().await, oneshot::channel());
+        let _place = self.take().await;
+        let (to, answered) = oneshot::channel();
         (Answer { to, _place }, answered)
     }
 }

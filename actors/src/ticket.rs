@@ -169,10 +169,8 @@ impl Ticket {
 
     /// The longest that a generation's history may grow, by the limits as they are now.
     pub fn max_len(&self) -> Option<usize> {
-        let (asked, limits) = (
-            self.decoding()?.max_len,
-            self.session.policy().length_limits,
-        );
+        let asked = self.decoding()?.max_len;
+        let limits = self.session.policy().length_limits;
         let generated = limits
             .max_tokens
             .map(|count| self.prompt_len.saturating_add(count));

@@ -52,7 +52,8 @@ impl Probe {
 /// As many sessions of different lengths as the back end can have in one step.
 fn probes(backend: &dyn Backend) -> Vec<Probe> {
     let capacity = backend.capacity();
-    let (lane, groups) = (capacity.lanes[0], capacity.kv.sights.len());
+    let lane = capacity.lanes[0];
+    let groups = capacity.kv.sights.len();
     let sessions = SESSIONS
         .min(lane.rows)
         .min(capacity.streams)
@@ -90,7 +91,8 @@ fn run(
     probes: &[Probe],
     dispatch: Dispatch,
 ) -> Result<Vec<Option<Sampled>>, Error> {
-    let (sampler, mut draws) = (Sampler::default(), Vec::new());
+    let sampler = Sampler::default();
+    let mut draws = Vec::new();
     let width = if dispatch == Dispatch::Batched {
         SESSIONS
     } else {

@@ -27,7 +27,8 @@ pub async fn stats(runtime: &Runtime) -> Result<Value, Error> {
         .into_iter()
         .map(|session| work(session, 1500, Duration::ZERO))
         .collect();
-    let (mut times, mut lists) = (Vec::new(), Vec::new());
+    let mut times = Vec::new();
+    let mut lists = Vec::new();
     while times.len() < 1000 {
         let (stats, time) = timed(runtime.admin().stats()).await?;
         times.extend((stats.running == SESSIONS).then_some(time));
@@ -47,10 +48,8 @@ pub async fn stats(runtime: &Runtime) -> Result<Value, Error> {
 
 pub async fn runaway(runtime: &Runtime) -> Result<Value, Error> {
     const HELD_FOR: Duration = Duration::from_secs(4);
-    let (admin, mut sessions) = (
-        runtime.admin(),
-        prompted(runtime, SESSIONS, PROMPT_TOKENS).await?,
-    );
+    let admin = runtime.admin();
+    let mut sessions = prompted(runtime, SESSIONS, PROMPT_TOKENS).await?;
     let runaway = sessions.remove(SESSIONS / 3);
     // The others take short turns with pauses, as agents do. The runaway never stops.
     let mut load: JoinSet<_> = sessions
@@ -63,7 +62,8 @@ pub async fn runaway(runtime: &Runtime) -> Result<Value, Error> {
     let listed = admin.list(SortBy::TokensPerSecond).await?;
     admin.set_token_rate(listed[0].id, Some(5.0)).await?;
     sleep(Duration::from_millis(100)).await;
-    let (started, before) = (Instant::now(), runaway.history().await?.len());
+    let started = Instant::now();
+    let before = runaway.history().await?.len();
     sleep(HELD_FOR).await;
     let gained = runaway.history().await?.len() - before;
     Ok(json!({

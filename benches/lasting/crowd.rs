@@ -19,11 +19,14 @@ pub async fn two_turns(
     count: usize,
 ) -> Result<Value, Error> {
     let input = |index, round: usize| prompt(runtime, 2 * index + round, PROMPT_TOKENS[round]);
-    let (heap_before, mut sessions) = (HEAP.allocated(), Vec::new());
+    let heap_before = HEAP.allocated();
+    let mut sessions = Vec::new();
     for _ in 0..count {
         sessions.push(runtime.spawn().await?);
     }
-    let (stride, mut sampled, mut seconds) = (count.div_ceil(COMPARED), Vec::new(), Vec::new());
+    let stride = count.div_ceil(COMPARED);
+    let mut sampled = Vec::new();
+    let mut seconds = Vec::new();
     for round in 0..2 {
         // The second round starts with the latest, so that it meets resident, parked and dropped KV.
         let order: Vec<_> = (0..count)
@@ -46,15 +49,14 @@ pub async fn two_turns(
         );
         seconds.push(time.as_secs_f64());
     }
-    let (stats, audit) = (
-        runtime.admin().stats().await?,
-        runtime.admin().audit().await?,
-    );
+    let stats = runtime.admin().stats().await?;
+    let audit = runtime.admin().audit().await?;
     let heap = HEAP.allocated().saturating_sub(heap_before) / count;
     let tokens = size_of::<u32>() * sessions[0].history().await?.len();
     runtime.shutdown().await;
 
-    let (lone, mut equal) = (builder.prefix_sharing(false).start().await?, 0);
+    let lone = builder.prefix_sharing(false).start().await?;
+    let mut equal = 0;
     sampled.sort_by_key(|(index, _)| *index);
     for [(index, first), (_, second)] in sampled.as_chunks().0 {
         let session = lone.spawn().await?;

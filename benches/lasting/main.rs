@@ -96,7 +96,8 @@ fn greedy(count: usize) -> Sampling {
 /// Sessions that have each read their own prompt.
 async fn prompted(runtime: &Runtime, count: usize, len: usize) -> Result<Vec<Session>, Error> {
     all((0..count).map(|_| {
-        let (runtime, seed) = (runtime.clone(), fastrand::usize(..));
+        let runtime = runtime.clone();
+        let seed = fastrand::usize(..);
         async move {
             let session = runtime.spawn().await?;
             session

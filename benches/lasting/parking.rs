@@ -74,17 +74,17 @@ async fn step_time(sessions: &[Session]) -> Result<Duration, Error> {
 
 pub async fn overlap(runtime: &Runtime) -> Result<Value, Error> {
     // With the movers' rows a step stays within one graph's size, so only the copies differ.
-    let (decoders, movers) = (
-        prompted(runtime, 60, 512).await?,
-        prompted(runtime, 4, PARKED_TOKENS).await?,
-    );
+    let decoders = prompted(runtime, 60, 512).await?;
+    let movers = prompted(runtime, 4, PARKED_TOKENS).await?;
     let [mut calm, mut busy] = [const { Vec::new() }; 2];
-    let (mut moving_time, kv_bytes) = (Duration::ZERO, movers[0].info().await?.kv_bytes);
+    let mut moving_time = Duration::ZERO;
+    let kv_bytes = movers[0].info().await?.kv_bytes;
     for _ in 0..5 {
         calm.push(step_time(&decoders).await?);
         let goes_on = Arc::new(AtomicBool::new(true));
         let shuttles = movers.iter().cloned().map(|session| {
-            let (admin, goes_on) = (runtime.admin(), goes_on.clone());
+            let admin = runtime.admin();
+            let goes_on = goes_on.clone();
             async move {
                 while goes_on.load(Ordering::Relaxed) {
                     admin.park(session.id()).await?;
@@ -102,11 +102,9 @@ pub async fn overlap(runtime: &Runtime) -> Result<Value, Error> {
         busy.push(step);
         moving_time += time;
     }
-    let (calm, busy, stats) = (
-        quantile_ms(&mut calm, 0.5),
-        quantile_ms(&mut busy, 0.5),
-        runtime.admin().stats().await?,
-    );
+    let calm = quantile_ms(&mut calm, 0.5);
+    let busy = quantile_ms(&mut busy, 0.5);
+    let stats = runtime.admin().stats().await?;
     Ok(json!({
         "step_ms": calm,
         "step_ms_while_moving": busy,

@@ -9,14 +9,10 @@ const PROMPT: usize = 2240;
 const REPLY: usize = 64;
 
 pub async fn count(runtime: &Runtime) -> Result<Value, Error> {
-    let (admin, folder) = (
-        runtime.admin(),
-        tempfile::tempdir().expect("there is a temporary folder"),
-    );
-    let (first, path) = (
-        prompted(runtime, 1, PROMPT).await?.remove(0),
-        folder.path().join("session"),
-    );
+    let admin = runtime.admin();
+    let folder = tempfile::tempdir().expect("there is a temporary folder");
+    let first = prompted(runtime, 1, PROMPT).await?.remove(0);
+    let path = folder.path().join("session");
     first.save(&path).await?;
     first.generate(greedy(REPLY)).await?.finish().await?;
     let peak = first.info().await?.kv_peak_bytes;
@@ -28,7 +24,8 @@ pub async fn count(runtime: &Runtime) -> Result<Value, Error> {
         sessions.push(runtime.load(&path).await?);
     }
     admin.pause_all().await?;
-    let (before, mut replies) = (admin.stats().await?, Vec::new());
+    let before = admin.stats().await?;
+    let mut replies = Vec::new();
     for session in &sessions {
         replies.push(session.generate(greedy(REPLY)).await?);
     }

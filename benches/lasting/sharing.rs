@@ -48,7 +48,8 @@ pub async fn prefix(runtime: &Runtime) -> Result<Value, Error> {
         )
     });
     let (_, time) = timed(all(turns)).await?;
-    let (stats, one) = (runtime.admin().stats().await?, sessions[0].info().await?);
+    let stats = runtime.admin().stats().await?;
+    let one = sessions[0].info().await?;
     let token_bytes = one.kv_bytes / one.cached_tokens as u64;
     Ok(json!({
         "sessions": SESSIONS,

@@ -9,10 +9,8 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
         actorlm_fuzz::with_runtime(async |runtime| {
             let mut fields = Fields::parse(bytes).ok()?;
             let turn = Turn::whole(fields.options().ok()?, fields.messages().ok()??);
-            let (sampling, session) = (
-                fields.sampling(Sampling::greedy()).ok()?,
-                runtime.spawn().await.unwrap(),
-            );
+            let sampling = fields.sampling(Sampling::greedy()).ok()?;
+            let session = runtime.spawn().await.unwrap();
             drop(session.chat(turn, sampling).await);
             session.close().await.ok()
         });

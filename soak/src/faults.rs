@@ -47,7 +47,8 @@ pub async fn plant(run: &Run, bug: Plant) -> Result<(), Failure> {
 
 /// Restarts come early in the warm-up, as a later one would hide a leak.
 pub async fn strike(run: &Run, seed: u64) -> Result<(), Failure> {
-    let (target, mut random) = (&*run.target, fastrand::Rng::with_seed(seed));
+    let target = &*run.target;
+    let mut random = fastrand::Rng::with_seed(seed);
     let mut restarts: Vec<_> = target
         .outages()
         .iter()

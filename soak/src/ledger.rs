@@ -204,7 +204,8 @@ impl fmt::Display for Summary {
             )?;
         }
         for level in &self.findings.levels {
-            let (first, between) = (pair(level.first_token_ms), pair(level.between_tokens_ms));
+            let first = pair(level.first_token_ms);
+            let between = pair(level.between_tokens_ms);
             let process = level
                 .process_bytes
                 .map_or("-".into(), |bytes| format!("{:.0}", mib(bytes)));

@@ -90,7 +90,8 @@ impl Oracle {
         style: Style,
         count: usize,
     ) -> Result<Vec<Token>, Error> {
-        let (_place, session) = (self.places.acquire().await, self.runtime.spawn().await?);
+        let _place = self.places.acquire().await;
+        let session = self.runtime.spawn().await?;
         let reply = session
             .complete(history, style.sampling(count as u32).try_into()?)
             .await?

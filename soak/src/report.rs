@@ -47,7 +47,8 @@ fn plot(
         .iter()
         .flat_map(|(_, value)| samples.iter().filter_map(value))
         .fold(0.0, f64::max);
-    let (step, steps) = (step(most), (most / step(most)).ceil().max(1.0));
+    let steps = (most / step(most)).ceil().max(1.0);
+    let step = step(most);
     let y = |value: f64| HEIGHT * (1.0 - value / (step * steps));
     let points = |value: fn(&Sample) -> Option<f64>| {
         samples

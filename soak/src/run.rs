@@ -117,11 +117,9 @@ async fn start_target(
     oracle: &Oracle,
     sessions: usize,
 ) -> Result<(Box<dyn Target>, Option<Endpoints>), Failure> {
-    let (model, context, each) = (
-        &flags.model,
-        oracle.runtime.max_context(),
-        oracle.session_bytes().await?,
-    );
+    let model = &flags.model;
+    let context = oracle.runtime.max_context();
+    let each = oracle.session_bytes().await?;
     let is_tight = flags.scenario != Scenario::Capacity;
     let kv_budget = (each * sessions as u64 / SESSIONS_PER_HISTORY).max(2 * each);
     let unset = [
@@ -176,11 +174,10 @@ async fn start_target(
         let remote = Remote::connect(grpc.clone(), Some(server), flags).await?;
         Ok((Box::new(remote), Some(endpoints(http, grpc, max_sessions))))
     } else {
-        let ([kv, host, _], mut model) = (
-            unset.map(|(_, is_unset, value)| is_unset.then_some(value)),
-            model.clone(),
-        );
-        (model.kv_budget, model.host_budget) = (model.kv_budget.or(kv), model.host_budget.or(host));
+        let [kv, host, _] = unset.map(|(_, is_unset, value)| is_unset.then_some(value));
+        let mut model = model.clone();
+        model.kv_budget = model.kv_budget.or(kv);
+        model.host_budget = model.host_budget.or(host);
         let local = Local::start(model.builder().max_context(context)).await?;
         Ok((Box::new(local), None))
     }
@@ -188,7 +185,8 @@ async fn start_target(
 
 /// Checks that an idle target gives the oracle's bits, and says whether it has snapshots.
 async fn probe(target: &dyn Target, oracle: &Oracle) -> Result<bool, Failure> {
-    let (session, prompt) = (target.open(0, Origin::Empty).await?, vec![0; 40]);
+    let session = target.open(0, Origin::Empty).await?;
+    let prompt = vec![0; 40];
     let tokens: Vec<_> = target
         .generate(&session, prompt.clone(), Style::Greedy.sampling(2))
         .await?
@@ -307,7 +305,8 @@ async fn load(
         }
     };
     let (findings, faults, samples) = tokio::join!(agents, faults, watched);
-    let (findings, seconds) = (findings?, run.started.elapsed().as_secs_f64());
+    let findings = findings?;
+    let seconds = run.started.elapsed().as_secs_f64();
     faults.unwrap_or_else(|failure| {
         run.violation(
             Check::Isolation,

@@ -91,17 +91,15 @@ impl Scenario {
 
     async fn converse(self, run: &Arc<Run>, has_faults: bool) {
         each_agent(run, run.sessions, |run, index, seed| {
-            let (mut mix, mut rounds) = (
-                Mix::new(
-                    if self == Self::Identical {
-                        run.seed
-                    } else {
-                        seed
-                    },
-                    run.context,
-                ),
-                0..2 * IDENTICAL_ROUNDS,
+            let mut mix = Mix::new(
+                if self == Self::Identical {
+                    run.seed
+                } else {
+                    seed
+                },
+                run.context,
             );
+            let mut rounds = 0..2 * IDENTICAL_ROUNDS;
             follow(run, index, move |run| match self {
                 Self::Identical => rounds
                     .next()
@@ -141,7 +139,8 @@ async fn ramp(run: &Arc<Run>) -> Result<Findings, Failure> {
             agent
         })
         .await;
-        let (seconds, stats) = (started.elapsed().as_secs_f64(), run.target.stats().await?);
+        let seconds = started.elapsed().as_secs_f64();
+        let stats = run.target.stats().await?;
         let tally = std::mem::take(&mut run.ledger.lock().level);
         findings.levels.push(Level {
             sessions,
@@ -196,7 +195,8 @@ async fn riddle(runtime: &Runtime, code: &str, seed: u64) -> Result<Vec<u32>, ac
 }
 
 async fn recall(run: &Arc<Run>) -> Result<Findings, Failure> {
-    let (mut asked, mut recalled) = (0, 0);
+    let mut asked = 0;
+    let mut recalled = 0;
     for round in (0..).take_while(|round| *round == 0 || run.goes_on()) {
         let mut riddles = Vec::new();
         for index in 0..run.sessions {

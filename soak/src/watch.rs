@@ -31,7 +31,8 @@ pub struct Process {
 
 impl Process {
     pub fn of(pid: Option<u32>) -> Option<Self> {
-        let (mut system, pid) = (System::new(), Pid::from_u32(pid?));
+        let mut system = System::new();
+        let pid = Pid::from_u32(pid?);
         system.refresh_processes_specifics(
             ProcessesToUpdate::Some(&[pid]),
             true,
@@ -124,11 +125,10 @@ impl fmt::Display for Growth {
 }
 
 async fn sample(run: &Run, since: Instant) -> Sample {
-    let (seconds, tally) = (
-        since.elapsed().as_secs_f64(),
-        std::mem::take(&mut run.ledger.lock().interval),
-    );
-    let (audit, stats) = (run.target.audit().await.ok(), run.target.stats().await.ok());
+    let seconds = since.elapsed().as_secs_f64();
+    let tally = std::mem::take(&mut run.ledger.lock().interval);
+    let audit = run.target.audit().await.ok();
+    let stats = run.target.stats().await.ok();
     if let Some(problem) = audit.as_ref().and_then(|audit| audit.problems.first()) {
         run.violation(Check::Books, problem);
     }
@@ -156,19 +156,19 @@ pub async fn watch(run: &Run) -> Vec<Sample> {
     let bar = ProgressBar::new_spinner().with_style(
         ProgressStyle::with_template("{elapsed_precise} {msg}").expect("the template is valid"),
     );
-    let (mut samples, mut sampled, mut printed) = (Vec::new(), Instant::now(), Instant::now());
+    let mut samples = Vec::new();
+    let mut sampled = Instant::now();
+    let mut printed = Instant::now();
     while !run.has_ended() {
         tokio::time::sleep(SHORTEST_INTERVAL).await;
         if sampled.elapsed() >= run.duration.max(run.started.elapsed()) / SAMPLES {
             samples.push(sample(run, std::mem::replace(&mut sampled, Instant::now())).await);
         }
         let ledger = run.ledger.lock();
-        let (faults, rate) = (
-            ledger.whole.faults.values().sum::<u64>(),
-            samples
-                .last()
-                .map_or(0.0, |sample| sample.tokens_per_second),
-        );
+        let faults = ledger.whole.faults.values().sum::<u64>();
+        let rate = samples
+            .last()
+            .map_or(0.0, |sample| sample.tokens_per_second);
         bar.set_message(format!(
             "{} operations, {faults} faults, {} compared, {} violations, {rate:.0} tok/s",
             ledger.whole.operations,

@@ -149,10 +149,8 @@ impl Mix {
     /// A few replies outrun a reader's credit.
     fn generate(&mut self, mishaps: &[Mishap]) -> Op {
         let longest = self.context.min(1024) / if self.random.u8(..16) == 0 { 8 } else { 64 };
-        let (max_tokens, seed) = (
-            self.random.usize(1..=longest.max(1)),
-            self.random.u64(..1 << 53),
-        );
+        let max_tokens = self.random.usize(1..=longest.max(1));
+        let seed = self.random.u64(..1 << 53);
         self.len += max_tokens;
         Op::Generate {
             text: self.text(),

@@ -143,10 +143,8 @@ fn a_violation_can_be_replayed() {
     let (_, summary) = soak(&format!(
         "{LLAMA} --device cpu --duration 60s --sessions 8 --plant flipped-kv-bit"
     ));
-    let (violation, file) = (
-        &summary["details"][0],
-        tempfile::NamedTempFile::new().unwrap(),
-    );
+    let violation = &summary["details"][0];
+    let file = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(&file, violation.to_string()).unwrap();
     let replayed = passes(&format!(
         "{LLAMA} --device cpu --replay {}",

@@ -96,7 +96,9 @@ impl Intake {
         };
         let mut has_room = memory.resize(0);
         has_room.clone()?;
-        let (mut chunks, mut bytes, mut len) = (body.into_data_stream(), Vec::new(), 0);
+        let mut chunks = body.into_data_stream();
+        let mut bytes = Vec::new();
+        let mut len = 0;
         let too_slow = |_| Refusal::new(Kind::TooSlow, "the request took too long to arrive");
         let read_all = async {
             while let Some(chunk) = timeout(self.patience, chunks.next())

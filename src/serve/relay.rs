@@ -93,9 +93,12 @@ impl Shared {
 
     /// There is one place for each reply.
     pub fn relay(self: &Arc<Self>, mut places: Places, replies: Vec<Reply>) -> Updates {
-        let ((sender, receiver), unfinished) = (mpsc::channel(BACKLOG), replies.len());
+        let (sender, receiver) = mpsc::channel(BACKLOG);
+        let unfinished = replies.len();
         for (index, reply) in replies.into_iter().enumerate() {
-            let (shared, sender, place) = (self.clone(), sender.clone(), places.permit.split(1));
+            let shared = self.clone();
+            let sender = sender.clone();
+            let place = places.permit.split(1);
             tokio::spawn(async move {
                 let outcome = tokio::select! {
                     outcome = shared.pump(index, reply, places.since, place, &sender) => outcome,
@@ -118,8 +121,10 @@ impl Shared {
         place: Option<OwnedSemaphorePermit>,
         sender: &mpsc::Sender<(usize, Update)>,
     ) -> &'static str {
-        let (mut finish_reason, mut generated_tokens) = (FinishReason::Cancelled, 0);
-        let (mut to_first_token, mut latest) = (Duration::ZERO, since);
+        let mut finish_reason = FinishReason::Cancelled;
+        let mut generated_tokens = 0;
+        let mut to_first_token = Duration::ZERO;
+        let mut latest = since;
         loop {
             let slot =
                 match tokio::time::timeout(self.settings.stall_timeout, sender.reserve()).await {
@@ -147,8 +152,8 @@ impl Shared {
                     (Update::Failed(refusal), outcome)
                 }
                 None => {
-                    let (prompt_tokens, cached_tokens) =
-                        (reply.prompt_tokens(), reply.cached_tokens());
+                    let prompt_tokens = reply.prompt_tokens();
+                    let cached_tokens = reply.cached_tokens();
                     let summary = Summary {
                         finish_reason,
                         prompt_tokens,

@@ -46,7 +46,8 @@ pub(super) struct Entry {
 
 /// The entry that turns `old` into `new`.
 pub(super) fn encode(old: &SessionContents, new: &SessionContents) -> Entry {
-    let (before, after) = (&old.conversation, &new.conversation);
+    let before = &old.conversation;
+    let after = &new.conversation;
     let kept_tokens = common_len(old.tokens.iter(), new.tokens.iter());
     let kept_turns = common_len(before.turns.iter(), after.turns.iter());
     let message_pairs = before.messages.iter().zip(&after.messages);

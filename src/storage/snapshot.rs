@@ -100,10 +100,8 @@ impl Snapshot {
         let mut file = Opened::new(path)?;
         let token_count = file.len_of("tokens") / size_of::<u32>();
         runtime.engine.check_len(token_count)?;
-        let (state, tokens) = (
-            file.tensor("state", MAX_STATE_BYTES)?,
-            file.tensor("tokens", usize::MAX)?,
-        );
+        let state = file.tensor("state", MAX_STATE_BYTES)?;
+        let tokens = file.tensor("tokens", usize::MAX)?;
         if file.field("checksum") != Some(&checksum(&[&state, &tokens])) {
             return Err(damaged(path, "its checksum does not match"));
         }
@@ -169,15 +167,14 @@ impl<'a> Opened<'a> {
             io::ErrorKind::UnexpectedEof => damaged(path, "it is cut short"),
             _ => problem(path, format!("cannot load: {cause}; check the path")),
         };
-        let (mut file, mut len) = (File::open(path).map_err(unreadable)?, [0; 8]);
+        let mut file = File::open(path).map_err(unreadable)?;
+        let mut len = [0; 8];
         file.read_exact(&mut len).map_err(unreadable)?;
         let len = Some(u64::from_le_bytes(len)).filter(|len| *len <= MAX_HEADER_BYTES);
         let mut header = vec![0; len.ok_or_else(|| problem(path, FOREIGN))? as usize];
         file.read_exact(&mut header).map_err(unreadable)?;
-        let (data_start, file_len) = (
-            8 + header.len() as u64,
-            file.metadata().map_err(unreadable)?.len(),
-        );
+        let data_start = 8 + header.len() as u64;
+        let file_len = file.metadata().map_err(unreadable)?.len();
         let header = serde_json::from_slice(&header).map_err(|cause| damaged(path, cause))?;
 
         let opened = Self {

@@ -81,7 +81,8 @@ impl BlockSplitter {
     }
 
     fn split(&self, prompt: &Rendered) -> Vec<Range<usize>> {
-        let (mut blocks, mut start) = (Vec::new(), 0);
+        let mut blocks = Vec::new();
+        let mut start = 0;
         for token in self.added.find_iter(&prompt.text) {
             if token.start() >= start + MIN_BLOCK_BYTES
                 && self.can_cut_before[token.pattern()]
@@ -109,7 +110,8 @@ impl BlockSplitter {
         history: &[u32],
     ) -> PartlyTokenized {
         let mut remaining = self.split(&prompt);
-        let (mut tokens, mut blocks) = (lead.to_vec(), Vec::new());
+        let mut tokens = lead.to_vec();
+        let mut blocks = Vec::new();
         for (range, block) in remaining.iter().zip(known.0.iter()) {
             match history.get(tokens.len()..tokens.len() + block.tokens) {
                 Some(old) if self.hash(&prompt, range.clone(), old) == block.hash => {
@@ -154,7 +156,8 @@ impl BlockSplitter {
         for range in remaining {
             check(range.start, tokens.len())?;
             if range.len() > EXACT_COUNT_BYTES && tokens.len() + range.len() > limit {
-                let (mut start, mut at_least) = (range.start, tokens.len());
+                let mut start = range.start;
+                let mut at_least = tokens.len();
                 while start + EXACT_COUNT_BYTES < range.end {
                     let end = text.floor_char_boundary(start + PROBE_BYTES);
                     let piece = markers.encode(tokenizer, &text[start..end], &[])?;
@@ -242,17 +245,16 @@ mod tests {
             let markers = Markers::new(tokenizer).unwrap();
             let splitter = BlockSplitter::new(tokenizer, &markers).unwrap();
             let mut random = fastrand::Rng::with_seed(seed as u64);
-            let (mut known, mut history) = (BlockIndex::default(), Vec::new());
+            let mut known = BlockIndex::default();
+            let mut history = Vec::new();
             // Each fragment, and whether a user wrote it.
             let mut fragments: Vec<(&str, bool)> = Vec::new();
             let mut appends_checked = 0;
             for _ in 0..40 {
                 let is_append = random.u8(..4) > 0;
                 if !is_append && !history.is_empty() {
-                    let (fragment, token) = (
-                        random.usize(..fragments.len()),
-                        random.usize(..history.len()),
-                    );
+                    let fragment = random.usize(..fragments.len());
+                    let token = random.usize(..history.len());
                     match random.u8(..4) {
                         0 => fragments.truncate(fragment),
                         1 => fragments[fragment].1 ^= true,

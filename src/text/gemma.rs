@@ -207,7 +207,8 @@ impl<'a> Rules<'a> {
         };
         let mut properties: Vec<_> = properties.iter().collect();
         properties.sort_by_key(|(key, _)| key.to_lowercase());
-        let (mut first, mut later) = (String::new(), String::new());
+        let mut first = String::new();
+        let mut later = String::new();
         for (index, (key, property)) in properties.into_iter().enumerate().rev() {
             let field = format!("{} {}", json!(format!("{key}:")), self.name_of(property));
             let is_required = schema["required"]

@@ -130,7 +130,8 @@ impl Markers {
             }
             starts.sort_unstable();
             starts.dedup();
-            let (mut tagged, mut copied) = (String::new(), 0);
+            let mut tagged = String::new();
+            let mut copied = 0;
             for start in starts {
                 tagged += &text[copied..start];
                 tagged.push(if text[start..].starts_with([TAG, ESCAPE]) {
@@ -177,7 +178,9 @@ impl Markers {
             .iter()
             .zip(encoding.get_offsets())
             .map(|(&id, &span)| (Some(id), span));
-        let (mut tokens, mut run, mut run_start) = (Vec::new(), Vec::new(), 0);
+        let mut tokens = Vec::new();
+        let mut run = Vec::new();
+        let mut run_start = 0;
         for (id, (start, end)) in found.chain([(None, (text.len(), text.len()))]) {
             if let Some(id) =
                 id.filter(|id| !self.guarded.contains_key(id) || holds_forged(start, end))

@@ -86,8 +86,9 @@ impl Text {
             } else {
                 Fuel::Full
             };
-            let (text, conversation, previous) =
-                (self.clone(), conversation.clone(), previous.clone());
+            let text = self.clone();
+            let conversation = conversation.clone();
+            let previous = previous.clone();
             let render = move |cancellation: &Cancellation| {
                 let prompt = text.render(&conversation, fuel, max_context, cancellation)?;
                 let reuse = |prompt| {

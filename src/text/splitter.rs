@@ -97,7 +97,8 @@ impl Splitter {
             (State::Call(_), _) => self.end_call(parts),
             (_, Mark::CallOpen) => self.state = State::Call(vec![String::new()]),
             (_, mark) => {
-                (self.held, self.drops_space) = (String::new(), true);
+                self.held = String::new();
+                self.drops_space = true;
                 self.state = match (mark, self.calls) {
                     (Mark::ReasoningOpen, Calls::Gemma) => State::ChannelName,
                     (Mark::ReasoningOpen, _) => State::Reasoning,
@@ -171,7 +172,8 @@ impl Splitter {
         match calls.filter(|calls| calls.iter().all(is_valid)) {
             Some(calls) => {
                 parts.calls.extend(calls);
-                (self.held, self.drops_space) = (String::new(), true);
+                self.held = String::new();
+                self.drops_space = true;
             }
             None => parts.text += &(std::mem::take(&mut self.held) + &segments.join(GEMMA_QUOTE)),
         }
@@ -187,10 +189,8 @@ mod tests {
 
     /// `⟦` and `⟧` stand for a call's marks, `«` and `»` for reasoning's, and `¦` for Gemma's quote.
     fn split(calls: Calls, reasoning: Reasoning, sample: &str) -> (String, String, Value) {
-        let (mut splitter, mut parts) = (
-            Splitter::new(calls, vec!["get".into(), "put".into()], reasoning),
-            Parts::default(),
-        );
+        let mut splitter = Splitter::new(calls, vec!["get".into(), "put".into()], reasoning);
+        let mut parts = Parts::default();
         let marks = [
             ('⟦', Mark::CallOpen),
             ('⟧', Mark::CallClose),

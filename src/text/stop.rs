@@ -131,7 +131,8 @@ mod tests {
             (0..count).map(|_| word()).collect()
         };
         for _ in 0..3000 {
-            let (stops, parts) = (words(3, 9), words(6, 3));
+            let stops = words(3, 9);
+            let parts = words(6, 3);
             let [stops, parts] =
                 [&stops, &parts].map(|all| Vec::from_iter(all.iter().map(String::as_str)));
             let passed = pass_all(&stops, &parts);

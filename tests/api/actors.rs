@@ -61,7 +61,8 @@ async fn listener() -> (ActorRef<Heard>, UnboundedReceiver<Heard>) {
 
 #[tokio::test]
 async fn a_forwarded_reply_waits_for_its_actor_and_ends_with_the_whole() {
-    let (runtime, (actor, mut heard)) = (tiny().await, listener().await);
+    let runtime = tiny().await;
+    let (actor, mut heard) = listener().await;
     let expected = complete(&runtime, [5], greedy(200)).await;
     let session = runtime.spawn().await.unwrap();
     session
@@ -148,10 +149,8 @@ async fn a_parents_end_shuts_the_runtime_down() {
         .start()
         .await
         .unwrap();
-    let (session, mut events) = (
-        runtime.spawn().await.unwrap(),
-        runtime.admin().subscribe().await.unwrap(),
-    );
+    let session = runtime.spawn().await.unwrap();
+    let mut events = runtime.admin().subscribe().await.unwrap();
     parent.stop(None);
     assert_eq!(events.next().await, None);
     assert!(matches!(session.append([5]).await, Err(Error::ShutDown)));
@@ -169,7 +168,9 @@ fn a_burst_of_lists_does_not_start_a_thread_each() {
         .build()
         .unwrap();
     tokio.block_on(async {
-        let (runtime, mut sessions, mut lists) = (tiny().await, Vec::new(), JoinSet::new());
+        let runtime = tiny().await;
+        let mut sessions = Vec::new();
+        let mut lists = JoinSet::new();
         for _ in 0..1000 {
             sessions.push(runtime.spawn().await.unwrap());
         }

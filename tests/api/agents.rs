@@ -269,11 +269,10 @@ async fn with_no_choice_of_tools_none_is_called_and_nobody_forges_a_mark() {
 
 #[tokio::test]
 async fn tools_and_calls_survive_a_snapshot() {
-    let (runtime, folder) = (tiny().await, tempfile::tempdir().unwrap());
-    let (session, path) = (
-        runtime.spawn_with(tools()).await.unwrap(),
-        folder.path().join("s"),
-    );
+    let runtime = tiny().await;
+    let folder = tempfile::tempdir().unwrap();
+    let session = runtime.spawn_with(tools()).await.unwrap();
+    let path = folder.path().join("s");
     let call = chat(
         &session,
         "Rain?",

@@ -55,10 +55,8 @@ async fn both_spellings_of_a_config_give_the_same_logits() {
             "rope_parameters": null, "rope_theta": theta, "rope_scaling": rope,
             "dtype": null, "torch_dtype": config["dtype"],
         });
-        let (older, expected) = (
-            Altered::of(model).set("config.json", older),
-            answer(model).await,
-        );
+        let older = Altered::of(model).set("config.json", older);
+        let expected = answer(model).await;
         assert_eq!(answer(&older).await, expected);
         assert_ne!(
             answer(older.set("config.json", json!({ "rope_theta": null }))).await,
@@ -198,7 +196,8 @@ async fn random_weights_need_only_a_config_and_are_the_same_each_time() {
             .await
             .unwrap()
     };
-    let (one, other) = (start(1).await, start(3).await);
+    let one = start(1).await;
+    let other = start(3).await;
     assert_eq!(
         complete(&one, [5], greedy(9)).await,
         complete(&other, [5], greedy(9)).await

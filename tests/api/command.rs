@@ -249,7 +249,8 @@ fn smollm2_recalls_each_needle_and_a_random_model_none() {
         .lines()
         .remove(0)
     };
-    let (real, random) = (recall(&smollm2()), recall(TINY));
+    let real = recall(&smollm2());
+    let random = recall(TINY);
     assert_eq!(
         [
             &real["sessions"],

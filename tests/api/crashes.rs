@@ -36,10 +36,8 @@ fn a_save_that_is_killed_or_meets_a_full_disk_leaves_the_previous_file_whole() {
             .status
             .success()
     );
-    let (previous, again) = (
-        fs::read(path).unwrap(),
-        ["Two?", "--load", path, "--save", path],
-    );
+    let previous = fs::read(path).unwrap();
+    let again = ["Two?", "--load", path, "--save", path];
 
     let full = chat_on_a_small_disk(8, true, &again);
     assert_eq!(
@@ -110,7 +108,8 @@ async fn a_migration_that_is_killed_at_any_point_loses_nothing() {
     database.execute(copy, [SESSIONS as i64]).unwrap();
     drop(database);
 
-    let (draft, path) = (folder.file("sessions.sqlite.partial"), folder.as_ref());
+    let draft = folder.file("sessions.sqlite.partial");
+    let path = folder.as_ref();
     let mut killed_half_way = 0;
     // The last size is never reached, so that kill comes just as the draft replaces the database.
     for draft_bytes in [0, 1 << 20, 2 << 20, u64::MAX] {

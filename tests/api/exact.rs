@@ -21,7 +21,8 @@ fn seeded(count: usize, seed: u64) -> Sampling {
 /// Sessions with different lengths and settings. Prompts are up to `longest` tokens.
 fn crowd(longest: usize, most_generated: usize) -> Vec<(Input, Sampling)> {
     let job = |index: usize| {
-        let (seed, count) = (index as u64, 2 + index * 7 % most_generated);
+        let seed = index as u64;
+        let count = 2 + index * 7 % most_generated;
         let sampling = match index % 3 {
             0 => greedy(count),
             1 => seeded(count, seed),
@@ -91,11 +92,9 @@ async fn check_cuts(model: &str, device: Device, prompt: Vec<u32>, chunks: &[usi
             );
         }
 
-        let (session, mut random, mut rest) = (
-            runtime.spawn().await.unwrap(),
-            fastrand::Rng::with_seed(1),
-            &prompt[..],
-        );
+        let session = runtime.spawn().await.unwrap();
+        let mut random = fastrand::Rng::with_seed(1);
+        let mut rest = &prompt[..];
         while let Some(part) = rest
             .split_off(..random.usize(1..50).min(rest.len()))
             .filter(|part| !part.is_empty())
@@ -235,10 +234,8 @@ async fn running_out_of_pages_changes_no_bit(device: Device) {
 }
 
 async fn more_sessions_than_rows_or_streams_change_no_bit(device: Device) {
-    let (runtime, jobs) = (
-        unshared(TINY, device).await,
-        sized(device, crowd(40, 30), crowd(8, 3)),
-    );
+    let runtime = unshared(TINY, device).await;
+    let jobs = sized(device, crowd(40, 30), crowd(8, 3));
     let alone = each_alone(&runtime, &jobs).await;
     let together = complete_all(
         &runtime,

@@ -30,11 +30,9 @@ async fn check_exact(policy: RuntimeBuilder, len: usize) {
         .start()
         .await
         .unwrap();
-    let (admin, session, folder) = (
-        runtime.admin(),
-        runtime.spawn().await.unwrap(),
-        tempfile::tempdir().unwrap(),
-    );
+    let admin = runtime.admin();
+    let session = runtime.spawn().await.unwrap();
+    let folder = tempfile::tempdir().unwrap();
     let reply = session.complete([5], greedy(len + 6).temperature(2.0).seed(1));
     let decoded = reply.await.unwrap().finish().await.unwrap();
     let history = session.history().await.unwrap();
@@ -46,7 +44,8 @@ async fn check_exact(policy: RuntimeBuilder, len: usize) {
         );
     };
 
-    let (path, branch) = (folder.path().join("saved"), session.fork().await.unwrap());
+    let path = folder.path().join("saved");
+    let branch = session.fork().await.unwrap();
     for at in [len + 3, len, len / 2, 17, 3] {
         branch.rewind(at).await.unwrap();
         admin.park(branch.id()).await.unwrap();
@@ -98,11 +97,10 @@ on_every_device!(no_family_or_policy_lets_a_bit_change);
 
 #[tokio::test]
 async fn kv_saved_under_another_policy_is_recomputed() {
-    let (exact, folder) = (
-        start(GEMMA, Device::Cpu).await,
-        tempfile::tempdir().unwrap(),
-    );
-    let (session, path) = (exact.spawn().await.unwrap(), folder.path().join("saved"));
+    let exact = start(GEMMA, Device::Cpu).await;
+    let folder = tempfile::tempdir().unwrap();
+    let session = exact.spawn().await.unwrap();
+    let path = folder.path().join("saved");
     session.append(tokens(1, 200)).await.unwrap();
     session.save(&path).await.unwrap();
     let small = with_policy("gemma4-moe", Device::Cpu, KvDtype::Int8, Some("4+64"))

@@ -9,12 +9,15 @@ use crate::fixtures::{
 };
 
 async fn forks_and_rewinds_change_no_bit(device: Device) {
-    let (runtime, lone) = (start(TINY, device).await, unshared(TINY, device).await);
-    let (trunk, prompt) = (runtime.spawn().await.unwrap(), tokens(1, 300));
+    let runtime = start(TINY, device).await;
+    let lone = unshared(TINY, device).await;
+    let trunk = runtime.spawn().await.unwrap();
+    let prompt = tokens(1, 300);
     trunk.append(&prompt).await.unwrap();
     let mut replies = Vec::new();
     for (seed, len) in (0..).zip([300, 299, 289, 288, 17, 1, 0]) {
-        let (branch, added) = (trunk.fork().await.unwrap(), tokens(seed + 2, 5));
+        let branch = trunk.fork().await.unwrap();
+        let added = tokens(seed + 2, 5);
         branch.rewind(len).await.unwrap();
         let sampling = greedy(40).temperature(1.0).seed(seed);
         let expected = complete(&lone, [&prompt[..len], &added].concat(), sampling.clone()).await;
@@ -56,11 +59,9 @@ async fn a_shared_prefix_is_computed_once_and_changes_no_bit(device: Device) {
 
 async fn parking_restarts_and_new_dispatch_modes_change_no_bit(device: Device) {
     let runtime = unshared(TINY, device).await;
-    let (admin, session, prompt) = (
-        runtime.admin(),
-        runtime.spawn().await.unwrap(),
-        tokens(1, 200),
-    );
+    let admin = runtime.admin();
+    let session = runtime.spawn().await.unwrap();
+    let prompt = tokens(1, 200);
     let undisturbed = complete(&runtime, &prompt, greedy(600)).await;
     session.append(&prompt).await.unwrap();
     let modes = [Dispatch::Streams, Dispatch::Serial, Dispatch::Batched]
@@ -189,7 +190,8 @@ async fn a_conversation_forks_with_its_session_and_rewinds_by_whole_turns() {
     }
     let whole = session.messages();
     let (first, second) = tokio::join!(session.fork(), session.fork());
-    let (first, second) = (first.unwrap(), second.unwrap());
+    let first = first.unwrap();
+    let second = second.unwrap();
     first.rewind(ends[0]).await.unwrap();
     second.rewind(ends[0] - 1).await.unwrap();
     assert_eq!(
@@ -250,11 +252,9 @@ async fn a_labelled_session_outlives_its_handles_until_it_is_closed() {
 #[tokio::test]
 async fn a_list_puts_the_runaway_first_and_a_cancel_keeps_its_turn() {
     let runtime = tiny().await;
-    let (admin, quiet, runaway) = (
-        runtime.admin(),
-        runtime.spawn().await.unwrap(),
-        runtime.spawn().await.unwrap(),
-    );
+    let admin = runtime.admin();
+    let quiet = runtime.spawn().await.unwrap();
+    let runaway = runtime.spawn().await.unwrap();
     quiet.append(tokens(1, 500)).await.unwrap();
     let reply = runaway
         .chat("Go on.", Sampling::greedy().ignore_eos(true))

@@ -10,10 +10,8 @@ const MOE: &str = "tests/fixtures/tiny-qwen3-moe";
 async fn more_bits_stay_closer_to_the_checkpoint(device: Device) {
     let mut logprobs = Vec::new();
     for weights in [Weights::Auto, Weights::Int8, Weights::Int4] {
-        let (runtime, mut own) = (
-            builder(MOE, device).weights(weights).start().await.unwrap(),
-            Vec::new(),
-        );
+        let runtime = builder(MOE, device).weights(weights).start().await.unwrap();
+        let mut own = Vec::new();
         for seed in 0..sized(device, 40, 12) {
             own.push(
                 complete(&runtime, tokens(seed, 9), greedy(1).logit_bias(9, 100.0))
@@ -45,17 +43,16 @@ on_every_device!(more_bits_stay_closer_to_the_checkpoint);
 
 #[tokio::test]
 async fn a_snapshot_from_other_weights_has_its_kv_computed_again() {
-    let (folder, start) = (tempfile::tempdir().unwrap(), async |weights| {
+    let folder = tempfile::tempdir().unwrap();
+    let start = async |weights| {
         builder(MOE, Device::Cpu)
             .weights(weights)
             .start()
             .await
             .unwrap()
-    });
-    let (session, path) = (
-        start(Weights::Auto).await.spawn().await.unwrap(),
-        folder.path().join("s"),
-    );
+    };
+    let session = start(Weights::Auto).await.spawn().await.unwrap();
+    let path = folder.path().join("s");
     session.append(tokens(1, 50)).await.unwrap();
     session.save(&path).await.unwrap();
     let small = start(Weights::Int4).await;

@@ -36,7 +36,9 @@ async fn check(builder: RuntimeBuilder, name: &str, device: Device) -> [Errors; 
         serde_json::from_value(read_json(format!("tests/reference/{name}.json"))).unwrap();
     let runtime = builder.start().await.unwrap();
     let session = runtime.spawn().await.unwrap();
-    let (mut ours, mut theirs, mut done) = (Vec::new(), Vec::new(), 0);
+    let mut ours = Vec::new();
+    let mut theirs = Vec::new();
+    let mut done = 0;
     for probe in reference.probes.iter().filter(|probe| {
         probe.length < sized(device, usize::MAX, 270) || name.starts_with("smollm2")
     }) {
@@ -61,7 +63,8 @@ async fn check(builder: RuntimeBuilder, name: &str, device: Device) -> [Errors; 
             theirs.push((rounded - exact).abs());
         }
     }
-    let (ours, theirs) = (mean_and_worst(&ours), mean_and_worst(&theirs));
+    let ours = mean_and_worst(&ours);
+    let theirs = mean_and_worst(&theirs);
     println!(
         "{name} on {device}: mean and worst error {ours:.4?}; transformers in bfloat16 {theirs:.4?}"
     );

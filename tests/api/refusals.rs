@@ -18,10 +18,8 @@ async fn a_bad_request_leaves_its_session_and_its_neighbour_as_they_were() {
         .start()
         .await
         .unwrap();
-    let (session, neighbour) = (
-        runtime.spawn().await.unwrap(),
-        runtime.spawn().await.unwrap(),
-    );
+    let session = runtime.spawn().await.unwrap();
+    let neighbour = runtime.spawn().await.unwrap();
     let running = neighbour.complete([5, 6, 7], greedy(100)).await.unwrap();
     assert_names(session.generate(greedy(1)).await, "empty");
     session.append([5, 6, 7]).await.unwrap();

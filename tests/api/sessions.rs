@@ -8,7 +8,8 @@ use crate::fixtures::{TINY, builder, complete, greedy, start, tiny, tokens, unti
 
 async fn a_client_that_hangs_up_keeps_what_it_read_and_leaks_nothing(device: Device) {
     let runtime = start(TINY, device).await;
-    let (session, prompt) = (runtime.spawn().await.unwrap(), tokens(1, 30));
+    let session = runtime.spawn().await.unwrap();
+    let prompt = tokens(1, 30);
     let undisturbed = complete(&runtime, &prompt, greedy(150)).await;
     session.append(&prompt).await.unwrap();
     for round in 0..50 {
@@ -177,7 +178,8 @@ async fn closing_ends_the_reply_and_frees_the_place_at_once() {
 
 #[tokio::test]
 async fn shutting_down_one_runtime_ends_its_calls_and_spares_another() {
-    let (runtime, other) = (tiny().await, tiny().await);
+    let runtime = tiny().await;
+    let other = tiny().await;
     let session = runtime.spawn().await.unwrap();
     let reply = session.complete([5], greedy(1000)).await.unwrap();
     runtime.shutdown().await;

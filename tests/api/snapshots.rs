@@ -14,7 +14,8 @@ const VERSION_1: &str = "tests/fixtures/version-1.session";
 
 async fn a_restored_session_computes_only_new_tokens_and_gives_the_same_bits(device: Device) {
     let model = Altered::of(TINY).set("config.json", json!({ "max_position_embeddings": 4096 }));
-    let (runtime, path) = (start(&model, device).await, model.file("long.session"));
+    let runtime = start(&model, device).await;
+    let path = model.file("long.session");
     let session = runtime.spawn().await.unwrap();
     let len = sized(device, 2000, 300);
     session.append(tokens(1, len)).await.unwrap();
@@ -53,10 +54,8 @@ async fn version_1_opens_whole_and_its_foreign_kv_is_recomputed(device: Device) 
 
     let fresh = runtime.spawn().await.unwrap();
     drop(fresh.chat(messages[..2].to_vec(), greedy(1)).await.unwrap());
-    let (history, prompt) = (
-        session.history().await.unwrap(),
-        fresh.history().await.unwrap(),
-    );
+    let history = session.history().await.unwrap();
+    let prompt = fresh.history().await.unwrap();
     assert_eq!(
         (&history[..prompt.len()], history.len()),
         (&prompt[..], prompt.len() + 4)
@@ -73,7 +72,8 @@ async fn version_1_opens_whole_and_its_foreign_kv_is_recomputed(device: Device) 
 /// The model's fingerprint samples each tensor, and does not see this edit.
 async fn saved_kv_is_not_used_once_a_single_weight_has_changed(device: Device) {
     let model = Altered::of(TINY);
-    let (snapshot, weights) = (model.file("a.session"), model.file("model.safetensors"));
+    let snapshot = model.file("a.session");
+    let weights = model.file("model.safetensors");
     let prompt = [&[20], &tokens(1, 40)[..]].concat();
     let runtime = start(&model, device).await;
     let session = runtime.spawn().await.unwrap();
@@ -118,8 +118,10 @@ async fn chatted(runtime: &Runtime) -> Session {
 
 #[tokio::test]
 async fn a_bad_file_gets_an_error_that_names_the_cause_and_spawns_nothing() {
-    let (runtime, folder) = (tiny().await, tempfile::tempdir().unwrap());
-    let (session, path) = (chatted(&runtime).await, folder.path().join("a.session"));
+    let runtime = tiny().await;
+    let folder = tempfile::tempdir().unwrap();
+    let session = chatted(&runtime).await;
+    let path = folder.path().join("a.session");
     session.save(&path).await.unwrap();
     let good = fs::read(&path).unwrap();
     let refusal = async |bytes: &[u8]| {
@@ -211,7 +213,8 @@ async fn another_model_or_too_small_a_context_is_refused_and_other_arithmetic_re
 
 #[tokio::test]
 async fn an_empty_session_is_saved_and_a_bad_path_leaves_nothing_behind() {
-    let (runtime, folder) = (tiny().await, tempfile::tempdir().unwrap());
+    let runtime = tiny().await;
+    let folder = tempfile::tempdir().unwrap();
     let session = runtime
         .spawn_with(SessionOptions::default().system("Be brief."))
         .await

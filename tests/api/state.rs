@@ -33,11 +33,9 @@ async fn labelled_sessions_come_back_as_each_operation_left_them() {
             .await
             .unwrap()
     };
-    let (chat, cut, _unlabelled) = (
-        spawn("chat'); --").await,
-        spawn("cut").await,
-        runtime.spawn().await.unwrap(),
-    );
+    let chat = spawn("chat'); --").await;
+    let cut = spawn("cut").await;
+    let _unlabelled = runtime.spawn().await.unwrap();
     spawn("empty").await;
     spawn("closed").await.close().await.unwrap();
     chat.chat("Hello 🦀", greedy(8))
@@ -59,10 +57,8 @@ async fn labelled_sessions_come_back_as_each_operation_left_them() {
         .unwrap();
     let mut expected = Vec::new();
     for session in [&chat, &cut, &rewound] {
-        let (history, policy) = (
-            session.history().await.unwrap(),
-            session.info().await.unwrap().policy,
-        );
+        let history = session.history().await.unwrap();
+        let policy = session.info().await.unwrap().policy;
         let next = go_on(&session.fork().await.unwrap(), greedy(5)).await;
         expected.push((
             session.label().unwrap(),
@@ -80,10 +76,8 @@ async fn labelled_sessions_come_back_as_each_operation_left_them() {
     );
     for (label, expected) in expected {
         let session = runtime.session(label).await.unwrap();
-        let (history, policy) = (
-            session.history().await.unwrap(),
-            session.info().await.unwrap().policy,
-        );
+        let history = session.history().await.unwrap();
+        let policy = session.info().await.unwrap().policy;
         assert_eq!(
             (
                 session.messages(),

@@ -35,13 +35,11 @@ async fn smollm2_streams_whole_characters_and_holds_back_stop_strings(device: De
 
 async fn a_seeded_smollm2_answer_is_the_same_when_repeated_and_in_company(device: Device) {
     let runtime = start(smollm2(), device).await;
-    let (prompt, sampling) = (
-        "Five things in a kitchen:",
-        Sampling::with_temperature(0.9)
-            .top_p(0.95)
-            .seed(11)
-            .max_tokens(16),
-    );
+    let prompt = "Five things in a kitchen:";
+    let sampling = Sampling::with_temperature(0.9)
+        .top_p(0.95)
+        .seed(11)
+        .max_tokens(16);
     let alone = complete(&runtime, prompt, sampling.clone()).await;
     for _ in 0..4 {
         assert_eq!(complete(&runtime, prompt, sampling.clone()).await, alone);

@@ -128,7 +128,8 @@ mod tests {
     #[test]
     fn one_wrong_token_costs_as_much_trust_in_a_long_draft_as_in_a_short_one() {
         let least_after = |expected| {
-            let (mut trust, least) = (Trust::default(), 0.25);
+            let mut trust = Trust::default();
+            let least = 0.25;
             trust.learn(Some((expected, 0)));
             trust.weigh(Odds { least, cost: 0.0 }).least
         };

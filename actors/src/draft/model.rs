@@ -85,7 +85,8 @@ impl ModelDrafter {
                 tokens: Vec::new(),
                 sure: 0,
             });
-        let (history, is_new) = (request.history, *sure == 0);
+        let history = request.history;
+        let is_new = *sure == 0;
         if history[*sure..]
             .iter()
             .any(|&token| token as usize >= self.vocab_size)
@@ -109,7 +110,8 @@ impl ModelDrafter {
     /// One step for all attempts that go on. Those that are still reading their history share one chunk.
     fn step(&mut self, attempts: &mut [Attempt<'_>]) -> Result<(), Error> {
         let lane = self.backend.capacity().lanes[0];
-        let (mut prefill_tokens, mut chunks) = (lane.prefill_tokens, Vec::new());
+        let mut prefill_tokens = lane.prefill_tokens;
+        let mut chunks = Vec::new();
         for attempt in attempts.iter_mut().filter(|attempt| attempt.goes_on) {
             let Follower {
                 residence, tokens, ..

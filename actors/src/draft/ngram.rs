@@ -68,7 +68,8 @@ impl Ngram {
             latest: vec![0; 1 << BUCKET_BITS],
             earlier: Vec::new(),
         });
-        let (mut draft, mut chance) = (Draft::default(), 1.0);
+        let mut draft = Draft::default();
+        let mut chance = 1.0;
         if let Some((matched, at)) = index.find(request.history) {
             // A match that reaches the end of the history repeats itself.
             for (len, &token) in
@@ -106,7 +107,8 @@ mod tests {
     use crate::draft::Odds;
 
     fn draft(history: &[u32], least: f32) -> Vec<u32> {
-        let (sampler, odds) = (&Default::default(), Odds { least, cost: 0.0 });
+        let sampler = &Default::default();
+        let odds = Odds { least, cost: 0.0 };
         Ngram::default()
             .draft(&Request {
                 ticket: TicketId(0),

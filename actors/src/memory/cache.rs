@@ -247,7 +247,8 @@ impl KvCache {
         if self.tables.iter().any(|table| behind(table) > 0) {
             self.change(|cache, ledger| {
                 for table in cache.tables.iter_mut().filter(|table| behind(table) > 0) {
-                    let (kept, count) = (table.sight.kept_pages(), behind(table));
+                    let kept = table.sight.kept_pages();
+                    let count = behind(table);
                     ledger.release(table.pages.drain(kept..kept + count));
                     table.skipped += count;
                 }

@@ -133,7 +133,8 @@ impl Store {
     fn change<T>(&self, change: impl FnOnce(&mut Ledger) -> T) -> T {
         let mut ledger = self.ledger.lock();
         let releases = |ledger: &Ledger| ledger.tiers.each_ref().map(|tier| tier.releases);
-        let (released, streams) = (releases(&ledger), ledger.free_streams.len());
+        let released = releases(&ledger);
+        let streams = ledger.free_streams.len();
         let result = change(&mut ledger);
         if (releases(&ledger) != released || ledger.free_streams.len() > streams)
             && std::mem::take(&mut ledger.wanted)
@@ -168,7 +169,8 @@ impl Store {
 
     /// Recounts every page from the caches' tables, and every one of the `streams`, at one instant.
     pub fn audit(&self, streams: usize) -> Audit {
-        let (ledger, mut problems) = (self.ledger.lock(), Vec::new());
+        let ledger = self.ledger.lock();
+        let mut problems = Vec::new();
         let counted = [Place::Device, Place::Host].map(|place| {
             let pages = ledger.holdings.values().flatten().copied();
             let pages = pages.filter(|&page| ledger.place_of(page) == place);

@@ -52,8 +52,10 @@ impl KvCache {
     /// Points the tables at pages in `place`, if `extra` more would still be available there. A page
     /// whose twin is already there needs no copy.
     fn relocate(&mut self, place: Place, extra: usize, ledger: &mut Ledger) -> Result<(), usize> {
-        let (mut twins, mut copies, mut written, mut needed) =
-            (Vec::new(), Vec::new(), Vec::new(), extra);
+        let mut twins = Vec::new();
+        let mut copies = Vec::new();
+        let mut written = Vec::new();
+        let mut needed = extra;
         for table in &mut self.tables {
             for (index, page) in table.indexed() {
                 let is_full = index < self.len / PAGE_TOKENS;

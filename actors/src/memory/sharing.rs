@@ -19,10 +19,13 @@ impl KvCache {
     /// A second cache with the same pages. Whichever writes to a shared page first copies it.
     pub fn fork(&self) -> Self {
         let mut fork = Self::new(self.store.clone());
-        (fork.chains, fork.lineage) = (self.chains.clone(), self.lineage);
-        (fork.published, fork.merged) = (self.published, self.merged);
+        fork.chains = self.chains.clone();
+        fork.lineage = self.lineage;
+        fork.published = self.published;
+        fork.merged = self.merged;
         fork.change(|fork, ledger| {
-            (fork.tables, fork.len) = (self.tables.clone(), self.len);
+            fork.tables = self.tables.clone();
+            fork.len = self.len;
             for &page in fork.tables.iter().flat_map(|table| &table.pages) {
                 ledger.of(page).hold(page);
             }
@@ -123,7 +126,8 @@ impl KvCache {
     /// Takes the pages that others have computed for `tokens`. Returns how many positions that gains.
     pub fn adopt(&mut self, tokens: &[u32]) -> usize {
         self.learn(tokens);
-        let (before, own) = (self.len, self.len / PAGE_TOKENS);
+        let before = self.len;
+        let own = self.len / PAGE_TOKENS;
         if self.chains.len() <= own {
             return 0;
         }

@@ -113,7 +113,8 @@ impl Tier {
         self.releases += 1;
         let now = self.releases;
         let page = self.page_mut(id);
-        (page.holders, page.released) = (page.holders - 1, now);
+        page.holders = page.holders - 1;
+        page.released = now;
         match (page.holders, page.key) {
             (0, Some(_)) => drop(self.cached.insert(now, id)),
             (0, None) => self.free.push(id),

@@ -17,7 +17,8 @@ pub(crate) struct Limits {
 impl Limits {
     pub fn new(capacity: &Capacity) -> Self {
         let footprint = Footprint::new(capacity);
-        let (mut fits, mut too_long) = (0, capacity.max_context + 1);
+        let mut fits = 0;
+        let mut too_long = capacity.max_context + 1;
         while fits + 1 < too_long {
             let middle = fits.midpoint(too_long);
             if footprint.pages(middle) <= capacity.pages {

@@ -60,7 +60,8 @@ impl Log {
 
     /// Opens an edit that keeps `kept` tokens and adds others.
     pub fn open(&mut self, ticket: TicketId, kept: usize, added: &[u32]) {
-        let (removed, prompt_len) = (self.tokens[kept..].to_vec(), kept + added.len());
+        let removed = self.tokens[kept..].to_vec();
+        let prompt_len = kept + added.len();
         self.open = Some(Open {
             ticket,
             kept,

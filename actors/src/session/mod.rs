@@ -93,7 +93,8 @@ impl Actor for SessionActor {
         state: &mut Self::State,
     ) -> Result<(), ActorProcessingErr> {
         let record = state.record.clone();
-        let (_span, log) = (record.span.enter(), &mut *record.log.lock());
+        let _span = record.span.enter();
+        let log = &mut *record.log.lock();
         match message {
             Message::Start(request, answer) => answer.send(state.start(*request, log)),
             Message::Edited => {}

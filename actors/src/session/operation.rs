@@ -148,10 +148,8 @@ impl Operation {
         if added.is_empty() && (kept == 0 || generation.is_none()) {
             return Err(Error::EmptyPrompt);
         }
-        let (limits, got) = (
-            &self.board.limits,
-            kept + added.len() + usize::from(generation.is_some()),
-        );
+        let limits = &self.board.limits;
+        let got = kept + added.len() + usize::from(generation.is_some());
         limits.check_len(got)?;
         if let Some(limit) = policy
             .length_limits
@@ -198,8 +196,10 @@ impl Operation {
             return;
         };
         let mask = guide(drawn);
-        let (ticket, control) = (self.ticket, self.control.clone());
-        let (events, supervisor) = (self.events.clone(), self.supervisor.clone());
+        let ticket = self.ticket;
+        let control = self.control.clone();
+        let events = self.events.clone();
+        let supervisor = self.supervisor.clone();
         let task = tokio::spawn(async move {
             match mask.await {
                 Ok(mask) => {

@@ -133,7 +133,8 @@ impl Reader {
                 Some(Ok(piece))
             }
             Event::Failed(failure) => {
-                (edit.is_kept, self.outcome) = (false, Some(Err(failure.clone())));
+                edit.is_kept = false;
+                self.outcome = Some(Err(failure.clone()));
                 Some(Err(failure))
             }
             Event::Cancelled | Event::Done(_) => None,

@@ -58,7 +58,8 @@ impl SessionState {
 
     pub(super) fn start(&mut self, request: Request, log: &mut Log) -> Result<usize, Error> {
         self.record.check_open()?;
-        let (board, supervisor) = (self.board.clone(), self.supervisor.clone());
+        let board = self.board.clone();
+        let supervisor = self.supervisor.clone();
         self.operation = Some(Operation::start(
             request,
             log,
@@ -91,8 +92,8 @@ impl SessionState {
             return myself.stop(None);
         }
         for mut birth in std::mem::take(&mut self.forks) {
-            (birth.seed.tokens, birth.cache) =
-                (log.tokens().to_vec(), Some(residence.cache.fork()));
+            birth.seed.tokens = log.tokens().to_vec();
+            birth.cache = Some(residence.cache.fork());
             self.tell(supervisor::Message::Spawn(Box::new(birth)));
         }
         let unsent = self.operation.as_mut().and_then(|operation| {
@@ -148,7 +149,8 @@ impl SessionState {
     }
 
     pub(super) fn take_back(&mut self, ticket: Ended) {
-        (self.residence, self.parking) = (Some(ticket.residence), None);
+        self.residence = Some(ticket.residence);
+        self.parking = None;
         if let Some(operation) = self
             .operation
             .take_if(|operation| operation.ticket == ticket.id)

@@ -226,7 +226,9 @@ impl StepThread {
     }
 
     fn submit(&mut self, lane: LaneId) -> Result<(), Error> {
-        let (dispatch, board, front) = (self.dispatch, &self.link.board, self.front);
+        let dispatch = self.dispatch;
+        let board = &self.link.board;
+        let front = self.front;
         let mut shape = self.backend.capacity().lanes[lane.0];
         let most_draws = shape.rows;
         if dispatch != Dispatch::Batched {

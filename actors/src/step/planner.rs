@@ -114,7 +114,8 @@ mod tests {
                 for (id, tokens) in planned {
                     let demand = &mut demands[id.0 as usize];
                     prop_assert!((1..=demand.tokens).contains(&tokens) && demand.turn.1 < step);
-                    (demand.tokens, demand.turn.1) = ((demand.tokens - tokens).max(1), step);
+                    demand.tokens = (demand.tokens - tokens).max(1);
+                    demand.turn.1 = step;
                 }
                 let decoding = demands.iter().filter(|demand| demand.tokens == 1 && demand.turn.1 > 0);
                 prop_assert!(decoding.into_iter().all(|demand| step - demand.turn.1 <= bound));

@@ -192,7 +192,8 @@ impl Runner {
     }
 
     pub fn row(&self, chunk: Chunk) -> Row<'_> {
-        let (ticket, trial) = (&self.ticket, self.trial.as_ref());
+        let ticket = &self.ticket;
+        let trial = self.trial.as_ref();
         let known = trial
             .map(|trial| &trial.input[..])
             .or(ticket.tokens.get(chunk.start..chunk.end));
@@ -277,8 +278,10 @@ impl Runner {
     }
 
     fn deliver(&mut self, sampled: Sampled) {
-        let (ticket, token) = (&mut *self.ticket, sampled.chosen.token);
-        let (was_over, max_len) = (ticket.is_over(), ticket.max_len());
+        let ticket = &mut *self.ticket;
+        let token = sampled.chosen.token;
+        let was_over = ticket.is_over();
+        let max_len = ticket.max_len();
         ticket.tokens.push(token);
         let (Goal::Generate(decoding), false) = (&mut ticket.goal, was_over) else {
             return;

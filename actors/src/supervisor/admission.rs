@@ -95,7 +95,8 @@ impl Admission {
             Some(Hold::Reader) => Reason::Held(Activity::Stalled),
             Some(Hold::Mask) => Reason::Held(Activity::Waiting),
             Some(Hold::Until(due)) => {
-                let (id, wait) = (ticket.id, due.saturating_duration_since(Instant::now()));
+                let id = ticket.id;
+                let wait = due.saturating_duration_since(Instant::now());
                 self.supervisor
                     .send_after(wait, move || Message::Review(id));
                 Reason::Held(Activity::Throttled)
@@ -202,7 +203,8 @@ impl Admission {
     }
 
     fn provide(&self, ticket: &mut Ticket) -> Result<(), (Resource, usize)> {
-        let (len, residence) = (ticket.target_len(), &mut ticket.residence);
+        let len = ticket.target_len();
+        let residence = &mut ticket.residence;
         if !residence.take_stream(PARKING_STREAMS) {
             return Err((Resource::Stream, 1));
         }

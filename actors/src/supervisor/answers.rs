@@ -339,14 +339,17 @@ impl State {
                 .records()
                 .for_each(|record| record.tell(session::Message::Cancel));
             for drain in &mut self.drains {
-                (drain.deadline, drain.cancelled) = (None, drain.cancelled.max(left));
+                drain.deadline = None;
+                drain.cancelled = drain.cancelled.max(left);
             }
         }
     }
 
     fn stats(&self) -> Stats {
         let admission = &self.admission;
-        let (board, queue, totals) = (&admission.board, &admission.queue, &admission.board.totals);
+        let board = &admission.board;
+        let queue = &admission.queue;
+        let totals = &admission.board.totals;
         let bytes = |pages: usize| (pages * board.limits.page_bytes) as u64;
         let [device, host] = [Place::Device, Place::Host].map(|place| admission.store.usage(place));
         Stats {

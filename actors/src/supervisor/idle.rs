@@ -88,7 +88,8 @@ impl Idle {
         if actor.get_status() >= ActorStatus::Draining {
             return;
         }
-        let (now, id) = (Instant::now(), actor.get_id());
+        let now = Instant::now();
+        let id = actor.get_id();
         self.since.insert(id, now);
         for resource in Resource::ALL
             .into_iter()

@@ -243,7 +243,8 @@ impl State {
         id: SessionId,
         cache: Option<KvCache>,
     ) -> Result<(), Error> {
-        let (member, admission) = (self.members.member(id), &mut self.admission);
+        let member = self.members.member(id);
+        let admission = &mut self.admission;
         let cache = cache.unwrap_or_else(|| KvCache::new(admission.store.clone()));
         let gauge = cache.gauge.clone();
         let state = SessionState::new(
@@ -258,7 +259,8 @@ impl State {
         admission.idle.note(&actor, &gauge, false);
         admission.is_stale = true;
         member.record.incarnate(actor.clone(), gauge);
-        (member.actor, member.started) = (Some(actor.clone()), Instant::now());
+        member.actor = Some(actor.clone());
+        member.started = Instant::now();
         self.members.actors.insert(actor.get_id(), id);
         Ok(())
     }

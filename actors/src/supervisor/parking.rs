@@ -23,7 +23,8 @@ impl Admission {
             if !residence.take_stream(0) {
                 return;
             }
-            let (id, cache) = (*id, &mut residence.cache);
+            let id = *id;
+            let cache = &mut residence.cache;
             let was_on_device = cache.gauge.pages(Place::Device) > 0;
             if let Err(lacking) = cache.park() {
                 if cache.gauge.pages(Place::Device) <= self.capacity.host_pages {

@@ -49,7 +49,8 @@ fn rank(reason: Reason, id: TicketId) -> Rank {
 
 impl Queue {
     pub fn insert(&mut self, reason: Reason, ticket: Box<Ticket>) {
-        let (id, gauge) = (ticket.id, &ticket.residence.cache.gauge);
+        let id = ticket.id;
+        let gauge = &ticket.residence.cache.gauge;
         *gauge.activity.lock() = reason.activity();
         *self.counts.entry(reason.activity()).or_default() += 1;
         if reason == Reason::Parking {

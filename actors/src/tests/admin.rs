@@ -4,9 +4,11 @@ use super::*;
 
 #[tokio::test]
 async fn priorities_share_out_the_steps_and_starve_nobody() {
-    let (steps, (opened, gate)) = (Arc::default(), std::sync::mpsc::channel());
+    let steps = Arc::default();
+    let (opened, gate) = std::sync::mpsc::channel();
     let mut device = Simulator::new(capacity(100, 0, 4));
-    (device.served, device.gate) = (Arc::clone(&steps), Some(gate));
+    device.served = Arc::clone(&steps);
+    device.gate = Some(gate);
     let settings = Settings {
         dispatch: Some(Dispatch::Serial),
         ..settings()
@@ -41,10 +43,8 @@ async fn priorities_share_out_the_steps_and_starve_nobody() {
 #[tokio::test]
 async fn a_paused_session_takes_no_step_and_can_be_parked_meanwhile() {
     let engine = start(100, 100, 4).await;
-    let (mut paused, mut other) = (
-        Tracked::with(&engine, &[1; 40]).await,
-        Tracked::spawn(&engine).await,
-    );
+    let mut paused = Tracked::with(&engine, &[1; 40]).await;
+    let mut other = Tracked::spawn(&engine).await;
     tell(&engine, |reply| AdminMessage::Pause(paused.target(), reply)).await;
     let mut reader = paused.generate(&[], 10).await;
     other.run(&[2], 30).await;
@@ -125,7 +125,8 @@ async fn length_limits_end_a_generation_in_progress_and_refuse_the_next() {
 #[tokio::test]
 async fn a_drain_waits_for_work_refuses_more_and_cancels_at_its_deadline() {
     let engine = start(100, 0, 4).await;
-    let (mut prompt, mut late) = (Tracked::spawn(&engine).await, Tracked::spawn(&engine).await);
+    let mut prompt = Tracked::spawn(&engine).await;
+    let mut late = Tracked::spawn(&engine).await;
     let mut reader = prompt.generate(&[1], 200).await;
     let drain = engine.admin(|reply| AdminMessage::Drain(Duration::MAX, reply));
     let (cancelled, ()) = tokio::join!(drain, async {
@@ -239,9 +240,11 @@ async fn a_device_that_batches_inexactly_stays_serial_and_says_why() {
 
 #[tokio::test]
 async fn in_serial_mode_a_long_prompt_takes_turns_with_a_decoding_session() {
-    let (steps, (opened, gate)) = (Arc::default(), std::sync::mpsc::channel());
+    let steps = Arc::default();
+    let (opened, gate) = std::sync::mpsc::channel();
     let mut device = Simulator::new(capacity(400, 0, 4));
-    (device.served, device.gate) = (Arc::clone(&steps), Some(gate));
+    device.served = Arc::clone(&steps);
+    device.gate = Some(gate);
     let settings = Settings {
         dispatch: Some(Dispatch::Serial),
         ..settings()
@@ -251,8 +254,8 @@ async fn in_serial_mode_a_long_prompt_takes_turns_with_a_decoding_session() {
     })
     .await
     .unwrap();
-    let (mut reading, mut decoding) =
-        (Tracked::spawn(&engine).await, Tracked::spawn(&engine).await);
+    let mut reading = Tracked::spawn(&engine).await;
+    let mut decoding = Tracked::spawn(&engine).await;
     let _readers = [
         reading.generate(&[1; 960], 1).await,
         decoding.generate(&[2], 40).await,

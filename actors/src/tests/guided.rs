@@ -24,7 +24,8 @@ async fn guided(session: &mut Tracked, guide: Guide) -> Reader {
 #[tokio::test]
 async fn a_guide_that_is_slow_holds_up_only_its_own_session() {
     let engine = start(1000, 0, 4).await;
-    let (mut slow, mut other) = (Tracked::spawn(&engine).await, Tracked::spawn(&engine).await);
+    let mut slow = Tracked::spawn(&engine).await;
+    let mut other = Tracked::spawn(&engine).await;
     let (open, gate) = tokio::sync::watch::channel(());
     let counting = move |drawn: Option<u32>| -> MaskFuture {
         let mut gate = gate.clone();

@@ -62,7 +62,8 @@ async fn a_prefix_is_computed_and_stored_once_even_for_sessions_that_arrive_toge
 #[tokio::test]
 async fn followers_go_on_when_their_leader_is_paused() {
     let engine = start(1000, 0, 4).await;
-    let (mut leader, mut follower) = (Tracked::spawn(&engine).await, Tracked::spawn(&engine).await);
+    let mut leader = Tracked::spawn(&engine).await;
+    let mut follower = Tracked::spawn(&engine).await;
     let _paused = leader.generate(&text(1, 4000), 1).await;
     let mut reader = follower.generate(&text(1, 3999), 1).await;
     tell(&engine, |reply| AdminMessage::Pause(leader.target(), reply)).await;
@@ -121,7 +122,8 @@ async fn the_longest_idle_are_parked_first_and_past_the_host_budget_dropped() {
         let info = session.info().await;
         places.push((info.state, info.cached_tokens));
     }
-    let (idle, parked) = ((Activity::Idle, 159), (Activity::Parked, 159));
+    let idle = (Activity::Idle, 159);
+    let parked = (Activity::Parked, 159);
     assert_eq!(
         places,
         [(Activity::Idle, 0), parked, parked, idle, idle, idle]
@@ -158,7 +160,8 @@ async fn an_idle_session_parks_in_time_and_gives_its_stream_back() {
 async fn slow_reader_stalls_only_itself_even_when_it_holds_the_whole_pool() {
     for host_pages in [0, 100] {
         let engine = start(30, host_pages, 1).await;
-        let (mut slow, mut quick) = (Tracked::spawn(&engine).await, Tracked::spawn(&engine).await);
+        let mut slow = Tracked::spawn(&engine).await;
+        let mut quick = Tracked::spawn(&engine).await;
         let mut reader = slow.generate(&[1; 200], 100).await;
         assert_eq!(
             until(&engine, |stats| stats.stalled == 1)

@@ -129,11 +129,9 @@ async fn meddle(engine: &Engine, random: &mut Rng) {
     let Some(id) = random.choice(&sessions).map(|session| session.id) else {
         return;
     };
-    let (choice, dispatch, priority) = (
-        random.u8(..24),
-        DISPATCHES[random.usize(..3)],
-        random.u32(1..100),
-    );
+    let choice = random.u8(..24);
+    let dispatch = DISPATCHES[random.usize(..3)];
+    let priority = random.u32(1..100);
     let rate = random.bool().then_some(20_000.0);
     let outcome = engine.admin(|reply| match choice {
         0 => AdminMessage::Restart(id.into(), reply),

@@ -6,10 +6,8 @@ use super::*;
 #[tokio::test]
 async fn crashed_session_is_restarted_as_it_was_and_harms_no_other() {
     let engine = start(100, 0, 2).await;
-    let (mut doomed, mut other) = (
-        Tracked::with(&engine, &[1; 90]).await,
-        Tracked::spawn(&engine).await,
-    );
+    let mut doomed = Tracked::with(&engine, &[1; 90]).await;
+    let mut other = Tracked::spawn(&engine).await;
     let mut events = engine.admin(AdminMessage::Subscribe).await.unwrap();
     let mut other_reader = other.generate(&[3; 40], 200).await;
     let crash = Generation {
@@ -60,7 +58,8 @@ async fn a_reply_that_was_whole_before_a_kill_is_kept() {
 #[tokio::test(start_paused = true)]
 async fn restarts_in_a_row_are_slowed_and_calls_wait_them_out() {
     let engine = start(100, 0, 2).await;
-    let (session, started) = (Tracked::spawn(&engine).await, tokio::time::Instant::now());
+    let session = Tracked::spawn(&engine).await;
+    let started = tokio::time::Instant::now();
     for _ in 0..6 {
         tell(&engine, |reply| {
             AdminMessage::Crash(session.target(), reply)
@@ -88,10 +87,8 @@ async fn restarts_in_a_row_are_slowed_and_calls_wait_them_out() {
 #[tokio::test]
 async fn failed_row_fails_alone_and_restores_what_its_prompt_replaced() {
     let engine = start(100, 0, 2).await;
-    let (mut session, mut other) = (
-        Tracked::with(&engine, &[7; 50]).await,
-        Tracked::spawn(&engine).await,
-    );
+    let mut session = Tracked::with(&engine, &[7; 50]).await;
+    let mut other = Tracked::spawn(&engine).await;
     let mut other_reader = other.generate(&[3; 40], 200).await;
     let mut reader = session
         .claim()
@@ -112,10 +109,8 @@ async fn failed_row_fails_alone_and_restores_what_its_prompt_replaced() {
 #[tokio::test]
 async fn lost_device_fails_every_call_and_keeps_histories() {
     let engine = start(100, 100, 2).await;
-    let (session, mut stalled) = (
-        Tracked::with(&engine, &[1, 2, 3]).await,
-        Tracked::with(&engine, &[4]).await,
-    );
+    let session = Tracked::with(&engine, &[1, 2, 3]).await;
+    let mut stalled = Tracked::with(&engine, &[4]).await;
     let mut events = engine.admin(AdminMessage::Subscribe).await.unwrap();
     let mut reader = stalled.generate(&[], 500).await;
     assert_eq!(

@@ -26,8 +26,10 @@ fn run_alone(
     tokens: &[u32],
     chunk: impl Fn(usize) -> usize,
 ) -> Vec<(usize, Sampled)> {
-    let (seat, sampler) = (rig.seat(0, tokens.len()), sampler());
-    let (mut done, mut draws) = (0, Vec::new());
+    let seat = rig.seat(0, tokens.len());
+    let sampler = sampler();
+    let mut done = 0;
+    let mut draws = Vec::new();
     while done < tokens.len() {
         let end = tokens.len().min(done + chunk(done));
         let row = seat.row(done, Input::Tokens(&tokens[done..end]), &sampler, &[]);
@@ -39,7 +41,8 @@ fn run_alone(
 
 /// How far the log-probabilities of `draws` lie from the twin's, in ascending order.
 fn errors(rig: &Rig, tokens: &[u32], draws: &[(usize, Sampled)]) -> Vec<f32> {
-    let (expected, mut errors) = (twin::logprobs(&rig.model, tokens), Vec::new());
+    let expected = twin::logprobs(&rig.model, tokens);
+    let mut errors = Vec::new();
     for (len, sampled) in draws {
         let expected = &expected[(len - 1) * rig.model.program.vocab_size..];
         errors.extend(
@@ -98,10 +101,8 @@ pub(super) fn company_does_not_change_a_bit(subject: Subject) {
 
 /// Everyone reads the same text at their own pace, so every row of every step is checked.
 fn check_company(rig: &mut Rig, tokens: &[u32], alone: &[(usize, Sampled)], most_rows: usize) {
-    let (rows, sampler) = (
-        rig.backend.capacity().lanes[0].rows.min(most_rows),
-        sampler(),
-    );
+    let rows = rig.backend.capacity().lanes[0].rows.min(most_rows);
+    let sampler = sampler();
     let lens: Vec<_> = (0..rows)
         .map(|index| tokens.len() - index * index % (tokens.len() - 20))
         .collect();
@@ -112,7 +113,8 @@ fn check_company(rig: &mut Rig, tokens: &[u32], alone: &[(usize, Sampled)], most
         .collect();
     let mut done = vec![0; rows];
     for step in 0.. {
-        let (mut rows, mut ends) = (Vec::new(), Vec::new());
+        let mut rows = Vec::new();
+        let mut ends = Vec::new();
         for (index, (seat, done)) in seats.iter().zip(&mut done).enumerate() {
             let chunk = if step % 3 == 0 {
                 1 + hash(step, index as u64) as usize % 10
@@ -206,14 +208,14 @@ fn check_programs(subject: Subject, programs: Vec<(String, Program)>, len: usize
 
 pub(super) fn a_row_can_draw_after_each_of_its_tokens(subject: Subject) {
     let mut rig = subject.rig();
-    let (tokens, sampler) = (rig.tokens(6, subject.sized(300, 60)), sampler());
+    let tokens = rig.tokens(6, subject.sized(300, 60));
+    let sampler = sampler();
     let alone = run_alone(&mut rig, &tokens, |_| 1);
-    let (seats, mut done) = (
-        [0, 1, 2].map(|stream| rig.seat(stream, tokens.len())),
-        [0; 3],
-    );
+    let seats = [0, 1, 2].map(|stream| rig.seat(stream, tokens.len()));
+    let mut done = [0; 3];
     for step in 0.. {
-        let (mut rows, mut expected) = (Vec::new(), Vec::new());
+        let mut rows = Vec::new();
+        let mut expected = Vec::new();
         for (index, (seat, done)) in seats
             .iter()
             .zip(&mut done)
@@ -248,9 +250,11 @@ pub(super) fn a_row_can_draw_after_each_of_its_tokens(subject: Subject) {
 
 pub(super) fn a_row_that_reads_nan_fails_alone(subject: Subject) {
     let mut rig = subject.rig();
-    let (tokens, sampler) = (rig.tokens(4, 5), sampler());
+    let tokens = rig.tokens(4, 5);
+    let sampler = sampler();
     let alone = run_alone(&mut rig, &tokens, |_| 5).remove(0).1;
-    let (unwritten, sound) = (rig.seat(0, 20), rig.seat(1, 5));
+    let unwritten = rig.seat(0, 20);
+    let sound = rig.seat(1, 5);
     let rows = vec![
         unwritten.row(10, Input::Tokens(&tokens), &sampler, &[]),
         sound.row(0, Input::Tokens(&tokens), &sampler, &[]),

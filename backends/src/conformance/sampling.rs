@@ -64,7 +64,8 @@ fn kept(logprobs: &[f32], sampler: &Sampler, adjustments: &[Adjustment]) -> Vec<
     if sampler.temperature == 0.0 {
         return vec![(scores[0].0, 1.0)];
     }
-    let (best, temperature) = (scores[0].1, f64::from(sampler.temperature));
+    let best = scores[0].1;
+    let temperature = f64::from(sampler.temperature);
     scores
         .iter_mut()
         .for_each(|(_, score)| *score = ((*score - best) / temperature).exp());
@@ -194,13 +195,11 @@ pub(super) fn a_fed_token_counts_like_a_known_one(subject: Subject) {
         ..Adjustment::default()
     }];
     for (penalties, listed, repeats) in [(penalties, &favoured[..], false), (rewards, &[], true)] {
-        let (seat, sampler) = (
-            rig.seat(3, 2),
-            Sampler {
-                penalties,
-                ..Sampler::default()
-            },
-        );
+        let seat = rig.seat(3, 2);
+        let sampler = Sampler {
+            penalties,
+            ..Sampler::default()
+        };
         rig.submit(
             0,
             vec![seat.row(0, Input::Tokens(&PROMPT), &sampler, listed)],
@@ -225,10 +224,8 @@ pub(super) fn a_fed_token_counts_like_a_known_one(subject: Subject) {
 
 pub(super) fn a_mask_forbids_like_a_ban(subject: Subject) {
     let mut rig = subject.rig();
-    let (vocab_size, seats) = (
-        rig.model.program.vocab_size as u32,
-        [0, 1].map(|stream| rig.seat(stream, 1)),
-    );
+    let vocab_size = rig.model.program.vocab_size as u32;
+    let seats = [0, 1].map(|stream| rig.seat(stream, 1));
     for seed in 0..40 {
         let sampler = Sampler {
             temperature: [0.0, 0.5, 1.0][seed as usize % 3],

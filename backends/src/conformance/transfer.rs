@@ -21,7 +21,8 @@ impl Rig {
 
     /// Computes positions `start..end` of one fixed text.
     pub fn compute(&mut self, seat: &Seat, start: usize, end: usize) -> Sampled {
-        let (tokens, sampler) = (self.tokens(3, end), Sampler::default());
+        let tokens = self.tokens(3, end);
+        let sampler = Sampler::default();
         let row = seat.row(start, Input::Tokens(&tokens[start..]), &sampler, &[]);
         self.step(vec![row]).remove(0).expect("finite logits")
     }

@@ -169,12 +169,11 @@ impl Twin<'_> {
 
     /// A layer's queries, keys and values, head by head, as attention sees them.
     fn heads(&self, layer: usize, all: &Matrix) -> Vec<Matrix> {
-        let (attention, dtype, tokens) = (
-            &self.program.layers[layer],
-            self.program.kv.dtype,
-            all.dims()[0],
-        );
-        let (heads, mut turns) = (attention.heads, Vec::new());
+        let attention = &self.program.layers[layer];
+        let dtype = self.program.kv.dtype;
+        let tokens = all.dims()[0];
+        let heads = attention.heads;
+        let mut turns = Vec::new();
         (0..tokens).for_each(|position| {
             self.program.ropes[attention.rope].extend_turns(position, &mut turns)
         });
@@ -183,7 +182,8 @@ impl Twin<'_> {
             .bias
             .map_or(all.clone(), |bias| all.clone() + self.vector(bias));
         let head = |index: usize| {
-            let (is_query, is_value) = (index < heads.query, index >= heads.query + heads.kv);
+            let is_query = index < heads.query;
+            let is_value = index >= heads.query + heads.kv;
             let mut head = all.clone().narrow(1, index * heads.dim, heads.dim);
             match attention.norm {
                 Some(norm) if !is_value => {
@@ -198,12 +198,10 @@ impl Twin<'_> {
                 _ => {}
             }
             if !is_value {
-                let (x, y, cos, sin) = (
-                    firsts(&head),
-                    seconds(&head),
-                    firsts(&turns),
-                    seconds(&turns),
-                );
+                let x = firsts(&head);
+                let y = seconds(&head);
+                let cos = firsts(&turns);
+                let sin = seconds(&turns);
                 let pairs = vec![
                     x.clone() * cos.clone() - y.clone() * sin.clone(),
                     y * cos + x * sin,
@@ -230,10 +228,8 @@ impl Twin<'_> {
 
     /// Runs every expert on every token, and gives those that were not chosen no weight.
     fn experts(&self, experts: &Experts, scores: &Matrix, residual: &Matrix) -> Matrix {
-        let (routing, input) = (
-            self.program.routing.unwrap(),
-            self.norm(experts.norm, residual),
-        );
+        let routing = self.program.routing.unwrap();
+        let input = self.norm(experts.norm, residual);
         let mut shares = values(&softmax(scores.clone(), 1));
         for shares in shares.chunks_mut(routing.experts) {
             let mut sorted = shares.to_vec();
@@ -273,20 +269,17 @@ impl Twin<'_> {
 
 /// `layers` holds the heads of every layer so far.
 fn attend(attention: &Attention, layers: &[Vec<Matrix>]) -> Matrix {
-    let (heads, own, source) = (
-        attention.heads,
-        layers.last().unwrap(),
-        &layers[attention.source],
-    );
-    let (tokens, window) = (
-        own[0].dims()[0],
-        attention.sight.0.unwrap_or(KvWindow {
-            sink: usize::MAX,
-            recent: 0,
-        }),
-    );
+    let heads = attention.heads;
+    let own = layers.last().unwrap();
+    let source = &layers[attention.source];
+    let tokens = own[0].dims()[0];
+    let window = attention.sight.0.unwrap_or(KvWindow {
+        sink: usize::MAX,
+        recent: 0,
+    });
     let mask = (0..tokens * tokens).map(|index| {
-        let (query, key) = (index / tokens, index % tokens);
+        let query = index / tokens;
+        let key = index % tokens;
         if key <= query && (key < window.sink || query - key < window.recent) {
             0.0
         } else {

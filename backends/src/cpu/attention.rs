@@ -98,10 +98,8 @@ impl Attend<'_> {
     #[inline(always)]
     fn blocks(&self, nth: usize) -> (&[bf16], &[bf16]) {
         let page = self.table.page_of(self.positions(nth).start);
-        let (offset, len) = (
-            page.0 as usize * self.pages.slot_len + self.head_offset,
-            self.pages.block_len(),
-        );
+        let offset = page.0 as usize * self.pages.slot_len + self.head_offset;
+        let len = self.pages.block_len();
         // SAFETY: this step has finished storing this layer, and no other step writes these pages.
         unsafe { self.pages.buffer.read(offset, 2 * len) }.split_at(len)
     }
@@ -114,7 +112,8 @@ impl Attend<'_> {
         out: &mut [f32],
         (words, scores): &mut (Vec<u32>, Vec<f32>),
     ) {
-        let (dim, pages) = (self.pages.heads.dim, self.page_count());
+        let dim = self.pages.heads.dim;
+        let pages = self.page_count();
         let stride = pages.next_multiple_of(WIDE) * PAGE_TOKENS;
         words.resize(queries.len(), 0);
         scores.resize(scores.len().max(H * stride), 0.0);
@@ -139,10 +138,8 @@ impl Attend<'_> {
         for (scores, total) in scores.chunks_mut(stride).zip(&mut totals) {
             let scores = &mut scores[..pages * PAGE_TOKENS];
             for nth in [0, 1.min(pages - 1), pages - 1] {
-                let (page, slots) = (
-                    &mut scores[nth * PAGE_TOKENS..][..PAGE_TOKENS],
-                    self.slots(nth),
-                );
+                let page = &mut scores[nth * PAGE_TOKENS..][..PAGE_TOKENS];
+                let slots = self.slots(nth);
                 page[..slots.start].fill(f32::NEG_INFINITY);
                 page[slots.end..].fill(f32::NEG_INFINITY);
             }
@@ -173,9 +170,11 @@ impl Attend<'_> {
         words: &[u32],
         scores: &mut [f32],
     ) {
-        let (pairs, stride) = (self.pages.heads.dim / 2, scores.len() / H);
+        let pairs = self.pages.heads.dim / 2;
+        let stride = scores.len() / H;
         for done in (0..self.page_count()).step_by(P) {
-            let (mut keys, mut ahead) = ([&[][..]; P], [std::ptr::null(); P]);
+            let mut keys = [&[][..]; P];
+            let mut ahead = [std::ptr::null(); P];
             for page in 0..P {
                 keys[page] = self.blocks(done + page).0;
                 ahead[page] = self.blocks(done + P + page).0.as_ptr();
@@ -213,11 +212,13 @@ impl Attend<'_> {
         weights: &[f32],
         out: &mut [f32],
     ) {
-        let (dim, stride) = (self.pages.heads.dim, weights.len() / H);
+        let dim = self.pages.heads.dim;
+        let stride = weights.len() / H;
         for at in (0..dim).step_by(V * LANES) {
             let mut sums = [[simd.splat(0.0); V]; H];
             for done in 0..self.page_count() {
-                let (values, ahead) = (self.blocks(done).1, self.blocks(done + 2).1.as_ptr());
+                let values = self.blocks(done).1;
+                let ahead = self.blocks(done + 2).1.as_ptr();
                 for slot in self.slots(done) {
                     let mut loaded = [simd.splat(0.0); V];
                     for (vector, loaded) in loaded.iter_mut().enumerate() {

@@ -30,7 +30,9 @@ struct OwnedRow {
 
 impl Batch {
     pub fn new(step: &Step<'_>) -> Self {
-        let (mut tokens, mut draws, mut rows) = (Vec::new(), Vec::new(), Vec::new());
+        let mut tokens = Vec::new();
+        let mut draws = Vec::new();
+        let mut rows = Vec::new();
         for (index, row) in step.rows.iter().enumerate() {
             tokens.extend((row.start..row.end()).map(|position| Token {
                 id: match row.input {

@@ -69,27 +69,28 @@ fn pack_groups<const HALF: usize, const GROUP: usize>(
         .zip(words.chunks_exact_mut(GROUP / 2 + EXTRA_WORDS))
         .enumerate()
     {
-        let (mut values, mut sizes) = (*values, [0.0; GROUP]);
+        let mut values = *values;
+        let mut sizes = [0.0; GROUP];
         if let Some((scale, gain)) = norm {
             let gain = &gain.as_chunks::<GROUP>().0[index];
             (0..GROUP).for_each(|at| values[at] *= scale * gain[at]);
         }
         (0..GROUP).for_each(|at| sizes[at] = values[at].abs());
         let step = (max(&sizes) / LARGEST).max(f32::MIN_POSITIVE);
-        let (inverse, mut integers) = (1.0 / step, [0; GROUP]);
+        let inverse = 1.0 / step;
+        let mut integers = [0; GROUP];
         for at in 0..GROUP {
             let shifted = values[at] * inverse + ROUNDER;
-            (integers[at], values[at]) = (shifted.to_bits() & 0xffff, shifted - ROUNDER);
+            integers[at] = shifted.to_bits() & 0xffff;
+            values[at] = shifted - ROUNDER;
         }
         for (pair, word) in words[..GROUP / 2].iter_mut().enumerate() {
             let first = pair / HALF * 2 * HALF + pair % HALF;
             *word = integers[first] | integers[first + HALF] << 16;
         }
         // The sum also carries a NaN on to the output.
-        (words[GROUP / 2], words[GROUP / 2 + 1]) = (
-            step.to_bits(),
-            (fold(&values, 0.0, |a, b| a + b) * step).to_bits(),
-        );
+        words[GROUP / 2] = step.to_bits();
+        words[GROUP / 2 + 1] = (fold(&values, 0.0, |a, b| a + b) * step).to_bits();
     }
 }
 
@@ -129,19 +130,19 @@ fn chains<S: Simd, const T: usize, const V: usize, const BITS: u32>(
         fetch,
         out,
     } = work;
-    let (stride, fields, group_words) = (
-        inputs.len() / T,
-        16 / BITS as usize,
-        group / 2 + EXTRA_WORDS,
-    );
+    let stride = inputs.len() / T;
+    let fields = 16 / BITS as usize;
+    let group_words = group / 2 + EXTRA_WORDS;
     let lines = panel.as_chunks::<LANES>().0.as_chunks::<2>().0;
     let words = group / 2 / fields;
     assert!(lines.len() / (words + 1) * group_words <= stride && first + V <= 2);
     // SAFETY: `token < T`, and the assertion keeps every group inside the token's stride.
     let input = |token: usize, at: usize| unsafe { *inputs.get_unchecked(token * stride + at) };
-    let (mut sums, mut ahead) = ([[simd.splat(0.0); V]; T], fetch.from);
+    let mut sums = [[simd.splat(0.0); V]; T];
+    let mut ahead = fetch.from;
     for (index, record) in lines.chunks_exact(words + 1).enumerate() {
-        let (start, mut exact) = (index * group_words, [[simd.load_ints(&[0; LANES]); V]; T]);
+        let start = index * group_words;
+        let mut exact = [[simd.load_ints(&[0; LANES]); V]; T];
         for (word, line) in record[..words].iter().enumerate() {
             let mut packed = [simd.load_ints(&line[first]); V];
             for (vector, packed) in packed.iter_mut().enumerate() {

@@ -90,7 +90,8 @@ impl Sink for Qkv<'_> {
         // A head is a whole number of vectors, so each half of the panel lies in one head.
         for (half, values) in values.as_chunks::<LANES>().0.iter().enumerate() {
             let feature = feature + half * LANES;
-            let (head, at) = (feature / heads.dim, feature % heads.dim);
+            let head = feature / heads.dim;
+            let at = feature % heads.dim;
             let turns = &self.turns[token * heads.dim + at..][..LANES];
             // SAFETY: only this call has this token's panel, and no other token has its position.
             unsafe {
@@ -118,8 +119,12 @@ impl Sink for Qkv<'_> {
 pub(super) fn rotate(values: &[f32; LANES], turns: &[f32]) -> [f32; LANES] {
     let mut out = [0.0; LANES];
     for pair in (0..LANES).step_by(2) {
-        let (x, y, cos, sin) = (values[pair], values[pair + 1], turns[pair], turns[pair + 1]);
-        (out[pair], out[pair + 1]) = (x * cos - y * sin, y * cos + x * sin);
+        let x = values[pair];
+        let y = values[pair + 1];
+        let cos = turns[pair];
+        let sin = turns[pair + 1];
+        out[pair] = x * cos - y * sin;
+        out[pair + 1] = y * cos + x * sin;
     }
     out
 }

@@ -78,14 +78,10 @@ fn choose(
 impl Loaded {
     /// Returns how many distinct experts ran.
     pub(super) fn experts(&self, experts: &Experts, count: usize, scratch: &mut Scratch) -> usize {
-        let (routing, routes) = (
-            self.program.routing.expect("it has experts"),
-            &mut scratch.routes,
-        );
-        let (hidden, size) = (
-            self.program.hidden_size,
-            self.program.matrices[experts.down.0].cols,
-        );
+        let routing = self.program.routing.expect("it has experts");
+        let routes = &mut scratch.routes;
+        let hidden = self.program.hidden_size;
+        let size = self.program.matrices[experts.down.0].cols;
         let weights = experts.weights.map(|weights| &self.vectors[weights.0][..]);
         let scores = scratch
             .branch

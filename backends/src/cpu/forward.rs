@@ -47,7 +47,8 @@ pub(super) struct Scratch {
 
 impl Scratch {
     pub fn new(program: &Program, lane: LaneShape) -> Self {
-        let (register, widths) = (|width| vec![0.0; lane.tokens() * width], program.widths());
+        let register = |width| vec![0.0; lane.tokens() * width];
+        let widths = program.widths();
         let routed_inputs = widths.chosen * input_stride(widths.expert.max(program.hidden_size));
         Self {
             residual: register(program.hidden_size),
@@ -167,15 +168,15 @@ impl Loaded {
 
     fn linear(&self, linear: &Linear, batch: &Batch, scratch: &mut Scratch) {
         let tokens = self.pack_inputs(linear, batch, scratch);
-        let (isa, weight, inputs) = (self.isa, &self.matrices[linear.weight.0], &scratch.inputs);
+        let isa = self.isa;
+        let weight = &self.matrices[linear.weight.0];
+        let inputs = &scratch.inputs;
         let matrix = &self.program.matrices[linear.weight.0];
-        let (rows, whole) = (
-            matrix.rows(),
-            &[Part {
-                tokens: 0..tokens,
-                rows: 0..matrix.padded_rows(),
-            }],
-        );
+        let whole = &[Part {
+            tokens: 0..tokens,
+            rows: 0..matrix.padded_rows(),
+        }];
+        let rows = matrix.rows();
         match linear.epilogue {
             Epilogue::Qkv { layer } => {
                 let pages = self.pages(layer);
@@ -212,12 +213,11 @@ impl Loaded {
     }
 
     fn attention(&self, layer: usize, batch: &Batch, scratch: &mut Scratch) {
-        let (attention, pages) = (self.program.layers[layer], self.pages(layer));
+        let attention = self.program.layers[layer];
+        let pages = self.pages(layer);
         let heads = attention.heads;
-        let (width, len) = (
-            heads.group() * heads.dim,
-            batch.tokens.len() * heads.query_width(),
-        );
+        let width = heads.group() * heads.dim;
+        let len = batch.tokens.len() * heads.query_width();
         let queries = scratch.queries[..len].par_chunks(width);
         let tasks = queries.zip(scratch.attended[..len].par_chunks_mut(width));
         tasks.enumerate().for_each(|(task, (queries, out))| {

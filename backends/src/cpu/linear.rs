@@ -33,7 +33,9 @@ pub(super) struct Packed {
 
 impl Packed {
     pub fn new(rows: &[u32], matrix: &Matrix) -> Result<Self, Error> {
-        let (cols, coding, row_words) = (matrix.cols, matrix.coding, matrix.row_words());
+        let cols = matrix.cols;
+        let coding = matrix.coding;
+        let row_words = matrix.row_words();
         let mut values = Buffer::zeroed(2 * rows.len())?;
         let panels = bytemuck::cast_slice_mut::<_, u32>(values.as_mut_slice())
             .par_chunks_mut(PANEL * row_words);
@@ -66,7 +68,8 @@ impl Packed {
 
     /// Copies out one row from column `first` on, times `scale`. This is how an embedding shares its memory with the logits' linear.
     pub fn read_row(&self, row: usize, first: usize, scale: f32, out: &mut [f32]) {
-        let (panel, feature) = (self.panel(row / PANEL), row % PANEL);
+        let panel = self.panel(row / PANEL);
+        let feature = row % PANEL;
         for (out, col) in out.iter_mut().zip(first..) {
             *out = scale
                 * match self.coding {
@@ -160,10 +163,8 @@ pub(super) fn multiply(
         (0..strips * tokens.len().div_ceil(TASK_TOKENS))
             .into_par_iter()
             .for_each(|task| {
-                let (token, panel) = (
-                    tokens.start + task / strips * TASK_TOKENS,
-                    rows.start / PANEL + task % strips * task_panels,
-                );
+                let token = tokens.start + task / strips * TASK_TOKENS;
+                let panel = rows.start / PANEL + task % strips * task_panels;
                 isa.run(Task {
                     isa,
                     weight,
@@ -217,7 +218,8 @@ impl<K: Sink> Task<'_, K> {
         let weights = self.weight.panel(panel);
         let mut out = [[[0.0; LANES]; 2]; T];
         // Several passes over a panel share out the fetching of the next, so memory is never idle.
-        let (done, tokens) = (token - self.tokens.start, self.tokens.len());
+        let done = token - self.tokens.start;
+        let tokens = self.tokens.len();
         let share = |first: usize, passes: usize| Fetch {
             from: weights.as_ptr().wrapping_add(
                 weights.len() + weights.len() * (done * passes + first * T) / (tokens * passes),

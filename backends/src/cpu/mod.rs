@@ -128,9 +128,11 @@ impl Backend for CpuBackend {
 
     fn submit(&mut self, step: &Step<'_>) -> Result<(), Error> {
         self.capacity.assert_fits(step);
-        let (lane, batch) = (step.lane, Batch::new(step));
+        let lane = step.lane;
+        let batch = Batch::new(step);
         let mut scratch = self.lanes[lane.0].take().expect("the lane is free");
-        let (loaded, ended) = (self.loaded.clone(), self.ended.0.clone());
+        let loaded = self.loaded.clone();
+        let ended = self.ended.0.clone();
         let job = move || {
             let forward = AssertUnwindSafe(|| loaded.forward(&batch, &mut scratch));
             let finished = catch_unwind(forward)
@@ -169,7 +171,8 @@ impl Backend for CpuBackend {
 
     fn transfer(&mut self, stream: StreamId, transfer: Transfer) -> Result<(), Error> {
         self.capacity.assert_transfer_fits(stream, &transfer);
-        let (loaded, ended) = (self.loaded.clone(), self.transferred.0.clone());
+        let loaded = self.loaded.clone();
+        let ended = self.transferred.0.clone();
         let job = move || {
             // SAFETY: a transfer has its pages to itself, as `Transfer` demands.
             let outcome = Ok(unsafe { loaded.transfer(&transfer) });

@@ -52,11 +52,9 @@ impl LayerPages<'_> {
     /// Where a token's `head` goes. The values' heads follow the keys'.
     #[inline(always)]
     pub fn line(&self, batch: &Batch, token: usize, head: usize) -> Line {
-        let (position, is_value, head) = (
-            batch.tokens[token].position,
-            head >= self.heads.kv,
-            head % self.heads.kv,
-        );
+        let position = batch.tokens[token].position;
+        let is_value = head >= self.heads.kv;
+        let head = head % self.heads.kv;
         let keys = self.keys_offset(self.table(batch, token, head).page_of(position), head);
         Line {
             block: keys + usize::from(is_value) * self.block_len(),
@@ -98,7 +96,9 @@ impl LayerPages<'_> {
             let write = |(at, values)| unsafe { self.write(line, at, values) };
             return (0..).step_by(LANES).zip(head.as_chunks().0).for_each(write);
         }
-        let (dtype, dim, bytes) = (self.dtype, self.heads.dim, self.buffer.bytes());
+        let dtype = self.dtype;
+        let dim = self.heads.dim;
+        let bytes = self.buffer.bytes();
         let put = |at: usize, values: &[u8]| {
             // SAFETY: passed on to the caller.
             unsafe { bytes.write(2 * line.block + at, values.len()) }.copy_from_slice(values)
@@ -109,7 +109,8 @@ impl LayerPages<'_> {
                 dtype.code_bytes(dim) + 4 * (group * PAGE_TOKENS + line.slot),
                 bytemuck::bytes_of(&scale),
             );
-            let (first, mut codes) = (group * dtype.group(), [0; 64]);
+            let first = group * dtype.group();
+            let mut codes = [0; 64];
             codes
                 .iter_mut()
                 .zip(quantised)
@@ -143,7 +144,8 @@ impl LayerPages<'_> {
     /// One pair of dimensions of a quantised block's sixteen keys.
     #[inline(always)]
     pub fn decode_keys(&self, block: &[bf16], pair: usize) -> [bf16; 2 * LANES] {
-        let (mut codes, bits) = ([0; LANES], self.dtype.bits());
+        let mut codes = [0; LANES];
+        let bits = self.dtype.bits();
         if bits == 8 {
             let stored: &[u16] = bytemuck::must_cast_slice(&block[pair * LANES..][..LANES]);
             codes
@@ -166,14 +168,15 @@ impl LayerPages<'_> {
     /// Dimensions `at..at + 16` of one of a quantised block's values.
     #[inline(always)]
     pub fn decode_values(&self, block: &[bf16], slot: usize, at: usize) -> [bf16; LANES] {
-        let (index, scale) = (slot * self.heads.dim + at, self.scales(block, at)[slot]);
+        let index = slot * self.heads.dim + at;
+        let scale = self.scales(block, at)[slot];
         let (first, shift, mask) = if self.dtype.bits() == 8 {
             (index, 0, 255)
         } else {
             (index / 32 * LANES, at % 32 / 4, 15)
         };
-        let (stored, mut values): (&[u8], _) =
-            (bytemuck::must_cast_slice(block), [bf16::ZERO; LANES]);
+        let stored: &[u8] = bytemuck::must_cast_slice(block);
+        let mut values = [bf16::ZERO; LANES];
         for (value, &code) in values.iter_mut().zip(&stored[first..][..LANES]) {
             *value = bf16::from_bits((decode(u32::from(code) >> shift & mask, scale) >> 16) as u16);
         }

@@ -49,12 +49,11 @@ impl Loaded {
     }
 
     pub(super) fn heads(&self, layer: usize, batch: &Batch, scratch: &mut Scratch) {
-        let (attention, pages, count) = (
-            self.program.layers[layer],
-            self.pages(layer),
-            batch.tokens.len(),
-        );
-        let (heads, turns) = (attention.heads, &scratch.turns[attention.rope]);
+        let attention = self.program.layers[layer];
+        let pages = self.pages(layer);
+        let count = batch.tokens.len();
+        let heads = attention.heads;
+        let turns = &scratch.turns[attention.rope];
         let width = self.program.projected_heads(layer) * heads.dim;
         let queries = rows(&mut scratch.queries, heads.query_width(), count);
         rows(&mut scratch.branch, padded(width), count)
@@ -64,8 +63,8 @@ impl Loaded {
                     .bias
                     .inspect(|bias| add(row, &self.vectors[bias.0]));
                 for (index, head) in row[..width].chunks_mut(heads.dim).enumerate() {
-                    let (is_query, is_value) =
-                        (index < heads.query, index >= heads.query + heads.kv);
+                    let is_query = index < heads.query;
+                    let is_value = index >= heads.query + heads.kv;
                     if let Some(norm) = attention
                         .norm
                         .filter(|_| !is_value || attention.norms_values)
@@ -101,7 +100,9 @@ impl Loaded {
     }
 
     pub(super) fn merge(&self, merge: &Merge, count: usize, scratch: &mut Scratch) {
-        let (hidden, branch, routes) = (self.program.hidden_size, &scratch.branch, &scratch.routes);
+        let hidden = self.program.hidden_size;
+        let branch = &scratch.branch;
+        let routes = &scratch.routes;
         let scale = merge.scale.map_or(1.0, |scale| self.vectors[scale.0][0]);
         rows(&mut scratch.residual, hidden, count).for_each(|(token, residual)| {
             let branch = || branch[token * padded(hidden)..][..hidden].to_vec();
@@ -109,7 +110,8 @@ impl Loaded {
                 Terms::Branch => branch(),
                 Terms::Routed => routes.sum(token, hidden),
                 Terms::Both(of_branch, of_routed) => {
-                    let (mut branch, mut routed) = (branch(), routes.sum(token, hidden));
+                    let mut branch = branch();
+                    let mut routed = routes.sum(token, hidden);
                     self.apply(of_branch, &mut branch);
                     self.apply(of_routed, &mut routed);
                     add(&mut branch, &routed);
@@ -125,11 +127,10 @@ impl Loaded {
     }
 
     pub(super) fn inject(&self, inject: &Inject, batch: &Batch, scratch: &mut Scratch) {
-        let (width, first) = (inject.width, inject.layer * inject.width);
-        let (stride, coefficients) = (
-            padded(self.program.layers.len() * width),
-            inject.activation.coefficients(),
-        );
+        let width = inject.width;
+        let first = inject.layer * inject.width;
+        let stride = padded(self.program.layers.len() * width);
+        let coefficients = inject.activation.coefficients();
         rows(&mut scratch.gated, width, batch.tokens.len()).for_each(|(token, gated)| {
             let mut projected = scratch.projected[token * stride + first..][..width].to_vec();
             self.apply(inject.norm, &mut projected);

@@ -99,19 +99,22 @@ impl Sample<'_> {
         let weight = |score: f32| exp((score - best) / sampler.temperature);
         let floor = score_floor(scores, sampler, weight);
         let key = sampler.noise_key(self.position);
-        let (mut lead, mut winner) = (0.0, None);
+        let mut lead = 0.0;
+        let mut winner = None;
         for (token, &score) in scores
             .iter()
             .enumerate()
             .filter(|(_, score)| **score >= floor)
         {
             let uniform = ((hash(key, token as u64) >> 32) as f32 + 0.5) / 2f32.powi(32);
-            let (weight, uniform) = (weight(score), uniform.min(1.0 - f32::EPSILON));
+            let weight = weight(score);
+            let uniform = uniform.min(1.0 - f32::EPSILON);
             // The waiting time is at least `uniform`, which spares most tokens the logarithm.
             if weight >= sampler.min_p && weight > lead * uniform {
                 let pace = weight / -(-uniform).ln_1p();
                 if pace > lead {
-                    (lead, winner) = (pace, Some(token as u32));
+                    lead = pace;
+                    winner = Some(token as u32);
                 }
             }
         }

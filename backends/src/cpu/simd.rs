@@ -43,11 +43,13 @@ pub(super) trait Simd: Copy {
     /// Rounds two values to bf16, in the form that is quickest to repeat.
     #[inline(always)]
     fn pack_pair(pair: [f32; 2], words: &mut [u32]) {
-        let (first, second) = (round_to_bf16(pair[0]), round_to_bf16(pair[1]));
+        let first = round_to_bf16(pair[0]);
+        let second = round_to_bf16(pair[1]);
         if Self::PAIR_WORDS == 1 {
             words[0] = first >> 16 | second;
         } else {
-            (words[0], words[1]) = (first, second);
+            words[0] = first;
+            words[1] = second;
         }
     }
 }
@@ -67,7 +69,8 @@ macro_rules! pairs_as_floats {
 
         #[inline(always)]
         fn splat_pair(self, words: &[u32]) -> Self::Pairs {
-            let (first, second) = (f32::from_bits(words[0]), f32::from_bits(words[1]));
+            let first = f32::from_bits(words[0]);
+            let second = f32::from_bits(words[1]);
             [self.splat(first), self.splat(second)]
         }
 

@@ -8,7 +8,8 @@ impl Loaded {
     /// # Safety
     /// Nothing else may write the pages that `transfer` reads, or use those that it writes.
     pub(super) unsafe fn transfer(&self, transfer: &Transfer) -> Vec<u8> {
-        let (kv, len) = (&self.program.kv, self.program.kv.slot_len);
+        let kv = &self.program.kv;
+        let len = self.program.kv.slot_len;
         let buffers = || self.kv_buffers.iter().map(|buffer| buffer.shared());
         let read = |page: PageId| {
             // SAFETY: passed on to the caller.

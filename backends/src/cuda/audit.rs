@@ -28,14 +28,13 @@ impl<'a> Audit<'a> {
         allocator: &'a Allocator,
         kernels: &'a Kernels,
     ) -> Result<Self, Error> {
-        let (
-            Product {
-                rows, cols, tokens, ..
-            },
-            stream,
-        ) = (product, &allocator.stream);
+        let Product {
+            rows, cols, tokens, ..
+        } = product;
+        let stream = &allocator.stream;
         let random = |count: usize, seed: u32, mirror: f32| -> Result<Buffer, Error> {
-            let (buffer, len) = (allocator.reserve(count * cols * 2)?, (count * cols) as u64);
+            let buffer = allocator.reserve(count * cols * 2)?;
+            let len = (count * cols) as u64;
             // SAFETY: these are the arguments of `fill`, and the buffer holds `len` values.
             unsafe {
                 kernels.fill.launch(
@@ -46,13 +45,12 @@ impl<'a> Audit<'a> {
             }?;
             stream.synchronize().map(|()| buffer)
         };
-        let (weight, count) = (random(rows, 1, 1.0)?, allocator.upload(&[tokens as u32])?);
+        let weight = random(rows, 1, 1.0)?;
+        let count = allocator.upload(&[tokens as u32])?;
         let mut cases = Vec::new();
         for (seed, mirror) in [(2, 0.0), (3, -1.0)] {
-            let (input, expected) = (
-                random(tokens, seed, mirror)?,
-                allocator.reserve(tokens * rows * 4)?,
-            );
+            let input = random(tokens, seed, mirror)?;
+            let expected = allocator.reserve(tokens * rows * 4)?;
             let call = Call {
                 product,
                 operands: Operands {
@@ -68,7 +66,8 @@ impl<'a> Audit<'a> {
             stream.synchronize()?;
             cases.push((input, expected));
         }
-        let (got, differs) = (allocator.reserve(tokens * rows * 4)?, Mapped::zeroed(1)?);
+        let got = allocator.reserve(tokens * rows * 4)?;
+        let differs = Mapped::zeroed(1)?;
         Ok(Self {
             kernels,
             stream,
@@ -81,17 +80,13 @@ impl<'a> Audit<'a> {
 
     /// The first of cuBLASLt's suggestions that gives the expected bits in every case.
     pub fn first_exact(&mut self, blas: &Blas, product: Product) -> Result<Option<Plan>, Error> {
-        let (len, rounded) = (
-            (product.tokens * product.rows) as u64,
-            u32::from(product.output == Precision::Bf16),
-        );
+        let len = (product.tokens * product.rows) as u64;
+        let rounded = u32::from(product.output == Precision::Bf16);
         for plan in blas.candidates(product)? {
             self.differs.values()[0] = 0;
-            let (weight, out, differs) = (
-                self.weight.address,
-                self.got.address,
-                self.differs.address(),
-            );
+            let weight = self.weight.address;
+            let out = self.got.address;
+            let differs = self.differs.address();
             for (input, expected) in &self.cases {
                 // SAFETY: the buffers were sized for at least this many tokens, and these are the
                 // arguments of `compare`.

@@ -79,10 +79,8 @@ impl Blas {
             DataType::CUDA_R_32F,
         )?;
         let operation = Owned(operation, result::destroy_matmul_desc);
-        let (which, transposed) = (
-            sys::cublasLtMatmulDescAttributes_t::CUBLASLT_MATMUL_DESC_TRANSA,
-            1_i32,
-        );
+        let which = sys::cublasLtMatmulDescAttributes_t::CUBLASLT_MATMUL_DESC_TRANSA;
+        let transposed = 1_i32;
         // SAFETY: the descriptor is live, and this attribute is a 32-bit `cublasOperation_t`.
         unsafe {
             result::set_matmul_desc_attribute(operation.0, which, (&raw const transposed).cast(), 4)
@@ -155,7 +153,8 @@ impl Blas {
         stream: &Stream,
     ) -> Result<(), Error> {
         let [weight, input, out] = &plan.layouts;
-        let (one, zero) = (1.0_f32, 0.0_f32);
+        let one = 1.0_f32;
+        let zero = 0.0_f32;
         // SAFETY: all objects are live; the operands are the caller's to vouch for.
         unsafe {
             result::matmul(

@@ -19,7 +19,8 @@ fn spread(coding: Coding, row: &[u32], col: usize, plane: usize) -> u32 {
 }
 
 pub(super) fn arrange(matrix: &Matrix, coding: Coding, rows: &[u32]) -> Vec<u32> {
-    let (row_words, steps) = (matrix.row_words(), coding.group / 16);
+    let row_words = matrix.row_words();
+    let steps = coding.group / 16;
     let mut tiles = vec![0; rows.len()];
     let work = tiles
         .par_chunks_mut(TILE_ROWS * row_words)
@@ -32,7 +33,9 @@ pub(super) fn arrange(matrix: &Matrix, coding: Coding, rows: &[u32]) -> Vec<u32>
         {
             let (codes, scales) = record.split_at_mut(record.len() - TILE_ROWS);
             for (index, words) in codes.chunks_mut(4 * steps).enumerate() {
-                let (plane, upper, lower) = (index / 8, row(index % 8), row(index % 8 + 8));
+                let plane = index / 8;
+                let upper = row(index % 8);
+                let lower = row(index % 8 + 8);
                 for (word, col) in words.iter_mut().zip((group * coding.group..).step_by(4)) {
                     *word =
                         spread(coding, upper, col, plane) | spread(coding, lower, col, plane) << 4;

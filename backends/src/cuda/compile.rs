@@ -86,7 +86,8 @@ fn write_cached(path: &Path, cubin: &[u8]) -> std::io::Result<()> {
 }
 
 pub(super) fn nvrtc_version() -> (i32, i32) {
-    let (mut major, mut minor) = (0, 0);
+    let mut major = 0;
+    let mut minor = 0;
     // SAFETY: both pointers are to live integers.
     unsafe { sys::nvrtcVersion(&raw mut major, &raw mut minor) };
     (major, minor)

@@ -44,7 +44,8 @@ pub(super) struct Copier(Option<CopyBatch>);
 
 impl Copier {
     pub fn new() -> Result<Self, Error> {
-        let (mut version, mut address) = (0, std::ptr::null_mut::<c_void>());
+        let mut version = 0;
+        let mut address = std::ptr::null_mut::<c_void>();
         // SAFETY: the pointers are to live values, and the function that the driver gives for this
         // name and version has the type `CopyBatch`.
         unsafe {
@@ -74,7 +75,8 @@ impl Copier {
     ) -> Result<(), Error> {
         let sizes = [bytes; BATCH_PIECES];
         for (from, to) in from.chunks(BATCH_PIECES).zip(to.chunks(BATCH_PIECES)) {
-            let (count, stream) = (from.len().min(to.len()), stream.raw());
+            let count = from.len().min(to.len());
+            let stream = stream.raw();
             // SAFETY: each list has `count` entries, and the rest is passed on to the caller.
             unsafe {
                 match self.0 {

@@ -67,7 +67,8 @@ pub(super) struct Context {
 impl Context {
     pub fn enter(index: usize) -> Result<Self, Error> {
         let device = result::device::get(index as i32)?;
-        let (chip, name) = (Chip::of(device)?, result::device::get_name(device)?);
+        let chip = Chip::of(device)?;
+        let name = result::device::get_name(device)?;
         // SAFETY: `device` came from the driver, and the context stays retained until drop.
         unsafe { result::ctx::set_current(result::primary_ctx::retain(device)?)? };
         Ok(Self {
@@ -202,7 +203,8 @@ pub(super) struct Mapped<T> {
 
 impl<T: Pod> Mapped<T> {
     pub fn zeroed(len: usize) -> Result<Self, Error> {
-        let (bytes, flags) = (size_of::<T>() * len.max(1), sys::CU_MEMHOSTALLOC_DEVICEMAP);
+        let bytes = size_of::<T>() * len.max(1);
+        let flags = sys::CU_MEMHOSTALLOC_DEVICEMAP;
         // SAFETY: the allocation is page-aligned and holds `len` values, and zeros are a valid `T`.
         unsafe {
             let start = created(|start| sys::cuMemHostAlloc(start, bytes, flags))?.cast::<T>();

@@ -26,10 +26,8 @@ pub(super) struct ExpertScratch {
 
 impl ExpertScratch {
     pub fn new(allocator: &Allocator, program: &Program, max_tokens: usize) -> Result<Self, Error> {
-        let (widths, experts) = (
-            program.widths(),
-            program.routing.map_or(0, |routing| routing.experts),
-        );
+        let widths = program.widths();
+        let experts = program.routing.map_or(0, |routing| routing.experts);
         let slots = max_tokens * widths.chosen;
         Ok(Self {
             weights: allocator.zeroed(slots * 4)?,
@@ -62,7 +60,8 @@ impl Pass<'_> {
     }
 
     pub(super) fn route(&self, experts: &Experts) -> Result<(), Error> {
-        let (loaded, own) = (self.loaded, &self.scratch.experts);
+        let loaded = self.loaded;
+        let own = &self.scratch.experts;
         let program = &loaded.program;
         let routing = program.routing.expect("it has experts");
         let is = |other: Option<&Experts>| other.is_some_and(|other| other.up == experts.up);
@@ -102,8 +101,11 @@ impl Pass<'_> {
 
     /// Runs the experts that [`Self::route`] chose. The residual stream must not have changed since.
     pub(super) fn experts(&self, experts: &Experts) -> Result<(), Error> {
-        let (loaded, own, extent) = (self.loaded, &self.scratch.experts, self.extent);
-        let (program, input) = (&loaded.program, self.normed(Some(experts.norm), false)?);
+        let loaded = self.loaded;
+        let own = &self.scratch.experts;
+        let extent = self.extent;
+        let program = &loaded.program;
+        let input = self.normed(Some(experts.norm), false)?;
         let routing = program.routing.expect("it has experts");
         let slots = routing.chosen
             * if extent.prefill_spans == 0 {
@@ -112,7 +114,8 @@ impl Pass<'_> {
                 extent.tokens
             };
         let most_tiles = slots.min(routing.experts + slots / self.tile_tokens(experts));
-        let (hidden, size) = (program.hidden_size, program.matrices[experts.down.0].cols);
+        let hidden = program.hidden_size;
+        let size = program.matrices[experts.down.0].cols;
         let gate = wire::Epilogue {
             activation: experts.activation.coefficients(),
             ..wire::Epilogue::new(EpilogueKind::Gate, own.gated.address, 2 * size, size)
@@ -131,10 +134,8 @@ impl Pass<'_> {
             let tile = self.expert_tile(weight);
             let mut kernel = loaded.kernels.linear[&tile];
             kernel.shared_bytes = tile.shared_bytes(cols);
-            let (address, features) = (
-                loaded.matrices[weight.0].address,
-                epilogue.features as usize,
-            );
+            let address = loaded.matrices[weight.0].address;
+            let features = epilogue.features as usize;
             let grid = [features.div_ceil(tile.features()), most_tiles, 1];
             let weight: &dyn Argument = match tile {
                 LinearTile::Warpgroup(_) => {

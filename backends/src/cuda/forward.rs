@@ -62,7 +62,8 @@ impl<'a> Pass<'a> {
 
     pub fn launch(&self) -> Result<(), Error> {
         let inputs = &self.scratch.inputs;
-        let (host, lengths) = (inputs.host.address(), inputs.lengths.address());
+        let host = inputs.host.address();
+        let lengths = inputs.lengths.address();
         // SAFETY: these are the arguments of `stage`, and both buffers have the same sections.
         unsafe {
             self.loaded.kernels.stage.launch(
@@ -111,7 +112,8 @@ impl<'a> Pass<'a> {
     }
 
     fn linear(&self, linear: &Linear) -> Result<(), Error> {
-        let (loaded, scratch) = (self.loaded, self.scratch);
+        let loaded = self.loaded;
+        let scratch = self.scratch;
         let product = Product::of(
             &loaded.program,
             linear,
@@ -149,10 +151,8 @@ impl<'a> Pass<'a> {
     }
 
     fn epilogue(&self, linear: &Linear) -> wire::Epilogue {
-        let (scratch, rows) = (
-            self.scratch,
-            self.loaded.program.matrices[linear.weight.0].rows(),
-        );
+        let scratch = self.scratch;
+        let rows = self.loaded.program.matrices[linear.weight.0].rows();
         let plain = |kind, out: &Buffer, width| wire::Epilogue::new(kind, out.address, rows, width);
         match linear.epilogue {
             Epilogue::Residual => plain(EpilogueKind::Residual, &scratch.residual, rows),
@@ -168,9 +168,10 @@ impl<'a> Pass<'a> {
     }
 
     pub(super) fn qkv_epilogue(&self, layer: usize) -> wire::Epilogue {
-        let (program, scratch) = (&self.loaded.program, self.scratch);
-        let (Attention { heads, rope, .. }, site) =
-            (program.layers[layer], program.kv.sites[layer]);
+        let program = &self.loaded.program;
+        let scratch = self.scratch;
+        let Attention { heads, rope, .. } = program.layers[layer];
+        let site = program.kv.sites[layer];
         let features = heads.query_width() + 2 * heads.kv_width();
         wire::Epilogue {
             pages: self.loaded.kv_buffers[site.buffer].address,
@@ -191,7 +192,9 @@ impl<'a> Pass<'a> {
     }
 
     fn attention(&self, layer: usize, phase: Phase) -> Result<(), Error> {
-        let (program, scratch, extent) = (&self.loaded.program, self.scratch, self.extent);
+        let program = &self.loaded.program;
+        let scratch = self.scratch;
+        let extent = self.extent;
         let (section, sharers, span_tokens, span_blocks) = match phase {
             Phase::Decode => (Section::DecodeSpans, extent.sharers, 1, extent.decode_spans),
             Phase::Prefill => (Section::PrefillSpans, 1, SPAN_TOKENS, extent.prefill_spans),
@@ -199,8 +202,10 @@ impl<'a> Pass<'a> {
         if span_blocks == 0 {
             return Ok(());
         }
-        let (attention, site) = (program.layers[layer], program.kv.sites[layer]);
-        let (heads, (spans, span_count)) = (attention.heads, self.section(section));
+        let attention = program.layers[layer];
+        let site = program.kv.sites[layer];
+        let heads = attention.heads;
+        let (spans, span_count) = self.section(section);
         let arguments = wire::Attention {
             queries: scratch.queries.address,
             out: scratch.attended.address,
@@ -245,21 +250,21 @@ impl<'a> Pass<'a> {
     }
 
     fn sample(&self) -> Result<(), Error> {
-        let (loaded, scratch, rows) = (self.loaded, self.scratch, self.extent.draws);
+        let loaded = self.loaded;
+        let scratch = self.scratch;
+        let rows = self.extent.draws;
         if rows == 0 {
             return Ok(());
         }
-        let (vocab, stride) = (
-            loaded.program.vocab_size as u32,
-            padded(loaded.program.vocab_size) as u32,
-        );
+        let vocab = loaded.program.vocab_size as u32;
+        let stride = padded(loaded.program.vocab_size) as u32;
         let chunks = loaded.program.vocab_size.div_ceil(SUMMARY_CHUNK);
-        let ((draws, count), tokens) = (
-            self.section(Section::Draws),
-            scratch.inputs.address(Section::Tokens),
-        );
-        let (logits, summaries) = (scratch.logits.address, scratch.summaries.address);
-        let (last_sampled, outcomes) = (loaded.last_sampled.address, scratch.outcomes.address());
+        let (draws, count) = self.section(Section::Draws);
+        let tokens = scratch.inputs.address(Section::Tokens);
+        let logits = scratch.logits.address;
+        let summaries = scratch.summaries.address;
+        let last_sampled = loaded.last_sampled.address;
+        let outcomes = scratch.outcomes.address();
         // SAFETY: these are the arguments of `summarise` and `draw`; see `new`.
         unsafe {
             loaded.kernels.summarise.launch(

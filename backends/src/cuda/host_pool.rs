@@ -40,10 +40,8 @@ impl HostPool {
 
     /// The address of the `index`th host page, whose slots lie one after another.
     pub fn address(&self, index: usize) -> Result<Address, Error> {
-        let (cell, within) = (
-            &self.slabs[index / self.slab_pages],
-            index % self.slab_pages,
-        );
+        let cell = &self.slabs[index / self.slab_pages];
+        let within = index % self.slab_pages;
         let slab = match cell.get() {
             Some(slab) => slab,
             None => {

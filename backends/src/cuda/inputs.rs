@@ -161,7 +161,8 @@ impl Inputs {
     /// Writes tokens, slots and spans, and returns the most splits that any row shares out.
     fn write_tokens(&mut self, rows: &[Row<'_>], kv: &KvLayout) -> usize {
         let sink_splits = usize::from(kv.sights.iter().any(|sight| sight.sink() > 0));
-        let (mut partials, mut most_splits) = (0, 1);
+        let mut partials = 0;
+        let mut most_splits = 1;
         let width = rows.iter().map(Row::width).sum();
         for (index, row) in rows.iter().enumerate() {
             let first_token = self.len(Section::Tokens);
@@ -229,7 +230,8 @@ impl Inputs {
             self.outgrown
                 .push(std::mem::replace(&mut self.extras, larger));
         }
-        let (mut first_token, mut written) = (0, 0);
+        let mut first_token = 0;
+        let mut written = 0;
         for row in rows {
             for (offset, draw) in row.placed_draws() {
                 let mut place = |words: &[u32]| {

@@ -79,10 +79,8 @@ impl Builds {
             .experts()
             .flat_map(|experts| [experts.up, experts.down])
             .flat_map(|id| {
-                let (routing, coding) = (
-                    program.routing.expect("it has experts"),
-                    program.matrices[id.0].coding,
-                );
+                let routing = program.routing.expect("it has experts");
+                let coding = program.matrices[id.0].coding;
                 padded_sizes(max_tokens)
                     .map(move |tokens| LinearTile::for_experts(chip, routing, tokens, coding))
             });
@@ -90,10 +88,8 @@ impl Builds {
             defines: defines.into(),
             ..unit
         };
-        let (chosen, merges) = (
-            ("CHOSEN", program.widths().chosen),
-            program.ops.iter().any(|op| matches!(op, Op::Merge(_))),
-        );
+        let chosen = ("CHOSEN", program.widths().chosen);
+        let merges = program.ops.iter().any(|op| matches!(op, Op::Merge(_)));
         let heads = program.ops.iter().filter_map(|op| match op {
             Op::Heads { layer } => Some(program.layers[*layer].heads.dim),
             _ => None,
@@ -150,7 +146,8 @@ impl Kernels {
         max_tokens: usize,
         threads: &rayon::ThreadPool,
     ) -> Result<Self, Error> {
-        let (builds, cache) = (Builds::new(program, chip, max_tokens), cache_folder());
+        let builds = Builds::new(program, chip, max_tokens);
+        let cache = cache_folder();
         let build = |unit: Unit| Ok((unit.cubin(chip.arch, cache.as_deref())?, unit));
         let units = builds.units().into_par_iter().with_max_len(1);
         let cubins: Result<Vec<_>, Error> = threads.install(|| units.map(build).collect());
@@ -159,7 +156,8 @@ impl Kernels {
             modules.insert(unit, Module::load(&cubin, chip)?);
         }
 
-        let (mut linear, mut attention) = (HashMap::new(), HashMap::new());
+        let mut linear = HashMap::new();
+        let mut attention = HashMap::new();
         for tile in builds.linear {
             let kernel = modules[&tile.unit()].kernel(c"linear", tile.threads())?;
             linear.insert(

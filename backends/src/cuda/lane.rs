@@ -51,7 +51,8 @@ impl Lane {
         shape: LaneShape,
         max_context: usize,
     ) -> Result<Self, Error> {
-        let (tokens, rows) = (padded_tokens(shape.tokens()), padded_tokens(shape.rows));
+        let tokens = padded_tokens(shape.tokens());
+        let rows = padded_tokens(shape.rows);
         let groups = program.kv.sights.len();
         let inputs = Inputs::new(allocator, shape, groups, max_context.div_ceil(PAGE_TOKENS))?;
         let heads = || program.layers.iter().map(|layer| layer.heads);
@@ -69,7 +70,8 @@ impl Lane {
             .ropes
             .iter()
             .map(|rope| register(rope.frequencies.len(), 8));
-        let (widths, normed) = (program.widths(), || register(program.hidden_size, 2));
+        let widths = program.widths();
+        let normed = || register(program.hidden_size, 2);
         let scratch = Scratch {
             residual: register(program.hidden_size, 4)?,
             branch: register(widths.branch, 4)?,

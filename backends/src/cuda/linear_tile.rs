@@ -270,7 +270,8 @@ impl WarpgroupTile {
     /// The tile, where this kernel is the fastest. For a few tokens it is so only on large matrices,
     /// and for more only where cuBLASLt would need a second kernel for the epilogue.
     fn choose(chip: Chip, product: Product) -> Option<Self> {
-        let (Product { rows, cols, .. }, tall) = (product, is_tall(chip, product));
+        let Product { rows, cols, .. } = product;
+        let tall = is_tall(chip, product);
         let is_fastest = match product.tokens {
             0..=16 => rows.min(cols) >= 4096,
             17..=64 => product.output == Precision::Bf16,
@@ -280,7 +281,8 @@ impl WarpgroupTile {
         if chip.arch != 90 || product.coding.is_some() || !is_fastest {
             return None;
         }
-        let (tokens, short) = (product.tokens.next_power_of_two(), cols < 2048);
+        let tokens = product.tokens.next_power_of_two();
+        let short = cols < 2048;
         // Unless the matrix is tall, this is the narrowest tile with which all blocks run at once.
         let (choices, together): (&[usize], _) = match (tall, short, tokens) {
             (true, _, 0..=64) => (&[64], 2),

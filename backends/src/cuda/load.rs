@@ -102,8 +102,10 @@ impl CudaBackend {
         options: &LoadOptions,
         progress: &dyn Fn(u64, u64),
     ) -> Result<Self, Error> {
-        let (program, allocator) = (&model.program, Allocator::new(index)?);
-        let (context, threads) = (&allocator.context, Threads::start(options.threads)?);
+        let program = &model.program;
+        let allocator = Allocator::new(index)?;
+        let context = &allocator.context;
+        let threads = Threads::start(options.threads)?;
         // Refuses what cannot fit before the slow part.
         announce(
             program,
@@ -139,7 +141,8 @@ impl CudaBackend {
             })?,
         };
         tracing::debug!("loaded the weights");
-        let (mut vectors, mut vector_offsets) = (Vec::new(), Vec::new());
+        let mut vectors = Vec::new();
+        let mut vector_offsets = Vec::new();
         for vector in model.load_vectors()? {
             // Kernels read four values at a time.
             vectors.resize(vectors.len().next_multiple_of(4), 0.0);

@@ -67,13 +67,15 @@ impl Products {
             tracing::warn!("cuBLASLt is not installed, so prompts and large batches will be slow");
             return Ok(products);
         };
-        let (tokens, draws) = (padded_tokens(widest.tokens()), padded_tokens(widest.rows));
+        let tokens = padded_tokens(widest.tokens());
+        let draws = padded_tokens(widest.rows);
         let largest: HashSet<_> = program
             .linears()
             .map(|linear| Product::of(program, linear, tokens, draws))
             .filter(|product| product.coding.is_none())
             .collect();
-        let (mut plans, mut refused) = (HashMap::new(), 0);
+        let mut plans = HashMap::new();
+        let mut refused = 0;
         for largest in largest {
             let mut audit = Audit::new(&products, largest, allocator, kernels)?;
             let sizes = padded_sizes(largest.tokens).map(|tokens| Product { tokens, ..largest });
@@ -151,13 +153,12 @@ impl Products {
             count,
             epilogue,
         } = *call;
-        let (tile, cols) = (LinearTile::choose(self.chip, product), product.cols as u32);
+        let tile = LinearTile::choose(self.chip, product);
+        let cols = product.cols as u32;
         let mut kernel = kernels.linear[&tile];
         kernel.shared_bytes = tile.shared_bytes(product.cols);
-        let (across, down) = (
-            product.rows.div_ceil(tile.features()),
-            product.tokens.div_ceil(tile.tokens()),
-        );
+        let across = product.rows.div_ceil(tile.features());
+        let down = product.tokens.div_ceil(tile.tokens());
         // SAFETY: these are the arguments of each `linear`; the sizes are the caller's.
         unsafe {
             if let LinearTile::Warpgroup(own) = tile {

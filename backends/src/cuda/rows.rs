@@ -58,13 +58,12 @@ impl Pass<'_> {
     }
 
     pub(super) fn embed(&self, table: MatrixId, scale: f32) -> Result<(), Error> {
-        let (loaded, grid, (tokens, count)) = (
-            self.loaded,
-            [self.extent.tokens, 1, 1],
-            self.section(Section::Tokens),
-        );
+        let loaded = self.loaded;
+        let grid = [self.extent.tokens, 1, 1];
+        let (tokens, count) = self.section(Section::Tokens);
         let table = self.table(table);
-        let (last_sampled, residual) = (loaded.last_sampled.address, self.scratch.residual.address);
+        let last_sampled = loaded.last_sampled.address;
+        let residual = self.scratch.residual.address;
         // SAFETY: these are the arguments of `embed`; see `new`.
         unsafe {
             loaded.kernels.embed.launch(
@@ -90,7 +89,8 @@ impl Pass<'_> {
 
     /// The residual stream in bf16 after `norm`: of every token, or only of those that draw.
     pub(super) fn normed(&self, norm: Option<Norm>, draws_only: bool) -> Result<Address, Error> {
-        let (scratch, mut held) = (self.scratch, self.normed.get());
+        let scratch = self.scratch;
+        let mut held = self.normed.get();
         if let Some(index) = held
             .iter()
             .position(|held| held.is_some() && *held == norm && !draws_only)
@@ -106,12 +106,11 @@ impl Pass<'_> {
                 self.extent.tokens,
             ),
         };
-        let (residual, out, cols) = (
-            scratch.residual.address,
-            scratch.normed[0].address,
-            self.loaded.program.hidden_size as u32,
-        );
-        let (kernels, grid) = (&self.loaded.kernels, [rows, 1, 1]);
+        let residual = scratch.residual.address;
+        let out = scratch.normed[0].address;
+        let cols = self.loaded.program.hidden_size as u32;
+        let kernels = &self.loaded.kernels;
+        let grid = [rows, 1, 1];
         // SAFETY: these are the arguments of `rms_norm` and `narrow`; see `new`.
         unsafe {
             match norm {
@@ -137,7 +136,8 @@ impl Pass<'_> {
     }
 
     pub(super) fn heads(&self, layer: usize) -> Result<(), Error> {
-        let (program, attention) = (&self.loaded.program, self.loaded.program.layers[layer]);
+        let program = &self.loaded.program;
+        let attention = self.loaded.program.layers[layer];
         let heads = program.projected_heads(layer);
         let arguments = wire::Heads {
             projected: self.scratch.branch.address,
@@ -162,7 +162,8 @@ impl Pass<'_> {
             eps: norm.map_or(0.0, |norm| norm.eps),
             padding: 0,
         };
-        let (scratch, experts) = (self.scratch, &self.scratch.experts);
+        let scratch = self.scratch;
+        let experts = &self.scratch.experts;
         let (branch, routed, norms) = match merge.terms {
             Terms::Branch => (scratch.branch.address, 0, [None; 2]),
             Terms::Routed => (0, experts.outputs.address, [None; 2]),
@@ -196,8 +197,9 @@ impl Pass<'_> {
     }
 
     pub(super) fn inject(&self, inject: &Inject) -> Result<(), Error> {
-        let (loaded, scratch, (tokens, count)) =
-            (self.loaded, self.scratch, self.section(Section::Tokens));
+        let loaded = self.loaded;
+        let scratch = self.scratch;
+        let (tokens, count) = self.section(Section::Tokens);
         let first = (inject.layer * inject.width) as u64;
         let arguments = wire::Inject {
             table: self.table(inject.table),
@@ -222,14 +224,10 @@ impl Pass<'_> {
     }
 
     pub(super) fn softcap(&self, cap: f32) -> Result<(), Error> {
-        let (width, logits) = (
-            padded(self.loaded.program.vocab_size),
-            self.scratch.logits.address,
-        );
-        let (count, grid) = (
-            self.scratch.inputs.count(Section::Draws),
-            [width.div_ceil(4 * BLOCK), self.extent.draws, 1],
-        );
+        let width = padded(self.loaded.program.vocab_size);
+        let logits = self.scratch.logits.address;
+        let count = self.scratch.inputs.count(Section::Draws);
+        let grid = [width.div_ceil(4 * BLOCK), self.extent.draws, 1];
         if self.extent.draws == 0 {
             return Ok(());
         }

@@ -39,9 +39,13 @@ pub(super) struct Movers {
 impl Movers {
     /// The buffers of `pools` must outlive the result.
     pub fn start(device: usize, pools: Pools) -> Result<Self, Error> {
-        let (pools, (report, ended), mut joined) = (Arc::new(pools), channel(), Joined::default());
+        let pools = Arc::new(pools);
+        let (report, ended) = channel();
+        let mut joined = Joined::default();
         let mut start = || {
-            let ((jobs, queue), pools, report) = (channel::<Job>(), pools.clone(), report.clone());
+            let (jobs, queue) = channel::<Job>();
+            let pools = pools.clone();
+            let report = report.clone();
             let serve = move || {
                 let mut mover = Mover::new(device, &pools);
                 for (id, stream, transfer) in queue {
@@ -129,7 +133,8 @@ struct Mover<'a> {
 
 impl<'a> Mover<'a> {
     fn new(device: usize, pools: &'a Pools) -> Result<Self, Error> {
-        let (context, page_bytes) = (Context::enter(device)?, pools.program.kv.page_bytes());
+        let context = Context::enter(device)?;
+        let page_bytes = pools.program.kv.page_bytes();
         Ok(Self {
             pools,
             copier: Copier::new()?,
@@ -139,7 +144,8 @@ impl<'a> Mover<'a> {
     }
 
     fn run(&mut self, stream: &Stream, transfer: &Transfer) -> Result<Vec<u8>, Error> {
-        let (pools, window) = (self.pools, self.window.address());
+        let pools = self.pools;
+        let window = self.window.address();
         let page_bytes = pools.program.kv.page_bytes();
         let window_pages = self.window.values().len() / page_bytes;
         let window = || (window..).step_by(page_bytes).map(Place::Packed);

@@ -221,11 +221,10 @@ impl Config {
                 rope.frequencies.iter_mut().for_each(|f| *f /= factor);
             }
             "llama3" => {
-                let (factor, context) = (
-                    number("factor")?,
-                    number("original_max_position_embeddings")?,
-                );
-                let (low, high) = (number("low_freq_factor")?, number("high_freq_factor")?);
+                let factor = number("factor")?;
+                let context = number("original_max_position_embeddings")?;
+                let low = number("low_freq_factor")?;
+                let high = number("high_freq_factor")?;
                 if high < low {
                     return Err(refusal("high_freq_factor", "it is below low_freq_factor"));
                 }

@@ -76,10 +76,8 @@ impl Decoder {
                 ));
             }
         };
-        let (hidden_size, vocab_size) = (
-            config.size("hidden_size", None, 16)?,
-            config.size("vocab_size", None, 1)?,
-        );
+        let hidden_size = config.size("hidden_size", None, 16)?;
+        let vocab_size = config.size("vocab_size", None, 1)?;
         let mut decoder = Self {
             program: Program {
                 vocab_size,
@@ -167,8 +165,9 @@ impl Decoder {
 
     /// Begins the next layer with its attention, whose output goes to `out`.
     pub fn attention(&mut self, block: Block, out: Epilogue) {
-        let (Block { heads, .. }, layer, ropes) =
-            (&block, self.program.layers.len(), &mut self.program.ropes);
+        let Block { heads, .. } = &block;
+        let layer = self.program.layers.len();
+        let ropes = &mut self.program.ropes;
         let rope = ropes
             .iter()
             .position(|rope| *rope == block.rope)
@@ -217,10 +216,8 @@ impl Decoder {
             ..Rows::new([tensor(&format!("{letter}_proj.weight"))], [len])
         };
         let hidden = self.program.hidden_size;
-        let (qkv, norm) = (
-            self.matrix(projections.iter().map(rows).collect(), hidden),
-            self.norm("input_layernorm"),
-        );
+        let qkv = self.matrix(projections.iter().map(rows).collect(), hidden);
+        let norm = self.norm("input_layernorm");
         self.linear(Prologue::Residual(Some(norm)), qkv, Epilogue::Qkv { layer });
         self.push(Op::Attention { layer });
         let weight = self.plain(tensor("o_proj.weight"), hidden, heads.query_width());
@@ -237,7 +234,8 @@ impl Decoder {
 
     /// A gated MLP after the norm of that name, whose output goes to `out`.
     pub fn mlp(&mut self, norm: &str, size: usize, out: Epilogue) {
-        let (hidden, norm) = (self.program.hidden_size, self.norm(norm));
+        let hidden = self.program.hidden_size;
+        let norm = self.norm(norm);
         let up = self.matrix(vec![self.gate_and_up("mlp", size)], hidden);
         self.linear(
             Prologue::Residual(Some(norm)),

@@ -27,10 +27,8 @@ pub(super) fn program(config: Config) -> Result<Program, Error> {
     config.expect_absent("attn_logit_softcapping")?;
     let mut decoder = Decoder::new(&config, "hidden_activation", true)?;
     decoder.gain_offset = 1.0;
-    let (heads, period) = (
-        config.heads()?,
-        config.size("sliding_window_pattern", Some(6), 1)?,
-    );
+    let heads = config.heads()?;
+    let period = config.size("sliding_window_pattern", Some(6), 1)?;
     // In the older spelling, `rope_theta` and `rope_scaling` are the full layers' alone.
     let local_theta = config.positive("rope_local_base_freq", Some(1e4))?;
     let local = config

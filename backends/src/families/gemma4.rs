@@ -179,10 +179,8 @@ fn per_layer_inputs(decoder: &mut Decoder, config: &Config) -> Result<Option<Inj
         vocab_size,
         ..
     } = decoder.program;
-    let (width, rows) = (
-        config.size("hidden_size_per_layer_input", None, 16)?,
-        config.size("vocab_size_per_layer_input", Some(262_144), 1)?,
-    );
+    let width = config.size("hidden_size_per_layer_input", None, 16)?;
+    let rows = config.size("vocab_size_per_layer_input", Some(262_144), 1)?;
     if rows < vocab_size {
         return Err(refusal(
             "vocab_size_per_layer_input",

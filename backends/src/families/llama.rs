@@ -23,13 +23,11 @@ pub(super) fn mistral(config: Config) -> Result<Program, Error> {
 fn program(config: &Config, window: Option<usize>) -> Result<Program, Error> {
     config.expect("rope_interleaved", false)?;
     let mut decoder = Decoder::new(config, "hidden_act", false)?;
-    let (block, size) = (
-        Block {
-            window,
-            ..Block::of(config)?
-        },
-        config.size("intermediate_size", None, 16)?,
-    );
+    let block = Block {
+        window,
+        ..Block::of(config)?
+    };
+    let size = config.size("intermediate_size", None, 16)?;
     for _ in 0..decoder.layer_count {
         decoder.attention(block.clone(), Epilogue::Residual);
         decoder.mlp("post_attention_layernorm", size, Epilogue::Residual);

@@ -87,10 +87,8 @@ pub(super) fn qwen3_moe(config: Config) -> Result<Program, Error> {
         config.is_set("norm_topk_prob")?,
     )?;
     let dense_layers: Vec<usize> = config.get("mlp_only_layers")?.unwrap_or_default();
-    let (period, hidden) = (
-        config.size("decoder_sparse_step", Some(1), 1)?,
-        decoder.program.hidden_size,
-    );
+    let period = config.size("decoder_sparse_step", Some(1), 1)?;
+    let hidden = decoder.program.hidden_size;
     for layer in 0..decoder.layer_count {
         decoder.attention(block.clone(), Epilogue::Residual);
         if dense_layers.contains(&layer) || (layer + 1) % period != 0 {
@@ -101,10 +99,8 @@ pub(super) fn qwen3_moe(config: Config) -> Result<Program, Error> {
             );
             continue;
         }
-        let (norm, router) = (
-            decoder.norm(MLP_NORM),
-            decoder.plain(decoder.weight("mlp.gate"), count, hidden),
-        );
+        let norm = decoder.norm(MLP_NORM);
+        let router = decoder.plain(decoder.weight("mlp.gate"), count, hidden);
         decoder.linear(Prologue::Residual(Some(norm)), router, Epilogue::Branch);
         let modules = || (0..count).map(|expert| format!("mlp.experts.{expert}"));
         let up = modules()
@@ -113,7 +109,8 @@ pub(super) fn qwen3_moe(config: Config) -> Result<Program, Error> {
         let down = modules()
             .map(|module| Rows::new([decoder.weight(&(module + ".down_proj"))], [hidden]))
             .collect();
-        let (up, down) = (decoder.matrix(up, hidden), decoder.matrix(down, size));
+        let up = decoder.matrix(up, hidden);
+        let down = decoder.matrix(down, size);
         decoder.push(Op::Experts(Experts {
             norm,
             up,

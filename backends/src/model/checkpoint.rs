@@ -45,7 +45,8 @@ pub const SHARD_INDEX: &str = "model.safetensors.index.json";
 
 /// The names of the safetensors files that `folder` should hold.
 pub fn weight_files(folder: &Path) -> Result<BTreeSet<String>, Error> {
-    let (index, single) = (folder.join(SHARD_INDEX), "model.safetensors");
+    let index = folder.join(SHARD_INDEX);
+    let single = "model.safetensors";
     if !index.exists() || folder.join(single).exists() {
         return Ok(BTreeSet::from([single.to_owned()]));
     }

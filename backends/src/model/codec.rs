@@ -69,8 +69,10 @@ pub(crate) fn spread(head: &mut [f32]) {
     for run in head.as_chunks_mut::<SPREAD>().0 {
         for distance in [1, 2, 4, 8, 16, 32] {
             for index in (0..SPREAD).filter(|index| index & distance == 0) {
-                let (first, second) = (run[index], run[index + distance]);
-                (run[index], run[index + distance]) = (first + second, first - second);
+                let first = run[index];
+                let second = run[index + distance];
+                run[index] = first + second;
+                run[index + distance] = first - second;
             }
         }
         run.iter_mut().for_each(|value| *value *= 0.125);

@@ -111,7 +111,8 @@ impl Coding {
                 if is_finite { least } else { f32::NAN },
             );
             let [scale, bias] = unpack_scale(*word);
-            let (inverse, mut rounded) = (1.0 / scale, [0; GROUPS[0]]);
+            let inverse = 1.0 / scale;
+            let mut rounded = [0; GROUPS[0]];
             for (code, value) in rounded.iter_mut().zip(values) {
                 *code = ((value - bias) * inverse + 0.5).min(self.top() as f32) as u32;
             }

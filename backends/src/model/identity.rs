@@ -45,10 +45,8 @@ impl Model {
             let Source::Stored(checkpoint) = &self.source else {
                 continue;
             };
-            let (tensor, len) = (
-                checkpoint.tensor(name, shape[shape.len() - 1])?,
-                shape.iter().product::<usize>(),
-            );
+            let tensor = checkpoint.tensor(name, shape[shape.len() - 1])?;
+            let len = shape.iter().product::<usize>();
             let mut run = vec![[0; 2]; RUN_VALUES.min(len)];
             for index in 0..RUNS {
                 let start = (len - run.len()) * index / (RUNS - 1);

@@ -74,7 +74,8 @@ impl KvLayout {
             .min_by_key(|&slot| (taken(slot), usize::MAX - slot))
             .expect("a model has layers");
 
-        let (mut sights, mut sites) = (Vec::new(), vec![KvSite::default(); layers.len()]);
+        let mut sights = Vec::new();
+        let mut sites = vec![KvSite::default(); layers.len()];
         for together in kinds.iter().flat_map(|kind| kind.chunks(depth)) {
             let Attention { heads, sight, .. } = layers[together[0]];
             let slot_heads = heads.kv.min(slot_bytes / head_bytes(heads.dim));
@@ -127,7 +128,8 @@ pub(crate) enum KeyOrder {
 impl Program {
     /// Zeroes all in `pages` that `parts` do not cover.
     pub(crate) fn blank_unwritten(&self, parts: &[PagePart], pages: &mut [u8], keys: KeyOrder) {
-        let (kv, dtype) = (&self.kv, self.kv.dtype);
+        let kv = &self.kv;
+        let dtype = self.kv.dtype;
         // For each slot of each group, its heads and their size.
         let mut contents = vec![(0, 0); kv.sights.len() * kv.depth];
         for (Attention { heads, .. }, site) in self.layers.iter().zip(&kv.sites) {

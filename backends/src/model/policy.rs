@@ -85,7 +85,8 @@ impl Sight {
 
     /// What a query at `position` sees of the sink, and past it. Either may be empty.
     pub fn visible(self, position: usize) -> [std::ops::Range<usize>; 2] {
-        let (end, sink) = (position + 1, self.sink());
+        let end = position + 1;
+        let sink = self.sink();
         let first = self.0.map_or(0, |window| end.saturating_sub(window.recent));
         [0..sink.min(end), first.max(sink).min(end)..end]
     }
@@ -105,7 +106,8 @@ impl Sight {
 
     /// The indices of the pages that are needed to go on from `len` computed positions.
     pub fn live_pages(self, len: usize) -> impl Iterator<Item = usize> {
-        let (kept, end) = (self.kept_pages(), len.div_ceil(PAGE_TOKENS));
+        let kept = self.kept_pages();
+        let end = len.div_ceil(PAGE_TOKENS);
         (0..kept.min(end)).chain(kept + self.skippable_pages(len)..end)
     }
 }

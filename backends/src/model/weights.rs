@@ -97,7 +97,8 @@ impl Model {
 fn read_matrix(checkpoint: &Checkpoint, matrix: &Matrix, out: &mut [u32]) -> Result<(), Error> {
     let mut out_rows = out.chunks_mut(matrix.row_words());
     for part in &matrix.parts {
-        let (names, rows) = (&part.names, part.each());
+        let names = &part.names;
+        let rows = part.each();
         let tensors = names
             .iter()
             .map(|name| checkpoint.tensor(name, matrix.cols));
@@ -147,7 +148,8 @@ fn code_randomly((key, bound): (u64, f32), matrix: &Matrix, coding: Coding, out:
     out.par_chunks_mut(matrix.row_words())
         .enumerate()
         .for_each(|(index, row)| {
-            let (key, words) = (hash(key, index as u64), coding.words(matrix.cols));
+            let key = hash(key, index as u64);
+            let words = coding.words(matrix.cols);
             for (at, word) in row.iter_mut().enumerate() {
                 let bits = hash(key, at as u64);
                 *word = if at < words {

@@ -53,7 +53,8 @@ impl Inputs {
     }
 
     fn add_tokens(&mut self, program: &Program, row: &Row<'_>) {
-        let (words, tables) = (&mut self.words, &row.tables);
+        let words = &mut self.words;
+        let tables = &row.tables;
         let list = words.len();
         words.resize(list + 2 * tables.len(), 0);
         for (group, table) in tables.iter().enumerate() {
@@ -71,8 +72,10 @@ impl Inputs {
                 Input::Tokens(ids) => ids[position - row.start],
                 Input::LastSampled => layout::NONE,
             };
-            (record[layout::STREAM], record[layout::POSITION]) = (row.stream.0, position as u32);
-            (record[layout::TABLES], record[layout::TURNS]) = (list as u32, place);
+            record[layout::STREAM] = row.stream.0;
+            record[layout::POSITION] = position as u32;
+            record[layout::TABLES] = list as u32;
+            record[layout::TURNS] = place;
             program
                 .ropes
                 .iter()
@@ -88,7 +91,8 @@ impl Inputs {
         offset: usize,
         draw: &Draw<'_>,
     ) -> [u32; wire::DRAW_WORDS] {
-        let (sampler, first) = (draw.sampler, self.adjustments.len());
+        let sampler = draw.sampler;
+        let first = self.adjustments.len();
         self.adjustments.extend_from_slice(draw.adjustments);
         if matches!(row.input, Input::LastSampled) && sampler.penalties != Penalties::NONE {
             self.adjustments.push(Adjustment {
@@ -97,19 +101,17 @@ impl Inputs {
             });
         }
         self.top_counts.push(sampler.top_logprobs);
-        let (mut record, key) = (
-            [0; wire::DRAW_WORDS],
-            sampler.noise_key(row.start + offset + 1),
-        );
+        let mut record = [0; wire::DRAW_WORDS];
+        let key = sampler.noise_key(row.start + offset + 1);
         record[wire::TOKEN] = (self.tokens - row.token_count() + offset) as u32;
         record[wire::NOISE_KEY..][..2].copy_from_slice(&[key as u32, (key >> 32) as u32]);
-        (record[wire::FIRST_ADJUSTMENT], record[wire::ADJUSTMENTS]) =
-            (first as u32, (self.adjustments.len() - first) as u32);
-        (record[wire::TOP_K], record[wire::TOP_LOGPROBS]) =
-            (sampler.top_k, sampler.top_logprobs as u32);
+        record[wire::FIRST_ADJUSTMENT] = first as u32;
+        record[wire::ADJUSTMENTS] = (self.adjustments.len() - first) as u32;
+        record[wire::TOP_K] = sampler.top_k;
+        record[wire::TOP_LOGPROBS] = sampler.top_logprobs as u32;
         record[wire::TEMPERATURE] = sampler.temperature.to_bits();
-        (record[wire::TOP_P], record[wire::MIN_P]) =
-            (sampler.top_p.to_bits(), sampler.min_p.to_bits());
+        record[wire::TOP_P] = sampler.top_p.to_bits();
+        record[wire::MIN_P] = sampler.min_p.to_bits();
         record[wire::PENALTIES..]
             .copy_from_slice(&bytemuck::must_cast::<_, [u32; 3]>(sampler.penalties));
         record[wire::MASK] = draw.mask.map_or(layout::NONE, |mask| {
@@ -126,10 +128,8 @@ impl Inputs {
 
 /// `None` if the logits were not finite.
 pub(super) fn read_outcome(words: &[u32], top_count: usize) -> Option<Sampled> {
-    let (peak, log_total) = (
-        f32::from_bits(words[wire::PEAK]),
-        f32::from_bits(words[wire::TOTAL]).ln(),
-    );
+    let peak = f32::from_bits(words[wire::PEAK]);
+    let log_total = f32::from_bits(words[wire::TOTAL]).ln();
     let logprob = |at: usize| Logprob {
         token: words[at],
         logprob: f32::from_bits(words[at + 1]) - peak - log_total,

@@ -31,7 +31,9 @@ pub(super) fn register_bytes(
     shape: LaneShape,
     max_context: usize,
 ) -> [usize; REGISTERS] {
-    let (widths, tokens, hidden) = (program.widths(), shape.tokens(), program.hidden_size);
+    let widths = program.widths();
+    let tokens = shape.tokens();
+    let hidden = program.hidden_size;
     let words = [
         Inputs::max_words(program, shape, max_context),
         tokens * hidden,
@@ -107,8 +109,8 @@ impl Lane {
             tokens,
             top_counts,
         } = Inputs::new(&loaded.program, rows);
-        let (adjustments, draws): (&[u8], _) =
-            (bytemuck::cast_slice(&adjustments), top_counts.len());
+        let adjustments: &[u8] = bytemuck::cast_slice(&adjustments);
+        let draws = top_counts.len();
         if adjustments.len() > self.adjustments.bytes {
             let larger = loaded.allocator.reserve(
                 adjustments

@@ -49,7 +49,8 @@ impl Limits {
     /// The rows of each shard of a matrix, padding included.
     pub fn shards(self, matrix: &Matrix) -> Result<Vec<Range<usize>>, Error> {
         let tiles = self.fitting(4 * TILE_ROWS * matrix.row_words(), "16 rows of a matrix")?;
-        let (step, rows) = (tiles.min(MAX_GRID) * TILE_ROWS, matrix.padded_rows());
+        let step = tiles.min(MAX_GRID) * TILE_ROWS;
+        let rows = matrix.padded_rows();
         Ok((0..rows)
             .step_by(step)
             .map(|first| first..rows.min(first + step))

@@ -133,10 +133,8 @@ impl WgpuBackend {
         }
         let pages = pages.min(max_pages);
         announce(program, pages);
-        let (pool, streams) = (
-            limits.pool(program, pages),
-            options.max_sessions.min(pages) + PARKING_STREAMS,
-        );
+        let pool = limits.pool(program, pages);
+        let streams = options.max_sessions.min(pages) + PARKING_STREAMS;
         let plan = Plan::new(program, limits, pool)?;
 
         let wgpu::AdapterInfo {
@@ -146,7 +144,8 @@ impl WgpuBackend {
             driver_info,
             ..
         } = gpu.info.clone();
-        let (allocator, threads) = (Allocator::new(gpu), Threads::start(options.threads)?);
+        let allocator = Allocator::new(gpu);
+        let threads = Threads::start(options.threads)?;
         let mut digest = WeightsDigest::default();
         let matrices =
             model.load_matrices(&threads.pool, progress, &mut digest, |matrix, values| {

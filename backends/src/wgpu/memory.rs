@@ -54,7 +54,8 @@ impl Allocator {
     pub fn reserve(&self, bytes: usize) -> Result<Buffer, Error> {
         self.gpu.check()?;
         // Persistent memory is a wgpu buffer of its own, so that wgpu can tell its uses from others'.
-        let (bytes, device) = (bytes.max(1).next_multiple_of(16), &self.gpu.burn);
+        let bytes = bytes.max(1).next_multiple_of(16);
+        let device = &self.gpu.burn;
         let empty = |len: usize| Tensor::<Burn, 1>::empty([len], device);
         let tensor = self.client.memory_persistent_allocation(bytes / 4, empty);
         let tensor = tensor.map_err(failed)?.into_primitive().tensor();
@@ -156,7 +157,8 @@ impl Readback {
         bytes: usize,
     ) {
         // With nothing to read, the mapping still tells when the work has ended.
-        let (bytes, (done, ended)) = (bytes.max(4) as u64, channel());
+        let bytes = bytes.max(4) as u64;
+        let (done, ended) = channel();
         encoder.copy_buffer_to_buffer(&from.raw, 0, &self.raw, 0, bytes);
         let index = gpu.queue.submit([encoder.finish()]);
         self.raw

@@ -47,10 +47,8 @@ impl Pipelines {
             });
             wgpu::BindGroupEntry { binding, resource }
         };
-        let (entries, layout): (Vec<_>, _) = (
-            (0..).zip(buffers).map(entry).collect(),
-            pipeline.get_bind_group_layout(0),
-        );
+        let entries: Vec<_> = (0..).zip(buffers).map(entry).collect();
+        let layout = pipeline.get_bind_group_layout(0);
         let request = wgpu::BindGroupDescriptor {
             label: None,
             layout: &layout,

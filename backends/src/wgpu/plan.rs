@@ -111,15 +111,13 @@ impl Planner<'_> {
                 }
             }
             Op::Heads { layer } => {
-                let (
-                    Attention {
-                        bias,
-                        norm,
-                        norms_values,
-                        ..
-                    },
-                    (qkv, banks),
-                ) = (self.program.layers[layer], self.qkv(layer));
+                let Attention {
+                    bias,
+                    norm,
+                    norms_values,
+                    ..
+                } = self.program.layers[layer];
+                let (qkv, banks) = self.qkv(layer);
                 let kernel = kernels::Heads {
                     qkv,
                     count: self.program.projected_heads(layer),
@@ -140,8 +138,8 @@ impl Planner<'_> {
                 );
             }
             Op::Attention { layer } => {
-                let (Attention { sight, scale, .. }, (Qkv { place, .. }, banks)) =
-                    (self.program.layers[layer], self.qkv(layer));
+                let Attention { sight, scale, .. } = self.program.layers[layer];
+                let (Qkv { place, .. }, banks) = self.qkv(layer);
                 self.push(
                     Kernel::Attention(kernels::Attention {
                         place,
@@ -188,7 +186,8 @@ impl Planner<'_> {
     }
 
     fn qkv(&self, layer: usize) -> (Qkv, Operand) {
-        let (Attention { heads, rope, .. }, kv) = (self.program.layers[layer], &self.program.kv);
+        let Attention { heads, rope, .. } = self.program.layers[layer];
+        let kv = &self.program.kv;
         let KvSite {
             group,
             buffer,
@@ -280,10 +279,8 @@ impl Planner<'_> {
 
     fn experts(&mut self, experts: Experts) -> Result<(), Error> {
         use Register::*;
-        let (routing, size) = (
-            self.program.routing.expect("it has experts"),
-            self.program.matrices[experts.down.0].cols,
-        );
+        let routing = self.program.routing.expect("it has experts");
+        let size = self.program.matrices[experts.down.0].cols;
         let choose = kernels::Choose {
             routing,
             has_weights: experts.weights.is_some(),

@@ -99,7 +99,8 @@ fn check_pieces(program: crate::Program, matrix: usize, expected: (usize, usize)
             Box::new(backend)
         };
         let mut rig = Rig::of(&open, program.clone());
-        let (first, second) = (rig.seat(0, 200), rig.seat(1, 200));
+        let first = rig.seat(0, 200);
+        let second = rig.seat(1, 200);
         let mut draws: Vec<_> = (0..3)
             .map(|chunk| rig.compute(&first, 50 * chunk, 50 * chunk + 50))
             .collect();
@@ -144,7 +145,8 @@ fn what_the_bindings_cannot_hold_is_refused() {
 #[test]
 fn in_one_memory_parked_kv_comes_out_of_the_same_room() {
     let program = mixed_program();
-    let (page, weights) = (program.kv.page_bytes() as u64, program.weight_bytes());
+    let page = program.kv.page_bytes() as u64;
+    let weights = program.weight_bytes();
     let pages = |kv_budget, host_budget, own_bytes, available| {
         let options = LoadOptions {
             kv_budget,
@@ -193,7 +195,8 @@ fn a_lost_device_fails_steps_and_transfers() {
     let load =
         |model: &Model| WgpuBackend::load(gpu.clone(), limits, model, &SMALL_OPTIONS, &|_, _| ());
     let mut rig = Rig::of(&|model| Box::new(load(model).unwrap()), mixed_program());
-    let (seat, sampler) = (rig.seat(0, 20), Sampler::default());
+    let seat = rig.seat(0, 20);
+    let sampler = Sampler::default();
     rig.compute(&seat, 0, 10);
     gpu.device.destroy();
 

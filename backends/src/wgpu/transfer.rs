@@ -41,7 +41,8 @@ pub(super) struct Mover {
 
 impl Mover {
     pub fn new(loaded: &mut Loaded, device_pages: usize, host_pages: usize) -> Result<Self, Error> {
-        let (allocator, page_bytes) = (&loaded.allocator, loaded.program.kv.page_bytes());
+        let allocator = &loaded.allocator;
+        let page_bytes = loaded.program.kv.page_bytes();
         let window_pages = loaded
             .limits
             .fitting(page_bytes, "one page")?
@@ -128,7 +129,8 @@ impl Mover {
     }
 
     fn send(&mut self, loaded: &Loaded, job: &Job) -> Result<(), Error> {
-        let (gpu, page_bytes) = (&loaded.allocator.gpu, self.page_bytes);
+        let gpu = &loaded.allocator.gpu;
+        let page_bytes = self.page_bytes;
         let span = job.done..job.transfer.pages().min(job.done + self.window_pages);
         // The device pages that fill the window and that it fills, and the bytes that the host puts in it.
         let (mut lists, mut uploads): ([Vec<PageId>; 2], Vec<&[u8]>) = Default::default();

@@ -25,8 +25,10 @@ impl Agent {
     }
 
     pub(super) async fn apply(&mut self, op: &Op) -> Result<(), Trouble> {
-        let (run, session) = (self.run.clone(), self.session.clone());
-        let (target, file) = (&*run.target, format!("soak-{}", self.index));
+        let run = self.run.clone();
+        let session = self.session.clone();
+        let target = &*run.target;
+        let file = format!("soak-{}", self.index);
         match op {
             Op::Open => {
                 self.session.clear();
@@ -183,7 +185,8 @@ impl Agent {
         max_tokens: u32,
         mishap: Option<(Mishap, usize)>,
     ) -> Result<(), Trouble> {
-        let (run, mut since) = (self.run.clone(), Instant::now());
+        let run = self.run.clone();
+        let mut since = Instant::now();
         let slack = if run.target.is_remote() {
             max_tokens as usize
         } else {
@@ -213,10 +216,8 @@ impl Agent {
             let Some(token) = self.timely(reply.next()).await?.transpose()? else {
                 break;
             };
-            let (waited, is_first) = (
-                std::mem::replace(&mut since, Instant::now()).elapsed(),
-                self.generated.is_empty(),
-            );
+            let waited = std::mem::replace(&mut since, Instant::now()).elapsed();
+            let is_first = self.generated.is_empty();
             run.ledger.lock().count(|tally| {
                 tally.tokens += 1;
                 if is_first {

@@ -89,8 +89,9 @@ impl Agent {
         self.trace.operations.retain(|_| !matches!(*op, Op::Open));
         self.trace.operations.push(op.clone());
         let before = self.history.clone();
-        (self.possible, self.generated, self.was_killed) =
-            (vec![exactly(before.clone())], Vec::new(), false);
+        self.possible = vec![exactly(before.clone())];
+        self.generated = Vec::new();
+        self.was_killed = false;
         let outcome = self.apply(&op).await;
         self.run.ledger.lock().count(|tally| tally.operations += 1);
         if let Err(trouble) = self.settle(outcome, &before).await {

@@ -155,9 +155,8 @@ impl Target for Local {
     }
 
     async fn order(&self, order: Order<'_>) -> Outcome<()> {
-        let (admin, id) = (self.runtime().admin(), async |name: String| {
-            self.session(&name).await.map(|session| session.id())
-        });
+        let admin = self.runtime().admin();
+        let id = async |name: String| self.session(&name).await.map(|session| session.id());
         Ok(match order {
             Order::Panic(name) => admin.crash(id(name.into()).await?).await,
             Order::Kill(name) => admin.restart(id(name.into()).await?).await,

@@ -73,10 +73,8 @@ impl Remote {
         let wire = Wire::to(address.trim_start_matches("http://").into()).await?;
         let with =
             |key: Option<&String>| connect(&wire.address.to_string(), key.map(String::as_str));
-        let (client, admin) = (
-            with(flags.api_key.as_ref())?,
-            with(flags.admin_key.as_ref().or(flags.api_key.as_ref()))?,
-        );
+        let client = with(flags.api_key.as_ref())?;
+        let admin = with(flags.admin_key.as_ref().or(flags.api_key.as_ref()))?;
         let remote = Self {
             wire,
             client,
@@ -102,7 +100,8 @@ impl Remote {
 #[tonic::async_trait]
 impl Target for Remote {
     async fn open(&self, agent: usize, origin: Origin<'_>) -> Outcome<String> {
-        let (mut sessions, client_label) = (self.sessions(), owner_mark(agent));
+        let mut sessions = self.sessions();
+        let client_label = owner_mark(agent);
         let opened = match origin {
             Origin::Empty => {
                 sessions

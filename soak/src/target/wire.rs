@@ -21,11 +21,10 @@ async fn carry(mut near: TcpStream, server: String) -> std::io::Result<()> {
 
 impl Wire {
     pub async fn to(server: String) -> std::io::Result<Self> {
-        let (listener, server) = (
-            TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await?,
-            watch::Sender::new(server),
-        );
-        let (address, watched) = (listener.local_addr()?, server.subscribe());
+        let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await?;
+        let server = watch::Sender::new(server);
+        let address = listener.local_addr()?;
+        let watched = server.subscribe();
         tokio::spawn(async move {
             while let Ok((near, _)) = listener.accept().await {
                 let mut watched = watched.clone();

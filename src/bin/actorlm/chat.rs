@@ -156,7 +156,8 @@ fn show(out: &mut (impl Write + IsTerminal), text: &str) -> io::Result<()> {
 
 async fn answer(session: &Session, prompt: &str, sampling: &Sampling) -> Result<(), Failure> {
     let mut reply = session.chat(prompt, sampling.clone()).await?;
-    let (mut out, mut finish_reason) = (io::stdout(), None);
+    let mut out = io::stdout();
+    let mut finish_reason = None;
     while let Some(piece) = reply.next().await {
         let piece = piece?;
         show(&mut io::stderr(), &piece.reasoning)?;

@@ -101,7 +101,8 @@ pub async fn run(flags: Flags) -> Result<(), Failure> {
         let runtime = runtime.clone();
         let reading =
             tokio::task::spawn_blocking(move || start_lines(input, &runtime, sessions, &started));
-        let (mut lines, mut failed) = (0, 0);
+        let mut lines = 0;
+        let mut failed = 0;
         while let Some(Job {
             number,
             id,
@@ -133,8 +134,10 @@ fn start_lines(
     sessions: usize,
     started: &mpsc::Sender<Job>,
 ) -> io::Result<()> {
-    let (mut input, room) = (BufReader::new(input), Arc::new(Semaphore::new(sessions)));
-    let (tokio, mut warned) = (tokio::runtime::Handle::current(), HashSet::new());
+    let mut input = BufReader::new(input);
+    let room = Arc::new(Semaphore::new(sessions));
+    let tokio = tokio::runtime::Handle::current();
+    let mut warned = HashSet::new();
     for number in 1.. {
         let mut line = Vec::new();
         if input
@@ -172,10 +175,8 @@ fn start_lines(
                 );
             }
         }
-        let (place, runtime) = (
-            tokio.block_on(room.clone().acquire_owned()),
-            runtime.clone(),
-        );
+        let place = tokio.block_on(room.clone().acquire_owned());
+        let runtime = runtime.clone();
         let outcome = tokio.spawn(async move {
             let _place = place;
             Ok(complete(&runtime, request?).await?)

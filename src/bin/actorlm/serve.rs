@@ -90,11 +90,14 @@ fn address(text: &str) -> Result<SocketAddr, &'static str> {
 
 pub async fn run(flags: Flags) -> Result<(), Failure> {
     let mut settings = Settings::default();
-    (settings.http, settings.grpc) = (flags.http, flags.grpc);
-    (settings.api_key, settings.admin_key) = (flags.api_key, flags.admin_key);
-    (settings.drain_timeout, settings.stall_timeout) = (*flags.drain_timeout, *flags.stall_timeout);
-    (settings.allow_unauthenticated, settings.max_queue) =
-        (flags.allow_unauthenticated, flags.max_queue);
+    settings.http = flags.http;
+    settings.grpc = flags.grpc;
+    settings.api_key = flags.api_key;
+    settings.admin_key = flags.admin_key;
+    settings.drain_timeout = *flags.drain_timeout;
+    settings.stall_timeout = *flags.stall_timeout;
+    settings.allow_unauthenticated = flags.allow_unauthenticated;
+    settings.max_queue = flags.max_queue;
     settings.max_connections = flags.max_connections;
     settings.header_timeout = *flags.header_timeout;
     settings.idle_timeout = *flags.idle_timeout;
@@ -149,10 +152,8 @@ fn prepare_process() -> std::io::Result<()> {
 #[cfg(unix)]
 fn stop_signal() -> std::io::Result<impl Future<Output = ()>> {
     use tokio::signal::unix::{SignalKind, signal};
-    let (mut terminate, mut interrupt) = (
-        signal(SignalKind::terminate())?,
-        signal(SignalKind::interrupt())?,
-    );
+    let mut terminate = signal(SignalKind::terminate())?;
+    let mut interrupt = signal(SignalKind::interrupt())?;
     Ok(async move {
         tokio::select! {
             _ = terminate.recv() => {}

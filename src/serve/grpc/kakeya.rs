@@ -81,7 +81,8 @@ impl RuntimeService for Service {
         let sampling = seed
             .into_iter()
             .fold(sampling.max_tokens(max_tokens as usize), Sampling::seed);
-        let (session, place) = (self.session(session_id).await?, self.0.enqueue(1)?);
+        let session = self.session(session_id).await?;
+        let place = self.0.enqueue(1)?;
         let reply = session.generate(sampling).await.map_err(status)?;
         let responses = self
             .0

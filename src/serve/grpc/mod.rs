@@ -135,7 +135,8 @@ impl Service {
     }
 
     async fn append(&self, id: String, input: Input) -> Result<u64, Status> {
-        let (session, _place) = (self.session(id).await?, self.0.enqueue(1)?);
+        let session = self.session(id).await?;
+        let _place = self.0.enqueue(1)?;
         let len = match input {
             Input::Tokens(tokens) if tokens.is_empty() => {
                 session.history().await.map(|history| history.len())

@@ -78,7 +78,8 @@ impl SessionService for Service {
 
     async fn complete(&self, request: Request<CompleteRequest>) -> Answer<Self::CompleteStream> {
         let request = request.into_inner();
-        let (session, place) = (self.session(request.session_id).await?, self.0.enqueue(1)?);
+        let session = self.session(request.session_id).await?;
+        let place = self.0.enqueue(1)?;
         self.stream(
             place,
             session
@@ -89,7 +90,8 @@ impl SessionService for Service {
 
     async fn chat(&self, request: Request<ChatRequest>) -> Answer<Self::ChatStream> {
         let request = request.into_inner();
-        let (session, place) = (self.session(request.session_id).await?, self.0.enqueue(1)?);
+        let session = self.session(request.session_id).await?;
+        let place = self.0.enqueue(1)?;
         let messages = request
             .messages
             .into_iter()
@@ -147,14 +149,16 @@ impl SessionService for Service {
             without_kv,
         } = request.into_inner();
         let folder = self.snapshots()?;
-        let (session, _place) = (self.session(session_id).await?, self.0.enqueue(1)?);
+        let session = self.session(session_id).await?;
+        let _place = self.0.enqueue(1)?;
         let saved = folder.save(session, name, !without_kv).await;
         answer(saved.map(|()| SaveResponse {}))
     }
 
     async fn load(&self, request: Request<LoadRequest>) -> Answer<Opened> {
         let LoadRequest { name, client_label } = request.into_inner();
-        let (path, _place) = (self.snapshots()?.existing(&name)?, self.0.enqueue(1)?);
+        let path = self.snapshots()?.existing(&name)?;
+        let _place = self.0.enqueue(1)?;
         opened(
             self.0
                 .runtime

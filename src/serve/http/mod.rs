@@ -71,7 +71,8 @@ async fn admit(
     request: Request,
     next: Next,
 ) -> Result<Response, Refusal> {
-    let (settings, headers) = (&app.shared.settings, request.headers());
+    let settings = &app.shared.settings;
+    let headers = request.headers();
     // Any web page can make its visitor's browser post to a loopback address.
     if settings.api_key.is_none() && headers.contains_key(header::ORIGIN) {
         return Err(Refusal::new(

@@ -158,10 +158,8 @@ impl Writer {
                 .map(count)
                 .sum()
         };
-        let (prompt, completion) = (
-            sum(self.n, |summary| summary.prompt_tokens),
-            sum(1, |summary| summary.generated_tokens),
-        );
+        let prompt = sum(self.n, |summary| summary.prompt_tokens);
+        let completion = sum(1, |summary| summary.generated_tokens);
         json!({
             "prompt_tokens": prompt,
             "completion_tokens": completion,

@@ -179,7 +179,9 @@ pub(in crate::text) async fn guide(text: Arc<Text>, shape: Shape) -> Result<Guid
     let matcher = Arc::new(Mutex::new(matcher));
     let mut first_mask = Some(first_mask);
     Ok(Box::new(move |drawn| {
-        let (text, matcher, ready) = (text.clone(), matcher.clone(), first_mask.take());
+        let text = text.clone();
+        let matcher = matcher.clone();
+        let ready = first_mask.take();
         Box::pin(async move {
             if let Some(mask) = ready {
                 return Ok(mask);

@@ -175,7 +175,8 @@ impl Shape {
         calls: Calls,
         [open, close, quote]: [String; 3],
     ) -> Result<String, String> {
-        let (mut lark, mut alternatives) = (String::new(), Vec::new());
+        let mut lark = String::new();
+        let mut alternatives = Vec::new();
         for (
             index,
             Tool {

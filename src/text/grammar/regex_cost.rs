@@ -113,7 +113,8 @@ fn optional_run(node: &Ast, cost: &mut f64) -> Option<f64> {
             runs.reduce(f64::max).map(|run| run.max(1.0))
         }
         Ast::Concat(concat) => {
-            let (mut run, mut is_optional) = (0.0, true);
+            let mut run = 0.0;
+            let mut is_optional = true;
             for item in &concat.asts {
                 if let Some(more) = optional_run(item, cost) {
                     *cost += PER_OPTIONAL_PAIR * run * more;

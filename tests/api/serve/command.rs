@@ -11,12 +11,10 @@ use crate::fixtures::{TINY, complete, greedy, tiny, tokens};
 
 #[tokio::test(flavor = "multi_thread")]
 async fn sessions_come_back_under_their_ids_after_sigkill() {
-    let (folder, expected) = (
-        tempfile::tempdir().unwrap(),
-        complete(&tiny().await, tokens(3, 20), greedy(12))
-            .await
-            .tokens(),
-    );
+    let folder = tempfile::tempdir().unwrap();
+    let expected = complete(&tiny().await, tokens(3, 20), greedy(12))
+        .await
+        .tokens();
     let flags = ["--state-dir", folder.path().to_str().unwrap()];
     let end = (4..12)
         .find(|&at| !expected[..at].contains(&expected[at]))
@@ -46,7 +44,8 @@ async fn sessions_come_back_under_their_ids_after_sigkill() {
 #[tokio::test(flavor = "multi_thread")]
 async fn sigterm_lets_work_finish_and_cancels_what_outlasts_the_drain() {
     let mut served = Served::start(&["--drain-timeout", "4s"]);
-    let (mut client, mut streams) = (Client::new(&served.grpc, None), Vec::new());
+    let mut client = Client::new(&served.grpc, None);
+    let mut streams = Vec::new();
     for rate in [10.0, 0.01] {
         let session = client.open(vec![5], vec![]).await.unwrap();
         client

@@ -31,15 +31,13 @@ async fn many_clients_at_once_each_get_the_bits_of_a_lone_run(device: Device) {
                 input: None,
                 sampling: Some(sampling),
             };
-            let (mut outputs, mut bits) = (
-                client
-                    .sessions
-                    .complete(request)
-                    .await
-                    .unwrap()
-                    .into_inner(),
-                Vec::new(),
-            );
+            let mut outputs = client
+                .sessions
+                .complete(request)
+                .await
+                .unwrap()
+                .into_inner();
+            let mut bits = Vec::new();
             while let Some(Payload::Piece(piece)) =
                 outputs.message().await.unwrap().unwrap().payload
             {
@@ -48,7 +46,8 @@ async fn many_clients_at_once_each_get_the_bits_of_a_lone_run(device: Device) {
             bits
         })
     };
-    let (tasks, alone): (Vec<_>, _) = ((0..count).map(ask).collect(), unshared(TINY, device).await);
+    let tasks: Vec<_> = (0..count).map(ask).collect();
+    let alone = unshared(TINY, device).await;
     for (seed, task) in (0..).zip(tasks) {
         let expected = complete(
             &alone,
@@ -149,7 +148,8 @@ async fn each_failure_has_its_status() {
 
 #[tokio::test]
 async fn snapshots_stay_in_their_folder_and_forks_go_their_own_way() {
-    let (runtime, folder) = (tiny().await, tempfile::tempdir().unwrap());
+    let runtime = tiny().await;
+    let folder = tempfile::tempdir().unwrap();
     let mut client = Client::new(
         &serve(&runtime, |settings| {
             settings.snapshot_dir = Some(folder.path().join("in"))

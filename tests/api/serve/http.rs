@@ -77,10 +77,8 @@ async fn a_second_turn_with_a_key_computes_only_what_is_new() {
             }
         };
         let (_, first) = answer(keyed(ask(json!({})))).await;
-        let (before, computed) = (
-            history(&runtime, &format!("http:{key}")).await,
-            runtime.admin().stats().await.unwrap().computed_tokens,
-        );
+        let before = history(&runtime, &format!("http:{key}")).await;
+        let computed = runtime.admin().stats().await.unwrap().computed_tokens;
         let mut body = ask(json!({ "max_completion_tokens": 1 }));
         body["messages"].as_array_mut().unwrap().extend([
             first["choices"][0]["message"].clone(),
@@ -145,7 +143,8 @@ async fn a_key_that_is_in_use_changes_no_answer_and_a_full_queue_says_when_to_re
     );
     runtime.admin().resume_all().await.unwrap();
     let [first, second] = both;
-    let (first, second) = (first.await.unwrap(), second.await.unwrap());
+    let first = first.await.unwrap();
+    let second = second.await.unwrap();
     assert_eq!((first.0, &first.1["choices"]), (200, &second.1["choices"]));
 
     let metrics = get(&address, "metrics").await.text().await.unwrap();
@@ -209,7 +208,8 @@ async fn what_is_malformed_or_past_a_limit_gets_a_4xx_that_names_the_cause() {
             "{cause}: {reply}"
         );
     }
-    let (mut socket, mut status) = (send_raw(&address, "", 9 << 20).await, [0; 12]);
+    let mut socket = send_raw(&address, "", 9 << 20).await;
+    let mut status = [0; 12];
     socket.read_exact(&mut status).await.unwrap();
     assert_eq!(&status, b"HTTP/1.1 413");
     assert_eq!(answer(post(&address, "v2/nothing")).await.0, 404);
@@ -297,10 +297,8 @@ async fn hang_ups_and_deaf_clients_change_no_other_stream_and_leak_nothing() {
         json!({ "max_tokens": 1900, "stream": true, "n": 4, "logprobs": true, "top_logprobs": 20 }),
     )
     .to_string();
-    let (deaf, unfinished) = (
-        send_raw(&address, &wordy, wordy.len()).await,
-        send_raw(&address, "{", 100).await,
-    );
+    let deaf = send_raw(&address, &wordy, wordy.len()).await;
+    let unfinished = send_raw(&address, "{", 100).await;
     until(&runtime, |stats| stats.stalled > 0).await;
     let watched = tokio::spawn(
         post(&address, CHAT)

@@ -101,7 +101,8 @@ async fn read(
 
 /// The HTTP and the gRPC address. It serves until the test ends.
 async fn serve(runtime: &Runtime, change: impl FnOnce(&mut Settings)) -> (String, String) {
-    let (mut settings, runtime) = (Settings::default(), runtime.clone());
+    let mut settings = Settings::default();
+    let runtime = runtime.clone();
     settings.http.set_port(0);
     settings.grpc.set_port(0);
     change(&mut settings);

@@ -203,10 +203,8 @@ impl Simd for Avx2 {
     fn field<const BITS: u32>(self, [low, high]: Self::Ints, index: u32) -> Self::Ints {
         // SAFETY: `self` proves AVX2.
         unsafe {
-            let (shift, mask) = (
-                _mm_cvtsi32_si128((index * BITS) as i32),
-                _mm256_set1_epi16((1 << BITS) - 1),
-            );
+            let shift = _mm_cvtsi32_si128((index * BITS) as i32);
+            let mask = _mm256_set1_epi16((1 << BITS) - 1);
             [
                 _mm256_and_si256(_mm256_srl_epi16(low, shift), mask),
                 _mm256_and_si256(_mm256_srl_epi16(high, shift), mask),

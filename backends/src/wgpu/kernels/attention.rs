@@ -29,7 +29,9 @@ pub(in crate::wgpu) struct Attention {
 
 impl Attention {
     pub(super) fn define(self, bindings: &mut Bindings) -> usize {
-        let (inputs, queries, out) = (bindings.read(), bindings.read(), bindings.write());
+        let inputs = bindings.read();
+        let queries = bindings.read();
+        let out = bindings.write();
         let banks = bindings.banks(self.place.pool, false);
         attend::expand(
             &mut bindings.builder.scope,

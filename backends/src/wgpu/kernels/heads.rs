@@ -28,13 +28,12 @@ pub(in crate::wgpu) struct Heads {
 
 impl Heads {
     pub(super) fn define(self, bindings: &mut Bindings) -> usize {
-        let (inputs, branch, bias, gains) = (
-            bindings.read(),
-            bindings.read(),
-            bindings.read(),
-            bindings.read(),
-        );
-        let (queries, banks) = (bindings.write(), bindings.banks(self.qkv.place.pool, true));
+        let inputs = bindings.read();
+        let branch = bindings.read();
+        let bias = bindings.read();
+        let gains = bindings.read();
+        let queries = bindings.write();
+        let banks = bindings.banks(self.qkv.place.pool, true);
         finish_head::expand(
             &mut bindings.builder.scope,
             inputs,

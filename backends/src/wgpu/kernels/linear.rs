@@ -98,12 +98,10 @@ impl Linear {
     }
 
     fn define_with<N: Size>(self, bindings: &mut Bindings) -> usize {
-        let (inputs, weights, from, gain) = (
-            bindings.read(),
-            bindings.read(),
-            bindings.read(),
-            bindings.read(),
-        );
+        let inputs = bindings.read();
+        let weights = bindings.read();
+        let from = bindings.read();
+        let gain = bindings.read();
         let out = bindings.write();
         let unused = Pool {
             banks: 0,

@@ -213,7 +213,8 @@ impl Kernel {
         let settings = KernelSettings::default()
             .cube_dim(CubeDim::new_1d(threads as u32))
             .kernel_name(Self::ENTRY);
-        let (options, addresses) = (Default::default(), AddressType::U32.unsigned_type());
+        let options = Default::default();
+        let addresses = AddressType::U32.unsigned_type();
         let compiled = WgslCompiler::default().compile(
             builder.build(settings),
             &options,

@@ -153,11 +153,9 @@ pub(in crate::wgpu) struct Shuttle {
 
 impl Shuttle {
     pub(super) fn define(self, bindings: &mut Bindings) -> usize {
-        let (pages, layer, window) = (
-            bindings.read(),
-            bindings.read(),
-            bindings.array(self.into_window),
-        );
+        let pages = bindings.read();
+        let layer = bindings.read();
+        let window = bindings.array(self.into_window);
         let banks = bindings.banks(self.pool, !self.into_window);
         shuttle::expand(
             &mut bindings.builder.scope,

@@ -31,7 +31,9 @@ pub(in crate::wgpu) struct Choose {
 
 impl Choose {
     pub(super) fn define(self, bindings: &mut Bindings) -> usize {
-        let (scores, weights, choices) = (bindings.read(), bindings.read(), bindings.write());
+        let scores = bindings.read();
+        let weights = bindings.read();
+        let choices = bindings.write();
         choose::expand(&mut bindings.builder.scope, scores, weights, choices, self);
         self.routing.experts
     }
@@ -82,12 +84,10 @@ fn choose(
 
 /// Bindings: the inputs, the choices, the tiles, the outcomes. Grid: one workgroup.
 pub(super) fn define_gather(routing: Routing, bindings: &mut Bindings) -> usize {
-    let (inputs, choices, tiles, outcomes) = (
-        bindings.read(),
-        bindings.read(),
-        bindings.write(),
-        bindings.write(),
-    );
+    let inputs = bindings.read();
+    let choices = bindings.read();
+    let tiles = bindings.write();
+    let outcomes = bindings.write();
     gather::expand(
         &mut bindings.builder.scope,
         inputs,

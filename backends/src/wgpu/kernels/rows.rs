@@ -26,12 +26,10 @@ impl Lookup {
     ///
     /// Bindings: the inputs, the last sampled tokens, the shard, the residual stream. Grid: (tokens).
     pub(super) fn define_embed(self, bindings: &mut Bindings) -> usize {
-        let (inputs, last_sampled, table, out) = (
-            bindings.read(),
-            bindings.read(),
-            bindings.read(),
-            bindings.write(),
-        );
+        let inputs = bindings.read();
+        let last_sampled = bindings.read();
+        let table = bindings.read();
+        let out = bindings.write();
         embed::expand(
             &mut bindings.builder.scope,
             inputs,
@@ -94,13 +92,13 @@ pub(in crate::wgpu) struct Inject {
 
 impl Inject {
     pub(super) fn define(self, bindings: &mut Bindings) -> usize {
-        let (inputs, last_sampled, table) = (bindings.read(), bindings.read(), bindings.read());
-        let (projected, branch, gain, out) = (
-            bindings.read(),
-            bindings.read(),
-            bindings.read(),
-            bindings.write(),
-        );
+        let inputs = bindings.read();
+        let last_sampled = bindings.read();
+        let table = bindings.read();
+        let projected = bindings.read();
+        let branch = bindings.read();
+        let gain = bindings.read();
+        let out = bindings.write();
         inject::expand(
             &mut bindings.builder.scope,
             inputs,

@@ -29,8 +29,11 @@ pub(in crate::wgpu) struct Sample {
 
 impl Sample {
     pub(super) fn define(self, bindings: &mut Bindings) -> usize {
-        let (inputs, logits, adjustments) = (bindings.read(), bindings.write(), bindings.write());
-        let (last_sampled, outcomes) = (bindings.write(), bindings.write());
+        let inputs = bindings.read();
+        let logits = bindings.write();
+        let adjustments = bindings.write();
+        let last_sampled = bindings.write();
+        let outcomes = bindings.write();
         sample::expand(
             &mut bindings.builder.scope,
             inputs,

@@ -32,7 +32,8 @@ async fn converse(
     turns: usize,
     sampling: Sampling,
 ) -> Result<Vec<Duration>, Error> {
-    let (id, mut waits) = (u64::from(session.id()), Vec::new());
+    let id = u64::from(session.id());
+    let mut waits = Vec::new();
     let mut input = random_prompt("system", SYSTEM_TOKENS, vocab_size);
     for (turn, random) in (0..turns).zip(random_numbers(id)) {
         tokio::time::sleep(Duration::from_millis(
@@ -61,10 +62,8 @@ pub async fn run(
     sampling: &Sampling,
     as_json: bool,
 ) -> Result<(), Failure> {
-    let (got, limit) = (
-        SYSTEM_TOKENS + turns * (TURN_TOKENS + REPLY_TOKENS),
-        runtime.max_context(),
-    );
+    let got = SYSTEM_TOKENS + turns * (TURN_TOKENS + REPLY_TOKENS);
+    let limit = runtime.max_context();
     if got > limit {
         return Err(Error::ContextOverflow { got, limit }.into());
     }
@@ -83,10 +82,8 @@ pub async fn run(
     }))
     .await?
     .concat();
-    let (seconds, stats) = (
-        started.elapsed().as_secs_f64(),
-        runtime.admin().stats().await?,
-    );
+    let seconds = started.elapsed().as_secs_f64();
+    let stats = runtime.admin().stats().await?;
     let report = Report {
         agents,
         turns,

@@ -132,7 +132,8 @@ pub async fn run(flags: Flags) -> Result<(), Failure> {
         if let Some(count) = flags.agents {
             return agents::run(runtime, count, flags.turns, &sampling, flags.json).await;
         }
-        let (got, limit) = (flags.prompt + flags.generate, runtime.max_context());
+        let got = flags.prompt + flags.generate;
+        let limit = runtime.max_context();
         if got > limit {
             return Err(actorlm::Error::ContextOverflow { got, limit }.into());
         }
@@ -208,11 +209,9 @@ fn print_row(report: &Report<'_>) -> io::Result<()> {
         ttft_ms,
         ..
     } = report;
-    let (step, p99, decode) = (
-        show(report.step_ms, 3),
-        show(report.step_p99_ms, 3),
-        show(report.decode_tok_s, 0),
-    );
+    let step = show(report.step_ms, 3);
+    let p99 = show(report.step_p99_ms, 3);
+    let decode = show(report.decode_tok_s, 0);
     let kv_mib = report.kv_bytes_per_session as f64 / f64::from(1 << 20);
     writeln!(
         io::stdout(),

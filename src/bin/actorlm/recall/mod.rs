@@ -121,7 +121,8 @@ pub async fn run(flags: Flags) -> Result<(), Failure> {
                 .zip(exact)
                 .map(|(own, exact)| own.lost_against(exact))
                 .sum();
-            (report.lost, report.lossy) = (Some(lost), Some(lost > 0));
+            report.lost = Some(lost);
+            report.lossy = Some(lost > 0);
         }
         if flags.json {
             print_json(&report)?;

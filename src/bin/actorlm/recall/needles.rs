@@ -67,10 +67,8 @@ pub async fn search(
             + &needle(&code(index))
             + &FILLER.repeat(lines - before)
             + QUESTION;
-        let (runtime, sampling) = (
-            runtime.clone(),
-            Sampling::greedy().max_tokens(ANSWER_TOKENS),
-        );
+        let runtime = runtime.clone();
+        let sampling = Sampling::greedy().max_tokens(ANSWER_TOKENS);
         async move {
             let session = runtime.spawn().await?;
             let answer = session.chat(prompt, sampling).await?.finish().await?;
@@ -80,16 +78,13 @@ pub async fn search(
     });
     let answers = all(answers).await?;
 
-    let (codes, mut search): (HashSet<String>, _) =
-        ((0..sessions).map(code).collect(), Search::default());
+    let codes: HashSet<String> = (0..sessions).map(code).collect();
+    let mut search = Search::default();
     for (index, (answer, kv_bytes)) in answers.iter().enumerate() {
-        let (own, numbers) = (code(index), || {
-            answer.text.split(|c: char| !c.is_ascii_digit())
-        });
-        let (recalled, percent) = (
-            numbers().any(|number| number == own),
-            100 * depth(index).0 / depth(index).1,
-        );
+        let own = code(index);
+        let numbers = || answer.text.split(|c: char| !c.is_ascii_digit());
+        let recalled = numbers().any(|number| number == own);
+        let percent = 100 * depth(index).0 / depth(index).1;
         if !recalled {
             eprintln!(
                 "{percent}% into {} tokens, session {index} was told {own} and answered {:?}",

@@ -15,9 +15,8 @@ const PASSAGE_BYTES: usize = 4096;
 const OPENING: &str = "\n";
 
 pub fn read(path: &Path) -> Result<String, Failure> {
-    let (mut bytes, refusal) = (Vec::new(), |cause: String| {
-        format!("cannot use {path:?}: {cause}")
-    });
+    let mut bytes = Vec::new();
+    let refusal = |cause: String| format!("cannot use {path:?}: {cause}");
     let read =
         File::open(path).and_then(|file| file.take(MAX_BYTES as u64 + 1).read_to_end(&mut bytes));
     if read.map_err(|cause| refusal(cause.to_string()))? > MAX_BYTES {
@@ -59,7 +58,8 @@ pub async fn measure(runtime: &Runtime, mut text: &str) -> Result<f64, Failure> 
 
 /// The log-probability of a passage. A bias forces each token, and leaves what is reported of it alone.
 async fn score(runtime: Runtime, tokens: Vec<u32>) -> Result<f64, Error> {
-    let (session, mut sum) = (runtime.spawn().await?, 0.0);
+    let session = runtime.spawn().await?;
+    let mut sum = 0.0;
     session.append(OPENING).await?;
     for token in tokens {
         let forced = Sampling::greedy()
