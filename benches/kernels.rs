@@ -7,8 +7,8 @@ use std::time::Instant;
 
 use actorlm::ModelFlags;
 use actorlm_backends::{
-    Backend, Device, Dispatch, Draw, Error, Input, KvDtype, LaneId, LoadOptions, Model,
-    PAGE_TOKENS, PageId, PageSpan, Row, Sampler, Step, StreamId, Weights,
+    Backend, Device, Dispatch, Error, Input, KvDtype, LoadOptions, Model, PAGE_TOKENS, PageId,
+    PageTable, SampleRequest, SamplingParams, Sequence, Step, StreamId, Weights, WorkspaceId,
 };
 use clap::Parser;
 
@@ -38,7 +38,7 @@ struct Flags {
 }
 
 /// One row's stream, and its page table for each layer group.
-struct Seat {
+struct Session {
     stream: StreamId,
     tables: Vec<Vec<PageId>>,
 }
@@ -46,42 +46,42 @@ struct Seat {
 /// Runs the same step `count` times, with the next always queued, and gives the mean in milliseconds.
 fn time(
     backend: &mut dyn Backend,
-    seats: &[Seat],
+    sessions: &[Session],
     start: usize,
     tokens: &[u32],
     count: usize,
 ) -> Result<f64, Error> {
-    let sights = backend.capacity().kv.sights.clone();
-    let sampler = Sampler::default();
+    let windows = backend.capacity().kv.windows.clone();
+    let sampler = SamplingParams::default();
     let started = Instant::now();
     for index in 0..count {
-        let rows = seats
+        let rows = sessions
             .iter()
-            .zip(tokens.chunks(tokens.len() / seats.len()))
-            .map(|(seat, tokens)| Row {
-                stream: seat.stream,
+            .zip(tokens.chunks(tokens.len() / sessions.len()))
+            .map(|(session, tokens)| Sequence {
+                stream: session.stream,
                 start,
                 input: Input::Tokens(tokens),
-                tables: seat
+                tables: session
                     .tables
                     .iter()
-                    .zip(&sights)
-                    .map(|(pages, sight)| PageSpan {
-                        kept: sight.kept_pages(),
+                    .zip(&windows)
+                    .map(|(pages, window)| PageTable {
+                        sink_pages: window.sink_pages(),
                         skipped: 0,
                         pages,
                     })
                     .collect(),
-                draws: vec![Draw {
-                    sampler: &sampler,
+                samples: vec![SampleRequest {
+                    params: &sampler,
                     adjustments: &[],
                     mask: None,
                 }],
             });
         backend.submit(&Step {
-            lane: LaneId(index % 2),
+            workspace: WorkspaceId(index % 2),
             dispatch: Dispatch::Batched,
-            rows: rows.collect(),
+            sequences: rows.collect(),
         })?;
         if index > 0 {
             backend.collect()?;
@@ -94,15 +94,13 @@ fn time(
 fn main() -> Result<(), Error> {
     let flags = Flags::parse();
     let mut model = Model::with_random_weights(&flags.model)?;
-    model.program.hold_weights_as(flags.weights);
-    model.program.set_kv_policy(flags.kv_dtype, None)?;
+    model.quantize_weights(flags.weights);
+    model.set_kv_policy(flags.kv_dtype, None)?;
     let [most_rows, longest] =
         [&flags.rows, &flags.context].map(|counts| counts.iter().copied().max().unwrap_or(1));
     let pages = longest / PAGE_TOKENS + 1;
     let options = LoadOptions {
-        kv_budget: Some(
-            (most_rows * pages * PAGE_TOKENS) as u64 * model.program.kv_bytes_per_token(),
-        ),
+        kv_budget: Some((most_rows * pages * PAGE_TOKENS) as u64 * model.kv_bytes_per_token()),
         host_budget: Some(0),
         max_context: longest + 1,
         max_sessions: most_rows,
@@ -112,28 +110,28 @@ fn main() -> Result<(), Error> {
     let mut backend = actorlm_backends::open(flags.device, &model, &options, &|_, _| ())?;
     let capacity = backend.capacity().clone();
     let mut free = (0..).map(PageId);
-    let seat = |index| Seat {
+    let session = |index| Session {
         stream: StreamId(index),
         tables: capacity
             .kv
-            .sights
+            .windows
             .iter()
             .map(|_| free.by_ref().take(pages).collect())
             .collect(),
     };
-    let seats: Vec<_> = (0..most_rows as u32).map(seat).collect();
+    let sessions: Vec<_> = (0..most_rows as u32).map(session).collect();
     let random = |count| {
         (0..count)
             .map(|_| fastrand::u32(..capacity.vocab_size as u32))
             .collect::<Vec<_>>()
     };
 
-    let chunk = capacity.lanes[0].prefill_tokens;
-    for seat in seats.chunks(1) {
+    let chunk = capacity.workspaces[0].prefill_tokens;
+    for session in sessions.chunks(1) {
         for start in (0..longest).step_by(chunk) {
             time(
                 &mut *backend,
-                seat,
+                session,
                 start,
                 &random(chunk.min(longest - start)),
                 1,
@@ -142,11 +140,11 @@ fn main() -> Result<(), Error> {
     }
     for &rows in &flags.rows {
         for &context in &flags.context {
-            let seats = &seats[..rows];
+            let sessions = &sessions[..rows];
             let tokens = random(rows);
-            // The first step on each lane builds its graph.
-            time(&mut *backend, seats, context, &tokens, 2)?;
-            let step_ms = time(&mut *backend, seats, context, &tokens, flags.steps)?;
+            // The first step on each workspace builds its graph.
+            time(&mut *backend, sessions, context, &tokens, 2)?;
+            let step_ms = time(&mut *backend, sessions, context, &tokens, flags.steps)?;
             println!(
                 "{}",
                 serde_json::json!({ "rows": rows, "context": context, "step_ms": step_ms, "device": capacity.device })

@@ -134,7 +134,7 @@ async fn main() -> Result<(), Error> {
             assert!(off.1 == on.1, "speculation changed a bit");
             gains.push((100.0 * off.0 / on.0).round() / 100.0);
             seconds = [seconds[0] + off.0, seconds[1] + on.0];
-            tokens = tokens + off.1.concat().len() as f64;
+            tokens += off.1.concat().len() as f64;
         }
         let after = speculating.admin().stats().await?;
         let report = serde_json::json!({

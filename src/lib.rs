@@ -25,63 +25,38 @@
 
 #![forbid(unsafe_code)]
 
-mod admin;
-mod builder;
-mod change;
-mod conversation;
-mod counted;
-#[cfg(any(feature = "cli", feature = "serve"))]
-mod fields;
+mod chat;
 #[cfg(feature = "cli")]
-mod flags;
-mod forward;
-mod history;
+mod cli;
 #[cfg(feature = "hub")]
 mod hub;
-mod json;
-#[cfg(any(feature = "cli", feature = "serve"))]
-mod json_count;
-mod lasting;
-#[cfg(feature = "cli")]
-mod logging;
-mod message;
-mod reply;
 mod runtime;
-mod sampling;
 #[cfg(feature = "serve")]
 pub mod serve;
 mod session;
-mod start;
 mod storage;
 mod text;
-mod tools;
-mod workers;
+mod wire;
 
 pub use actorlm_actors::{
-    Activity, AdminMessage, Audit, Error, Event, Events, Fault, FinishReason, LengthLimits, Piece,
-    Policy, ReplyTo, SessionId, SessionInfo, SortBy, Stats, Target, ToolCall,
+    Activity, AdminMessage, Audit, Error, Event, Events, Fault, FinishReason, LengthLimits, Policy,
+    ReplyTo, SessionId, SessionInfo, SortBy, Stats, Target,
 };
 pub use actorlm_backends::{
     Device, Dispatch, Error as ModelError, KvDtype, KvWindow, Logprob, Weights,
 };
-pub use admin::Admin;
-pub use builder::{Progress, RuntimeBuilder, Speculation};
-pub use conversation::Turn;
-#[cfg(any(feature = "cli", feature = "serve"))]
-#[doc(hidden)]
-pub use fields::Fields;
-#[cfg(feature = "cli")]
-#[doc(hidden)]
-pub use flags::ModelFlags;
-pub use forward::{Delivery, ReplyMessage};
-#[cfg(feature = "cli")]
-#[doc(hidden)]
-pub use logging::{BackgroundLog, LogFormat, log_to_stderr};
-pub use message::{Message, Role};
+pub use chat::{Message, Piece, Role, Tool, ToolCall, ToolChoice, Turn};
 /// The version of ractor whose types this crate uses.
 pub use ractor;
-pub use reply::{Completion, Reply};
-pub use runtime::Runtime;
-pub use sampling::Sampling;
-pub use session::{Input, Session, SessionOptions};
-pub use tools::{Tool, ToolChoice};
+pub use runtime::{Admin, Progress, Runtime, RuntimeBuilder, Speculation};
+pub use session::{
+    Completion, Delivery, Input, Reply, ReplyMessage, Sampling, Session, SessionOptions,
+};
+
+// These serve the command, the soak harness and the fuzzers. They are not part of the interface.
+#[cfg(feature = "cli")]
+#[doc(hidden)]
+pub use cli::{BackgroundLog, LogFormat, ModelFlags, log_to_stderr};
+#[cfg(any(feature = "cli", feature = "serve"))]
+#[doc(hidden)]
+pub use wire::fields::Fields;

@@ -1,51 +1,22 @@
 //! Starts the step thread and the supervisor, and keeps them for as long as any handle lives.
 
-use std::any::Any;
 use std::sync::Arc;
-use std::time::Duration;
 
-use actorlm_backends::{self as backends, Backend, Capacity, Dispatch};
-use ractor::{Actor, ActorCell, ActorRef, ActorStatus, DerivedActorRef};
+use actorlm_backends::{self as backends, Backend, Capacity};
+use ractor::{Actor, DerivedActorRef};
 use tokio::sync::{oneshot, watch};
 
-use crate::board::Board;
-use crate::dispatching::Dispatching;
-use crate::faults::{Armed, Faulty};
-use crate::mailbox::Places;
-use crate::session::Limits;
-use crate::step::{Link, StepThread};
-use crate::supervisor::{Arguments, Birth, LoadRequest, Message, Supervisor};
-use crate::{
-    AdminMessage, Claim, Drafting, Error, MemoryBudget, ReplyTo, Seed, SessionHandle, SessionId,
-    SessionStore, StoredSession,
+use crate::faults::{ArmedFaults, FaultyBackend};
+use crate::limits::Limits;
+use crate::protocol::{
+    Attachment, EngineLink, LoadRequest, Lookup, Permits, SpawnRequest, SupervisorMessage,
 };
-
-/// How an [`Engine`] schedules.
-pub struct Settings {
-    /// Why the back end's device was chosen, for the log and the stats.
-    pub device_reason: String,
-    /// How steps reach the device; by default as suits it.
-    pub dispatch: Option<Dispatch>,
-    /// The most sessions in memory.
-    pub max_sessions: usize,
-    /// Whether sessions that begin alike share pages.
-    pub prefix_sharing: bool,
-    /// When an idle session is parked. By default that is after a minute, but never where the
-    /// device's memory is the host's own.
-    pub park_after: Option<Duration>,
-    /// When an idle session is closed; by default never.
-    pub expire_after: Option<Duration>,
-    /// Whether [`AdminMessage::Inject`] is obeyed.
-    pub allow_faults: bool,
-    /// The actor to link the supervisor under.
-    pub parent: Option<ActorCell>,
-    /// Where labelled sessions are kept, if anywhere.
-    pub store: Option<Arc<dyn SessionStore>>,
-    /// The sessions that it holds at the start.
-    pub stored_sessions: Vec<StoredSession>,
-    /// What the layer above charges histories to, for the stats.
-    pub history_budget: Arc<MemoryBudget>,
-}
+use crate::shared::SharedState;
+use crate::step::{StepLink, StepThread};
+use crate::supervisor::{Arguments, DispatchChoice, Supervisor};
+use crate::{
+    AdminMessage, Claim, Drafting, Error, ReplyTo, SessionHandle, SessionId, SessionInit, Settings,
+};
 
 /// The session that has a label.
 pub enum Found {
@@ -58,48 +29,7 @@ pub enum Found {
 /// A handle on the supervisor and the step thread. They stop when it, its clones and all handles on
 /// its sessions are dropped.
 #[derive(Clone)]
-pub struct Engine(Arc<Shared>);
-
-pub(crate) struct Shared {
-    supervisor: ActorRef<Message>,
-    places: Places,
-    pub board: Arc<Board>,
-    kv_format: String,
-    /// Closed when the step thread has freed the device.
-    step_thread: watch::Receiver<()>,
-}
-
-impl Drop for Shared {
-    fn drop(&mut self) {
-        self.supervisor.stop(None);
-    }
-}
-
-impl Shared {
-    /// For messages whose number something else bounds. A supervisor that has stopped needs none.
-    pub fn tell(&self, message: Message) {
-        let _ = self.supervisor.cast(message);
-    }
-
-    pub fn check_running(&self) -> Result<(), Error> {
-        match self.supervisor.get_status() {
-            ActorStatus::Draining | ActorStatus::Stopping | ActorStatus::Stopped => {
-                Err(Error::ShutDown)
-            }
-            _ => Ok(()),
-        }
-    }
-
-    pub async fn admin<T>(
-        &self,
-        message: impl FnOnce(ReplyTo<T>) -> AdminMessage,
-    ) -> Result<T, Error> {
-        let place = self.places.take().await;
-        let (reply, replied) = oneshot::channel();
-        self.tell(Message::Admin(message(reply.into()), Some(place)));
-        replied.await.unwrap_or(Err(Error::ShutDown))
-    }
-}
+pub struct Engine(Arc<EngineLink>);
 
 impl Engine {
     /// Starts the step thread, which calls `open` and keeps the back end and the drafter, then the supervisor.
@@ -110,7 +40,7 @@ impl Engine {
         let (opened, capacity) = oneshot::channel::<Result<Capacity, backends::Error>>();
         let (linked, link) = oneshot::channel();
         let (alive, step_thread) = watch::channel(());
-        let armed = settings.allow_faults.then(Armed::default);
+        let armed = settings.allow_faults.then(ArmedFaults::default);
         let for_backend = armed.clone();
         let run = move || {
             let _alive = alive;
@@ -118,7 +48,7 @@ impl Engine {
                 Err(failure) => drop(opened.send(Err(failure))),
                 Ok((mut backend, drafting)) => {
                     if let Some(armed) = for_backend {
-                        backend = Box::new(Faulty::new(backend, armed));
+                        backend = Box::new(FaultyBackend::new(backend, armed));
                     }
                     let _ = opened.send(Ok(backend.capacity().clone()));
                     if let Ok(link) = link.blocking_recv() {
@@ -136,14 +66,14 @@ impl Engine {
             .await
             .map_err(|_| failed("loading the model panicked".into()))??;
 
-        let board = Arc::new(Board::new(Limits::new(&capacity)));
-        let dispatching = Dispatching::at_start(settings.dispatch, &capacity);
+        let shared = Arc::new(SharedState::new(Limits::new(&capacity)));
+        let dispatch_choice = DispatchChoice::at_start(settings.dispatch, &capacity);
         tracing::info!(
             target: "actorlm::start",
             "running on {}, because {}; {} dispatch, because {}",
-            capacity.device, settings.device_reason, dispatching.mode, dispatching.reason
+            capacity.device, settings.device_reason, dispatch_choice.mode, dispatch_choice.reason
         );
-        let dispatch = dispatching.mode;
+        let dispatch = dispatch_choice.mode;
         let parent = settings.parent.clone();
         let kv_format = capacity.kv_format.clone();
         let (command, commands) = std::sync::mpsc::channel();
@@ -151,8 +81,8 @@ impl Engine {
             capacity,
             settings,
             armed,
-            dispatching,
-            board: board.clone(),
+            dispatch_choice,
+            shared: shared.clone(),
             step_thread: command,
             device_freed: step_thread.clone(),
         };
@@ -161,16 +91,16 @@ impl Engine {
             None => Actor::spawn(None, Supervisor, arguments).await,
         };
         let (supervisor, _) = spawned.map_err(|_| Error::ShutDown)?;
-        let _ = linked.send(Link {
+        let _ = linked.send(StepLink {
             commands,
             supervisor: supervisor.clone(),
-            board: board.clone(),
+            shared: shared.clone(),
             dispatch,
         });
-        Ok(Self(Arc::new(Shared {
+        Ok(Self(Arc::new(EngineLink {
             supervisor,
-            places: Places::new(),
-            board,
+            permits: Permits::new(),
+            shared,
             kv_format,
             step_thread,
         })))
@@ -178,22 +108,22 @@ impl Engine {
 
     /// Token ids are below this.
     pub fn vocab_size(&self) -> usize {
-        self.0.board.limits.vocab_size
+        self.0.shared.limits.vocab_size
     }
 
     /// The longest history that the context allows.
     pub fn max_context(&self) -> usize {
-        self.0.board.limits.max_context
+        self.0.shared.limits.max_context
     }
 
     /// Checks that a history of `len` tokens fits the context and the KV budget.
     pub fn check_len(&self, len: usize) -> Result<(), Error> {
-        self.0.board.limits.check_len(len)
+        self.0.shared.limits.check_len(len)
     }
 
     /// Checks that every token is in the vocabulary.
     pub fn check_tokens(&self, tokens: &[u32]) -> Result<(), Error> {
-        self.0.board.limits.check_tokens(tokens.iter().copied())
+        self.0.shared.limits.check_tokens(tokens.iter().copied())
     }
 
     /// Engines with the same format give a model's KV the same bytes.
@@ -203,28 +133,35 @@ impl Engine {
 
     /// The size of the saved KV of `tokens` positions.
     pub fn saved_kv_bytes(&self, tokens: usize) -> usize {
-        self.0.board.limits.saved_bytes(tokens)
+        self.0.shared.limits.saved_bytes(tokens)
     }
 
     /// Spawns a session, which is closed again if the claim is dropped before it is established.
-    pub async fn spawn(&self, seed: Seed) -> Result<Claim, Error> {
-        seed.check(&self.0.board.limits)?;
-        let (answer, answered) = self.0.places.call().await;
+    pub async fn spawn(&self, init: SessionInit) -> Result<Claim, Error> {
+        init.check(&self.0.shared.limits)?;
+        let (answer, answered) = self.0.permits.call().await;
         let engine = self.0.clone();
-        self.0.tell(Message::Spawn(Box::new(Birth {
-            seed,
+        self.0.tell(SupervisorMessage::Spawn(Box::new(SpawnRequest {
+            init,
             cache: None,
             engine,
             answer,
         })));
-        answered.await.unwrap_or(Err(Error::ShutDown))
+        answered
+            .await
+            .unwrap_or(Err(Error::ShutDown))
+            .map(Claim::of_new_session)
     }
 
     /// The open session with this label.
     pub async fn find(&self, label: String) -> Result<Found, Error> {
-        let (answer, answered) = self.0.places.call().await;
-        self.0.tell(Message::Find(label, self.0.clone(), answer));
-        answered.await.unwrap_or(Err(Error::ShutDown))
+        let (answer, answered) = self.0.permits.call().await;
+        self.0
+            .tell(SupervisorMessage::Find(label, self.0.clone(), answer));
+        Ok(match answered.await.unwrap_or(Err(Error::ShutDown))? {
+            Lookup::Loaded(session) => Found::Loaded(SessionHandle::new(session)),
+            Lookup::Stored(id) => Found::Stored(id),
+        })
     }
 
     /// Brings a stored session into memory. Two loads of one session must not overlap.
@@ -232,25 +169,28 @@ impl Engine {
         &self,
         id: SessionId,
         tokens: Vec<u32>,
-        attachment: Arc<dyn Any + Send + Sync>,
+        attachment: Attachment,
     ) -> Result<SessionHandle, Error> {
         self.check_tokens(&tokens)?;
-        let (answer, answered) = self.0.places.call().await;
-        self.0.tell(Message::Load(Box::new(LoadRequest {
+        let (answer, answered) = self.0.permits.call().await;
+        self.0.tell(SupervisorMessage::Load(Box::new(LoadRequest {
             id,
             tokens,
             attachment,
             engine: self.0.clone(),
             answer,
         })));
-        answered.await.unwrap_or(Err(Error::ShutDown))
+        answered
+            .await
+            .unwrap_or(Err(Error::ShutDown))
+            .map(SessionHandle::new)
     }
 
     /// Closes the least recently used evictable session, or else unloads a stored one. Says whether
     /// there was any.
     pub async fn free_memory(&self) -> Result<bool, Error> {
-        let (answer, answered) = self.0.places.call().await;
-        self.0.tell(Message::FreeMemory(answer));
+        let (answer, answered) = self.0.permits.call().await;
+        self.0.tell(SupervisorMessage::FreeMemory(answer));
         answered.await.map_err(|_| Error::ShutDown)
     }
 

@@ -4,8 +4,8 @@ use std::collections::{HashSet, VecDeque};
 use std::sync::Arc;
 
 use actorlm_backends::{
-    Backend, Capacity, Error, Finished, PAGE_TOKENS, PageId, PagePart, Step, StreamId, Transfer,
-    Transferred,
+    Backend, Capacity, Error, FinishedStep, FinishedTransfer, PAGE_TOKENS, PageId, PagePart, Step,
+    StreamId, Transfer,
 };
 use parking_lot::Mutex;
 
@@ -19,7 +19,7 @@ use parking_lot::Mutex;
 pub enum Fault {
     /// A copy of pages finds no memory.
     FailedAllocation,
-    /// One row of a step has logits that are not finite.
+    /// One sequence of a step has logits that are not finite.
     FailedRow,
     /// A step fails, and the device with it.
     LostDevice,
@@ -33,23 +33,25 @@ pub enum Fault {
     LostToken,
 }
 
-pub(crate) type Armed = Arc<Mutex<HashSet<Fault>>>;
+pub(crate) type ArmedFaults = Arc<Mutex<HashSet<Fault>>>;
 
-pub(crate) struct Faulty {
+pub(crate) struct FaultyBackend {
     inner: Box<dyn Backend>,
-    armed: Armed,
+    armed: ArmedFaults,
     steps_in_flight: usize,
+    transfers_in_flight: usize,
     /// What ended while a bug was being planted, or was made to fail.
-    finished: VecDeque<Finished>,
-    transferred: VecDeque<Transferred>,
+    finished: VecDeque<FinishedStep>,
+    transferred: VecDeque<FinishedTransfer>,
 }
 
-impl Faulty {
-    pub fn new(inner: Box<dyn Backend>, armed: Armed) -> Self {
+impl FaultyBackend {
+    pub fn new(inner: Box<dyn Backend>, armed: ArmedFaults) -> Self {
         Self {
             inner,
             armed,
             steps_in_flight: 0,
+            transfers_in_flight: 0,
             finished: VecDeque::new(),
             transferred: VecDeque::new(),
         }
@@ -59,7 +61,7 @@ impl Faulty {
         self.armed.lock().remove(&fault)
     }
 
-    /// Changes the bytes of device pages, once no step is in flight.
+    /// Changes the bytes of device pages, once no other work is in flight.
     fn tamper(
         &mut self,
         stream: StreamId,
@@ -68,6 +70,11 @@ impl Faulty {
     ) -> Result<(), Error> {
         for _ in 0..std::mem::take(&mut self.steps_in_flight) {
             self.finished.push_back(self.inner.collect()?);
+        }
+        while self.transfers_in_flight > 0 {
+            if let Some(ended) = self.poll_inner() {
+                self.transferred.push_back(ended);
+            }
         }
         let parts = pages.iter().map(|&page| PagePart {
             page,
@@ -84,15 +91,20 @@ impl Faulty {
         self.inner.transfer(stream, transfer)?;
         loop {
             match self.inner.transferred() {
-                Some(ended) if ended.stream == stream => return ended.outcome,
-                Some(other) => self.transferred.push_back(other),
+                Some(ended) => return ended.outcome,
                 None => std::thread::yield_now(),
             }
         }
     }
+
+    fn poll_inner(&mut self) -> Option<FinishedTransfer> {
+        let ended = self.inner.transferred()?;
+        self.transfers_in_flight -= 1;
+        Some(ended)
+    }
 }
 
-impl Backend for Faulty {
+impl Backend for FaultyBackend {
     fn capacity(&self) -> &Capacity {
         self.inner.capacity()
     }
@@ -102,11 +114,11 @@ impl Backend for Faulty {
             return Err(Error::DeviceFailed("an admin injected this fault".into()));
         }
         let decoding = step
-            .rows
+            .sequences
             .iter()
-            .filter(|row| row.start >= PAGE_TOKENS && !row.draws.is_empty());
-        let mut firsts = decoding.map(|row| row.tables[0].pages[0]);
-        if let (Some(page), stream) = (firsts.next(), step.rows[0].stream) {
+            .filter(|sequence| sequence.start >= PAGE_TOKENS && !sequence.samples.is_empty());
+        let mut firsts = decoding.map(|sequence| sequence.tables[0].pages[0]);
+        if let (Some(page), stream) = (firsts.next(), step.sequences[0].stream) {
             if self.fires(Fault::FlippedKvBit) {
                 self.tamper(stream, &[page], |bytes| bytes[1] ^= 0x80)?;
             } else if let Some(other) = firsts.find(|other| *other != page)
@@ -122,35 +134,36 @@ impl Backend for Faulty {
         Ok(())
     }
 
-    fn collect(&mut self) -> Result<Finished, Error> {
+    fn collect(&mut self) -> Result<FinishedStep, Error> {
         if let Some(finished) = self.finished.pop_front() {
             return Ok(finished);
         }
         self.steps_in_flight -= 1;
         let mut finished = self.inner.collect()?;
-        if let Some(draw) = finished.sampled.last_mut()
+        if let Some(sample) = finished.sampled.last_mut()
             && self.fires(Fault::FailedRow)
         {
-            *draw = None;
+            *sample = None;
         }
         Ok(finished)
     }
 
     fn transfer(&mut self, stream: StreamId, transfer: Transfer) -> Result<(), Error> {
         if !self.fires(Fault::FailedAllocation) {
-            return self.inner.transfer(stream, transfer);
+            self.inner.transfer(stream, transfer)?;
+            self.transfers_in_flight += 1;
+            return Ok(());
         }
         let outcome = Err(Error::Memory(
             "an allocation failed, as an admin injected that fault".into(),
         ));
-        self.transferred.push_back(Transferred { stream, outcome });
+        self.transferred
+            .push_back(FinishedTransfer { stream, outcome });
         Ok(())
     }
 
-    fn transferred(&mut self) -> Option<Transferred> {
-        self.transferred
-            .pop_front()
-            .or_else(|| self.inner.transferred())
+    fn transferred(&mut self) -> Option<FinishedTransfer> {
+        self.transferred.pop_front().or_else(|| self.poll_inner())
     }
 
     fn driver_bytes(&self) -> Option<u64> {

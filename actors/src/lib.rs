@@ -1,40 +1,61 @@
-//! actorlm's actors: sessions, their supervisor, and the thread that runs their steps.
+//! actorlm's actors: sessions, their supervisor, the scheduler, and the thread that runs their steps.
 //!
-//! This crate decides with token ids and counts. It holds no tensor and knows no tokenizer.
+//! This crate is internal to `actorlm`, and its interface may change in any release.
+//!
+//! It works with token ids and counts. It holds no tensor and knows no tokenizer. Each group of
+//! modules below imports only from itself and the groups above it.
 
 #![forbid(unsafe_code)]
 
+// Plain data.
 mod admin;
-mod board;
 mod budget;
-mod dispatching;
-mod draft;
-mod engine;
 mod error;
 mod faults;
 mod generation;
-mod mailbox;
+mod ids;
+mod policy;
+mod settings;
+mod store;
+mod token_counts;
+
+// KV memory, drafters and shared state.
+mod draft;
+mod limits;
 mod memory;
+mod shared;
+
+// What the actors send each other.
+mod protocol;
+
+// The client, the session actor and the step thread, none of which imports another.
+mod client;
 mod session;
 mod step;
-mod store;
+
+// What starts and directs them.
+mod engine;
+mod scheduler;
 mod supervisor;
-mod ticket;
 
 #[cfg(test)]
 mod tests;
 
 pub use admin::{
-    Activity, AdminMessage, Audit, Event, Events, ReplyTo, SessionInfo, SortBy, Stats, Target,
+    Activity, AdminMessage, Audit, Event, Events, ReplyTo, SessionInfo, SortBy, Stats,
 };
 pub use budget::{MemoryBudget, Reservation};
+pub use client::{Claim, Edit, Reader, SessionHandle};
 pub use draft::Drafting;
-pub use engine::{Engine, Found, Settings};
+pub use engine::{Engine, Found};
 pub use error::Error;
 pub use faults::Fault;
 pub use generation::{
-    FinishReason, Generation, Guide, MaskFuture, Piece, Prompt, ToolCall, Transcribed, Transcriber,
+    FinishReason, Generation, GrammarMatcher, MaskFuture, Output, OutputProcessor, Prompt,
 };
+pub use ids::{SessionId, Target};
 pub use memory::SavedKv;
-pub use session::{Claim, Edit, LengthLimits, Policy, Reader, Seed, SessionHandle, SessionId};
+pub use policy::{LengthLimits, Policy};
+pub use protocol::SessionInit;
+pub use settings::Settings;
 pub use store::{AdminChange, PolicyChange, SessionStore, StoredSession, Written};

@@ -64,7 +64,7 @@ pub fn return_large_blocks() {
 }
 
 /// Says, before anything is loaded, what a pool of `pages` and the weights will take.
-pub(crate) fn announce(program: &Program, pages: usize) {
+pub(crate) fn log_memory_use(program: &Program, pages: usize) {
     let kv_bytes = (pages * program.kv.page_bytes()) as u64;
     tracing::info!(
         target: "actorlm::start",
@@ -76,14 +76,14 @@ pub(crate) fn announce(program: &Program, pages: usize) {
 impl LoadOptions {
     /// The bytes that all sessions would take at their longest.
     fn most_bytes(&self, program: &Program) -> u64 {
-        let pages = program.kv.sights.len() * self.max_context.div_ceil(PAGE_TOKENS);
+        let pages = program.kv.windows.len() * self.max_context.div_ceil(PAGE_TOKENS);
         (pages as u64 * program.kv.page_bytes() as u64).saturating_mul(self.max_sessions as u64)
     }
 
     /// The size of the KV pool in pages, given the bytes that the device has left for it.
     pub(crate) fn pool_pages(&self, program: &Program, free_bytes: u64) -> Result<usize, Error> {
         let page_bytes = program.kv.page_bytes() as u64;
-        let least = page_bytes * program.kv.sights.len() as u64;
+        let least = page_bytes * program.kv.windows.len() as u64;
         let budget = match self.kv_budget {
             Some(budget) if budget > free_bytes => {
                 return Err(Error::Memory(format!(

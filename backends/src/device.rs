@@ -55,10 +55,10 @@ impl fmt::Display for Device {
 
 /// A device that is there, and why it is the one.
 #[derive(Debug, Clone)]
-pub struct Choice {
+pub struct DeviceChoice {
     /// Never [`Device::Auto`].
     pub device: Device,
-    /// It completes "this device, because".
+    /// Why this device was chosen, as a clause that can follow "because".
     pub reason: String,
 }
 
@@ -76,10 +76,10 @@ pub(crate) enum GraphicsApi {
     Vulkan,
 }
 
-/// What asking for a kind of GPU has found.
+/// The result of looking for one kind of GPU.
 #[derive(Debug, Clone)]
 #[allow(dead_code, reason = "which of these can occur depends on the features")]
-pub(crate) enum Found {
+pub(crate) enum ProbeResult {
     Hardware,
     /// A rasteriser that runs on the CPU, far slower than the CPU back end.
     Software,
@@ -102,7 +102,7 @@ impl Platform {
     }
 
     /// What [`Device::Auto`] stands for. `probe` is asked only until a device will do.
-    fn choose(self, probe: impl Fn(Device) -> Found) -> Choice {
+    fn choose(self, probe: impl Fn(Device) -> ProbeResult) -> DeviceChoice {
         let gpus = match (self.os, self.arch) {
             ("macos", _) => &[Device::Wgpu][..],
             _ => &[Device::Cuda(0), Device::Wgpu],
@@ -110,26 +110,26 @@ impl Platform {
         let mut passed_over = Vec::new();
         for &device in gpus {
             passed_over.push(match probe(device) {
-                Found::Hardware => {
+                ProbeResult::Hardware => {
                     let found = match (device, self.os, self.arch) {
                         (Device::Wgpu, "macos", "aarch64") => "this is Apple Silicon".into(),
                         (Device::Wgpu, ..) => format!("{:?} offers a GPU", self.graphics_api()),
                         _ => "there is a CUDA device".into(),
                     };
                     passed_over.push(found);
-                    return Choice {
+                    return DeviceChoice {
                         device,
                         reason: passed_over.join(", and "),
                     };
                 }
-                Found::Software => "wgpu offers only a software rasteriser".into(),
-                Found::NotCompiled => {
+                ProbeResult::Software => "wgpu offers only a software rasteriser".into(),
+                ProbeResult::NotCompiled => {
                     format!("this build lacks the `{}` feature", device.feature())
                 }
-                Found::Unusable(cause) => format!("{device} cannot be used ({cause})"),
+                ProbeResult::Unusable(cause) => format!("{device} cannot be used ({cause})"),
             });
         }
-        Choice {
+        DeviceChoice {
             device: Device::Cpu,
             reason: passed_over.join(", and "),
         }
@@ -142,35 +142,34 @@ impl Device {
         if self == Self::Wgpu { "wgpu" } else { "cuda" }
     }
 
-    fn probe(self) -> Found {
+    fn probe(self) -> ProbeResult {
         match self {
             #[cfg(feature = "cuda")]
-            Self::Cuda(index) => {
-                crate::cuda::probe(index).map_or_else(Found::Unusable, |()| Found::Hardware)
-            }
+            Self::Cuda(index) => crate::cuda::probe(index)
+                .map_or_else(ProbeResult::Unusable, |()| ProbeResult::Hardware),
             #[cfg(feature = "wgpu")]
             Self::Wgpu => crate::wgpu::probe(),
-            Self::Cpu => Found::Hardware,
-            _ => Found::NotCompiled,
+            Self::Cpu => ProbeResult::Hardware,
+            _ => ProbeResult::NotCompiled,
         }
     }
 }
 
 /// Checks that the device is there, and turns `Auto` into a real one.
-pub fn choose(device: Device) -> Result<Choice, Error> {
+pub fn choose(device: Device) -> Result<DeviceChoice, Error> {
     if device == Device::Auto {
         return Ok(Platform::HERE.choose(Device::probe));
     }
     match device.probe() {
-        Found::Hardware | Found::Software => Ok(Choice {
+        ProbeResult::Hardware | ProbeResult::Software => Ok(DeviceChoice {
             device,
             reason: "it was asked for".into(),
         }),
-        Found::NotCompiled => Err(Error::DeviceUnavailable(format!(
+        ProbeResult::NotCompiled => Err(Error::DeviceUnavailable(format!(
             "this build has no back end for {device}; build with `--features {}` or use --device cpu",
             device.feature()
         ))),
-        Found::Unusable(cause) => Err(cause),
+        ProbeResult::Unusable(cause) => Err(cause),
     }
 }
 
@@ -210,7 +209,7 @@ mod tests {
         arch: "x86_64",
     };
 
-    fn auto(platform: Platform, cuda: Found, wgpu: Found) -> (Device, String) {
+    fn auto(platform: Platform, cuda: ProbeResult, wgpu: ProbeResult) -> (Device, String) {
         let choice = platform.choose(|device| {
             if device == Device::Wgpu {
                 wgpu.clone()
@@ -223,7 +222,7 @@ mod tests {
 
     #[test]
     fn apple_silicon_gets_wgpu_on_metal() {
-        let choice = auto(APPLE_SILICON, Found::Hardware, Found::Hardware);
+        let choice = auto(APPLE_SILICON, ProbeResult::Hardware, ProbeResult::Hardware);
         assert_eq!(choice, (Device::Wgpu, "this is Apple Silicon".into()));
         assert_eq!(APPLE_SILICON.graphics_api(), GraphicsApi::Metal);
     }
@@ -231,13 +230,13 @@ mod tests {
     #[test]
     fn elsewhere_cuda_comes_before_vulkan() {
         assert_eq!(
-            auto(LINUX, Found::Hardware, Found::Hardware).0,
+            auto(LINUX, ProbeResult::Hardware, ProbeResult::Hardware).0,
             Device::Cuda(0)
         );
-        let absent = Found::Unusable(Error::DeviceUnavailable("no driver".into()));
+        let absent = ProbeResult::Unusable(Error::DeviceUnavailable("no driver".into()));
         let reason = "cuda:0 cannot be used (no driver), and Vulkan offers a GPU";
         assert_eq!(
-            auto(LINUX, absent, Found::Hardware),
+            auto(LINUX, absent, ProbeResult::Hardware),
             (Device::Wgpu, reason.into())
         );
     }
@@ -245,7 +244,7 @@ mod tests {
     #[test]
     fn a_software_rasteriser_is_never_chosen() {
         for platform in [APPLE_SILICON, LINUX] {
-            let (device, reason) = auto(platform, Found::NotCompiled, Found::Software);
+            let (device, reason) = auto(platform, ProbeResult::NotCompiled, ProbeResult::Software);
             assert_eq!(device, Device::Cpu);
             assert!(reason.ends_with("only a software rasteriser"), "{reason}");
         }

@@ -40,7 +40,7 @@ pub enum Error {
 }
 
 impl Error {
-    /// For a failure after part of a step was queued, when a lack of memory can no longer be survived.
+    /// Converts a failure after part of a step was queued, when a lack of memory can no longer be survived.
     #[cfg(any(feature = "cuda", feature = "wgpu"))]
     pub(crate) fn into_fatal(self) -> Self {
         match self {

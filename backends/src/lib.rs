@@ -1,8 +1,10 @@
 //! Everything in actorlm that touches a tensor: model families, checkpoints and device kernels.
 //!
-//! A family turns a `config.json` into a [`Program`]. A [`Backend`] runs that program over
-//! [`Step`]s. Nothing here knows of sessions, text or async, and this is the only crate with
-//! `unsafe` code.
+//! This crate is internal to `actorlm`, and its interface may change in any release.
+//!
+//! A family turns a `config.json` into a program, the `plan` module fuses its operations, and a
+//! [`Backend`] runs the plan over [`Step`]s. Nothing here knows of sessions, text or async, and this
+//! is the only crate with `unsafe` code.
 
 mod backend;
 mod budget;
@@ -12,28 +14,31 @@ mod cpu;
 mod cuda;
 mod device;
 mod error;
-#[cfg(any(feature = "wgpu", test))]
-mod exactness;
 mod families;
 mod model;
+mod plan;
 mod sampling;
-mod step;
 mod threads;
-mod transfer;
 #[cfg(feature = "wgpu")]
 mod wgpu;
 
 #[cfg(test)]
 mod conformance;
 
-pub use backend::{Backend, Capacity, Finished, LaneShape, PARKING_STREAMS};
+pub use backend::{
+    Backend, Capacity, Dispatch, FinishedStep, FinishedTransfer, Input, PARKING_STREAMS, PageId,
+    PagePart, PageTable, Sequence, Step, StreamId, Transfer, WorkValidator, WorkspaceId,
+    WorkspaceSize,
+};
 pub use budget::{LoadOptions, host_memory_bytes, return_large_blocks};
-pub use device::{Choice, Device, choose, open};
+pub use device::{Device, DeviceChoice, choose, open};
 pub use error::Error;
+use model::Program;
 pub use model::{
-    KvDtype, KvLayout, KvWindow, Model, PAGE_TOKENS, Program, SHARD_INDEX, Sight, Weights,
+    AttentionWindow, KvDtype, KvLayout, KvWindow, Model, PAGE_TOKENS, SHARD_INDEX, Weights,
     read_json, read_text, refuse_format, weight_files,
 };
-pub use sampling::{Adjustment, Draw, Logprob, MAX_TOP_LOGPROBS, Penalties, Sampled, Sampler};
-pub use step::{Dispatch, Input, LaneId, PageId, PageSpan, Row, Step, StreamId};
-pub use transfer::{PagePart, Transfer, Transferred};
+pub use sampling::{
+    LogitAdjustment, Logprob, MAX_TOP_LOGPROBS, Penalties, SampleRequest, SampledToken,
+    SamplingParams,
+};

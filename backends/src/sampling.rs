@@ -4,7 +4,7 @@
 //! and bias, the mask, temperature, top-k, top-p, min-p, then Gumbel-max over a counter-based hash. No back
 //! end keeps sampling state, so a token computed past a stop needs no undoing.
 
-/// The most alternatives that a draw can report.
+/// The most alternatives that can be reported for a sampled token.
 pub const MAX_TOP_LOGPROBS: usize = 20;
 
 /// The score of a token that a mask forbids. It has no weight at any temperature, and is finite, as
@@ -13,7 +13,7 @@ pub(crate) const FORBIDDEN: f32 = -1e8;
 
 /// Checked sampling settings. The default is greedy.
 #[derive(Debug, Clone, Copy, PartialEq)]
-pub struct Sampler {
+pub struct SamplingParams {
     /// 0 is greedy, with ties going to the lowest id.
     pub temperature: f32,
     /// Keeps the k best tokens and any that tie with the last; 0 keeps all.
@@ -24,13 +24,13 @@ pub struct Sampler {
     pub min_p: f32,
     /// Applied to tokens that have occurred.
     pub penalties: Penalties,
-    /// With the position, decides the noise.
+    /// The noise is a function of the seed and the position.
     pub seed: u64,
     /// How many of the likeliest tokens to report.
     pub top_logprobs: usize,
 }
 
-impl Default for Sampler {
+impl Default for SamplingParams {
     fn default() -> Self {
         Self {
             temperature: 0.0,
@@ -44,7 +44,7 @@ impl Default for Sampler {
     }
 }
 
-impl Sampler {
+impl SamplingParams {
     /// The key of the noise for the token at `position`.
     pub(crate) fn noise_key(&self, position: usize) -> u64 {
         hash(mix(self.seed), position as u64)
@@ -73,7 +73,7 @@ impl Penalties {
     };
 
     /// The score of a token whose raw logit is `logit`.
-    pub(crate) fn apply(&self, logit: f32, entry: &Adjustment) -> f32 {
+    pub(crate) fn apply(&self, logit: f32, entry: &LogitAdjustment) -> f32 {
         let mut score = logit;
         if entry.in_prompt + entry.generated > 0 {
             score = if score > 0.0 {
@@ -89,10 +89,10 @@ impl Penalties {
     }
 }
 
-/// What sets one token's score apart from its logit.
+/// One token's counts for the penalties, and its logit bias.
 #[derive(Debug, Clone, Copy, PartialEq, Default, bytemuck::Pod, bytemuck::Zeroable)]
 #[repr(C)]
-pub struct Adjustment {
+pub struct LogitAdjustment {
     /// The token.
     pub token: u32,
     /// Occurrences before this generation.
@@ -105,12 +105,12 @@ pub struct Adjustment {
 
 /// A request to sample one token.
 #[derive(Debug, Clone, Copy)]
-pub struct Draw<'a> {
-    /// The settings.
-    pub sampler: &'a Sampler,
-    /// At most one for each token. A back end adds [`crate::Input::LastSampled`] to the counts.
-    pub adjustments: &'a [Adjustment],
-    /// Bit `i % 32` of word `i / 32` says whether token `i` may be drawn. At least one may.
+pub struct SampleRequest<'a> {
+    /// The sampling parameters.
+    pub params: &'a SamplingParams,
+    /// At most one for each token. The host has not seen [`crate::Input::LastSampled`] yet, so the back end counts it.
+    pub adjustments: &'a [LogitAdjustment],
+    /// Bit `i % 32` of word `i / 32` says whether token `i` may be sampled. At least one may.
     pub mask: Option<&'a [u32]>,
 }
 
@@ -125,9 +125,9 @@ pub struct Logprob {
     pub logprob: f32,
 }
 
-/// The result of a draw.
+/// The result of a [`SampleRequest`].
 #[derive(Debug, Clone, PartialEq)]
-pub struct Sampled {
+pub struct SampledToken {
     /// The sampled token.
     pub chosen: Logprob,
     /// The likeliest tokens, best first.

@@ -6,7 +6,7 @@ use std::thread::JoinHandle;
 use crate::Error;
 
 pub(crate) struct Threads {
-    /// Declared first: letting go of it is what ends the threads.
+    /// This is declared first, as dropping the pool is what ends the threads.
     pub pool: Arc<rayon::ThreadPool>,
     _joined: Joined,
 }

@@ -17,7 +17,7 @@ struct Flags {
     /// What to measure; by default the fork
     #[arg(value_enum, default_value = "fork")]
     measurements: Vec<Measurement>,
-    /// Make up the weights, so that the model needs only a config.json
+    /// Use random weights, so that the model needs only a config.json
     #[arg(long)]
     random_weights: bool,
     /// Sessions in `crowd`

@@ -7,10 +7,8 @@ use actorlm_backends::{KvDtype, Model, Weights};
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let path = actorlm_fuzz::write("config.json", bytes);
     if let Ok(mut model) = Model::with_random_weights(path.parent().unwrap()) {
-        model.program.hold_weights_as(Weights::Int4);
-        let _ = model
-            .program
-            .set_kv_policy(KvDtype::Int8, "4+64".parse().ok());
-        model.program.kv_bytes_per_token();
+        model.quantize_weights(Weights::Int4);
+        let _ = model.set_kv_policy(KvDtype::Int8, "4+64".parse().ok());
+        model.kv_bytes_per_token();
     }
 });

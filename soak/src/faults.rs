@@ -1,4 +1,4 @@
-//! The faults that strike the whole target, and the bugs that can be planted in it.
+//! The faults that are injected into the whole target, and the bugs that can be planted in it.
 
 use std::path::Path;
 use std::time::Duration;
@@ -8,14 +8,14 @@ use tokio::time::sleep;
 
 use crate::Failure;
 use crate::run::Run;
-use crate::target::{Order, Outage};
+use crate::target::{AdminCall, Outage};
 
 /// The most failures of one kind that may be on their way to callers.
-const MAX_OWED: u64 = 32;
+const MAX_PENDING_FAULTS: u64 = 32;
 
 /// Bugs that each break one promise.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
-pub enum Plant {
+pub enum PlantedBug {
     FlippedKvBit,
     SwappedPages,
     LeakedPage,
@@ -24,29 +24,33 @@ pub enum Plant {
 }
 
 /// Plants the bug again and again, as one may land where nothing reads it.
-pub async fn plant(run: &Run, bug: Plant) -> Result<(), Failure> {
-    while run.goes_on() && run.ledger.lock().violations.is_empty() {
+pub async fn plant(run: &Run, bug: PlantedBug) -> Result<(), Failure> {
+    while run.is_running() && run.results.lock().violations.is_empty() {
         sleep(Duration::from_millis(50)).await;
-        let fault = match bug {
-            Plant::FlippedKvBit => Fault::FlippedKvBit,
-            Plant::SwappedPages => Fault::SwappedPages,
-            Plant::LeakedPage => Fault::LeakedPage,
-            Plant::LostToken => Fault::LostToken,
-            Plant::StarvedSession => {
-                for session in run.target.sessions_of(0).await? {
-                    let _ = run.target.order(Order::Pause(&session)).await;
-                }
-                continue;
-            }
-        };
-        run.target.order(Order::Inject(fault)).await?;
+        plant_once(run, bug).await?;
     }
     run.end();
     Ok(())
 }
 
-/// Restarts come early in the warm-up, as a later one would hide a leak.
-pub async fn strike(run: &Run, seed: u64) -> Result<(), Failure> {
+pub async fn plant_once(run: &Run, bug: PlantedBug) -> Result<(), Failure> {
+    let fault = match bug {
+        PlantedBug::FlippedKvBit => Fault::FlippedKvBit,
+        PlantedBug::SwappedPages => Fault::SwappedPages,
+        PlantedBug::LeakedPage => Fault::LeakedPage,
+        PlantedBug::LostToken => Fault::LostToken,
+        PlantedBug::StarvedSession => {
+            for session in run.target.sessions_of(0).await? {
+                let _ = run.target.admin_call(AdminCall::Pause(&session)).await;
+            }
+            return Ok(());
+        }
+    };
+    Ok(run.target.admin_call(AdminCall::Inject(fault)).await?)
+}
+
+/// Injects random faults until the run ends. Restarts come early in the warm-up, as a later one would hide a leak.
+pub async fn inject_at_random(run: &Run, seed: u64) -> Result<(), Failure> {
     let target = &*run.target;
     let mut random = fastrand::Rng::with_seed(seed);
     let mut restarts: Vec<_> = target
@@ -55,55 +59,60 @@ pub async fn strike(run: &Run, seed: u64) -> Result<(), Failure> {
         .copied()
         .filter(|outage| *outage != Outage::DroppedConnections)
         .collect();
-    while run.goes_on() {
+    while run.is_running() {
         sleep(Duration::from_millis(random.u64(..200))).await;
         if let Some(&outage) = restarts
             .last()
             .filter(|_| run.started.elapsed() > run.warm_up() / (2 + restarts.len() as u32))
         {
             restarts.pop();
-            run.disturb(restart(run, outage)).await?;
+            run.run_outage(restart(run, outage)).await?;
             continue;
         }
-        let (kind, order) = match random.u8(..40) {
-            0..12 => ("failed_row", Order::Inject(Fault::FailedRow)),
-            12..24 => ("failed_allocation", Order::Inject(Fault::FailedAllocation)),
-            24..27 => ("pause_all", Order::PauseAll),
+        let (kind, admin_call) = match random.u8(..40) {
+            0..12 => ("failed_row", AdminCall::Inject(Fault::FailedRow)),
+            12..24 => (
+                "failed_allocation",
+                AdminCall::Inject(Fault::FailedAllocation),
+            ),
+            24..27 => ("pause_all", AdminCall::PauseAll),
             27 if target.outages().contains(&Outage::DroppedConnections) => {
-                run.ledger.lock().fault("dropped_connections");
-                run.disturb(async {
-                    target
-                        .suffer(Outage::DroppedConnections)
-                        .await
-                        .and(Ok(target.order(Order::ResumeAll).await?))
+                run.results.lock().fault("dropped_connections");
+                run.run_outage(async {
+                    let dropped = target.cause_outage(Outage::DroppedConnections).await;
+                    target.admin_call(AdminCall::ResumeAll).await?;
+                    dropped
                 })
                 .await?;
                 continue;
             }
             _ => (
                 "dispatch",
-                Order::SetDispatch(
+                AdminCall::SetDispatch(
                     [Dispatch::Batched, Dispatch::Serial, Dispatch::Streams][random.usize(..3)],
                 ),
             ),
         };
-        let owe = |change: fn(u64) -> u64| match (order, &mut *run.ledger.lock()) {
-            (Order::Inject(Fault::FailedRow), ledger) => {
-                ledger.owed_rows = change(ledger.owed_rows)
+        let update_pending = |change: fn(u64) -> u64| match (admin_call, &mut *run.results.lock()) {
+            (AdminCall::Inject(Fault::FailedRow), results) => {
+                results.pending_row_faults = change(results.pending_row_faults)
             }
-            (Order::Inject(_), ledger) => ledger.owed_allocations = change(ledger.owed_allocations),
+            (AdminCall::Inject(_), results) => {
+                results.pending_allocation_faults = change(results.pending_allocation_faults)
+            }
             _ => {}
         };
-        // A failure that hits a row past its end, or a park, reaches no call. Such debts must not pile up into excuses.
-        owe(|owed| (owed + 1).min(MAX_OWED));
-        match target.order(order).await {
-            Ok(()) => run.ledger.lock().fault(kind),
+        // A failure that hits a row past its end, or a park, reaches no call. The count is capped, so that
+        // such failures do not pile up and excuse real ones.
+        update_pending(|pending| (pending + 1).min(MAX_PENDING_FAULTS));
+        match target.admin_call(admin_call).await {
+            Ok(()) => run.results.lock().fault(kind),
             // A server may allow no faults, and an adapter no batching.
-            Err(_) => owe(|owed| owed.saturating_sub(1)),
+            Err(_) => update_pending(|pending| pending.saturating_sub(1)),
         }
-        if matches!(order, Order::PauseAll) {
+        if matches!(admin_call, AdminCall::PauseAll) {
             sleep(Duration::from_millis(30)).await;
-            target.order(Order::ResumeAll).await?;
+            target.admin_call(AdminCall::ResumeAll).await?;
         }
     }
     Ok(())
@@ -111,12 +120,14 @@ pub async fn strike(run: &Run, seed: u64) -> Result<(), Failure> {
 
 async fn restart(run: &Run, outage: Outage) -> Result<(), Failure> {
     if outage == Outage::Terminated {
-        run.ledger.lock().fault("lost_device");
-        run.target.order(Order::Inject(Fault::LostDevice)).await?;
+        run.results.lock().fault("lost_device");
+        run.target
+            .admin_call(AdminCall::Inject(Fault::LostDevice))
+            .await?;
         sleep(Duration::from_millis(100)).await;
     }
-    run.ledger.lock().fault("restart");
-    run.target.suffer(outage).await
+    run.results.lock().fault("restart");
+    run.target.cause_outage(outage).await
 }
 
 /// Flips one bit of a snapshot's data, or cuts it short there.

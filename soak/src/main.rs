@@ -5,13 +5,13 @@
 mod agent;
 mod faults;
 mod hostile;
-mod ledger;
+mod monitor;
 mod oracle;
 mod report;
+mod results;
 mod run;
 mod scenario;
 mod target;
-mod watch;
 mod workload;
 
 use std::io::Write;
@@ -22,7 +22,7 @@ use actorlm::{LogFormat, ModelFlags};
 use clap::parser::ValueSource;
 use clap::{ArgMatches, Args, CommandFactory, FromArgMatches, Parser};
 
-use faults::Plant;
+use faults::PlantedBug;
 use scenario::Scenario;
 
 type Failure = Box<dyn std::error::Error + Send + Sync>;
@@ -60,7 +60,7 @@ struct Flags {
     replay: Option<PathBuf>,
     /// Plant a bug, to see it caught
     #[arg(long, value_enum, value_name = "BUG")]
-    plant: Option<Plant>,
+    plant: Option<PlantedBug>,
     /// Start `actorlm serve` and drive that; by default the program beside this one
     #[arg(long, value_name = "PROGRAM", num_args = 0..=1, conflicts_with = "grpc")]
     serve: Option<Option<PathBuf>>,

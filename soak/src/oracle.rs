@@ -7,16 +7,16 @@ use actorlm::{Dispatch, Error, ModelFlags, Runtime, Speculation};
 use parking_lot::Mutex;
 use tokio::sync::{Semaphore, watch};
 
-use crate::ledger::{Check, Ledger, Trace};
+use crate::results::{Check, Results, Trace};
 use crate::target::Token;
-use crate::workload::Style;
+use crate::workload::SamplingPreset;
 
-/// Each has a stream of its own.
+/// How many replays run at once, each on a stream of its own.
 const REPLAYS: usize = 8;
 
 pub struct Generation {
     pub history: Vec<u32>,
-    pub style: Style,
+    pub style: SamplingPreset,
     pub tokens: Vec<Token>,
     pub trace: Trace,
 }
@@ -30,7 +30,7 @@ struct Backlog {
 
 pub struct Oracle {
     pub runtime: Runtime,
-    places: Semaphore,
+    permits: Semaphore,
     backlog: watch::Sender<Backlog>,
     limit: usize,
 }
@@ -52,7 +52,7 @@ impl Oracle {
             .await?;
         Ok(Self {
             runtime,
-            places: Semaphore::new(REPLAYS),
+            permits: Semaphore::new(REPLAYS),
             backlog: watch::Sender::default(),
             limit,
         })
@@ -65,7 +65,7 @@ impl Oracle {
 
     /// Keeps replays off the device while the result lives.
     pub async fn hold(&self) -> impl Sized {
-        self.places.acquire_many(REPLAYS as u32).await
+        self.permits.acquire_many(REPLAYS as u32).await
     }
 
     pub async fn has_room(&self) {
@@ -87,10 +87,10 @@ impl Oracle {
     pub async fn replay(
         &self,
         history: &[u32],
-        style: Style,
+        style: SamplingPreset,
         count: usize,
     ) -> Result<Vec<Token>, Error> {
-        let _place = self.places.acquire().await;
+        let _permit = self.permits.acquire().await;
         let session = self.runtime.spawn().await?;
         let reply = session
             .complete(history, style.sampling(count as u32).try_into()?)
@@ -101,17 +101,14 @@ impl Oracle {
         Ok(reply.pieces.iter().map(Token::from).collect())
     }
 
-    pub fn check(
-        self: &Arc<Self>,
-        Generation {
+    pub fn check(self: &Arc<Self>, generation: Generation, results: Arc<Mutex<Results>>) {
+        let Generation {
             history,
             style,
             tokens,
             trace,
-        }: Generation,
-        ledger: Arc<Mutex<Ledger>>,
-    ) {
-        ledger.lock().generations += 1;
+        } = generation;
+        results.lock().generations += 1;
         self.backlog.send_if_modified(|backlog| {
             backlog.waiting += 1;
             backlog.is_full |= backlog.waiting >= self.limit;
@@ -120,12 +117,12 @@ impl Oracle {
         let oracle = self.clone();
         tokio::spawn(async move {
             let alone = oracle.replay(&history, style, tokens.len()).await;
-            let mut ledger = ledger.lock();
-            ledger.compared += u64::from(alone.is_ok());
+            let mut results = results.lock();
+            results.compared += u64::from(alone.is_ok());
             match alone.map(|alone| (0..tokens.len()).find(|&at| alone.get(at) != Some(&tokens[at]))) {
                 Ok(None) => {}
-                Ok(Some(at)) => ledger.violation(Check::Bits, format!("token {at} of a generation after {} tokens has other bits than its lone replay", history.len()), trace),
-                Err(failure) => ledger.violation(Check::Bits, format!("a lone replay failed: {failure}"), trace),
+                Ok(Some(at)) => results.violation(Check::Bits, format!("token {at} of a generation after {} tokens has other bits than its lone replay", history.len()), trace),
+                Err(failure) => results.violation(Check::Bits, format!("a lone replay failed: {failure}"), trace),
             }
             oracle.backlog.send_if_modified(|backlog| {
                 backlog.waiting -= 1;

@@ -3,8 +3,8 @@
 use minijinja::{Environment, context};
 use serde::Serialize;
 
-use crate::ledger::{Summary, mib};
-use crate::watch::Sample;
+use crate::monitor::Sample;
+use crate::results::{Summary, mib};
 
 /// Of a plot's area, in the units of its SVG.
 const WIDTH: f64 = 860.0;

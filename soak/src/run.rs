@@ -11,11 +11,11 @@ use parking_lot::Mutex;
 use tokio::sync::watch;
 
 use crate::hostile::{ATTACKERS_SESSIONS, Endpoints};
-use crate::ledger::{Check, Findings, Ledger, MAX_VIOLATIONS, Summary, Trace, Violation};
+use crate::monitor::{self, Sample};
 use crate::oracle::Oracle;
+use crate::results::{Check, Findings, MAX_VIOLATIONS, Results, Summary, Trace, Violation};
 use crate::target::{Addresses, Local, Origin, Remote, Server, Target};
-use crate::watch::{self as watching, Sample};
-use crate::workload::{Op, Style};
+use crate::workload::{Op, SamplingPreset};
 use crate::{Failure, Flags, Scenario, faults, scenario};
 
 const DEFAULT_CONTEXT: usize = 1024;
@@ -31,7 +31,7 @@ const HOSTILE_MAX_CONNECTIONS: usize = 256;
 pub struct Run {
     pub target: Box<dyn Target>,
     pub oracle: Arc<Oracle>,
-    pub ledger: Arc<Mutex<Ledger>>,
+    pub results: Arc<Mutex<Results>>,
     pub seed: u64,
     pub sessions: usize,
     pub context: usize,
@@ -41,6 +41,8 @@ pub struct Run {
     pub max_memory_gain: u64,
     /// Where hostile clients go.
     pub endpoints: Option<Endpoints>,
+    /// A replay is over in a moment, so its bug is planted after every operation.
+    pub replayed_bug: Option<faults::PlantedBug>,
     pub started: Instant,
     pub duration: Duration,
     ended: AtomicBool,
@@ -54,10 +56,10 @@ impl Run {
     }
 
     pub fn has_ended(&self) -> bool {
-        self.ended.load(Ordering::Relaxed) || self.ledger.lock().violations.len() >= MAX_VIOLATIONS
+        self.ended.load(Ordering::Relaxed) || self.results.lock().violations.len() >= MAX_VIOLATIONS
     }
 
-    pub fn goes_on(&self) -> bool {
+    pub fn is_running(&self) -> bool {
         self.started.elapsed() < self.duration && !self.has_ended()
     }
 
@@ -65,17 +67,18 @@ impl Run {
         self.duration / 4
     }
 
+    /// The epoch before any outage that is in progress.
     pub fn epoch(&self) -> u64 {
         *self.epoch.borrow() / 2 * 2
     }
 
     /// Whether an outage has begun since `epoch`.
-    pub fn is_disturbed(&self, epoch: u64) -> bool {
+    pub fn had_outage_since(&self, epoch: u64) -> bool {
         *self.epoch.borrow() != epoch
     }
 
     /// Waits out any outage, and gives the epoch after it.
-    pub async fn calm(&self) -> u64 {
+    pub async fn wait_for_recovery(&self) -> u64 {
         *self
             .epoch
             .subscribe()
@@ -84,31 +87,35 @@ impl Run {
             .expect("this holds the sender")
     }
 
-    pub async fn disturb(
+    /// Runs an outage, during which failed calls are excused.
+    pub async fn run_outage(
         &self,
         outage: impl Future<Output = Result<(), Failure>>,
     ) -> Result<(), Failure> {
         self.epoch.send_modify(|epoch| *epoch += 1);
-        let outcome = outage.await.inspect_err(|_| self.end());
+        let outcome = outage.await;
+        if outcome.is_err() {
+            self.end();
+        }
         self.epoch.send_modify(|epoch| *epoch += 1);
         outcome
     }
 
     pub fn violation(&self, check: Check, what: impl ToString) {
-        self.ledger.lock().violation(check, what, Trace::default());
+        self.results.lock().violation(check, what, Trace::default());
     }
 }
 
 fn read_operations(path: &Path) -> Result<Vec<Arc<Op>>, String> {
-    let unfit = |cause: String| {
+    let invalid = |cause: String| {
         format!(
             "cannot replay {}: {cause}; save one violation's line of JSON there, in UTF-8",
             path.display()
         )
     };
-    let text = std::fs::read_to_string(path).map_err(|cause| unfit(cause.to_string()))?;
+    let text = std::fs::read_to_string(path).map_err(|cause| invalid(cause.to_string()))?;
     let violation: Violation = serde_json::from_str(text.trim_start_matches('\u{feff}'))
-        .map_err(|cause| unfit(cause.to_string()))?;
+        .map_err(|cause| invalid(cause.to_string()))?;
     Ok(violation.trace.operations)
 }
 
@@ -188,7 +195,7 @@ async fn probe(target: &dyn Target, oracle: &Oracle) -> Result<bool, Failure> {
     let session = target.open(0, Origin::Empty).await?;
     let prompt = vec![0; 40];
     let tokens: Vec<_> = target
-        .generate(&session, prompt.clone(), Style::Greedy.sampling(2))
+        .generate(&session, prompt.clone(), SamplingPreset::Greedy.sampling(2))
         .await?
         .try_collect()
         .await?;
@@ -198,7 +205,7 @@ async fn probe(target: &dyn Target, oracle: &Oracle) -> Result<bool, Failure> {
         .and(target.delete_snapshot("soak-0").await)
         .is_ok();
     target.close(&session).await?;
-    if target.is_remote() && tokens != oracle.replay(&prompt, Style::Greedy, 2).await? {
+    if target.is_remote() && tokens != oracle.replay(&prompt, SamplingPreset::Greedy, 2).await? {
         return Err("the idle server has other bits than this program; give both the same build, kind of device, model, --weights and KV policy".into());
     }
     Ok(has_snapshots || !target.is_remote())
@@ -244,9 +251,9 @@ pub async fn run(flags: &Flags) -> Result<(Summary, Vec<Sample>), Failure> {
     let run = Arc::new(Run {
         has_snapshots: probe(&*target, &oracle).await?,
         vocab_size: oracle.runtime.vocab_size() as u32,
-        ledger: Arc::new(Mutex::new(Ledger {
+        results: Arc::new(Mutex::new(Results {
             seed: flags.seed,
-            ..Ledger::default()
+            ..Results::default()
         })),
         oracle: Arc::new(oracle),
         target,
@@ -256,6 +263,7 @@ pub async fn run(flags: &Flags) -> Result<(Summary, Vec<Sample>), Failure> {
         max_wait: flags.max_wait.map_or(usual_wait, Duration::from),
         max_memory_gain: flags.max_memory_gain,
         endpoints,
+        replayed_bug: flags.plant.filter(|_| replayed.is_some()),
         started: Instant::now(),
         duration: *flags.duration,
         ended: false.into(),
@@ -278,10 +286,10 @@ async fn load(
     let agents = async {
         let findings = match replayed.map(Vec::into_iter) {
             Some(mut ops) => {
-                scenario::follow(run.clone(), 0, |_| ops.next().map(Arc::unwrap_or_clone)).await;
+                scenario::run_agent(run.clone(), 0, |_| ops.next().map(Arc::unwrap_or_clone)).await;
                 Ok(Findings::default())
             }
-            None => flags.scenario.play(run, has_faults).await,
+            None => flags.scenario.execute(run, has_faults).await,
         };
         run.end();
         findings
@@ -289,13 +297,13 @@ async fn load(
     let faults = async {
         match flags.plant {
             Some(bug) => faults::plant(run, bug).await,
-            None if has_faults => faults::strike(run, !run.seed).await,
+            None if has_faults => faults::inject_at_random(run, !run.seed).await,
             None => Ok(()),
         }
     };
     let watched = async {
         tokio::select! {
-            samples = watching::watch(run) => samples,
+            samples = monitor::sample_until_end(run) => samples,
             () = async {
                 // Ctrl-C ends the load, and the summary still comes.
                 let _ = tokio::signal::ctrl_c().await;
@@ -307,28 +315,28 @@ async fn load(
     let (findings, faults, samples) = tokio::join!(agents, faults, watched);
     let findings = findings?;
     let seconds = run.started.elapsed().as_secs_f64();
-    faults.unwrap_or_else(|failure| {
+    if let Err(failure) = faults {
         run.violation(
             Check::Isolation,
             format!("the target did not recover from a fault: {failure}"),
-        )
-    });
+        );
+    }
     run.oracle.caught_up().await;
-    let stats = watching::check_empty(run, others).await;
+    let stats = monitor::check_empty(run, others).await;
     let growth = flags
         .scenario
         .is_steady()
-        .then(|| watching::check_growth(run, &samples))
+        .then(|| monitor::check_growth(run, &samples))
         .flatten();
 
-    let ledger = run.ledger.lock();
+    let results = run.results.lock();
     let summary = Summary {
-        operations: ledger.whole.operations,
-        faults: ledger.whole.faults.values().sum(),
-        compared: ledger.compared,
-        violations: ledger.violations.len(),
-        generations: ledger.generations,
-        tokens: ledger.whole.tokens,
+        operations: results.whole.operations,
+        faults: results.whole.faults.values().sum(),
+        compared: results.compared,
+        violations: results.violations.len(),
+        generations: results.generations,
+        tokens: results.whole.tokens,
         scenario: flags.scenario,
         seed: run.seed,
         sessions: run.sessions,
@@ -339,13 +347,13 @@ async fn load(
         } else {
             "in process"
         },
-        faults_by_kind: ledger.whole.faults.clone(),
-        first_token_ms: ledger.whole.first_token.millis(),
-        between_tokens_ms: ledger.whole.between_tokens.millis(),
+        faults_by_kind: results.whole.faults.clone(),
+        first_token_ms: results.whole.first_token.millis(),
+        between_tokens_ms: results.whole.between_tokens.millis(),
         growth,
         findings,
         stats,
-        details: ledger.violations.clone(),
+        details: results.violations.clone(),
     };
     Ok((summary, samples))
 }

@@ -7,16 +7,17 @@ use actorlm::{Runtime, Sampling};
 use tokio::task::JoinSet;
 
 use crate::agent::Agent;
-use crate::ledger::{Check, Findings, Level};
+use crate::monitor::Process;
+use crate::results::{Check, Findings, Level};
 use crate::run::Run;
-use crate::watch::Process;
-use crate::workload::{Mishap, Mix, Op, Style, Text};
+use crate::workload::{Op, SamplingPreset, SessionFault, TokenSource, Workload};
 use crate::{Failure, hostile};
 
 const IDENTICAL_ROUNDS: usize = 100;
 /// At each level, each session takes this many turns of so many tokens in and out.
 const RAMP_TURNS: u64 = 2;
-const RAMP_TOKENS: (u16, u32) = (64, 32);
+const RAMP_PROMPT_TOKENS: u16 = 64;
+const RAMP_REPLY_TOKENS: u32 = 32;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, clap::ValueEnum, serde::Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -54,7 +55,7 @@ where
 }
 
 /// Performs operations for as long as there are any.
-pub async fn follow(run: Arc<Run>, index: usize, mut next: impl FnMut(&Run) -> Option<Op>) {
+pub async fn run_agent(run: Arc<Run>, index: usize, mut next: impl FnMut(&Run) -> Option<Op>) {
     let mut agent = Agent::new(run.clone(), index);
     while let Some(op) = next(&run).filter(|_| !run.has_ended()) {
         run.oracle.has_room().await;
@@ -69,14 +70,14 @@ impl Scenario {
         !matches!(self, Self::Identical | Self::Capacity | Self::Hostile)
     }
 
-    pub async fn play(self, run: &Arc<Run>, has_faults: bool) -> Result<Findings, Failure> {
+    pub async fn execute(self, run: &Arc<Run>, has_faults: bool) -> Result<Findings, Failure> {
         match self {
             Self::Capacity => ramp(run).await,
             Self::Recall => recall(run).await,
             Self::Hostile => {
                 let endpoints = run.endpoints.as_ref().expect("the flags were checked");
                 let (hostile, ()) =
-                    tokio::join!(hostile::play(run, endpoints), self.converse(run, false));
+                    tokio::join!(hostile::execute(run, endpoints), self.converse(run, false));
                 Ok(Findings {
                     hostile: Some(hostile?),
                     ..Findings::default()
@@ -91,7 +92,7 @@ impl Scenario {
 
     async fn converse(self, run: &Arc<Run>, has_faults: bool) {
         each_agent(run, run.sessions, |run, index, seed| {
-            let mut mix = Mix::new(
+            let mut workload = Workload::new(
                 if self == Self::Identical {
                     run.seed
                 } else {
@@ -100,12 +101,16 @@ impl Scenario {
                 run.context,
             );
             let mut rounds = 0..2 * IDENTICAL_ROUNDS;
-            follow(run, index, move |run| match self {
-                Self::Identical => rounds
-                    .next()
-                    .map(|step| if step % 2 == 0 { Op::Open } else { mix.turn() }),
-                Self::Churn => run.goes_on().then(|| mix.churn()),
-                _ => run.goes_on().then(|| mix.chaos(has_faults)),
+            run_agent(run, index, move |run| match self {
+                Self::Identical => rounds.next().map(|step| {
+                    if step % 2 == 0 {
+                        Op::Open
+                    } else {
+                        workload.turn()
+                    }
+                }),
+                Self::Churn => run.is_running().then(|| workload.churn()),
+                _ => run.is_running().then(|| workload.chaos(has_faults)),
             })
         })
         .await;
@@ -123,16 +128,16 @@ async fn ramp(run: &Arc<Run>) -> Result<Findings, Failure> {
         let mut agents = each_agent(run, sessions, move |run, index, seed| async move {
             let mut agent = Agent::new(run, index);
             for turn in 0..RAMP_TURNS {
-                let text = Text::Seeded {
+                let text = TokenSource::Seeded {
                     seed: (seed >> 12) + turn + RAMP_TURNS * sessions as u64,
-                    len: RAMP_TOKENS.0,
+                    len: RAMP_PROMPT_TOKENS,
                 };
                 agent
                     .perform(Op::Generate {
                         text,
-                        style: Style::Greedy,
-                        max_tokens: RAMP_TOKENS.1,
-                        mishap: None,
+                        style: SamplingPreset::Greedy,
+                        max_tokens: RAMP_REPLY_TOKENS,
+                        fault: None,
                     })
                     .await;
             }
@@ -141,12 +146,12 @@ async fn ramp(run: &Arc<Run>) -> Result<Findings, Failure> {
         .await;
         let seconds = started.elapsed().as_secs_f64();
         let stats = run.target.stats().await?;
-        let tally = std::mem::take(&mut run.ledger.lock().level);
+        let counters = std::mem::take(&mut run.results.lock().level);
         findings.levels.push(Level {
             sessions,
-            tokens_per_second: tally.tokens as f64 / seconds,
-            first_token_ms: tally.first_token.millis(),
-            between_tokens_ms: tally.between_tokens.millis(),
+            tokens_per_second: counters.tokens as f64 / seconds,
+            first_token_ms: counters.first_token.millis(),
+            between_tokens_ms: counters.between_tokens.millis(),
             kv_bytes: stats.kv_bytes,
             host_bytes: stats.host_bytes,
             process_bytes: Process::of(run.target.pid()).map(|process| process.bytes),
@@ -165,7 +170,11 @@ fn code(agent: usize, round: u64) -> String {
 }
 
 /// The tokens of a chat that hides `code` among other lines, and asks for it.
-async fn riddle(runtime: &Runtime, code: &str, seed: u64) -> Result<Vec<u32>, actorlm::Error> {
+async fn recall_prompt(
+    runtime: &Runtime,
+    code: &str,
+    seed: u64,
+) -> Result<Vec<u32>, actorlm::Error> {
     let filler = [
         "The ferry leaves at dawn.",
         "Rain fell on the hills.",
@@ -197,11 +206,11 @@ async fn riddle(runtime: &Runtime, code: &str, seed: u64) -> Result<Vec<u32>, ac
 async fn recall(run: &Arc<Run>) -> Result<Findings, Failure> {
     let mut asked = 0;
     let mut recalled = 0;
-    for round in (0..).take_while(|round| *round == 0 || run.goes_on()) {
-        let mut riddles = Vec::new();
+    for round in (0..).take_while(|round| *round == 0 || run.is_running()) {
+        let mut prompts = Vec::new();
         for index in 0..run.sessions {
-            riddles.push(
-                riddle(
+            prompts.push(
+                recall_prompt(
                     &run.oracle.runtime,
                     &code(index, round),
                     run.seed ^ (round << 32) ^ index as u64,
@@ -210,27 +219,27 @@ async fn recall(run: &Arc<Run>) -> Result<Findings, Failure> {
             );
         }
         let answers = each_agent(run, run.sessions, |run, index, _| {
-            let mut story = riddles[index].clone();
-            let question = Text::Tokens(story.split_off(story.len() - 8));
+            let mut story = prompts[index].clone();
+            let question = TokenSource::Tokens(story.split_off(story.len() - 8));
             async move {
                 let mut agent = Agent::new(run.clone(), index);
                 agent
                     .perform(Op::Append {
-                        text: Text::Tokens(story),
-                        patience: None,
+                        text: TokenSource::Tokens(story),
+                        timeout: None,
                     })
                     .await;
                 agent
-                    .perform(Op::Suffer {
-                        mishap: Mishap::Park,
+                    .perform(Op::InjectFault {
+                        fault: SessionFault::Park,
                     })
                     .await;
                 let answer = agent
                     .perform(Op::Generate {
                         text: question,
-                        style: Style::Greedy,
+                        style: SamplingPreset::Greedy,
                         max_tokens: 8,
-                        mishap: None,
+                        fault: None,
                     })
                     .await;
                 let answer = run.oracle.runtime.detokenize(&answer).unwrap_or_default();

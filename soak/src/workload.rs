@@ -9,12 +9,12 @@ const COMMON_TEXTS: u64 = 3;
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 #[serde(untagged)]
-pub enum Text {
+pub enum TokenSource {
     Seeded { seed: u64, len: u16 },
     Tokens(Vec<u32>),
 }
 
-impl Text {
+impl TokenSource {
     pub fn tokens(&self, vocab_size: u32) -> Vec<u32> {
         match self {
             Self::Seeded { seed, len } => {
@@ -28,13 +28,13 @@ impl Text {
 
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Style {
+pub enum SamplingPreset {
     Greedy,
     Nucleus(u64),
     Penalised(u64),
 }
 
-impl Style {
+impl SamplingPreset {
     pub fn sampling(self, max_tokens: u32) -> Sampling {
         let plain = Sampling {
             max_tokens: Some(max_tokens),
@@ -61,17 +61,18 @@ impl Style {
     }
 }
 
-/// What is done to one session.
+/// A fault that is injected into one session.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Mishap {
+pub enum SessionFault {
     Panic,
     Kill,
     Park,
     Cancel,
     Pause,
-    /// These two are done by the reader.
+    /// The reader stops reading for a while.
     Stall,
+    /// The reader drops the reply.
     HangUp,
 }
 
@@ -82,15 +83,17 @@ pub enum Op {
     Open,
     /// The caller may give up after so many microseconds.
     Append {
-        text: Text,
-        patience: Option<u64>,
+        text: TokenSource,
+        #[serde(rename = "patience")]
+        timeout: Option<u64>,
     },
-    /// The mishap comes after so many tokens.
+    /// The fault comes after so many tokens.
     Generate {
-        text: Text,
-        style: Style,
+        text: TokenSource,
+        style: SamplingPreset,
         max_tokens: u32,
-        mishap: Option<(Mishap, usize)>,
+        #[serde(rename = "mishap")]
+        fault: Option<(SessionFault, usize)>,
     },
     /// Keeps this many percent of the history.
     Rewind {
@@ -105,23 +108,25 @@ pub enum Op {
         place: u64,
     },
     BadRequest,
-    Suffer {
-        mishap: Mishap,
+    #[serde(rename = "suffer")]
+    InjectFault {
+        #[serde(rename = "mishap")]
+        fault: SessionFault,
     },
     Idle {
         millis: u64,
     },
 }
 
-/// Draws one agent's operations. They follow from the seed alone, whatever becomes of them.
-pub struct Mix {
+/// Generates one agent's operations. They follow from the seed alone, whatever their outcomes are.
+pub struct Workload {
     random: Rng,
     context: usize,
     /// The most that the history can be by now.
     len: usize,
 }
 
-impl Mix {
+impl Workload {
     pub fn new(seed: u64, context: usize) -> Self {
         Self {
             random: Rng::with_seed(seed),
@@ -131,7 +136,7 @@ impl Mix {
     }
 
     /// Often the start of a common text, so that sessions begin alike and repeat themselves.
-    fn text(&mut self) -> Text {
+    fn text(&mut self) -> TokenSource {
         let longest = self.context.min(4096) / if self.random.u8(..12) == 0 { 4 } else { 48 };
         let seed = if self.random.bool() {
             self.random.u64(..COMMON_TEXTS)
@@ -140,29 +145,32 @@ impl Mix {
         };
         let len = self.random.usize(1..=longest.max(1));
         self.len += len;
-        Text::Seeded {
+        TokenSource::Seeded {
             seed,
             len: len as u16,
         }
     }
 
     /// A few replies outrun a reader's credit.
-    fn generate(&mut self, mishaps: &[Mishap]) -> Op {
+    fn generate(&mut self, faults: &[SessionFault]) -> Op {
         let longest = self.context.min(1024) / if self.random.u8(..16) == 0 { 8 } else { 64 };
         let max_tokens = self.random.usize(1..=longest.max(1));
         let seed = self.random.u64(..1 << 53);
         self.len += max_tokens;
         Op::Generate {
             text: self.text(),
-            style: [Style::Greedy, Style::Nucleus(seed), Style::Penalised(seed)]
-                [self.random.usize(..3)],
+            style: [
+                SamplingPreset::Greedy,
+                SamplingPreset::Nucleus(seed),
+                SamplingPreset::Penalised(seed),
+            ][self.random.usize(..3)],
             max_tokens: max_tokens as u32,
-            mishap: self
+            fault: self
                 .random
-                .choice(mishaps)
+                .choice(faults)
                 .copied()
                 .filter(|_| self.random.u8(..6) == 0)
-                .map(|mishap| (mishap, self.random.usize(..max_tokens))),
+                .map(|fault| (fault, self.random.usize(..max_tokens))),
         }
     }
 
@@ -171,15 +179,14 @@ impl Mix {
         Op::Open
     }
 
-    /// Long conversations with every operation, and with `has_faults`, every mishap.
+    /// Long conversations with every operation, and with `has_faults`, every fault.
     pub fn chaos(&mut self, has_faults: bool) -> Op {
-        use Mishap::*;
+        use SessionFault::*;
         match self.random.u8(..100) {
             _ if self.len > self.context / 2 => self.open(),
             0..20 => Op::Append {
                 text: self.text(),
-                patience: (has_faults && self.random.u8(..10) == 0)
-                    .then(|| self.random.u64(..5000)),
+                timeout: (has_faults && self.random.u8(..10) == 0).then(|| self.random.u64(..5000)),
             },
             20..30 => Op::Rewind {
                 percent: self.random.u8(..=100),
@@ -189,8 +196,8 @@ impl Mix {
             42..45 => Op::Idle {
                 millis: self.random.u64(..300),
             },
-            45..50 if has_faults => Op::Suffer {
-                mishap: [Panic, Kill, Park, Park][self.random.usize(..4)],
+            45..50 if has_faults => Op::InjectFault {
+                fault: [Panic, Kill, Park, Park][self.random.usize(..4)],
             },
             50..53 if has_faults => Op::BadRequest,
             53 if has_faults => Op::LoadCorrupt {
@@ -212,9 +219,9 @@ impl Mix {
             3..6 => Op::Fork,
             6 => Op::Append {
                 text: self.text(),
-                patience: None,
+                timeout: None,
             },
-            _ => self.generate(&[Mishap::HangUp]),
+            _ => self.generate(&[SessionFault::HangUp]),
         }
     }
 
@@ -231,14 +238,14 @@ mod tests {
 
     #[test]
     fn a_seed_fixes_the_workload() {
-        let draw = |seed| {
-            let mut mix = Mix::new(seed, 1024);
-            serde_json::to_string(&Vec::from_iter((0..500).map(|_| mix.chaos(true)))).unwrap()
+        let generate = |seed| {
+            let mut workload = Workload::new(seed, 1024);
+            serde_json::to_string(&Vec::from_iter((0..500).map(|_| workload.chaos(true)))).unwrap()
         };
-        assert!(draw(1) == draw(1) && draw(1) != draw(2));
+        assert!(generate(1) == generate(1) && generate(1) != generate(2));
         assert_eq!(
-            serde_json::to_string(&serde_json::from_str::<Vec<Op>>(&draw(3)).unwrap()).unwrap(),
-            draw(3)
+            serde_json::to_string(&serde_json::from_str::<Vec<Op>>(&generate(3)).unwrap()).unwrap(),
+            generate(3)
         );
     }
 }

@@ -139,19 +139,49 @@ fn each_planted_bug_is_caught_by_its_check() {
 }
 
 #[test]
-fn a_violation_can_be_replayed() {
+fn a_replay_finds_the_violation_again_while_its_bug_is_there() {
     let (_, summary) = soak(&format!(
-        "{LLAMA} --device cpu --duration 60s --sessions 8 --plant flipped-kv-bit"
+        "{LLAMA} --device cpu --duration 60s --sessions 8 --plant lost-token"
     ));
-    let violation = &summary["details"][0];
+    let mut details = summary["details"].as_array().unwrap().iter();
+    let violation = details
+        .find(|violation| violation["check"] == "history")
+        .unwrap();
     let file = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(&file, violation.to_string()).unwrap();
-    let replayed = passes(&format!(
-        "{LLAMA} --device cpu --replay {}",
-        file.path().display()
-    ));
+    let replay = format!("{LLAMA} --device cpu --replay {}", file.path().display());
+
+    let (status, with_bug) = soak(&format!("{replay} --plant lost-token"));
     assert_eq!(
-        replayed["operations"],
+        (status, &with_bug["details"][0]["check"]),
+        (1, &"history".into())
+    );
+    let without_bug = passes(&replay);
+    assert_eq!(
+        without_bug["operations"],
         violation["operations"].as_array().unwrap().len()
     );
+}
+
+#[test]
+fn the_flags_and_summary_keys_of_release_0_1_0_remain() {
+    let help = Command::new(env!("CARGO_BIN_EXE_actorlm-soak"))
+        .arg("--help")
+        .output()
+        .unwrap();
+    let help = String::from_utf8(help.stdout).unwrap();
+    let flags = "scenario duration sessions seed max-wait json report replay plant serve grpc api-key admin-key server-pid model";
+    for flag in flags.split(' ') {
+        assert!(
+            help.split_whitespace()
+                .any(|word| word == format!("--{flag}")),
+            "{flag}"
+        );
+    }
+    let summary = passes(&format!("{LLAMA} --device cpu --duration 1s --sessions 2"));
+    let keys = "operations faults compared violations generations tokens scenario seed sessions seconds model target \
+        faults_by_kind first_token_ms between_tokens_ms growth stats details";
+    for key in keys.split_whitespace() {
+        assert!(summary.get(key).is_some(), "{key}");
+    }
 }

@@ -22,12 +22,12 @@ use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, sleep_until};
 
 use super::peer::{EvictionClass, Peer, TrackedBody};
-use super::{Settings, Shared};
+use super::{ServerState, Settings};
 
 const DEFAULT_MAX_CONNECTIONS: usize = 8192;
 /// Left for the model's files, the state folder, snapshots and the GPU's driver.
 const RESERVED_DESCRIPTORS: usize = 128;
-/// Places that work never takes.
+/// So many connections below the cap are kept for requests that do no work, such as health checks.
 const SPARE_CONNECTIONS: usize = 16;
 const MAX_HEADER_BYTES: usize = 64 << 10;
 const MAX_CALLS_ON_A_CONNECTION: u32 = 4096;
@@ -42,9 +42,9 @@ const LOG_PERIOD: Duration = Duration::from_secs(10);
 /// The connections of one server.
 pub(super) struct Connections {
     cap: usize,
-    places: Arc<Semaphore>,
+    permits: Arc<Semaphore>,
     /// A connection holds one of these for as long as it has work in progress.
-    places_for_work: Arc<Semaphore>,
+    work_permits: Arc<Semaphore>,
     peers: Mutex<HashMap<u64, Arc<Peer>>>,
     next_number: AtomicU64,
     last_warning: Mutex<Option<Instant>>,
@@ -52,15 +52,15 @@ pub(super) struct Connections {
 
 /// A connection's entry among the others.
 struct Registration {
-    shared: Arc<Shared>,
+    server: Arc<ServerState>,
     number: u64,
     peer: Arc<Peer>,
-    _place: OwnedSemaphorePermit,
+    _permit: OwnedSemaphorePermit,
 }
 
 impl Drop for Registration {
     fn drop(&mut self) {
-        self.shared.connections.peers.lock().remove(&self.number);
+        self.server.connections.peers.lock().remove(&self.number);
     }
 }
 
@@ -88,8 +88,8 @@ impl Connections {
         }
         Self {
             cap,
-            places: Arc::new(Semaphore::new(cap)),
-            places_for_work: Arc::new(Semaphore::new(cap - SPARE_CONNECTIONS.min(cap.div_ceil(4)))),
+            permits: Arc::new(Semaphore::new(cap)),
+            work_permits: Arc::new(Semaphore::new(cap - SPARE_CONNECTIONS.min(cap.div_ceil(4)))),
             peers: Mutex::default(),
             next_number: AtomicU64::new(0),
             last_warning: Mutex::default(),
@@ -97,10 +97,10 @@ impl Connections {
     }
 
     pub fn open(&self) -> usize {
-        self.cap - self.places.available_permits()
+        self.cap - self.permits.available_permits()
     }
 
-    /// Has the connection that is least likely to be missed close. Says whether there was one.
+    /// Evicts the first connection in the order of eviction. Says whether there was one.
     fn evict_one(&self) -> bool {
         let mut peers = self.peers.lock();
         let now = Instant::now();
@@ -110,7 +110,7 @@ impl Connections {
         let Some(((class, _), number)) = ranked.clone().min() else {
             return false;
         };
-        // In a flood, newcomers will soon have spoken or lost their grace. Waiting for that spares the
+        // In a flood, newcomers will soon have sent a request or outlived their grace period. Waiting for that spares the
         // connections of clients that are between two requests.
         let newcomers = ranked.filter(|((class, _), _)| *class == EvictionClass::Newcomer);
         if class != EvictionClass::NeverSpoke && newcomers.count() > self.cap / 4 {
@@ -131,12 +131,12 @@ impl Connections {
     }
 }
 
-impl Shared {
+impl ServerState {
     async fn register(self: &Arc<Self>) -> Registration {
         let connections = &self.connections;
-        let place = loop {
-            if let Ok(place) = connections.places.clone().try_acquire_owned() {
-                break place;
+        let permit = loop {
+            if let Ok(permit) = connections.permits.clone().try_acquire_owned() {
+                break permit;
             }
             if connections.evict_one() {
                 self.metrics.count_closed_connection("gave_way");
@@ -149,54 +149,54 @@ impl Shared {
                 });
             }
             let freed =
-                tokio::time::timeout(ACCEPT_RETRY, connections.places.clone().acquire_owned());
-            if let Ok(Ok(place)) = freed.await {
-                break place;
+                tokio::time::timeout(ACCEPT_RETRY, connections.permits.clone().acquire_owned());
+            if let Ok(Ok(permit)) = freed.await {
+                break permit;
             }
         };
         let number = connections.next_number.fetch_add(1, Ordering::Relaxed);
-        let peer = Arc::new(Peer::new(connections.places_for_work.clone()));
+        let peer = Arc::new(Peer::new(connections.work_permits.clone()));
         connections.peers.lock().insert(number, peer.clone());
         Registration {
-            shared: self.clone(),
+            server: self.clone(),
             number,
             peer,
-            _place: place,
+            _permit: permit,
         }
     }
 }
 
 /// Serves `routes` until the server closes, and then waits for its connections. Each request carries
 /// its [`Peer`] as an extension.
-pub(super) async fn serve(listener: TcpListener, routes: Router, shared: Arc<Shared>) {
+pub(super) async fn serve(listener: TcpListener, routes: Router, server: Arc<ServerState>) {
     let mut tasks = JoinSet::new();
     let accept_all = async {
         loop {
             match listener.accept().await {
                 Ok((stream, _)) => {
-                    let registration = shared.register().await;
+                    let registration = server.register().await;
                     tasks.spawn(serve_connection(stream, routes.clone(), registration));
                 }
                 Err(cause) if cause.kind() == std::io::ErrorKind::ConnectionAborted => {}
                 Err(cause) => {
                     // Most likely, something else in the process has used up the descriptors.
-                    shared.connections.warn_now_and_then(
+                    server.connections.warn_now_and_then(
                         || tracing::warn!(%cause, "a connection cannot be accepted"),
                     );
-                    shared.connections.evict_one();
+                    server.connections.evict_one();
                     sleep(ACCEPT_RETRY).await;
                 }
             }
             while tasks.try_join_next().is_some() {}
         }
     };
-    shared.closing.run_until_cancelled(accept_all).await;
+    server.closing.run_until_cancelled(accept_all).await;
     drop(listener);
     while tasks.join_next().await.is_some() {}
 }
 
 async fn serve_connection(stream: TcpStream, routes: Router, registration: Registration) {
-    let Registration { shared, peer, .. } = &registration;
+    let Registration { server, peer, .. } = &registration;
     let _ = stream.set_nodelay(true);
     let routes = TowerToHyperService::new(routes);
     let service =
@@ -220,7 +220,7 @@ async fn serve_connection(stream: TcpStream, routes: Router, registration: Regis
 
     let timed_out = async {
         loop {
-            let deadline = peer.deadline(&shared.settings);
+            let deadline = peer.deadline(&server.settings);
             if deadline <= Instant::now() {
                 break;
             }
@@ -230,19 +230,19 @@ async fn serve_connection(stream: TcpStream, routes: Router, registration: Regis
     tokio::select! {
         _ = connection.as_mut() => return,
         () = peer.evicted.cancelled() => return,
-        () = shared.closing.cancelled() => {
+        () = server.closing.cancelled() => {
             connection.as_mut().graceful_shutdown();
             let _ = connection.await;
             return;
         }
         () = timed_out => {}
     }
-    shared.metrics.count_closed_connection("timed_out");
+    server.metrics.count_closed_connection("timed_out");
     connection.as_mut().graceful_shutdown();
     // A request may have crossed the notice to close, and is then answered.
     let quiet = async {
         sleep(CLOSING_TIME).await;
-        while peer.deadline(&shared.settings) > Instant::now() {
+        while peer.deadline(&server.settings) > Instant::now() {
             sleep(CLOSING_TIME).await;
         }
     };

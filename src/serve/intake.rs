@@ -15,9 +15,9 @@ use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::timeout;
 
 use super::peer::Peer;
-use super::{Kind, Refusal, Settings};
+use super::{ApiError, ErrorKind, Settings};
 use crate::Error;
-use crate::workers::WorkerPool;
+use crate::runtime::workers::WorkerPool;
 
 /// The longest HTTP body or gRPC message.
 pub(super) const MAX_REQUEST_BYTES: usize = 8 << 20;
@@ -37,7 +37,7 @@ pub(super) struct Intake {
     medium: Arc<MemoryBudget>,
     large: Arc<MemoryBudget>,
     /// The longest that a body may pause.
-    patience: Duration,
+    pause_timeout: Duration,
     workers: WorkerPool,
 }
 
@@ -63,7 +63,7 @@ impl Intake {
         Arc::new(Self {
             medium: MemoryBudget::new(medium as usize),
             large: MemoryBudget::new(LARGE_BUDGET_BYTES),
-            patience: settings.header_timeout,
+            pause_timeout: settings.header_timeout,
             workers: WorkerPool::new("actorlm-wire"),
         })
     }
@@ -78,13 +78,13 @@ impl Intake {
         peer: Arc<Peer>,
         body: Body,
         limit: usize,
-    ) -> Result<(Vec<u8>, RequestMemory), Refusal> {
+    ) -> Result<(Vec<u8>, RequestMemory), ApiError> {
         let too_large = || {
             let cause = format!(
                 "the request is longer than {} MiB; shorten it",
                 MAX_REQUEST_BYTES >> 20
             );
-            Refusal::new(Kind::TooLarge, cause)
+            ApiError::new(ErrorKind::TooLarge, cause)
         };
         if body.size_hint().lower() > limit as u64 {
             return Err(too_large());
@@ -99,14 +99,15 @@ impl Intake {
         let mut chunks = body.into_data_stream();
         let mut bytes = Vec::new();
         let mut len = 0;
-        let too_slow = |_| Refusal::new(Kind::TooSlow, "the request took too long to arrive");
+        let too_slow = |_| ApiError::new(ErrorKind::TooSlow, "the request took too long to arrive");
         let read_all = async {
-            while let Some(chunk) = timeout(self.patience, chunks.next())
+            while let Some(chunk) = timeout(self.pause_timeout, chunks.next())
                 .await
                 .map_err(too_slow)?
             {
-                let chunk = chunk
-                    .map_err(|cause| Refusal::invalid(format!("the body is cut short: {cause}")))?;
+                let chunk = chunk.map_err(|cause| {
+                    ApiError::invalid(format!("the body is cut short: {cause}"))
+                })?;
                 len += chunk.len();
                 if len > limit {
                     return Err(too_large());
@@ -131,8 +132,8 @@ impl Intake {
     pub async fn run<T: Send + 'static>(
         &self,
         bytes: usize,
-        work: impl FnOnce() -> Result<T, Refusal> + Send + 'static,
-    ) -> Result<T, Refusal> {
+        work: impl FnOnce() -> Result<T, ApiError> + Send + 'static,
+    ) -> Result<T, ApiError> {
         if bytes <= INLINE_BYTES {
             return work();
         }
@@ -145,14 +146,14 @@ impl Intake {
 
 impl RequestMemory {
     /// Says how many bytes the request now needs. After a refusal it holds what it held before.
-    pub fn resize(&mut self, bytes: usize) -> Result<(), Refusal> {
+    pub fn resize(&mut self, bytes: usize) -> Result<(), ApiError> {
         let bytes = bytes + BASE_BYTES;
         if bytes > LARGE_BUDGET_BYTES {
             let cause = format!(
                 "the reply needs more than {} MiB; stream it",
                 LARGE_BUDGET_BYTES >> 20
             );
-            return Err(Refusal::invalid(cause));
+            return Err(ApiError::invalid(cause));
         }
         if bytes <= SMALL_BYTES {
             if matches!(self.held, Held::Small(_)) {
@@ -182,12 +183,12 @@ impl RequestMemory {
         };
         match (fits, is_large) {
             (true, _) => Ok(()),
-            (false, true) => Err(Refusal::new(
-                Kind::Exhausted,
+            (false, true) => Err(ApiError::new(
+                ErrorKind::Exhausted,
                 "too many large requests are in progress; try again",
             )),
-            (false, false) => Err(Refusal::new(
-                Kind::Exhausted,
+            (false, false) => Err(ApiError::new(
+                ErrorKind::Exhausted,
                 "the requests in progress take all of their memory; try again, or raise --request-budget",
             )),
         }

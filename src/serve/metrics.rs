@@ -6,7 +6,7 @@ use prometheus_client::metrics::gauge::ConstGauge;
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::registry::Registry;
 
-use super::Shared;
+use super::ServerState;
 use crate::Stats;
 
 pub(super) struct Metrics {
@@ -36,8 +36,8 @@ impl Metrics {
             .inc();
     }
 
-    pub fn render(&self, stats: &Stats, shared: &Shared) -> String {
-        let queued = shared.settings.max_queue - shared.queue.available_permits();
+    pub fn render(&self, stats: &Stats, server: &ServerState) -> String {
+        let queued = server.settings.max_queue - server.queue.available_permits();
         let mut registry = Registry::with_prefix("actorlm");
         for (name, help, value) in [
             (
@@ -63,12 +63,12 @@ impl Metrics {
             (
                 "connections",
                 "Open connections on both ports",
-                shared.connections.open() as u64,
+                server.connections.open() as u64,
             ),
             (
                 "request_used_bytes",
                 "Memory of the requests in progress that are not small",
-                shared.intake.used_bytes() as u64,
+                server.intake.used_bytes() as u64,
             ),
             ("sessions", "Open sessions", stats.sessions as u64),
             (

@@ -16,15 +16,15 @@
 //! # Ok(()) }
 //! ```
 
+mod auth;
 mod client;
 mod connections;
+mod error;
 mod grpc;
 mod http;
 mod intake;
-mod keys;
 mod metrics;
 mod peer;
-mod refusal;
 mod relay;
 mod snapshots;
 
@@ -54,9 +54,9 @@ use tokio_util::sync::CancellationToken;
 
 use crate::{Error, Runtime};
 use connections::Connections;
+use error::{ApiError, ErrorKind};
 use intake::Intake;
 use metrics::Metrics;
-use refusal::{Kind, Refusal};
 use snapshots::SnapshotFolder;
 #[doc(hidden)]
 pub use {
@@ -67,7 +67,8 @@ pub use {
 /// Connections that wait to be accepted. The usual 128 would make a burst of clients retry a second later.
 const LISTEN_BACKLOG: u32 = 4096;
 /// After a drain, the least and the most time that clients get to read what is left.
-const LINGER: (Duration, Duration) = (Duration::from_millis(250), Duration::from_secs(5));
+const MIN_LINGER: Duration = Duration::from_millis(250);
+const MAX_LINGER: Duration = Duration::from_secs(5);
 
 /// How a [`Server`] listens, and what it allows.
 #[derive(Clone)]
@@ -155,8 +156,8 @@ pub struct Server {
     grpc: TcpListener,
 }
 
-/// What every request reaches.
-struct Shared {
+/// The state that all requests share.
+struct ServerState {
     runtime: Runtime,
     settings: Settings,
     metrics: Metrics,
@@ -222,7 +223,7 @@ impl Server {
         } = self;
         let admin = runtime.admin();
         let events = admin.subscribe().await?;
-        let shared = Arc::new(Shared {
+        let server = Arc::new(ServerState {
             queue: Arc::new(Semaphore::new(
                 settings.max_queue.min(Semaphore::MAX_PERMITS),
             )),
@@ -235,26 +236,26 @@ impl Server {
             runtime,
             settings,
         });
-        let _closes_if_dropped = shared.closing.drop_guard_ref();
+        let _closes_if_dropped = server.closing.drop_guard_ref();
         let (reporter, health) = tonic_health::server::health_reporter();
         let mut health_watch = grpc::HealthWatch::new(reporter, &admin).await;
         let mut servers = tokio::task::JoinSet::new();
         servers.spawn(connections::serve(
             http,
-            http::routes(shared.clone()),
-            shared.clone(),
+            http::routes(server.clone()),
+            server.clone(),
         ));
         servers.spawn(connections::serve(
             grpc,
-            grpc::routes(shared.clone(), health),
-            shared.clone(),
+            grpc::routes(server.clone(), health),
+            server.clone(),
         ));
         let Settings {
             http,
             grpc,
             drain_timeout,
             ..
-        } = shared.settings;
+        } = server.settings;
         tracing::info!(%http, %grpc, "serving");
 
         let mut drained_for = Duration::ZERO;
@@ -272,21 +273,21 @@ impl Server {
             () = health_watch.follow(events) => {}
         }
         health_watch.end().await;
-        shared.closing.cancel();
+        server.closing.cancel();
         let linger = drain_timeout
             .saturating_sub(drained_for)
-            .clamp(LINGER.0, LINGER.1);
+            .clamp(MIN_LINGER, MAX_LINGER);
         let _ = tokio::time::timeout(linger, servers.join_all()).await;
         Ok(())
     }
 }
 
 /// 128 random bits, in hex.
-fn random_id() -> Result<String, Refusal> {
+fn random_id() -> Result<String, ApiError> {
     let mut bytes = [0; 16];
     getrandom::fill(&mut bytes).map_err(|cause| {
-        Refusal::new(
-            Kind::Internal,
+        ApiError::new(
+            ErrorKind::Internal,
             format!("the system gave no random bytes: {cause}"),
         )
     })?;
@@ -294,7 +295,7 @@ fn random_id() -> Result<String, Refusal> {
 }
 
 /// Why the runtime should get no new requests, if it should not.
-async fn ill_health(admin: &crate::Admin) -> Option<String> {
+async fn unhealthy_reason(admin: &crate::Admin) -> Option<String> {
     match admin.stats().await {
         Ok(stats) => stats
             .failure

@@ -1,4 +1,4 @@
-//! What one connection is doing, which decides when it times out and whether it may give way.
+//! What one connection is doing, which decides when it times out and whether it may be evicted.
 
 use std::pin::Pin;
 use std::sync::{Arc, Weak};
@@ -12,9 +12,9 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
-use super::{Kind, Refusal, Settings};
+use super::{ApiError, ErrorKind, Settings};
 
-/// A new connection is the last to give way for this long, so that it can send its request.
+/// A new connection is the last to be evicted for this long, so that it can send its request.
 const NEWCOMER_GRACE: Duration = Duration::from_millis(250);
 /// A response is handed over in frames of this size, so that a slow reader is seen to make progress.
 const FRAME_BYTES: usize = 64 << 10;
@@ -29,7 +29,7 @@ pub(super) struct Peer {
     pub evicted: CancellationToken,
     pub small_requests: Arc<Semaphore>,
     pub keyless_calls: Arc<Semaphore>,
-    places_for_work: Arc<Semaphore>,
+    work_permits: Arc<Semaphore>,
     activity: Mutex<Activity>,
 }
 
@@ -41,10 +41,10 @@ struct Activity {
     work: Weak<OwnedSemaphorePermit>,
 }
 
-/// Keeps a connection from giving way.
+/// Keeps a connection from being evicted.
 pub(super) type WorkInProgress = Arc<OwnedSemaphorePermit>;
 
-/// The order in which connections give way. Within a class, the longest silent goes first.
+/// The order in which connections are evicted. Within a class, the longest silent goes first.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum EvictionClass {
     NeverSpoke,
@@ -53,12 +53,12 @@ pub(super) enum EvictionClass {
 }
 
 impl Peer {
-    pub fn new(places_for_work: Arc<Semaphore>) -> Self {
+    pub fn new(work_permits: Arc<Semaphore>) -> Self {
         Self {
             evicted: CancellationToken::new(),
             small_requests: Arc::new(Semaphore::new(SMALL_REQUESTS)),
             keyless_calls: Arc::new(Semaphore::new(KEYLESS_CALLS)),
-            places_for_work,
+            work_permits,
             activity: Mutex::new(Activity {
                 has_sent_request: false,
                 working: 0,
@@ -85,7 +85,7 @@ impl Peer {
         }
     }
 
-    /// `None` if it must stay.
+    /// Its place in the order of eviction, or `None` if it may not be evicted.
     pub fn eviction_rank(&self, now: Instant) -> Option<(EvictionClass, Instant)> {
         let activity = self.activity.lock();
         let class = match activity.has_sent_request {
@@ -97,22 +97,18 @@ impl Peer {
     }
 
     /// Called once a request has arrived whole.
-    pub fn start_work(&self) -> Result<WorkInProgress, Refusal> {
+    pub fn start_work(&self) -> Result<WorkInProgress, ApiError> {
         let mut activity = self.activity.lock();
         if let Some(work) = activity.work.upgrade() {
             return Ok(work);
         }
-        let place = self
-            .places_for_work
-            .clone()
-            .try_acquire_owned()
-            .map_err(|_| {
-                Refusal::new(
-                    Kind::Exhausted,
-                    "all connections have work in progress; try again, or raise --max-connections",
-                )
-            })?;
-        let work = Arc::new(place);
+        let permit = self.work_permits.clone().try_acquire_owned().map_err(|_| {
+            ApiError::new(
+                ErrorKind::Exhausted,
+                "all connections have work in progress; try again, or raise --max-connections",
+            )
+        })?;
+        let work = Arc::new(permit);
         activity.work = Arc::downgrade(&work);
         Ok(work)
     }

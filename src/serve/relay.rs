@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use tokio::sync::{OwnedSemaphorePermit, mpsc};
 
-use super::{Kind, Refusal, Shared};
+use super::{ApiError, ErrorKind, ServerState};
 use crate::{FinishReason, Piece, Reply};
 
 /// Updates that wait for one connection.
@@ -16,7 +16,7 @@ pub(super) enum Update {
     Piece(Piece),
     /// The session is free again.
     Done(Summary),
-    Failed(Refusal),
+    Failed(ApiError),
 }
 
 #[derive(Clone, Copy)]
@@ -25,12 +25,12 @@ pub(super) struct Summary {
     pub prompt_tokens: usize,
     pub cached_tokens: usize,
     pub generated_tokens: usize,
-    pub to_first_token: Duration,
-    pub in_all: Duration,
+    pub time_to_first_token: Duration,
+    pub total_time: Duration,
 }
 
-/// Places in the queue, held for as long as the work lasts.
-pub(super) struct Places {
+/// Permits of the request queue, one for each reply, which are held for as long as the work lasts.
+pub(super) struct QueuePermits {
     permit: OwnedSemaphorePermit,
     since: Instant,
 }
@@ -47,8 +47,8 @@ impl Updates {
             return None;
         }
         let stalled = || {
-            Refusal::new(
-                Kind::Cancelled,
+            ApiError::new(
+                ErrorKind::Cancelled,
                 "the reply was cancelled, as nothing was read for longer than --stall-timeout",
             )
         };
@@ -72,39 +72,39 @@ impl Updates {
     }
 }
 
-impl Shared {
-    pub fn enqueue(&self, count: usize) -> Result<Places, Refusal> {
+impl ServerState {
+    pub fn enqueue(&self, count: usize) -> Result<QueuePermits, ApiError> {
         if count > self.settings.max_queue {
             let limit = self.settings.max_queue;
-            return Err(Refusal::invalid(format!(
+            return Err(ApiError::invalid(format!(
                 "the request has {count} choices and the whole queue holds {limit}; lower n or raise --max-queue"
             )));
         }
         let permit = self.queue.clone().try_acquire_many_owned(count as u32).map_err(|_| {
-            self.metrics.count_reply(Kind::Exhausted.describe().0);
+            self.metrics.count_reply(ErrorKind::Exhausted.name());
             let limit = self.settings.max_queue;
-            Refusal::new(Kind::Exhausted, format!("the queue holds {limit} requests and has no room; try again, or raise --max-queue"))
+            ApiError::new(ErrorKind::Exhausted, format!("the queue holds {limit} requests and has no room; try again, or raise --max-queue"))
         })?;
-        Ok(Places {
+        Ok(QueuePermits {
             permit,
             since: Instant::now(),
         })
     }
 
-    /// There is one place for each reply.
-    pub fn relay(self: &Arc<Self>, mut places: Places, replies: Vec<Reply>) -> Updates {
+    /// Starts a task for each reply, which takes one of the permits.
+    pub fn relay(self: &Arc<Self>, mut permits: QueuePermits, replies: Vec<Reply>) -> Updates {
         let (sender, receiver) = mpsc::channel(BACKLOG);
         let unfinished = replies.len();
         for (index, reply) in replies.into_iter().enumerate() {
-            let shared = self.clone();
+            let server = self.clone();
             let sender = sender.clone();
-            let place = places.permit.split(1);
+            let permit = permits.permit.split(1);
             tokio::spawn(async move {
                 let outcome = tokio::select! {
-                    outcome = shared.pump(index, reply, places.since, place, &sender) => outcome,
+                    outcome = server.pump(index, reply, permits.since, permit, &sender) => outcome,
                     () = sender.closed() => "hung_up",
                 };
-                shared.metrics.count_reply(outcome);
+                server.metrics.count_reply(outcome);
             });
         }
         Updates {
@@ -118,12 +118,12 @@ impl Shared {
         index: usize,
         mut reply: Reply,
         since: Instant,
-        place: Option<OwnedSemaphorePermit>,
+        permit: Option<OwnedSemaphorePermit>,
         sender: &mpsc::Sender<(usize, Update)>,
     ) -> &'static str {
         let mut finish_reason = FinishReason::Cancelled;
         let mut generated_tokens = 0;
-        let mut to_first_token = Duration::ZERO;
+        let mut time_to_first_token = Duration::ZERO;
         let mut latest = since;
         loop {
             let slot =
@@ -134,9 +134,10 @@ impl Shared {
                 };
             let (last, outcome) = match reply.next().await {
                 Some(Ok(piece)) => {
-                    let waited = std::mem::replace(&mut latest, Instant::now()).elapsed();
+                    let waited = latest.elapsed();
+                    latest = Instant::now();
                     if generated_tokens == 0 {
-                        to_first_token = waited;
+                        time_to_first_token = waited;
                         self.metrics.first_token.observe(waited.as_secs_f64());
                     } else {
                         self.metrics.between_tokens.observe(waited.as_secs_f64());
@@ -147,9 +148,9 @@ impl Shared {
                     continue;
                 }
                 Some(Err(failure)) => {
-                    let refusal = Refusal::from(failure);
-                    let outcome = refusal.kind.describe().0;
-                    (Update::Failed(refusal), outcome)
+                    let error = ApiError::from(failure);
+                    let outcome = error.kind.name();
+                    (Update::Failed(error), outcome)
                 }
                 None => {
                     let prompt_tokens = reply.prompt_tokens();
@@ -159,8 +160,8 @@ impl Shared {
                         prompt_tokens,
                         cached_tokens,
                         generated_tokens,
-                        to_first_token,
-                        in_all: since.elapsed(),
+                        time_to_first_token,
+                        total_time: since.elapsed(),
                     };
                     (
                         Update::Done(summary),
@@ -173,7 +174,7 @@ impl Shared {
                 }
             };
             // A client that has seen the end may ask again at once.
-            drop((reply, place));
+            drop((reply, permit));
             slot.send((index, last));
             return outcome;
         }

@@ -8,12 +8,12 @@ use std::time::SystemTime;
 
 use tokio::sync::Mutex;
 
-use super::{Kind, Refusal, Settings};
+use super::{ApiError, ErrorKind, Settings};
 use crate::Session;
 
 const EXTENSION: &str = "session";
-/// Of a snapshot that is being written.
-const DRAFT_EXTENSION: &str = "partial";
+/// The extension of a snapshot that is being written.
+const PARTIAL_EXTENSION: &str = "partial";
 const MAX_NAME_BYTES: usize = 64;
 /// Each save reads the whole folder's listing.
 const MAX_SNAPSHOTS: usize = 10_000;
@@ -37,20 +37,23 @@ pub(super) struct Listing {
     pub quota_bytes: u64,
 }
 
-fn unusable(cause: impl std::fmt::Display) -> Refusal {
-    Refusal::new(
-        Kind::Unfit,
+fn unusable(cause: impl std::fmt::Display) -> ApiError {
+    ApiError::new(
+        ErrorKind::FailedPrecondition,
         format!("the snapshot folder cannot be used: {cause}"),
     )
 }
 
-fn not_found(name: &str) -> Refusal {
-    Refusal::new(Kind::NotFound, format!("there is no snapshot named {name}"))
+fn not_found(name: &str) -> ApiError {
+    ApiError::new(
+        ErrorKind::NotFound,
+        format!("there is no snapshot named {name}"),
+    )
 }
 
 async fn on_disk<T: Send + 'static>(
     work: impl FnOnce() -> io::Result<T> + Send + 'static,
-) -> Result<T, Refusal> {
+) -> Result<T, ApiError> {
     tokio::task::spawn_blocking(work)
         .await
         .map_err(unusable)?
@@ -69,11 +72,11 @@ fn files_ending_in(folder: &Path, extension: &str) -> io::Result<Vec<PathBuf>> {
 }
 
 impl SnapshotFolder {
-    /// Removes the drafts that a killed server left.
+    /// Removes the partial files that a killed server left.
     pub fn open(settings: &Settings) -> Option<Arc<Self>> {
         let path = settings.snapshot_dir.clone()?;
-        for draft in files_ending_in(&path, DRAFT_EXTENSION).unwrap_or_default() {
-            let _ = fs::remove_file(draft);
+        for partial in files_ending_in(&path, PARTIAL_EXTENSION).unwrap_or_default() {
+            let _ = fs::remove_file(partial);
         }
         Some(Arc::new(Self {
             path,
@@ -83,29 +86,29 @@ impl SnapshotFolder {
     }
 
     /// A name has no dot and no slash, so it cannot leave the folder.
-    fn path_of(&self, name: &str) -> Result<PathBuf, Refusal> {
+    fn path_of(&self, name: &str) -> Result<PathBuf, ApiError> {
         let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || b"-_".contains(&byte);
         if !(1..=MAX_NAME_BYTES).contains(&name.len()) || !name.bytes().all(is_plain) {
-            return Err(Refusal::invalid(format!(
+            return Err(ApiError::invalid(format!(
                 "a snapshot's name must be 1 to {MAX_NAME_BYTES} letters, digits, `-` and `_`"
             )));
         }
         Ok(self.path.join(name).with_extension(EXTENSION))
     }
 
-    pub fn existing(&self, name: &str) -> Result<PathBuf, Refusal> {
+    pub fn existing(&self, name: &str) -> Result<PathBuf, ApiError> {
         let path = self.path_of(name)?;
         path.exists().then_some(path).ok_or_else(|| not_found(name))
     }
 
-    pub fn delete(&self, name: &str) -> Result<(), Refusal> {
+    pub fn delete(&self, name: &str) -> Result<(), ApiError> {
         fs::remove_file(self.path_of(name)?).map_err(|cause| match cause.kind() {
             io::ErrorKind::NotFound => not_found(name),
             _ => unusable(cause),
         })
     }
 
-    pub async fn list(self: &Arc<Self>) -> Result<Listing, Refusal> {
+    pub async fn list(self: &Arc<Self>) -> Result<Listing, ApiError> {
         let _turn = self.saving.lock().await;
         let folder = self.clone();
         on_disk(move || folder.read_listing()).await
@@ -141,19 +144,21 @@ impl SnapshotFolder {
         session: Session,
         name: String,
         with_kv: bool,
-    ) -> Result<(), Refusal> {
+    ) -> Result<(), ApiError> {
         let path = self.path_of(&name)?;
         let turn = self.saving.clone().lock_owned().await;
         let folder = self.clone();
-        // Once it has begun it runs to its end, so that a client who hangs up leaves no draft.
+        // Once it has begun it runs to its end, so that a client who hangs up leaves no partial file.
         let saving = tokio::spawn(async move {
             let _turn = turn;
-            let draft = path.with_extension(DRAFT_EXTENSION);
-            let outcome = folder.save_as_draft(&session, &name, with_kv, &draft).await;
+            let partial = path.with_extension(PARTIAL_EXTENSION);
+            let outcome = folder
+                .save_and_rename(&session, &name, with_kv, &partial)
+                .await;
             let is_saved = outcome.is_ok();
             on_disk(move || match is_saved {
-                true => crate::storage::rename_durably(&draft, &path),
-                false => fs::remove_file(draft).or(Ok(())),
+                true => crate::storage::rename_durably(&partial, &path),
+                false => fs::remove_file(partial).or(Ok(())),
             })
             .await?;
             outcome
@@ -161,13 +166,13 @@ impl SnapshotFolder {
         saving.await.map_err(unusable)?
     }
 
-    async fn save_as_draft(
+    async fn save_and_rename(
         self: Arc<Self>,
         session: &Session,
         name: &str,
         with_kv: bool,
-        draft: &Path,
-    ) -> Result<(), Refusal> {
+        partial: &Path,
+    ) -> Result<(), ApiError> {
         let Listing {
             mut snapshots,
             quota_bytes,
@@ -184,17 +189,17 @@ impl SnapshotFolder {
             } else {
                 return Ok(());
             };
-            Err(Refusal::new(Kind::Exhausted, cause))
+            Err(ApiError::new(ErrorKind::Exhausted, cause))
         };
         // The KV is nearly all of a large file, so one that cannot fit is never written.
         let info = session.info().await?;
         if with_kv {
             check(info.kv_bytes.max(info.host_bytes))?;
-            session.save(draft).await?;
+            session.save(partial).await?;
         } else {
             check(info.history_tokens as u64)?;
-            session.save_without_kv(draft).await?;
+            session.save_without_kv(partial).await?;
         }
-        check(draft.metadata().map_err(unusable)?.len())
+        check(partial.metadata().map_err(unusable)?.len())
     }
 }

@@ -74,7 +74,7 @@ impl Database {
         let folder = Folder::lock(path)?;
         let opened = open_current_version(&folder, model, vocab_size)
             .and_then(|connection| Ok((connection, folder.database_id()?)));
-        folder.remove_draft();
+        folder.remove_partial();
         let (connection, file) = opened.map_err(|failure| failure.explain(&folder))?;
         let database = Self {
             connection,
@@ -277,8 +277,8 @@ fn open_current_version(
                     "the state folder has lost its database, and starts with no sessions"
                 );
             }
-            write_draft(folder, model, |_| Ok(()))?;
-            folder.install_draft()?;
+            write_partial(folder, model, |_| Ok(()))?;
+            folder.install_partial()?;
         }
         // A database is complete before it gets its name, so it is never empty.
         Ok(file) if file.len() == 0 => {
@@ -292,7 +292,7 @@ fn open_current_version(
     if version == 1 {
         tracing::info!(target: "actorlm::start", "upgrading the state folder to version {VERSION}");
         // The old file stays whole until the new one replaces it, so a kill at any point loses nothing.
-        let damaged = write_draft(folder, model, |new| {
+        let damaged = write_partial(folder, model, |new| {
             copy_version_1(&connection, new, vocab_size)
         })?;
         for row in damaged {
@@ -300,7 +300,7 @@ fn open_current_version(
         }
         connection.execute_batch("PRAGMA journal_mode = DELETE")?;
         connection.close().map_err(|(_, cause)| cause)?;
-        folder.install_draft()?;
+        folder.install_partial()?;
         (connection, _) = take_over(folder, model)?;
     }
     folder.make_private()?;
@@ -309,12 +309,12 @@ fn open_current_version(
 }
 
 /// Makes a database of the current version beside the real one, with what `fill` adds.
-fn write_draft<T>(
+fn write_partial<T>(
     folder: &Folder,
     model: &str,
     fill: impl FnOnce(&Tables<'_>) -> rusqlite::Result<T>,
 ) -> Result<T, Failure> {
-    let mut connection = Connection::open(folder.new_draft()?)?;
+    let mut connection = Connection::open(folder.new_partial()?)?;
     connection.execute_batch(&format!(
         "PRAGMA page_size = {PAGE_BYTES}; PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF; PRAGMA secure_delete = ON;
          PRAGMA application_id = {APPLICATION}; PRAGMA user_version = {VERSION}; {SCHEMA}"

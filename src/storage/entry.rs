@@ -2,13 +2,11 @@
 //! a turn writes only what is new.
 
 use serde::{Deserialize, Serialize};
-use serde_json::{Map, Value};
 
+use super::records::{MessageRecord, SetupRecord, TurnRecord};
 use super::state::SessionContents;
 use super::{token_bytes, tokens_of};
-use crate::conversation::{TurnMark, common_len};
-use crate::counted::Counted;
-use crate::{Message, Tool};
+use crate::chat::conversation::{TurnMark, common_len};
 
 /// The database's page size, and how much of a long row each overflow page holds.
 pub(super) const PAGE_BYTES: usize = 1024;
@@ -20,22 +18,15 @@ const LEADING_ZEROS: usize = 128;
 const HEADER_BYTES: usize = 2 * size_of::<u64>();
 
 #[derive(Serialize, Deserialize)]
-struct Changes {
+struct Changes<'a> {
     kept_tokens: usize,
     kept_messages: usize,
     kept_turns: usize,
-    messages: Vec<Counted<Message>>,
-    turns: Vec<TurnMark>,
+    messages: Vec<MessageRecord<'a>>,
+    turns: Vec<TurnRecord>,
     /// Only if any of it has changed.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    setup: Option<Setup>,
-}
-
-#[derive(Serialize, Deserialize)]
-struct Setup {
-    tools: Counted<Vec<Tool>>,
-    template_arguments: Counted<Map<String, Value>>,
-    end_tokens: Option<Vec<u32>>,
+    setup: Option<SetupRecord<'a>>,
 }
 
 pub(super) struct Entry {
@@ -59,13 +50,12 @@ pub(super) fn encode(old: &SessionContents, new: &SessionContents) -> Entry {
         kept_tokens,
         kept_messages,
         kept_turns,
-        messages: after.messages[kept_messages..].to_vec(),
-        turns: after.turns[kept_turns..].to_vec(),
-        setup: (!has_same_setup).then(|| Setup {
-            tools: after.tools.clone(),
-            template_arguments: after.template_arguments.clone(),
-            end_tokens: after.end_tokens.clone(),
-        }),
+        messages: after.messages[kept_messages..]
+            .iter()
+            .map(Into::into)
+            .collect(),
+        turns: after.turns[kept_turns..].iter().map(Into::into).collect(),
+        setup: (!has_same_setup).then(|| SetupRecord::of(after)),
     };
     let json = serde_json::to_vec(&changes).expect("its keys are strings");
     let tokens = token_bytes(&new.tokens[kept_tokens..]);
@@ -99,13 +89,15 @@ pub(super) fn replay(body: &[u8], session: &mut SessionContents) -> Result<usize
         .tokens
         .extend(tokens_of(tokens).ok_or("its tokens are cut short")?);
     conversation.messages.truncate(changes.kept_messages);
-    conversation.messages.extend(changes.messages);
+    conversation
+        .messages
+        .extend(changes.messages.into_iter().map(Into::into));
     conversation.turns.truncate(changes.kept_turns);
-    conversation.turns.extend(changes.turns);
+    conversation
+        .turns
+        .extend(changes.turns.into_iter().map(TurnMark::from));
     if let Some(setup) = changes.setup {
-        conversation.tools = setup.tools;
-        conversation.template_arguments = setup.template_arguments;
-        conversation.end_tokens = setup.end_tokens;
+        setup.apply_to(conversation);
     }
     Ok(HEADER_BYTES + json.len() + tokens.len())
 }

@@ -10,7 +10,7 @@ use crate::Error;
 
 const DATABASE: &str = "sessions.sqlite";
 const WRITE_AHEAD_LOG: &str = "sessions.sqlite-wal";
-const DRAFT: &str = "sessions.sqlite.partial";
+const PARTIAL: &str = "sessions.sqlite.partial";
 const LOCK: &str = "lock";
 const DAMAGED: &str = "damaged";
 /// A runtime that is just ending gets this long to let go.
@@ -89,22 +89,22 @@ impl Folder {
     }
 
     /// An empty file for a new database. It replaces any that a killed runtime left half made.
-    pub fn new_draft(&self) -> io::Result<PathBuf> {
-        let draft = self.path.join(DRAFT);
-        open_private_file(&draft)?;
-        Ok(draft)
+    pub fn new_partial(&self) -> io::Result<PathBuf> {
+        let partial = self.path.join(PARTIAL);
+        open_private_file(&partial)?;
+        Ok(partial)
     }
 
-    pub fn remove_draft(&self) {
-        let _ = fs::remove_file(self.path.join(DRAFT));
+    pub fn remove_partial(&self) {
+        let _ = fs::remove_file(self.path.join(PARTIAL));
     }
 
-    /// Makes the draft the database, in one step. The old one must have nothing left in its log.
-    pub fn install_draft(&self) -> io::Result<()> {
-        let draft = self.path.join(DRAFT);
-        File::options().write(true).open(&draft)?.sync_all()?;
+    /// Makes the partial file the database, in one step. The old one must have nothing left in its log.
+    pub fn install_partial(&self) -> io::Result<()> {
+        let partial = self.path.join(PARTIAL);
+        File::options().write(true).open(&partial)?.sync_all()?;
         ignore_missing(fs::remove_file(self.path.join(WRITE_AHEAD_LOG)))?;
-        rename_durably(&draft, &self.database())
+        rename_durably(&partial, &self.database())
     }
 
     /// A database that was restored from a copy may be readable by all.
@@ -122,7 +122,9 @@ impl Folder {
         let contents = [format!("session {label:?}: {cause}\n").as_bytes(), rows].concat();
         let name = format!("{DAMAGED}/{}", &blake3::hash(&contents).to_hex()[..16]);
         create_private_folder(&self.path.join(DAMAGED))?;
-        replace(&self.path.join(&name), |draft| fs::write(draft, &contents))?;
+        replace(&self.path.join(&name), |partial| {
+            fs::write(partial, &contents)
+        })?;
         let damage = format!(
             "the session {label:?} is damaged: {cause}; it is closed, and its rows are set aside in {name}"
         );

@@ -2,6 +2,7 @@
 
 use rusqlite::{Connection, Result};
 
+use super::records::ConversationRecord;
 use super::state::SessionContents;
 use super::tables::{Summary, Tables, bytes_of};
 use super::tokens_of;
@@ -49,7 +50,7 @@ fn parse(
     let policy: Policy =
         serde_json::from_slice(policy).map_err(|cause| format!("its policy: {cause}"))?;
     policy.check().map_err(|cause| cause.to_string())?;
-    let conversation = serde_json::from_slice(conversation)
+    let conversation: ConversationRecord = serde_json::from_slice(conversation)
         .map_err(|cause| format!("its conversation: {cause}"))?;
     let tokens = tokens_of(tokens).ok_or("its tokens are cut short")?;
     match tokens.iter().find(|&&token| token as usize >= vocab_size) {
@@ -57,7 +58,7 @@ fn parse(
         None => Ok((
             policy,
             SessionContents {
-                conversation,
+                conversation: conversation.into(),
                 tokens,
             },
         )),

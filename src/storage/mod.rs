@@ -11,6 +11,7 @@ mod entry;
 mod folder;
 #[cfg(feature = "state")]
 mod migration;
+mod records;
 pub(crate) mod snapshot;
 mod state;
 #[cfg(feature = "state")]
@@ -55,17 +56,17 @@ fn checksum(parts: &[&[u8]]) -> blake3::Hash {
     hasher.finalize()
 }
 
-/// Has `write` fill a draft beside `path`, and renames that once it is on the disk.
+/// Replaces a file atomically: `write` fills a temporary file beside `path`, which is synced and renamed.
 fn replace(path: &Path, write: impl FnOnce(&Path) -> io::Result<()>) -> io::Result<()> {
     let path = std::path::absolute(path)?;
     let folder = path.parent().ok_or(io::ErrorKind::IsADirectory)?;
-    let draft = tempfile::Builder::new()
+    let temporary = tempfile::Builder::new()
         .prefix(".actorlm-")
         .suffix(".partial")
         .tempfile_in(folder)?;
-    write(draft.path())?;
-    draft.as_file().sync_all()?;
-    draft.persist(&path)?;
+    write(temporary.path())?;
+    temporary.as_file().sync_all()?;
+    temporary.persist(&path)?;
     sync_folder_of(&path)
 }
 

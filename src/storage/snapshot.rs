@@ -10,8 +10,9 @@ use safetensors::Dtype;
 use safetensors::tensor::{Metadata, TensorView};
 use serde::{Deserialize, Serialize};
 
+use super::records::ConversationRecord;
 use super::{problem, replace, token_bytes, tokens_of};
-use crate::conversation::Conversation;
+use crate::chat::conversation::Conversation;
 use crate::{Error, Runtime};
 
 const FORMAT: &str = "actorlm-session";
@@ -29,9 +30,9 @@ pub(crate) struct Snapshot {
 
 /// The JSON in the tensor `state`.
 #[derive(Serialize, Deserialize)]
-struct State {
+struct State<'a> {
     model: String,
-    conversation: Conversation,
+    conversation: ConversationRecord<'a>,
     kv: Option<KvState>,
 }
 
@@ -56,7 +57,7 @@ impl Snapshot {
         });
         let state = State {
             model: runtime.fingerprint.to_string(),
-            conversation: self.conversation,
+            conversation: (&self.conversation).into(),
             kv,
         };
         let state = serde_json::to_vec(&state).expect("its keys are strings");
@@ -82,10 +83,10 @@ impl Snapshot {
             let view = TensorView::new(dtype, vec![bytes.len() * 8 / dtype.bitsize()], bytes);
             (name, view.expect("the shape is that of the bytes"))
         });
-        let write = |draft: &Path| {
-            safetensors::serialize_to_file(views, Some(HashMap::from(metadata)), draft)
+        let write = |temporary: &Path| {
+            safetensors::serialize_to_file(views, Some(HashMap::from(metadata)), temporary)
         };
-        replace(path, |draft| write(draft).map_err(io::Error::other)).map_err(|cause| {
+        replace(path, |temporary| write(temporary).map_err(io::Error::other)).map_err(|cause| {
             problem(
                 path,
                 format!(
@@ -139,7 +140,7 @@ impl Snapshot {
             None => None,
         };
         Ok(Self {
-            conversation: state.conversation,
+            conversation: Conversation::from(state.conversation),
             tokens,
             kv,
         })

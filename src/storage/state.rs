@@ -13,7 +13,7 @@ use parking_lot::{Condvar, Mutex};
 use tokio::sync::oneshot;
 
 use super::problem;
-use crate::conversation::Conversation;
+use crate::chat::conversation::Conversation;
 use crate::{Error, Policy, SessionId};
 
 /// Sessions whose ids are equal modulo this are loaded one after the other.

@@ -11,9 +11,9 @@ use std::sync::Arc;
 use aho_corasick::{AhoCorasick, MatchKind};
 use tokenizers::{AddedToken, Tokenizer};
 
-use super::markers::{Markers, Rendered};
+use super::special_tokens::{Rendered, SpecialTokens};
 use crate::Error;
-use crate::workers::Cancellation;
+use crate::runtime::workers::Cancellation;
 
 /// A block ends at the first special token after this many bytes.
 const MIN_BLOCK_BYTES: usize = 512;
@@ -43,21 +43,21 @@ pub(super) struct BlockSplitter {
 }
 
 /// A prompt whose unchanged blocks have their tokens.
-pub(super) struct PartlyTokenized {
+pub(super) struct PartialPrompt {
     prompt: Rendered,
     tokens: Vec<u32>,
     blocks: Vec<Block>,
     remaining: Vec<Range<usize>>,
 }
 
-impl PartlyTokenized {
+impl PartialPrompt {
     pub fn remaining_bytes(&self) -> usize {
         self.remaining.iter().map(Range::len).sum()
     }
 }
 
 impl BlockSplitter {
-    pub fn new(tokenizer: &Tokenizer, markers: &Markers) -> Result<Self, Error> {
+    pub fn new(tokenizer: &Tokenizer, special_tokens: &SpecialTokens) -> Result<Self, Error> {
         let added = tokenizer.get_added_tokens_decoder();
         let raw: Vec<(&u32, &AddedToken)> = added
             .iter()
@@ -65,7 +65,7 @@ impl BlockSplitter {
             .collect();
         // The other kinds look at the text before them, or change how the text before them ends.
         let is_self_contained = |(id, token): &(&u32, &AddedToken)| {
-            markers.is_guarded(**id)
+            special_tokens.is_guarded(**id)
                 && !token.lstrip
                 && !token.single_word
                 && token.content.starts_with(['<', '['])
@@ -108,7 +108,7 @@ impl BlockSplitter {
         lead: &[u32],
         known: &BlockIndex,
         history: &[u32],
-    ) -> PartlyTokenized {
+    ) -> PartialPrompt {
         let mut remaining = self.split(&prompt);
         let mut tokens = lead.to_vec();
         let mut blocks = Vec::new();
@@ -122,7 +122,7 @@ impl BlockSplitter {
             }
         }
         remaining.drain(..blocks.len());
-        PartlyTokenized {
+        PartialPrompt {
             prompt,
             tokens,
             blocks,
@@ -133,18 +133,18 @@ impl BlockSplitter {
     /// Tokenises the other blocks. It may give up once there are sure to be more than `limit` tokens.
     pub fn finish(
         &self,
-        partly: PartlyTokenized,
+        partial: PartialPrompt,
         tokenizer: &Tokenizer,
-        markers: &Markers,
+        special_tokens: &SpecialTokens,
         limit: usize,
         cancellation: &Cancellation,
     ) -> Result<(Vec<u32>, BlockIndex), Error> {
-        let PartlyTokenized {
+        let PartialPrompt {
             prompt,
             mut tokens,
             mut blocks,
             remaining,
-        } = partly;
+        } = partial;
         let text = &prompt.text;
         let check = |bytes_read: usize, tokens_so_far: usize| {
             if tokens_so_far > limit && text.len() - bytes_read > EXACT_COUNT_BYTES {
@@ -160,7 +160,7 @@ impl BlockSplitter {
                 let mut at_least = tokens.len();
                 while start + EXACT_COUNT_BYTES < range.end {
                     let end = text.floor_char_boundary(start + PROBE_BYTES);
-                    let piece = markers.encode(tokenizer, &text[start..end], &[])?;
+                    let piece = special_tokens.encode(tokenizer, &text[start..end], &[])?;
                     at_least += piece.len().saturating_sub(PROBE_SLACK_TOKENS);
                     start = end;
                     check(start, at_least)?;
@@ -168,7 +168,7 @@ impl BlockSplitter {
             }
             let forged = prompt.forged_within(range.clone()).iter();
             let forged: Vec<usize> = forged.map(|at| at - range.start).collect();
-            let new = markers.encode(tokenizer, &text[range.clone()], &forged)?;
+            let new = special_tokens.encode(tokenizer, &text[range.clone()], &forged)?;
             blocks.push(Block {
                 tokens: new.len(),
                 hash: self.hash(&prompt, range, &new),
@@ -242,8 +242,8 @@ mod tests {
     #[test]
     fn after_any_edit_blocks_give_the_tokens_of_the_whole_and_only_the_changed_are_read() {
         for (seed, tokenizer) in tokenizers().iter().enumerate() {
-            let markers = Markers::new(tokenizer).unwrap();
-            let splitter = BlockSplitter::new(tokenizer, &markers).unwrap();
+            let special_tokens = SpecialTokens::new(tokenizer).unwrap();
+            let splitter = BlockSplitter::new(tokenizer, &special_tokens).unwrap();
             let mut random = fastrand::Rng::with_seed(seed as u64);
             let mut known = BlockIndex::default();
             let mut history = Vec::new();
@@ -272,20 +272,20 @@ mod tests {
                     }
                     prompt.text += fragment;
                 }
-                let whole = markers
+                let whole = special_tokens
                     .encode(tokenizer, &prompt.text, &prompt.forged)
                     .unwrap();
                 let len = prompt.text.len();
-                let partly = splitter.reuse(prompt, &[], &known, &history);
+                let partial = splitter.reuse(prompt, &[], &known, &history);
                 if is_append && len > 3000 {
-                    assert!(partly.remaining_bytes() < 2000, "tokenizer {seed}");
+                    assert!(partial.remaining_bytes() < 2000, "tokenizer {seed}");
                     appends_checked += 1;
                 }
                 (history, known) = splitter
                     .finish(
-                        partly,
+                        partial,
                         tokenizer,
-                        &markers,
+                        &special_tokens,
                         usize::MAX,
                         &Cancellation::default(),
                     )

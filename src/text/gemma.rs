@@ -5,7 +5,7 @@ use std::fmt::Write;
 use serde_json::{Value, json};
 
 use super::grammar::json_rule;
-use super::splitter::Call;
+use super::reply_parser::Call;
 
 /// Reads `call:name{..}`. Every second segment was between quotes.
 pub(super) fn parse_call(segments: &[String]) -> Option<Call> {
@@ -200,7 +200,7 @@ impl<'a> Rules<'a> {
         }
     }
 
-    /// `first` is the fields from one on, and `later` the same after a field that needs a comma.
+    /// Each field has two rules, which match it and all after it: `first` without a leading comma, and `later` with one.
     fn object(&mut self, schema: &'a Value, name: &str) -> String {
         let Some(properties) = schema["properties"].as_object() else {
             return "any_object".into();

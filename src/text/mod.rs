@@ -1,16 +1,16 @@
 //! Between text and tokens: a model's tokenizer, chat template and end-of-sequence ids.
 
 mod blocks;
-mod dialect;
+mod chat_format;
+mod detokenizer;
 mod gemma;
 mod grammar;
-mod markers;
-mod outline;
+mod output;
 mod prompt;
-mod splitter;
+mod reply_parser;
+mod special_tokens;
 mod stop;
 mod template;
-mod transcript;
 mod variables;
 
 use std::path::Path;
@@ -21,33 +21,34 @@ use llguidance::toktrie::TokTrie;
 use serde_json::{Map, Value, json};
 use tokenizers::{Encoding, Token, Tokenizer};
 
-use crate::workers::WorkerPool;
+use crate::runtime::workers::WorkerPool;
 use crate::{Error, ModelError};
 pub(crate) use blocks::BlockIndex;
 use blocks::BlockSplitter;
-use dialect::{Calls, Dialect};
+use chat_format::{ChatFormat, ToolCallFormat};
 use grammar::Grammars;
 pub(crate) use grammar::{Format, check_schema};
-use markers::Markers;
-pub(crate) use outline::{Occasion, Outline, Watchers};
-pub(crate) use prompt::{Previous, check_text_len};
+pub(crate) use output::{OutputOptions, OutputPipeline, PromptKind};
+pub(crate) use prompt::{PreviousPrompt, check_text_len};
+use special_tokens::SpecialTokens;
 pub(crate) use stop::{MAX_STOP_BYTES, MAX_STOP_STRINGS, StopString};
 use template::Template;
 
-pub(crate) struct Text {
+/// A model's tokenizer and chat template, with what is derived from them.
+pub(crate) struct TextProcessor {
     tokenizer: Tokenizer,
-    markers: Markers,
+    special_tokens: SpecialTokens,
     splitter: BlockSplitter,
     /// The tokens that the tokenizer puts before a whole text, and after it.
     around_whole_text: (Vec<u32>, Vec<u32>),
     /// A model without a usable template still serves raw text.
     template: Result<Template, Error>,
     pub end_tokens: Vec<u32>,
-    dialect: Dialect,
-    /// The model's, which may be padded past the tokenizer's.
+    chat_format: ChatFormat,
+    /// The model's vocabulary size, which may be padded past the tokenizer's.
     vocab_size: usize,
-    /// Made when it is first needed.
-    words: OnceLock<Result<Vec<Vec<u8>>, Error>>,
+    /// The bytes of each token, which are computed when they are first needed.
+    token_bytes: OnceLock<Result<Vec<Vec<u8>>, Error>>,
     grammars: Grammars,
     /// The threads that render and tokenise.
     tokenizers: WorkerPool,
@@ -79,7 +80,7 @@ fn read_optional(path: &Path) -> Result<Map<String, Value>, ModelError> {
     }
 }
 
-impl Text {
+impl TextProcessor {
     pub fn open(folder: &Path, vocab_size: usize) -> Result<Self, Error> {
         let path = folder.join("tokenizer.json");
         let damaged = |cause| ModelError::file(&path, cause);
@@ -108,7 +109,7 @@ impl Text {
             );
         }
         let template = Template::open(folder, &settings);
-        let dialect = Dialect::new(
+        let chat_format = ChatFormat::new(
             &tokenizer,
             &template.as_ref().map(Template::source).unwrap_or_default(),
         );
@@ -116,17 +117,17 @@ impl Text {
         end_tokens.extend(
             tokenizer
                 .token_to_id("<|tool_response>")
-                .filter(|_| dialect.calls == Calls::Gemma),
+                .filter(|_| chat_format.calls == ToolCallFormat::Gemma),
         );
-        let markers = Markers::new(&tokenizer)?;
+        let special_tokens = SpecialTokens::new(&tokenizer)?;
         Ok(Self {
-            dialect,
+            chat_format,
             vocab_size,
-            words: OnceLock::new(),
+            token_bytes: OnceLock::new(),
             grammars: Grammars::new(),
-            splitter: BlockSplitter::new(&tokenizer, &markers)?,
+            splitter: BlockSplitter::new(&tokenizer, &special_tokens)?,
             around_whole_text: around_whole_text(&tokenizer)?,
-            markers,
+            special_tokens,
             template,
             tokenizers: WorkerPool::new("actorlm-text"),
             tokenizer,
@@ -136,27 +137,29 @@ impl Text {
 
     /// Tokenises on the caller's thread, with no limit and no BOS token.
     pub fn encode(&self, text: &str) -> Result<Vec<u32>, Error> {
-        self.markers.encode(&self.tokenizer, text, &[])
+        self.special_tokens.encode(&self.tokenizer, text, &[])
     }
 
     /// Each token's bytes, with llguidance's marker before a special one's.
     fn token_bytes(&self) -> Result<&[Vec<u8>], Error> {
-        let words = self.words.get_or_init(|| {
-            let words = llguidance::token_bytes_from_tokenizer_json(&json!(self.tokenizer));
-            let mut words = words.map_err(|cause| {
+        let vocabulary = self.token_bytes.get_or_init(|| {
+            let vocabulary = llguidance::token_bytes_from_tokenizer_json(&json!(self.tokenizer));
+            let mut vocabulary = vocabulary.map_err(|cause| {
                 Error::Text(format!(
                     "this tokenizer's tokens cannot be read as bytes: {cause}"
                 ))
             })?;
-            words.resize(self.vocab_size, Vec::new());
-            Ok(words)
+            vocabulary.resize(self.vocab_size, Vec::new());
+            Ok(vocabulary)
         });
-        words.as_deref().map_err(Error::clone)
+        vocabulary.as_deref().map_err(Error::clone)
     }
 
     pub fn spelling(&self, token: u32) -> Result<&[u8], Error> {
         Ok(match &self.token_bytes()?[token as usize][..] {
-            [TokTrie::SPECIAL_TOKEN_MARKER, rest @ ..] if self.markers.is_special(token) => rest,
+            [TokTrie::SPECIAL_TOKEN_MARKER, rest @ ..] if self.special_tokens.is_special(token) => {
+                rest
+            }
             bytes => bytes,
         })
     }

@@ -3,14 +3,14 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::Text;
-use super::blocks::{BlockIndex, PartlyTokenized};
-use super::markers::Rendered;
+use super::TextProcessor;
+use super::blocks::{BlockIndex, PartialPrompt};
+use super::special_tokens::Rendered;
 use super::template::Fuel;
 use super::variables::variables;
 use crate::Error;
-use crate::conversation::Conversation;
-use crate::workers::{Cancellation, QUICK_JOB};
+use crate::chat::conversation::Conversation;
+use crate::runtime::workers::{Cancellation, QUICK_JOB};
 
 /// Longer text is refused without being tokenised. Real text has about four bytes to a token.
 const MAX_BYTES_PER_TOKEN: usize = 32;
@@ -37,19 +37,19 @@ fn nanos(count: usize) -> Duration {
 
 /// A session's previous prompt, whose tokens need not be found again.
 #[derive(Clone, Default)]
-pub(crate) struct Previous {
+pub(crate) struct PreviousPrompt {
     pub blocks: BlockIndex,
     pub history: Arc<[u32]>,
 }
 
-impl Text {
+impl TextProcessor {
     /// Tokenises raw text. `is_whole` adds what the tokenizer puts around a whole text, usually a BOS
     /// token. A text with many more than `limit` tokens is refused.
     pub async fn encode_raw(
         self: &Arc<Self>,
         raw: String,
         is_whole: bool,
-        previous: Previous,
+        previous: PreviousPrompt,
         limit: usize,
     ) -> Result<(Vec<u32>, BlockIndex), Error> {
         let text = self.clone();
@@ -63,8 +63,8 @@ impl Text {
                 .splitter
                 .reuse(raw.into(), &lead, &previous.blocks, &previous.history))
         };
-        let partly = self.tokenizers.run(estimate, reuse).await?;
-        let (mut tokens, blocks) = self.finish(partly, limit).await?;
+        let partial = self.tokenizers.run(estimate, reuse).await?;
+        let (mut tokens, blocks) = self.finish(partial, limit).await?;
         tokens.extend(trail);
         Ok((tokens, blocks))
     }
@@ -73,14 +73,14 @@ impl Text {
     pub async fn encode_chat(
         self: &Arc<Self>,
         conversation: &Conversation,
-        previous: Previous,
+        previous: PreviousPrompt,
         max_context: usize,
     ) -> Result<(Vec<u32>, BlockIndex), Error> {
         let size = conversation.size();
         let mut estimate =
             nanos(size.text_bytes * SCAN_NANOS_PER_BYTE + size.values * RENDER_NANOS_PER_VALUE);
         // Some templates take quadratic time. One that outlasts a quick job starts again as a slow one.
-        let partly = loop {
+        let partial = loop {
             let fuel = if estimate <= QUICK_JOB {
                 Fuel::Quick
             } else {
@@ -98,11 +98,11 @@ impl Text {
                 Ok(prompt.map(reuse))
             };
             match self.tokenizers.run(estimate, render).await? {
-                Some(partly) => break partly,
+                Some(partial) => break partial,
                 None => estimate += 10 * QUICK_JOB,
             }
         };
-        self.finish(partly, max_context).await
+        self.finish(partial, max_context).await
     }
 
     /// `None` if it takes more than [`Fuel::Quick`].
@@ -114,7 +114,7 @@ impl Text {
         cancellation: &Cancellation,
     ) -> Result<Option<Rendered>, Error> {
         let template = self.template.as_ref().map_err(Error::clone)?;
-        let variables = variables(conversation, self.dialect.calls, &self.markers);
+        let variables = variables(conversation, self.chat_format.calls, &self.special_tokens);
         let check = |bytes| {
             cancellation
                 .check()
@@ -127,14 +127,19 @@ impl Text {
 
     async fn finish(
         self: &Arc<Self>,
-        partly: PartlyTokenized,
+        partial: PartialPrompt,
         limit: usize,
     ) -> Result<(Vec<u32>, BlockIndex), Error> {
         let text = self.clone();
-        let estimate = nanos(partly.remaining_bytes() * TOKENIZE_NANOS_PER_BYTE);
+        let estimate = nanos(partial.remaining_bytes() * TOKENIZE_NANOS_PER_BYTE);
         let finish = move |cancellation: &Cancellation| {
-            text.splitter
-                .finish(partly, &text.tokenizer, &text.markers, limit, cancellation)
+            text.splitter.finish(
+                partial,
+                &text.tokenizer,
+                &text.special_tokens,
+                limit,
+                cancellation,
+            )
         };
         self.tokenizers.run(estimate, finish).await
     }

@@ -2,8 +2,6 @@
 
 use std::sync::Arc;
 
-use actorlm_actors::Transcribed;
-
 pub(crate) const MAX_STOP_STRINGS: usize = 64;
 pub(crate) const MAX_STOP_BYTES: usize = 1024;
 
@@ -53,6 +51,13 @@ pub(super) struct StopMatcher {
     held: String,
 }
 
+/// The text that can no longer be part of a stop string.
+pub(super) struct Released {
+    pub text: String,
+    /// Whether a stop string follows it.
+    pub has_stopped: bool,
+}
+
 impl StopMatcher {
     pub fn new(stops: Vec<StopString>) -> Self {
         Self {
@@ -61,7 +66,7 @@ impl StopMatcher {
         }
     }
 
-    pub fn pass(&mut self, new: &str, is_last: bool) -> Transcribed {
+    pub fn push(&mut self, new: &str, is_last: bool) -> Released {
         let before = self.held.len();
         self.held.push_str(new);
         let mut earliest_stop: Option<usize> = None;
@@ -79,10 +84,9 @@ impl StopMatcher {
         }
         let kept = if is_last { 0 } else { longest_partial };
         let end = earliest_stop.unwrap_or_else(|| self.held.len() - kept);
-        Transcribed {
+        Released {
             text: self.held.drain(..end).collect(),
-            stops: earliest_stop.is_some(),
-            ..Transcribed::default()
+            has_stopped: earliest_stop.is_some(),
         }
     }
 }
@@ -97,8 +101,8 @@ mod tests {
         let mut passed: Vec<(String, bool)> = Vec::new();
         for (index, part) in parts.iter().enumerate() {
             if passed.last().is_none_or(|(_, stops)| !stops) {
-                let Transcribed { text, stops, .. } = matcher.pass(part, index + 1 == parts.len());
-                passed.push((text, stops));
+                let released = matcher.push(part, index + 1 == parts.len());
+                passed.push((released.text, released.has_stopped));
             }
         }
         passed

@@ -17,7 +17,7 @@ use crate::Error;
 const NAME: &str = "chat_template";
 /// Far more instructions than any real template runs, so that a faulty one cannot spin for ever.
 const FULL_FUEL: u64 = 50_000_000;
-/// About as many as fit a quick job.
+/// About as many instructions as run within the time of a job in the workers' quick queue.
 const QUICK_FUEL: u64 = 300_000;
 
 /// How many instructions a rendering may run.
@@ -29,7 +29,7 @@ pub(super) enum Fuel {
 
 pub(super) struct Template {
     environment: Environment<'static>,
-    /// The same with less fuel.
+    /// The same environment, with the lower limit on instructions.
     quick_environment: Environment<'static>,
 }
 

@@ -1,20 +1,19 @@
-//! A conversation as the variables of a chat template.
+//! A conversation as the variables of a chat template, in the form that transformers gives them.
 
 use std::sync::Arc;
 
 use minijinja::Value;
 use minijinja::value::{Enumerator, Object};
-use serde::Serialize;
 use serde_json::json;
 
-use super::dialect::{self, Calls};
-use super::markers::Markers;
-use crate::conversation::Conversation;
-use crate::counted::Counted;
-use crate::{Message, Role};
+use super::chat_format::{self, ToolCallFormat};
+use super::special_tokens::SpecialTokens;
+use crate::chat::conversation::Conversation;
+use crate::chat::counted::Counted;
+use crate::{Message, Role, Tool};
 
 /// A message without tool calls, which the template reads in place. Every turn renders every
-/// message, so this spares most of them a conversion. It has the keys of [`Message`]'s JSON.
+/// message, so this spares most of them a conversion. It has the keys of [`message_json`].
 #[derive(Debug)]
 struct MessageView(Counted<Message>);
 
@@ -22,12 +21,7 @@ impl Object for MessageView {
     fn get_value(self: &Arc<Self>, key: &Value) -> Option<Value> {
         let message = &self.0;
         let text = match key.as_str()? {
-            "role" => match message.role {
-                Role::System => "system",
-                Role::User => "user",
-                Role::Assistant => "assistant",
-                Role::Tool => "tool",
-            },
+            "role" => role_name(message.role),
             "content" => &message.content,
             "reasoning_content" if !message.reasoning.is_empty() => &message.reasoning,
             "tool_call_id" => message.tool_call_id.as_ref()?,
@@ -44,29 +38,34 @@ impl Object for MessageView {
 }
 
 /// The template's arguments, `messages` and any `tools`, with the special tokens in them tagged.
-pub(super) fn variables(conversation: &Conversation, calls: Calls, markers: &Markers) -> Value {
+pub(super) fn variables(
+    conversation: &Conversation,
+    calls: ToolCallFormat,
+    special_tokens: &SpecialTokens,
+) -> Value {
     let message_value = |message: &Counted<Message>| {
         let mut strings = [&message.content, &message.reasoning]
             .into_iter()
             .chain(&message.tool_call_id);
-        if message.tool_calls.is_empty() && !strings.any(|text| markers.needs_tags(text)) {
+        if message.tool_calls.is_empty() && !strings.any(|text| special_tokens.needs_tags(text)) {
             Value::from_object(MessageView(message.clone()))
         } else {
-            tagged_value(message, markers)
+            tagged_value(message_json(message), special_tokens)
         }
     };
-    let mut arguments = json!(conversation.template_arguments);
-    markers.tag(&mut arguments);
+    let mut arguments = json!(*conversation.template_arguments);
+    special_tokens.tag(&mut arguments);
     let arguments = arguments.as_object().into_iter().flatten();
     let mut variables = Vec::from_iter(
         arguments.map(|(name, value)| (name.as_str(), Value::from_serialize(value))),
     );
-    let messages: Value = if calls == Calls::Plain {
-        let messages = dialect::in_plain_words(&conversation.messages, &conversation.tools);
+    let messages: Value = if calls == ToolCallFormat::Plain {
+        let messages = chat_format::without_tool_roles(&conversation.messages, &conversation.tools);
         messages.iter().map(message_value).collect()
     } else {
         if !conversation.tools.is_empty() {
-            variables.push(("tools", tagged_value(&conversation.tools, markers)));
+            let tools = conversation.tools.iter().map(tool_json).collect();
+            variables.push(("tools", tagged_value(tools, special_tokens)));
         }
         conversation.messages.iter().map(message_value).collect()
     };
@@ -76,8 +75,43 @@ pub(super) fn variables(conversation: &Conversation, calls: Calls, markers: &Mar
     Value::from_iter(variables)
 }
 
-fn tagged_value(value: &impl Serialize, markers: &Markers) -> Value {
-    let mut value = json!(value);
-    markers.tag(&mut value);
+fn role_name(role: Role) -> &'static str {
+    match role {
+        Role::System => "system",
+        Role::User => "user",
+        Role::Assistant => "assistant",
+        Role::Tool => "tool",
+    }
+}
+
+/// Unlike on the wire, a call's arguments are an object and not a string.
+fn message_json(message: &Message) -> serde_json::Value {
+    let mut fields = json!({ "role": role_name(message.role), "content": message.content });
+    if !message.reasoning.is_empty() {
+        fields["reasoning_content"] = json!(message.reasoning);
+    }
+    if !message.tool_calls.is_empty() {
+        let calls = message.tool_calls.iter().map(|call| {
+            let function = json!({ "name": call.name, "arguments": call.arguments });
+            json!({ "id": call.id, "type": "function", "function": function })
+        });
+        fields["tool_calls"] = calls.collect();
+    }
+    if let Some(id) = &message.tool_call_id {
+        fields["tool_call_id"] = json!(id);
+    }
+    fields
+}
+
+fn tool_json(tool: &Tool) -> serde_json::Value {
+    let mut function = json!({ "name": tool.name, "description": tool.description, "parameters": tool.parameters });
+    if tool.strict {
+        function["strict"] = true.into();
+    }
+    json!({ "type": "function", "function": function })
+}
+
+fn tagged_value(mut value: serde_json::Value, special_tokens: &SpecialTokens) -> Value {
+    special_tokens.tag(&mut value);
     Value::from_serialize(value)
 }

@@ -42,7 +42,7 @@ mod exact;
 mod families;
 mod fixtures;
 mod history;
-mod lasting;
+mod persistence;
 mod quantised;
 mod reference;
 mod refusals;

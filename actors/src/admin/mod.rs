@@ -3,55 +3,18 @@
 mod event;
 mod reports;
 
-use std::fmt;
 use std::time::Duration;
 
 use actorlm_backends::Dispatch;
 use ractor::RpcReplyPort;
 
-use crate::{Error, Fault, LengthLimits, SessionId};
+use crate::{Error, Fault, LengthLimits, Target};
 pub(crate) use event::Publisher;
 pub use event::{Event, Events};
 pub use reports::{Activity, Audit, SessionInfo, SortBy, Stats};
 
 /// Where the supervisor sends its answer to an [`AdminMessage`].
 pub type ReplyTo<T> = RpcReplyPort<Result<T, Error>>;
-
-/// A session, by its id or its label.
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub enum Target {
-    /// The session with this id.
-    Id(SessionId),
-    /// The session with this label.
-    Label(String),
-}
-
-impl From<SessionId> for Target {
-    fn from(id: SessionId) -> Self {
-        Self::Id(id)
-    }
-}
-
-impl From<&str> for Target {
-    fn from(label: &str) -> Self {
-        Self::Label(label.into())
-    }
-}
-
-impl From<String> for Target {
-    fn from(label: String) -> Self {
-        Self::Label(label)
-    }
-}
-
-impl fmt::Display for Target {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Id(id) => write!(f, "with the id {id}"),
-            Self::Label(label) => write!(f, "with the label {label:?}"),
-        }
-    }
-}
 
 /// A message to a runtime's supervisor. None but [`Inject`](Self::Inject) changes which tokens a
 /// session gives, and handling one never waits for a step.

@@ -65,7 +65,7 @@ pub struct Stats {
     pub computed_tokens: u64,
     /// Tokens sampled so far, including any past a stop or a cancel.
     pub sampled_tokens: u64,
-    /// Tokens so far whose KV was found by prefix sharing.
+    /// Tokens so far whose KV was found by prefix sharing: the hits of the prefix cache.
     pub shared_tokens: u64,
     /// Draft tokens put through the model so far.
     pub drafted_tokens: u64,

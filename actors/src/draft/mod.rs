@@ -1,12 +1,13 @@
-//! Guesses at a generation's next tokens. The step that checks a draft draws at each of its positions,
-//! and a guess is kept only if it equals the draw, so no drafter can change a token.
+//! Drafters for speculative decoding. A draft is a guess at a generation's next tokens. The step that verifies
+//! it samples at each of its positions, and a guess is kept only if it equals the sample, so no drafter can
+//! change a token.
 
 mod model;
 mod ngram;
 
-use actorlm_backends::{Backend, Capacity, Error, Sampler};
+use actorlm_backends::{Backend, Capacity, Error, SamplingParams};
 
-use crate::ticket::TicketId;
+use crate::ids::TicketId;
 
 /// The longest draft.
 pub(crate) const MAX_DRAFT: usize = 15;
@@ -18,7 +19,12 @@ pub enum Drafting {
     /// From earlier in the session's own history.
     Ngram,
     /// From a smaller model with the same vocabulary.
-    Model(Box<dyn Backend>),
+    Model {
+        /// The smaller model.
+        backend: Box<dyn Backend>,
+        /// Whether to measure what drafting takes, and draft only when that pays. Tests turn it off, to be independent of the clock.
+        is_timed: bool,
+    },
 }
 
 impl Drafting {
@@ -26,9 +32,10 @@ impl Drafting {
         match self {
             Self::Off => None,
             Self::Ngram => Some(Box::<ngram::Ngram>::default()),
-            Self::Model(backend) => Some(Box::new(model::ModelDrafter::new(
+            Self::Model { backend, is_timed } => Some(Box::new(model::ModelDrafter::new(
                 backend,
                 target.vocab_size,
+                is_timed,
             ))),
         }
     }
@@ -37,86 +44,91 @@ impl Drafting {
 /// Runs on the step thread. It is asked for all sessions at once, so it may draft token by token in a
 /// batch, or a whole block in one pass.
 pub(crate) trait Drafter {
-    /// The tokens that a draft should gain beyond what its odds ask, or `None` if there would be no draft.
+    /// The tokens that a draft is expected to gain beyond its threshold, or `None` if there would be no draft.
     /// The history may lack its last token.
-    fn promise(&mut self, request: &Request<'_>) -> Option<f32>;
+    fn expected_gain(&mut self, request: &DraftRequest<'_>) -> Option<f32>;
 
     /// One draft, which may be empty, for each request.
-    fn propose(&mut self, requests: &[Request<'_>]) -> Result<Vec<Draft>, Error>;
+    fn propose(&mut self, requests: &[DraftRequest<'_>]) -> Result<Vec<Draft>, Error>;
 
     /// The ticket has left the running set. Until then, its history only grows.
     fn forget(&mut self, ticket: TicketId);
 
-    /// What one more token of every draft takes.
-    fn seconds_per_token(&self) -> f32 {
+    /// What adding one token to every draft costs, as a fraction of a step that takes so long.
+    fn cost_per_token(&self, _step_seconds: f32) -> f32 {
         0.0
     }
 }
 
-pub(crate) struct Request<'a> {
+pub(crate) struct DraftRequest<'a> {
     pub ticket: TicketId,
     pub history: &'a [u32],
-    pub sampler: &'a Sampler,
+    pub params: &'a SamplingParams,
     /// At least 1.
-    pub most: usize,
-    pub odds: Odds,
+    pub max_tokens: usize,
+    pub threshold: DraftThreshold,
 }
 
-/// What a draft token must promise, as the chance that it and all before it are right.
+/// The lowest cumulative probability of acceptance at which drafting a token is worthwhile.
 #[derive(Clone, Copy)]
-pub(crate) struct Odds {
-    /// To be worth making and checking.
-    pub least: f32,
-    /// The part of that which pays for making it.
-    pub cost: f32,
+pub(crate) struct DraftThreshold {
+    /// At this probability, the token pays for being drafted and verified.
+    pub min_probability: f32,
+    /// The part of that which pays for drafting it.
+    pub drafting_cost: f32,
 }
 
 #[derive(Default)]
 pub(crate) struct Draft {
     pub tokens: Vec<u32>,
-    /// How many of them the drafter expects to be right.
-    pub expected: f32,
+    /// How many of them the drafter expects to be accepted.
+    pub expected_accepted: f32,
 }
 
 impl Draft {
-    fn push(&mut self, token: u32, chance: f32) {
+    fn push(&mut self, token: u32, probability: f32) {
         self.tokens.push(token);
-        self.expected += chance;
+        self.expected_accepted += probability;
     }
 }
 
-/// How a generation's drafts have done against what their drafter expected. It fades, so that a
-/// drafter which was wrong is tried again.
+/// How many of a generation's draft tokens were accepted, against how many the drafter expected. Both
+/// sums decay, so that a drafter which was wrong is tried again.
 #[derive(Default)]
-pub(crate) struct Trust {
+pub(crate) struct AcceptanceStats {
     expected: f32,
     accepted: f32,
 }
 
-impl Trust {
-    /// Takes in a step, with what was expected and accepted of its draft if it had one.
-    pub fn learn(&mut self, trial: Option<(f32, usize)>) {
-        let fading = if trial.is_some() { 0.9 } else { 0.98 };
-        let (expected, accepted) = trial.unwrap_or_default();
-        // Tokens after the first wrong one were never put to the test.
-        self.expected = self.expected * fading + expected.min(accepted as f32 + 1.0);
-        self.accepted = self.accepted * fading + accepted as f32;
+impl AcceptanceStats {
+    pub fn record_draft(&mut self, expected: f32, accepted: usize) {
+        const DECAY: f32 = 0.9;
+        // The tokens after the first rejected one were never put to the test.
+        self.expected = self.expected * DECAY + expected.min(accepted as f32 + 1.0);
+        self.accepted = self.accepted * DECAY + accepted as f32;
     }
 
-    fn doubt(&self) -> f32 {
+    pub fn record_plain_step(&mut self) {
+        const DECAY: f32 = 0.98;
+        self.expected *= DECAY;
+        self.accepted *= DECAY;
+    }
+
+    /// Above 1 if the drafter has expected more than was accepted.
+    fn overconfidence(&self) -> f32 {
         (self.expected + 1.0) / (self.accepted + 1.0)
     }
 
     /// A drafter that has been wrong is tried on short drafts, however sure it is.
     pub fn longest_draft(&self) -> usize {
-        (MAX_DRAFT as f32 / self.doubt().max(1.0).powi(2)).ceil() as usize
+        (MAX_DRAFT as f32 / self.overconfidence().max(1.0).powi(2)).ceil() as usize
     }
 
-    pub fn weigh(&self, odds: Odds) -> Odds {
-        let doubt = self.doubt();
-        Odds {
-            least: odds.least * doubt,
-            cost: odds.cost * doubt,
+    /// Corrects a threshold for how far the drafter's probabilities have been off.
+    pub fn adjust(&self, threshold: DraftThreshold) -> DraftThreshold {
+        DraftThreshold {
+            min_probability: threshold.min_probability * self.overconfidence(),
+            drafting_cost: threshold.drafting_cost * self.overconfidence(),
         }
     }
 }
@@ -126,13 +138,17 @@ mod tests {
     use super::*;
 
     #[test]
-    fn one_wrong_token_costs_as_much_trust_in_a_long_draft_as_in_a_short_one() {
-        let least_after = |expected| {
-            let mut trust = Trust::default();
-            let least = 0.25;
-            trust.learn(Some((expected, 0)));
-            trust.weigh(Odds { least, cost: 0.0 }).least
+    fn one_rejected_token_raises_the_threshold_as_much_in_a_long_draft_as_in_a_short_one() {
+        let threshold_after = |expected| {
+            let mut stats = AcceptanceStats::default();
+            stats.record_draft(expected, 0);
+            stats
+                .adjust(DraftThreshold {
+                    min_probability: 0.25,
+                    drafting_cost: 0.0,
+                })
+                .min_probability
         };
-        assert_eq!([0.5, 1.0, 12.0].map(least_after), [0.375, 0.5, 0.5]);
+        assert_eq!([0.5, 1.0, 12.0].map(threshold_after), [0.375, 0.5, 0.5]);
     }
 }

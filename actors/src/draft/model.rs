@@ -1,4 +1,4 @@
-//! Drafts with a smaller model, which has a KV pool of its own. It draws with the session's seed, so
+//! Drafts with a smaller model, which has a KV pool of its own. It samples with the session's seed, so
 //! where the two models agree, sampled tokens agree too.
 
 use std::collections::HashMap;
@@ -6,123 +6,133 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use actorlm_backends::{
-    Backend, Dispatch, Draw, Error, Input, LaneId, Logprob, Penalties, Row, Sampler, Step,
+    Backend, Dispatch, Error, Input, Logprob, Penalties, SampleRequest, SamplingParams, Sequence,
+    Step, WorkspaceId,
 };
 
-use super::{Draft, Drafter, Request};
+use super::{Draft, DraftRequest, Drafter};
 use crate::generation::common_prefix;
-use crate::memory::{KvCache, Residence, Store};
-use crate::ticket::TicketId;
+use crate::ids::TicketId;
+use crate::memory::{DeviceLease, KvCache, PagePool};
 
-/// The chance that a token not yet drafted will be right.
-const HOPE: f32 = 0.7;
+/// The probability that a token which has not been drafted yet will be accepted.
+const PRIOR_ACCEPT_RATE: f32 = 0.7;
+
+/// What a draft token is taken to cost, as a fraction of a step, if drafting is not timed.
+const UNTIMED_COST: f32 = 0.05;
 
 pub(super) struct ModelDrafter {
     backend: Box<dyn Backend>,
-    /// It keeps prefixes, so a session's next turn finds the last one's KV.
-    store: Arc<Store>,
-    followers: HashMap<TicketId, Follower>,
+    /// Its prefix cache lets a session's next turn find the last one's KV.
+    pool: Arc<PagePool>,
+    sequences: HashMap<TicketId, DraftSequence>,
     /// Ids below this are known to both models.
     vocab_size: usize,
+    is_timed: bool,
     seconds_per_token: f32,
 }
 
 /// The small model's view of one history.
-struct Follower {
-    residence: Residence,
-    /// The history up to `sure`, and then the latest draft.
+struct DraftSequence {
+    lease: DeviceLease,
+    /// The history up to `committed`, and then the latest draft.
     tokens: Vec<u32>,
-    sure: usize,
+    committed: usize,
 }
 
 /// One request, while its draft grows.
 struct Attempt<'a> {
-    request: &'a Request<'a>,
-    sampler: Sampler,
+    request: &'a DraftRequest<'a>,
+    params: SamplingParams,
     draft: Draft,
-    chance: f32,
+    probability: f32,
     goes_on: bool,
 }
 
 impl Attempt<'_> {
-    fn take(&mut self, drawn: Logprob, vocab_size: usize) {
-        let Request { most, odds, .. } = *self.request;
-        // A small model is right more often than it believes.
-        self.chance *= (drawn.logprob / 2.0).exp();
-        self.goes_on = (drawn.token as usize) < vocab_size && self.chance >= odds.least - odds.cost;
+    fn take(&mut self, sampled: Logprob, vocab_size: usize) {
+        let DraftRequest {
+            max_tokens,
+            threshold,
+            ..
+        } = *self.request;
+        // A draft model is underconfident, so this takes the square root of its probability.
+        self.probability *= (sampled.logprob / 2.0).exp();
+        self.goes_on = (sampled.token as usize) < vocab_size
+            && self.probability >= threshold.min_probability - threshold.drafting_cost;
         if self.goes_on {
-            self.draft.push(drawn.token, self.chance);
+            self.draft.push(sampled.token, self.probability);
         }
-        self.goes_on &= self.draft.tokens.len() < most && self.chance * HOPE >= odds.least;
+        self.goes_on &= self.draft.tokens.len() < max_tokens
+            && self.probability * PRIOR_ACCEPT_RATE >= threshold.min_probability;
     }
 }
 
 impl ModelDrafter {
-    pub fn new(backend: Box<dyn Backend>, target_vocab_size: usize) -> Self {
+    pub fn new(backend: Box<dyn Backend>, target_vocab_size: usize, is_timed: bool) -> Self {
         Self {
-            store: Store::new(backend.capacity(), true, || ()),
+            pool: PagePool::new(backend.capacity(), true, || ()),
             vocab_size: target_vocab_size.min(backend.capacity().vocab_size),
             backend,
-            followers: HashMap::new(),
+            sequences: HashMap::new(),
+            is_timed,
             seconds_per_token: 0.0,
         }
     }
 
-    /// Brings a follower's tokens up to the history. Says whether it can draft for it.
-    fn follow(&mut self, request: &Request<'_>) -> bool {
-        let Follower {
-            residence,
+    /// Brings the draft model's tokens up to the history. Returns whether it can draft for the request.
+    fn catch_up(&mut self, request: &DraftRequest<'_>) -> bool {
+        let DraftSequence {
+            lease,
             tokens,
-            sure,
+            committed,
         } = self
-            .followers
+            .sequences
             .entry(request.ticket)
-            .or_insert_with(|| Follower {
-                residence: Residence {
+            .or_insert_with(|| DraftSequence {
+                lease: DeviceLease {
                     stream: None,
-                    cache: KvCache::new(self.store.clone()),
+                    cache: KvCache::new(self.pool.clone()),
                 },
                 tokens: Vec::new(),
-                sure: 0,
+                committed: 0,
             });
         let history = request.history;
-        let is_new = *sure == 0;
-        if history[*sure..]
+        let is_new = *committed == 0;
+        if history[*committed..]
             .iter()
             .any(|&token| token as usize >= self.vocab_size)
         {
             return false;
         }
-        let same = *sure + common_prefix(&tokens[*sure..], &history[*sure..]);
+        let same = *committed + common_prefix(&tokens[*committed..], &history[*committed..]);
         tokens.truncate(same);
         tokens.extend(&history[same..]);
-        *sure = history.len();
-        let cache = &mut residence.cache;
+        *committed = history.len();
+        let cache = &mut lease.cache;
         cache.shrink(cache.len().min(same).min(history.len() - 1));
-        cache.publish(&history[..cache.len()]);
+        cache.insert_prefix(&history[..cache.len()]);
         cache.slide(cache.len());
         if is_new {
-            cache.adopt(&history[..history.len() - 1]);
+            cache.match_prefix(&history[..history.len() - 1]);
         }
-        residence.take_stream(0)
+        lease.take_stream(0)
     }
 
-    /// One step for all attempts that go on. Those that are still reading their history share one chunk.
+    /// Runs one step for all unfinished drafts. Those that are still in prefill share one chunk.
     fn step(&mut self, attempts: &mut [Attempt<'_>]) -> Result<(), Error> {
-        let lane = self.backend.capacity().lanes[0];
-        let mut prefill_tokens = lane.prefill_tokens;
+        let workspace = self.backend.capacity().workspaces[0];
+        let mut prefill_tokens = workspace.prefill_tokens;
         let mut chunks = Vec::new();
         for attempt in attempts.iter_mut().filter(|attempt| attempt.goes_on) {
-            let Follower {
-                residence, tokens, ..
-            } = self
-                .followers
+            let DraftSequence { lease, tokens, .. } = self
+                .sequences
                 .get_mut(&attempt.request.ticket)
-                .expect("it follows");
-            let start = residence.cache.len();
+                .expect("it has caught up");
+            let start = lease.cache.len();
             let count = (tokens.len() - start).min(1 + prefill_tokens);
             attempt.goes_on = false;
-            if chunks.len() < lane.rows && residence.cache.grow(count) {
+            if chunks.len() < workspace.sequences && lease.cache.grow(count) {
                 prefill_tokens -= count - 1;
                 chunks.push((attempt, start..start + count, start + count == tokens.len()));
             }
@@ -130,17 +140,15 @@ impl ModelDrafter {
         if chunks.is_empty() {
             return Ok(());
         }
-        let rows = chunks.iter().map(|(attempt, range, draws)| {
-            let Follower {
-                residence, tokens, ..
-            } = &self.followers[&attempt.request.ticket];
-            Row {
-                stream: residence.stream.as_ref().expect("it took one").id,
+        let sequences = chunks.iter().map(|(attempt, range, samples)| {
+            let DraftSequence { lease, tokens, .. } = &self.sequences[&attempt.request.ticket];
+            Sequence {
+                stream: lease.stream.as_ref().expect("it took one").id,
                 start: range.start,
                 input: Input::Tokens(&tokens[range.clone()]),
-                tables: residence.cache.spans(),
-                draws: Vec::from_iter(draws.then_some(Draw {
-                    sampler: &attempt.sampler,
+                tables: lease.cache.page_tables(),
+                samples: Vec::from_iter(samples.then_some(SampleRequest {
+                    params: &attempt.params,
                     adjustments: &[],
                     mask: None,
                 })),
@@ -148,22 +156,25 @@ impl ModelDrafter {
         });
         let started = Instant::now();
         self.backend.submit(&Step {
-            lane: LaneId(0),
+            workspace: WorkspaceId(0),
             dispatch: Dispatch::Batched,
-            rows: rows.collect(),
+            sequences: sequences.collect(),
         })?;
         let sampled = self.backend.collect()?.sampled;
         if chunks.iter().all(|(_, range, _)| range.len() <= 2) {
             self.seconds_per_token +=
                 (started.elapsed().as_secs_f32() - self.seconds_per_token) / 8.0;
         }
-        for ((attempt, ..), sampled) in chunks.into_iter().filter(|(.., draws)| *draws).zip(sampled)
+        for ((attempt, ..), sampled) in chunks
+            .into_iter()
+            .filter(|(.., samples)| *samples)
+            .zip(sampled)
         {
             if let Some(sampled) = sampled {
                 attempt.take(sampled.chosen, self.vocab_size);
-                self.followers
+                self.sequences
                     .get_mut(&attempt.request.ticket)
-                    .expect("it follows")
+                    .expect("it has caught up")
                     .tokens
                     .push(sampled.chosen.token);
             }
@@ -173,24 +184,26 @@ impl ModelDrafter {
 }
 
 impl Drafter for ModelDrafter {
-    fn promise(&mut self, request: &Request<'_>) -> Option<f32> {
-        let fits = request.history.len() + 1 + request.most <= self.backend.capacity().max_context;
-        // A time that was taken under other load must not keep the drafter idle for good.
+    fn expected_gain(&mut self, request: &DraftRequest<'_>) -> Option<f32> {
+        let fits =
+            request.history.len() + 1 + request.max_tokens <= self.backend.capacity().max_context;
+        // The measured cost decays, so that one slow measurement does not turn drafting off for ever.
         self.seconds_per_token *= 0.9999;
-        (fits && HOPE >= request.odds.least).then_some(HOPE - request.odds.least)
+        (fits && PRIOR_ACCEPT_RATE >= request.threshold.min_probability)
+            .then_some(PRIOR_ACCEPT_RATE - request.threshold.min_probability)
     }
 
-    fn propose(&mut self, requests: &[Request<'_>]) -> Result<Vec<Draft>, Error> {
+    fn propose(&mut self, requests: &[DraftRequest<'_>]) -> Result<Vec<Draft>, Error> {
         let attempt = |request| Attempt {
-            goes_on: self.promise(request).is_some() && self.follow(request),
-            sampler: Sampler {
+            goes_on: self.expected_gain(request).is_some() && self.catch_up(request),
+            params: SamplingParams {
                 penalties: Penalties::NONE,
                 top_logprobs: 0,
-                ..*request.sampler
+                ..*request.params
             },
             request,
             draft: Draft::default(),
-            chance: 1.0,
+            probability: 1.0,
         };
         let mut attempts: Vec<_> = requests.iter().map(attempt).collect();
         while attempts.iter().any(|attempt| attempt.goes_on) {
@@ -200,10 +213,14 @@ impl Drafter for ModelDrafter {
     }
 
     fn forget(&mut self, ticket: TicketId) {
-        self.followers.remove(&ticket);
+        self.sequences.remove(&ticket);
     }
 
-    fn seconds_per_token(&self) -> f32 {
-        self.seconds_per_token
+    fn cost_per_token(&self, step_seconds: f32) -> f32 {
+        if self.is_timed {
+            self.seconds_per_token / step_seconds
+        } else {
+            UNTIMED_COST
+        }
     }
 }

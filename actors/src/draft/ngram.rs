@@ -4,15 +4,15 @@ use std::collections::HashMap;
 
 use actorlm_backends::Error;
 
-use super::{Draft, Drafter, Request};
-use crate::ticket::TicketId;
+use super::{Draft, DraftRequest, Drafter};
+use crate::ids::TicketId;
 
 const BUCKET_BITS: u32 = 11;
 /// How many of the latest places with the same last two tokens are compared, and how far back.
 const CANDIDATES: usize = 24;
 const LONGEST_MATCH: usize = 64;
-/// A match of `n` tokens is taken to go on with the chance `n / (n + DOUBT)`.
-const DOUBT: f32 = 4.0;
+/// A match of `n` tokens is taken to go on with the probability `n / (n + HALF_CERTAIN_MATCH)`.
+const HALF_CERTAIN_MATCH: f32 = 4.0;
 
 #[derive(Default)]
 pub(super) struct Ngram(HashMap<TicketId, Index>);
@@ -63,23 +63,26 @@ impl Index {
 }
 
 impl Ngram {
-    fn draft(&mut self, request: &Request<'_>) -> Draft {
+    fn draft(&mut self, request: &DraftRequest<'_>) -> Draft {
         let index = self.0.entry(request.ticket).or_insert_with(|| Index {
             latest: vec![0; 1 << BUCKET_BITS],
             earlier: Vec::new(),
         });
         let mut draft = Draft::default();
-        let mut chance = 1.0;
+        let mut probability = 1.0;
         if let Some((matched, at)) = index.find(request.history) {
             // A match that reaches the end of the history repeats itself.
-            for (len, &token) in
-                (matched..).zip(request.history[at..].iter().cycle().take(request.most))
-            {
-                chance *= len as f32 / (len as f32 + DOUBT);
-                if chance < request.odds.least {
+            for (len, &token) in (matched..).zip(
+                request.history[at..]
+                    .iter()
+                    .cycle()
+                    .take(request.max_tokens),
+            ) {
+                probability *= len as f32 / (len as f32 + HALF_CERTAIN_MATCH);
+                if probability < request.threshold.min_probability {
                     break;
                 }
-                draft.push(token, chance);
+                draft.push(token, probability);
             }
         }
         draft
@@ -87,12 +90,16 @@ impl Ngram {
 }
 
 impl Drafter for Ngram {
-    fn promise(&mut self, request: &Request<'_>) -> Option<f32> {
-        let Draft { tokens, expected } = self.draft(request);
-        (!tokens.is_empty()).then_some(expected - tokens.len() as f32 * request.odds.least)
+    fn expected_gain(&mut self, request: &DraftRequest<'_>) -> Option<f32> {
+        let Draft {
+            tokens,
+            expected_accepted,
+        } = self.draft(request);
+        (!tokens.is_empty())
+            .then_some(expected_accepted - tokens.len() as f32 * request.threshold.min_probability)
     }
 
-    fn propose(&mut self, requests: &[Request<'_>]) -> Result<Vec<Draft>, Error> {
+    fn propose(&mut self, requests: &[DraftRequest<'_>]) -> Result<Vec<Draft>, Error> {
         Ok(requests.iter().map(|request| self.draft(request)).collect())
     }
 
@@ -104,18 +111,21 @@ impl Drafter for Ngram {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::draft::Odds;
+    use crate::draft::DraftThreshold;
 
-    fn draft(history: &[u32], least: f32) -> Vec<u32> {
-        let sampler = &Default::default();
-        let odds = Odds { least, cost: 0.0 };
+    fn draft(history: &[u32], min_probability: f32) -> Vec<u32> {
+        let params = &Default::default();
+        let threshold = DraftThreshold {
+            min_probability,
+            drafting_cost: 0.0,
+        };
         Ngram::default()
-            .draft(&Request {
+            .draft(&DraftRequest {
                 ticket: TicketId(0),
                 history,
-                sampler,
-                most: 4,
-                odds,
+                params,
+                max_tokens: 4,
+                threshold,
             })
             .tokens
     }

@@ -3,16 +3,17 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use actorlm_backends::{Capacity, KvWindow, PAGE_TOKENS, PageId, PageSpan, Sight};
+use actorlm_backends::{AttentionWindow, Capacity, KvWindow, PAGE_TOKENS, PageId, PageTable};
 use parking_lot::Mutex;
 
-use super::{Chain, Ledger, Place, Store};
+use super::pool::Stream;
+use super::{PageHash, PagePool, PoolState, Tier};
 use crate::Activity;
 
 /// How many pages a history takes.
 #[derive(Clone)]
 pub(crate) struct Footprint {
-    pub(super) sights: Arc<[Sight]>,
+    pub(super) windows: Arc<[AttentionWindow]>,
     /// The most positions that one step computes for a session.
     chunk: usize,
 }
@@ -20,48 +21,48 @@ pub(crate) struct Footprint {
 impl Footprint {
     pub fn new(capacity: &Capacity) -> Self {
         Self {
-            sights: capacity.kv.sights.as_slice().into(),
-            chunk: capacity.lanes[0].prefill_tokens,
+            windows: capacity.kv.windows.as_slice().into(),
+            chunk: capacity.workspaces[0].prefill_tokens,
         }
     }
 
     /// The most pages that one table needs for a step.
-    pub(super) fn table_pages(&self, sight: Sight) -> usize {
-        let sliding = |window: KvWindow| {
-            sight.kept_pages() + (window.recent + self.chunk).div_ceil(PAGE_TOKENS) + 1
+    pub(super) fn table_pages(&self, window: AttentionWindow) -> usize {
+        let sliding = |sizes: KvWindow| {
+            window.sink_pages() + (sizes.recent + self.chunk).div_ceil(PAGE_TOKENS) + 1
         };
-        sight.0.map_or(usize::MAX, sliding)
+        window.sliding().map_or(usize::MAX, sliding)
     }
 
     /// The most pages needed on the way to `len` computed positions.
     pub fn pages(&self, len: usize) -> usize {
-        self.sights
+        self.windows
             .iter()
-            .map(|&sight| self.table_pages(sight).min(len.div_ceil(PAGE_TOKENS)))
+            .map(|&window| self.table_pages(window).min(len.div_ceil(PAGE_TOKENS)))
             .sum()
     }
 
     /// The pages that are needed to go on from `len` computed positions.
     pub fn live_pages(&self, len: usize) -> usize {
-        self.sights
+        self.windows
             .iter()
-            .map(|sight| sight.live_pages(len).count())
+            .map(|window| window.live_pages(len).count())
             .sum()
     }
 }
 
 /// What a cache holds and where it is, for others to read while a ticket has it.
 #[derive(Default)]
-pub(crate) struct Gauge {
+pub(crate) struct CacheGauge {
     tokens: AtomicUsize,
-    /// One for each [`Place`].
+    /// One for each [`Tier`].
     pages: [AtomicUsize; 2],
     /// The most pages on the device since the latest operation began.
     peak: AtomicUsize,
     pub activity: Mutex<Activity>,
 }
 
-impl Gauge {
+impl CacheGauge {
     pub fn tokens(&self) -> usize {
         self.tokens.load(Ordering::Relaxed)
     }
@@ -71,50 +72,51 @@ impl Gauge {
     }
 
     pub fn reset_peak(&self) {
-        self.peak
-            .store(self.pages(Place::Device), Ordering::Relaxed);
+        self.peak.store(self.pages(Tier::Device), Ordering::Relaxed);
     }
 
-    pub fn pages(&self, place: Place) -> usize {
-        self.pages[place as usize].load(Ordering::Relaxed)
+    pub fn pages(&self, tier: Tier) -> usize {
+        self.pages[tier as usize].load(Ordering::Relaxed)
     }
 }
 
-/// Holds pages of the store, and lets them go when dropped.
+/// One session's KV: a reference to each of its pages, which are released when it is dropped.
 pub(crate) struct KvCache {
-    pub(super) store: Arc<Store>,
+    pub(super) pool: Arc<PagePool>,
+    /// Names this cache in the pool.
     pub(super) holder: u64,
     /// One for each layer group.
     pub(super) tables: Vec<Table>,
-    /// Taken at admission for positions that are yet to be computed.
+    /// Allocated at admission, for positions that are yet to be computed.
     pub(super) spare: Vec<PageId>,
     /// Copies that must end before the tables are used. Their sources are held until then.
     pub(super) moves: Vec<(PageId, PageId)>,
     /// Positions that are computed, or will be when the steps in flight end.
     pub(super) len: usize,
     /// One for each page of the history, as far as it has been hashed.
-    pub(super) chains: Vec<Chain>,
-    /// How many pages from the start have been offered to others, and merged with their twins.
-    pub(super) published: usize,
-    pub(super) merged: usize,
-    /// Set if it shares no prefixes, or its KV came from outside. Only it and its forks can then find
-    /// its pages.
-    pub(super) lineage: Option<u64>,
-    pub gauge: Arc<Gauge>,
+    pub(super) page_hashes: Vec<PageHash>,
+    /// How many pages from the start have been inserted into the prefix cache.
+    pub(super) inserted_pages: usize,
+    /// How many of those have been swapped for any equal page that was there first.
+    pub(super) deduplicated_pages: usize,
+    /// Mixed into the page hashes if prefix sharing is off or the KV was imported, so that only this
+    /// cache and its forks can find its pages.
+    pub(super) cache_salt: Option<u64>,
+    pub gauge: Arc<CacheGauge>,
 }
 
-/// One layer group's pages, in the form of a [`PageSpan`].
+/// One layer group's pages, in the form of a [`PageTable`].
 #[derive(Clone)]
 pub(super) struct Table {
-    pub sight: Sight,
+    pub window: AttentionWindow,
     pub skipped: usize,
     pub pages: Vec<PageId>,
 }
 
 impl Table {
-    pub fn span(&self) -> PageSpan<'_> {
-        PageSpan {
-            kept: self.sight.kept_pages(),
+    pub fn view(&self) -> PageTable<'_> {
+        PageTable {
+            sink_pages: self.window.sink_pages(),
             skipped: self.skipped,
             pages: &self.pages,
         }
@@ -125,59 +127,62 @@ impl Table {
             .saturating_sub(self.skipped + self.pages.len())
     }
 
-    /// The pages, each after its index in the whole history.
+    /// Each page with its index in the whole history.
     pub fn indexed(&mut self) -> impl Iterator<Item = (usize, &mut PageId)> {
-        let kept = self.sight.kept_pages();
-        (0..kept).chain(kept + self.skipped..).zip(&mut self.pages)
+        let sink_pages = self.window.sink_pages();
+        (0..sink_pages)
+            .chain(sink_pages + self.skipped..)
+            .zip(&mut self.pages)
     }
 
-    /// The pages from index `first` on, each after its index.
+    /// The pages from index `first` on, each with its index.
     pub fn indexed_from(&mut self, first: usize) -> impl Iterator<Item = (usize, &mut PageId)> {
-        let kept = self.sight.kept_pages();
-        let before = first.min(kept) + first.saturating_sub(kept + self.skipped);
+        let sink_pages = self.window.sink_pages();
+        let before = first.min(sink_pages) + first.saturating_sub(sink_pages + self.skipped);
         self.indexed().skip(before)
     }
 }
 
 impl KvCache {
-    pub fn new(store: Arc<Store>) -> Self {
-        let table = |&sight| Table {
-            sight,
+    pub fn new(page_pool: Arc<PagePool>) -> Self {
+        let table = |&window| Table {
+            window,
             skipped: 0,
             pages: Vec::new(),
         };
-        let holder = store.change(|ledger| {
-            let holder = ledger.next_number();
-            ledger.holdings.insert(holder, Vec::new());
+        let holder = page_pool.update(|pool| {
+            let holder = pool.next_number();
+            pool.holdings.insert(holder, Vec::new());
             holder
         });
         Self {
-            tables: store.footprint.sights.iter().map(table).collect(),
-            lineage: (!store.shares_prefixes).then_some(holder),
-            store,
+            tables: page_pool.footprint.windows.iter().map(table).collect(),
+            cache_salt: (!page_pool.shares_prefixes).then_some(holder),
+            pool: page_pool,
             holder,
             spare: Vec::new(),
             moves: Vec::new(),
             len: 0,
-            chains: Vec::new(),
-            published: 0,
-            merged: 0,
+            page_hashes: Vec::new(),
+            inserted_pages: 0,
+            deduplicated_pages: 0,
             gauge: Arc::default(),
         }
     }
 
-    /// Changes the tables and the store's books together.
-    pub(super) fn change<T>(&mut self, change: impl FnOnce(&mut Self, &mut Ledger) -> T) -> T {
-        self.store.clone().change(|ledger| {
-            let result = change(self, ledger);
+    /// Changes the page tables and the pool together, under the pool's lock, and then updates the gauge.
+    pub(super) fn update<T>(&mut self, change: impl FnOnce(&mut Self, &mut PoolState) -> T) -> T {
+        self.pool.clone().update(|pool| {
+            let result = change(self, pool);
             let tabled = self.tables.iter().flat_map(|table| &table.pages);
             let held = tabled
                 .chain(&self.spare)
                 .chain(self.moves.iter().map(|(from, _)| from));
             let mut counts = [0; 2];
-            held.clone()
-                .for_each(|&page| counts[ledger.place_of(page) as usize] += 1);
-            let copy = ledger.holdings.entry(self.holder).or_default();
+            for &page in held.clone() {
+                counts[pool.tier_of(page) as usize] += 1;
+            }
+            let copy = pool.holdings.entry(self.holder).or_default();
             copy.clear();
             copy.extend(held);
             for (gauge, count) in self.gauge.pages.iter().zip(counts) {
@@ -185,7 +190,7 @@ impl KvCache {
             }
             self.gauge
                 .peak
-                .fetch_max(counts[Place::Device as usize], Ordering::Relaxed);
+                .fetch_max(counts[Tier::Device as usize], Ordering::Relaxed);
             self.gauge.tokens.store(self.len, Ordering::Relaxed);
             result
         })
@@ -195,18 +200,19 @@ impl KvCache {
         self.len
     }
 
-    pub fn spans(&self) -> Vec<PageSpan<'_>> {
-        self.tables.iter().map(Table::span).collect()
+    pub fn page_tables(&self) -> Vec<PageTable<'_>> {
+        self.tables.iter().map(Table::view).collect()
     }
 
-    /// Makes room for `count` more positions and counts them as computed, unless the pool is dry.
+    /// Makes room for `count` more positions and counts them as computed, unless the pool has too few pages.
     pub fn grow(&mut self, count: usize) -> bool {
         let len = self.len + count;
         let lacking: usize = self.tables.iter().map(|table| table.lacking(len)).sum();
         if let more @ 1.. = lacking.saturating_sub(self.spare.len()) {
-            let taken = self.change(|cache, ledger| {
-                let ensured = ledger.ensure(Place::Device, more);
-                ensured.map(|()| cache.take_spare(more, ledger))
+            let taken = self.update(|cache, pool| {
+                pool.ensure(Tier::Device, more)?;
+                cache.take_spare(more, pool);
+                Ok::<_, usize>(())
             });
             if taken.is_err() {
                 return false;
@@ -221,7 +227,7 @@ impl KvCache {
         true
     }
 
-    /// Takes back the positions from `len` on, which the latest step computed in vain.
+    /// Rolls back the positions from `len` on, which the latest step computed for a draft that was rejected.
     pub fn shrink(&mut self, len: usize) {
         if len.div_ceil(PAGE_TOKENS) < self.len.div_ceil(PAGE_TOKENS) {
             self.keep(len);
@@ -230,45 +236,45 @@ impl KvCache {
         self.gauge.tokens.store(len, Ordering::Relaxed);
     }
 
-    pub(super) fn take_spare(&mut self, count: usize, ledger: &mut Ledger) {
+    pub(super) fn take_spare(&mut self, count: usize, pool: &mut PoolState) {
         self.spare
-            .extend((0..count).map(|_| ledger.at(Place::Device).take()));
+            .extend((0..count).map(|_| pool.allocator(Tier::Device).allocate()));
     }
 
-    /// Lets go of the sliding layers' pages that no query from `position` on will read. They can be
-    /// found again for as long as the pool has no other use for them.
+    /// Releases the sliding layers' pages that no query from `position` on will read. They stay in the
+    /// prefix cache until they are evicted.
     pub fn slide(&mut self, position: usize) {
         let behind = |table: &Table| {
             table
-                .sight
+                .window
                 .skippable_pages(position)
                 .saturating_sub(table.skipped)
         };
         if self.tables.iter().any(|table| behind(table) > 0) {
-            self.change(|cache, ledger| {
+            self.update(|cache, pool| {
                 for table in cache.tables.iter_mut().filter(|table| behind(table) > 0) {
-                    let kept = table.sight.kept_pages();
+                    let sink_pages = table.window.sink_pages();
                     let count = behind(table);
-                    ledger.release(table.pages.drain(kept..kept + count));
+                    pool.release(table.pages.drain(sink_pages..sink_pages + count));
                     table.skipped += count;
                 }
             });
         }
     }
 
-    /// Forgets all past the first `len` tokens. If their window is gone, it goes back to the latest
-    /// position whose window can be found, and the rest is to be replayed.
+    /// Drops the KV past the first `len` tokens. If a sliding layer has released the window before that
+    /// position, it goes back to the latest one whose window the prefix cache has, and the rest is computed again.
     pub fn truncate(&mut self, len: usize) {
-        self.chains.truncate(len / PAGE_TOKENS);
+        self.page_hashes.truncate(len / PAGE_TOKENS);
         if len == 0 && self.len > 0 {
             self.clear();
         } else if self
             .tables
             .iter()
-            .any(|table| table.skipped > table.sight.skippable_pages(len))
+            .any(|table| table.skipped > table.window.skippable_pages(len))
         {
             self.keep(0);
-            self.adopt(&[]);
+            self.match_prefix(&[]);
         } else if len < self.len {
             self.keep(len);
         }
@@ -278,25 +284,25 @@ impl KvCache {
     /// Drops all KV.
     pub fn clear(&mut self) {
         self.keep(0);
-        if self.lineage.is_some() {
-            self.set_lineage(!self.store.shares_prefixes);
+        if self.cache_salt.is_some() {
+            self.set_cache_salt(!self.pool.shares_prefixes);
         }
     }
 
-    pub(super) fn set_lineage(&mut self, is_own: bool) {
-        self.lineage = is_own.then(|| self.store.change(Ledger::next_number));
-        self.chains.clear();
+    pub(super) fn set_cache_salt(&mut self, is_own: bool) {
+        self.cache_salt = is_own.then(|| self.pool.update(PoolState::next_number));
+        self.page_hashes.clear();
     }
 
     fn keep(&mut self, len: usize) {
-        self.change(|cache, ledger| {
-            ledger.release(cache.spare.drain(..));
-            ledger.release(cache.moves.drain(..).map(|(from, _)| from));
+        self.update(|cache, pool| {
+            pool.release(cache.spare.drain(..));
+            pool.release(cache.moves.drain(..).map(|(from, _)| from));
             for table in &mut cache.tables {
                 if len == 0 {
                     table.skipped = 0;
                 }
-                ledger.release(
+                pool.release(
                     table
                         .pages
                         .drain(len.div_ceil(PAGE_TOKENS) - table.skipped..),
@@ -304,15 +310,31 @@ impl KvCache {
             }
             cache.len = len;
         });
-        self.published = self.published.min(len / PAGE_TOKENS);
-        self.merged = self.merged.min(self.published);
+        self.inserted_pages = self.inserted_pages.min(len / PAGE_TOKENS);
+        self.deduplicated_pages = self.deduplicated_pages.min(self.inserted_pages);
     }
 }
 
 impl Drop for KvCache {
     fn drop(&mut self) {
         self.clear();
-        self.store
-            .change(|ledger| ledger.holdings.remove(&self.holder));
+        self.pool.update(|pool| pool.holdings.remove(&self.holder));
+    }
+}
+
+/// What a session holds on the device, and lends to a ticket: its KV cache, and perhaps a stream.
+pub(crate) struct DeviceLease {
+    /// This is declared first, so that the stream never outlives its cache.
+    pub stream: Option<Stream>,
+    pub cache: KvCache,
+}
+
+impl DeviceLease {
+    /// Takes a stream if it has none and `headroom` more would still be free. Returns whether it has one.
+    pub fn take_stream(&mut self, headroom: usize) -> bool {
+        if self.stream.is_none() {
+            self.stream = self.cache.pool.allocate_stream(self.cache.holder, headroom);
+        }
+        self.stream.is_some()
     }
 }

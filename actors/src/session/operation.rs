@@ -3,56 +3,30 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use actorlm_backends::Sampled;
+use actorlm_backends::SampledToken;
 use ractor::ActorRef;
-use tokio::sync::mpsc::Sender;
 use tokio::task::AbortHandle;
 
-use super::log::Log;
-use crate::board::Board;
 use crate::generation::common_prefix;
-use crate::step::Counts;
-use crate::ticket::{Control, Decoding, Goal, TicketId};
-use crate::{
-    Error, FinishReason, Generation, Guide, Piece, Policy, Prompt, SavedKv, Transcriber, supervisor,
-};
-
-pub(crate) struct Request {
-    pub ticket: TicketId,
-    pub control: Arc<Control>,
-    pub work: Work,
-    pub events: Sender<Event>,
-}
-
-pub(crate) enum Work {
-    Append(Vec<u32>),
-    Generate(Prompt, Generation),
-    Export,
-    Import(SavedKv),
-}
-
-/// What an operation's caller is told.
-pub(crate) enum Event {
-    Piece(Piece),
-    /// The end of anything but a generation.
-    Done(Option<SavedKv>),
-    Cancelled,
-    Failed(Error),
-}
+use crate::ids::TicketId;
+use crate::protocol::*;
+use crate::shared::SharedState;
+use crate::token_counts::TokenCounts;
+use crate::{Error, FinishReason, Generation, GrammarMatcher, Policy, Prompt};
 
 /// Dropping it cancels its ticket.
 pub(super) struct Operation {
     pub ticket: TicketId,
-    pub control: Arc<Control>,
-    /// Set until the ticket has been made.
-    pub unsent: Option<Goal>,
-    transcriber: Option<Transcriber>,
-    guide: Option<Guide>,
+    pub control: Arc<TicketControl>,
+    /// The task, until the session has the lease to make a ticket of it.
+    pub unsent: Option<Task>,
+    on_token: Option<OnToken>,
+    grammar: Option<GrammarMatcher>,
     /// The task that awaits the latest mask.
     mask_task: Option<AbortHandle>,
-    events: Sender<Event>,
-    board: Arc<Board>,
-    supervisor: ActorRef<supervisor::Message>,
+    on_end: OnEnd,
+    shared: Arc<SharedState>,
+    supervisor: ActorRef<SupervisorMessage>,
 }
 
 impl Drop for Operation {
@@ -61,44 +35,42 @@ impl Drop for Operation {
         if let Some(task) = &self.mask_task {
             task.abort();
         }
-        self.board.operations.fetch_sub(1, Ordering::SeqCst);
-        let _ = self
-            .supervisor
-            .cast(supervisor::Message::Review(self.ticket));
+        self.shared.operations.fetch_sub(1, Ordering::SeqCst);
+        let _ = self.supervisor.cast(SupervisorMessage::Review(self.ticket));
     }
 }
 
 impl Operation {
     /// Checks a request, then opens its edit in the log.
     pub fn start(
-        request: Request,
-        log: &mut Log,
+        request: OperationRequest,
+        log: &mut TokenLog,
         policy: Policy,
-        board: Arc<Board>,
-        supervisor: ActorRef<supervisor::Message>,
+        shared: Arc<SharedState>,
+        supervisor: ActorRef<SupervisorMessage>,
     ) -> Result<Self, Error> {
-        let Request {
+        let OperationRequest {
             ticket,
             control,
             work,
-            events,
+            on_end,
         } = request;
-        board.operations.fetch_add(1, Ordering::SeqCst);
+        shared.operations.fetch_add(1, Ordering::SeqCst);
         let mut operation = Self {
             ticket,
             control,
             unsent: None,
-            transcriber: None,
-            guide: None,
+            on_token: None,
+            grammar: None,
             mask_task: None,
-            events,
-            board,
+            on_end,
+            shared,
             supervisor,
         };
         // A caller that has given up has already closed its edit, and would not do so again.
         if operation.control.is_cancelled() {
             return Err(Error::Cancelled);
-        } else if let Some(failure) = operation.board.failure.get() {
+        } else if let Some(failure) = operation.shared.failure.get() {
             return Err(failure.clone());
         }
         let len = log.tokens().len();
@@ -106,9 +78,10 @@ impl Operation {
             Work::Append(tokens) => {
                 operation.check(len, &tokens, None, policy)?;
                 log.open(ticket, len, &tokens);
-                Goal::Append
+                Task::Append
             }
-            Work::Generate(prompt, generation) => {
+            Work::Generate(prompt, generation, on_token) => {
+                operation.on_token = Some(on_token);
                 let (kept, added) = match &prompt {
                     Prompt::Append(tokens) => (len, tokens.as_slice()),
                     Prompt::Replace(tokens) => {
@@ -118,11 +91,11 @@ impl Operation {
                 };
                 operation.check(kept, added, Some(&generation), policy)?;
                 log.open(ticket, kept, added);
-                Goal::Generate(operation.prepare(generation, log.tokens()))
+                Task::Generate(operation.prepare(generation, log.tokens()))
             }
-            Work::Export => Goal::Export,
+            Work::Export => Task::Export,
             Work::Import(saved) => {
-                let limits = &operation.board.limits;
+                let limits = &operation.shared.limits;
                 limits.check_len(len)?;
                 if saved.tokens >= len || saved.bytes.len() != limits.saved_bytes(saved.tokens) {
                     return Err(Error::invalid(
@@ -131,7 +104,7 @@ impl Operation {
                         "that of the history's",
                     ));
                 }
-                Goal::Import(saved)
+                Task::Import(saved)
             }
         });
         Ok(operation)
@@ -144,11 +117,11 @@ impl Operation {
         generation: Option<&Generation>,
         policy: Policy,
     ) -> Result<(), Error> {
-        self.board.check_not_draining()?;
+        self.shared.check_not_draining()?;
         if added.is_empty() && (kept == 0 || generation.is_none()) {
             return Err(Error::EmptyPrompt);
         }
-        let limits = &self.board.limits;
+        let limits = &self.shared.limits;
         let got = kept + added.len() + usize::from(generation.is_some());
         limits.check_len(got)?;
         if let Some(limit) = policy
@@ -166,94 +139,71 @@ impl Operation {
 
     fn prepare(&mut self, generation: Generation, history: &[u32]) -> Decoding {
         let Generation {
-            sampler,
+            params,
             logit_bias,
             max_tokens,
             end_tokens,
-            transcriber,
-            guide,
+            grammar,
         } = generation;
-        self.transcriber = Some(transcriber);
-        self.guide = guide;
+
+        self.grammar = grammar;
         self.prepare_mask(None, history.len());
         Decoding {
-            is_guided: self.guide.is_some(),
-            trust: Default::default(),
-            counts: Counts::new(sampler.penalties, &logit_bias, history),
+            has_grammar: self.grammar.is_some(),
+            acceptance: Default::default(),
+            counts: TokenCounts::new(params.penalties, &logit_bias, history),
             max_len: history
                 .len()
                 .saturating_add(max_tokens)
-                .min(self.board.limits.max_history),
-            finish_reason: None,
-            sampler,
+                .min(self.shared.limits.max_history),
+            params,
             end_tokens,
         }
     }
 
-    /// Has the guide, if there is one, work out what may stand at `position`, after `drawn`.
-    fn prepare_mask(&mut self, drawn: Option<u32>, position: usize) {
-        let Some(guide) = &mut self.guide else {
+    /// Has the grammar, if there is one, compute its mask for `position`, which follows the token `sampled`.
+    fn prepare_mask(&mut self, sampled: Option<u32>, position: usize) {
+        let Some(grammar) = &mut self.grammar else {
             return;
         };
-        let mask = guide(drawn);
+        let mask = grammar(sampled);
         let ticket = self.ticket;
         let control = self.control.clone();
-        let events = self.events.clone();
+        let on_end = self.on_end.clone();
         let supervisor = self.supervisor.clone();
         let task = tokio::spawn(async move {
             match mask.await {
                 Ok(mask) => {
-                    *control.mask.lock() = Some((position, mask.into()));
-                    let _ = supervisor.cast(supervisor::Message::Review(ticket));
+                    *control.mask.lock() = Some(Mask {
+                        position,
+                        bits: mask.into(),
+                    });
+                    let _ = supervisor.cast(SupervisorMessage::Review(ticket));
                 }
-                Err(failure) => drop(events.try_send(Event::Failed(failure))),
+                Err(failure) => on_end(OperationEnd::Failed(failure)),
             }
         });
         self.mask_task = Some(task.abort_handle());
     }
 
-    pub fn emit(&self, event: Event) {
-        // Credit keeps the channel from filling, and a caller that is gone has closed its edit.
-        let _ = self.events.try_send(event);
+    pub fn end(self, end: OperationEnd) {
+        (self.on_end)(end);
     }
 
-    /// Logs a sampled token and then shows it to the reader. Says whether the generation has ended.
+    /// Logs a sampled token and then hands it to the reader. Returns whether the generation goes on.
     pub fn commit(
         &mut self,
-        sampled: Sampled,
+        sampled: SampledToken,
         finish_reason: Option<FinishReason>,
-        log: &mut Log,
+        log: &mut TokenLog,
     ) -> bool {
-        let transcriber = self.transcriber.as_mut().expect("only generations sample");
+        let on_token = self.on_token.as_mut().expect("only generations sample");
         let token = sampled.chosen.token;
         log.push_generated(token);
-        let event =
-            transcriber(log.tokens(), finish_reason).map_or_else(Event::Failed, |transcribed| {
-                Event::Piece(Piece {
-                    text: transcribed.text,
-                    reasoning: transcribed.reasoning,
-                    tool_calls: transcribed.tool_calls,
-                    token,
-                    logprob: sampled.chosen.logprob,
-                    top_logprobs: sampled.top,
-                    logits_digest: sampled.logits_digest,
-                    finish_reason: transcribed
-                        .stops
-                        .then_some(FinishReason::StopString)
-                        .or(finish_reason),
-                })
-            });
-        let goes_on = matches!(
-            event,
-            Event::Piece(Piece {
-                finish_reason: None,
-                ..
-            })
-        );
-        self.emit(event);
+        let goes_on = on_token(log.tokens(), sampled, finish_reason);
         if goes_on {
             self.prepare_mask(Some(token), log.tokens().len());
         }
-        !goes_on
+        goes_on
     }
 }

@@ -1,46 +1,45 @@
-//! One incarnation of a session. Tokens are the truth here; the cache is trimmed to them.
+//! The state of a session's actor. It is lost when the actor dies, and the next actor starts from the
+//! token log: tokens are the truth, and the KV cache is trimmed to them.
 
 use std::sync::Arc;
 
-use actorlm_backends::Sampled;
+use actorlm_backends::SampledToken;
 use ractor::ActorRef;
 
-use super::log::Log;
-use super::operation::{Event, Operation, Request};
-use super::{Message, Record};
-use crate::board::Board;
-use crate::memory::{KvCache, Residence};
-use crate::supervisor::{self, Birth, Reclaim, Resource};
-use crate::ticket::{Control, Ended, Goal, Ticket, TicketId};
+use super::operation::Operation;
+use crate::ids::TicketId;
+use crate::memory::{DeviceLease, KvCache};
+use crate::protocol::*;
+use crate::shared::SharedState;
 use crate::{Error, FinishReason};
 
 pub(crate) struct SessionState {
-    pub(super) record: Arc<Record>,
-    board: Arc<Board>,
-    supervisor: ActorRef<supervisor::Message>,
+    pub(super) record: Arc<SessionRecord>,
+    shared: Arc<SharedState>,
+    supervisor: ActorRef<SupervisorMessage>,
     /// `None` while a ticket has it, which can outlast the ticket's operation by a step or two.
-    residence: Option<Residence>,
+    lease: Option<DeviceLease>,
     operation: Option<Operation>,
-    /// Requests that wait for the residence.
-    pub(super) forks: Vec<Birth>,
+    /// Forks and reclaims wait here while a ticket has the lease.
+    pub(super) forks: Vec<SpawnRequest>,
     reclaims: Vec<Reclaim>,
     /// The ticket that is taking the idle cache to the host.
-    parking: Option<(TicketId, Arc<Control>)>,
+    parking: Option<(TicketId, Arc<TicketControl>)>,
     closing: bool,
 }
 
 impl SessionState {
     pub fn new(
-        record: Arc<Record>,
+        record: Arc<SessionRecord>,
         cache: KvCache,
-        board: Arc<Board>,
-        supervisor: ActorRef<supervisor::Message>,
+        shared: Arc<SharedState>,
+        supervisor: ActorRef<SupervisorMessage>,
     ) -> Self {
         Self {
             record,
-            board,
+            shared,
             supervisor,
-            residence: Some(Residence {
+            lease: Some(DeviceLease {
                 cache,
                 stream: None,
             }),
@@ -52,138 +51,166 @@ impl SessionState {
         }
     }
 
-    fn tell(&self, message: supervisor::Message) {
+    fn tell(&self, message: SupervisorMessage) {
         let _ = self.supervisor.cast(message);
     }
 
-    pub(super) fn start(&mut self, request: Request, log: &mut Log) -> Result<usize, Error> {
+    pub(super) fn start(
+        &mut self,
+        request: OperationRequest,
+        log: &mut TokenLog,
+    ) -> Result<usize, Error> {
         self.record.check_open()?;
-        let board = self.board.clone();
+        let shared = self.shared.clone();
         let supervisor = self.supervisor.clone();
         self.operation = Some(Operation::start(
             request,
             log,
             self.record.policy(),
-            board,
+            shared,
             supervisor,
         )?);
         tracing::debug!(history_tokens = log.tokens().len(), "an operation started");
-        self.recall_residence();
+        self.recall_lease();
         Ok(log.tokens().len())
     }
 
-    /// A park that has not begun need not happen.
-    fn recall_residence(&mut self) {
+    /// Cancels a park that has not begun, as the lease is needed again.
+    fn recall_lease(&mut self) {
         if let Some((ticket, control)) = self.parking.take() {
             control.cancel();
-            self.tell(supervisor::Message::Review(ticket));
+            self.tell(SupervisorMessage::Review(ticket));
         }
     }
 
-    /// Does what had to wait for the cache.
-    pub(super) fn proceed(&mut self, myself: &ActorRef<Message>, log: &mut Log) {
-        self.operation
-            .take_if(|operation| operation.control.is_cancelled());
-        let Some(mut residence) = self.residence.take() else {
+    /// Does what had to wait for the lease. It runs after every message.
+    pub(super) fn proceed(&mut self, myself: &ActorRef<SessionMessage>, log: &mut TokenLog) {
+        if self
+            .operation
+            .as_ref()
+            .is_some_and(|operation| operation.control.is_cancelled())
+        {
+            self.operation = None;
+        }
+        let Some(mut lease) = self.lease.take() else {
             return;
         };
-        residence.cache.truncate(log.take_sound_len());
+        lease.cache.truncate(log.take_valid_kv_len());
         if self.closing {
             return myself.stop(None);
         }
-        for mut birth in std::mem::take(&mut self.forks) {
-            birth.seed.tokens = log.tokens().to_vec();
-            birth.cache = Some(residence.cache.fork());
-            self.tell(supervisor::Message::Spawn(Box::new(birth)));
+        for mut request in std::mem::take(&mut self.forks) {
+            request.init.tokens = log.tokens().to_vec();
+            request.cache = Some(lease.cache.fork());
+            self.tell(SupervisorMessage::Spawn(Box::new(request)));
         }
-        let unsent = self.operation.as_mut().and_then(|operation| {
-            Some((
-                operation.ticket,
-                operation.control.clone(),
-                operation.unsent.take()?,
-            ))
-        });
-        let mut reclaims = std::mem::take(&mut self.reclaims);
-        let ((id, control, goal), tokens) = if let Some(unsent) = unsent {
-            reclaims.drain(..).for_each(Reclaim::refuse);
-            residence.cache.gauge.reset_peak();
-            (unsent, log.tokens().to_vec())
-        } else if !reclaims.is_empty() {
-            let (id, control) = self
-                .parking
-                .insert((self.board.next_ticket(), Arc::default()))
-                .clone();
-            ((id, control, Goal::Reached(None)), Vec::new())
-        } else {
-            self.residence = Some(residence);
-            return;
-        };
-        self.tell(supervisor::Message::Submit(Box::new(Ticket {
+
+        let reclaims = std::mem::take(&mut self.reclaims);
+        let ticket = |id, control, lease, tokens: Vec<u32>, task, state| Ticket {
             id,
             session: self.record.clone(),
             owner: myself.clone(),
             control,
-            residence,
+            lease,
             prompt_len: tokens.len(),
             tokens,
-            goal,
-            reclaims,
-            leads_to: 0,
-            failure: None,
-        })));
+            task,
+            state,
+            report_progress_until: 0,
+        };
+        let ticket = if let Some(operation) = &mut self.operation
+            && let Some(task) = operation.unsent.take()
+        {
+            for reclaim in reclaims {
+                reclaim.refuse();
+            }
+            lease.cache.gauge.reset_peak();
+            ticket(
+                operation.ticket,
+                operation.control.clone(),
+                lease,
+                log.tokens().to_vec(),
+                task,
+                TicketState::Waiting,
+            )
+        } else if !reclaims.is_empty() {
+            let id = self.shared.next_ticket();
+            let control = Arc::<TicketControl>::default();
+            self.parking = Some((id, control.clone()));
+            ticket(
+                id,
+                control,
+                lease,
+                Vec::new(),
+                Task::Park,
+                TicketState::Parking(reclaims),
+            )
+        } else {
+            self.lease = Some(lease);
+            return;
+        };
+        self.tell(SupervisorMessage::Submit(Box::new(ticket)));
     }
 
-    pub(super) fn commit(
+    pub(super) fn on_sampled(
         &mut self,
         ticket: TicketId,
-        sampled: Sampled,
+        sampled: SampledToken,
         finish_reason: Option<FinishReason>,
-        log: &mut Log,
+        log: &mut TokenLog,
     ) {
-        // The edit is closed first when a reader cancels.
-        if log.is_open(ticket) {
-            self.operation.take_if(|operation| {
-                operation.ticket == ticket && operation.commit(sampled, finish_reason, log)
-            });
+        // A reader that cancels closes its edit first, so tokens that come later are dropped here.
+        if let Some(operation) = &mut self.operation
+            && operation.ticket == ticket
+            && log.is_open(ticket)
+        {
+            let goes_on = operation.commit(sampled, finish_reason, log);
+            if !goes_on {
+                self.operation = None;
+            }
         }
     }
 
-    pub(super) fn take_back(&mut self, ticket: Ended) {
-        self.residence = Some(ticket.residence);
+    pub(super) fn on_ticket_returned(&mut self, returned: ReturnedTicket) {
+        self.lease = Some(returned.lease);
         self.parking = None;
         if let Some(operation) = self
             .operation
-            .take_if(|operation| operation.ticket == ticket.id)
+            .take_if(|operation| operation.ticket == returned.id)
         {
-            operation.emit(ticket.outcome.map_or_else(Event::Failed, Event::Done));
+            operation.end(
+                returned
+                    .outcome
+                    .map_or_else(OperationEnd::Failed, OperationEnd::Done),
+            );
         }
     }
 
-    /// Does nothing if the session has become busy since it was asked.
-    pub(super) fn give_up(&mut self, reclaim: Reclaim) {
-        match (reclaim.resource, &mut self.residence) {
+    /// Gives up a resource, unless the session has become busy since the scheduler asked.
+    pub(super) fn reclaim(&mut self, reclaim: Reclaim) {
+        match (reclaim.resource, &mut self.lease) {
             _ if self.operation.is_some() => reclaim.refuse(),
             (Resource::DevicePages, _) => self.reclaims.push(reclaim),
-            (Resource::Stream, Some(residence)) => residence.stream = None,
-            (Resource::HostPages, Some(residence)) => {
-                residence.cache.clear();
-                self.tell(supervisor::Message::Evicted(self.record.id));
+            (Resource::Stream, Some(lease)) => lease.stream = None,
+            (Resource::HostPages, Some(lease)) => {
+                lease.cache.clear();
+                self.tell(SupervisorMessage::Evicted(self.record.id));
             }
             (_, None) => {}
         }
     }
 
     pub(super) fn cancel(&mut self) {
-        self.operation
-            .take()
-            .inspect(|operation| operation.emit(Event::Cancelled));
+        if let Some(operation) = self.operation.take() {
+            operation.end(OperationEnd::Cancelled);
+        }
     }
 
     pub(super) fn close(&mut self) {
         self.closing = true;
-        self.recall_residence();
-        self.operation
-            .take()
-            .inspect(|operation| operation.emit(Event::Failed(Error::Closed)));
+        self.recall_lease();
+        if let Some(operation) = self.operation.take() {
+            operation.end(OperationEnd::Failed(Error::Closed));
+        }
     }
 }

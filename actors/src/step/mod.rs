@@ -1,11 +1,11 @@
-//! The step thread: plan, submit, deliver, back to back. It is the only caller of the back end.
+//! The step thread: it plans a batch, submits it and handles its tokens, back to back. It is the only
+//! caller of the back end.
 //!
-//! No mailbox lies between two steps. The next one is queued before this one's tokens are read.
-//! Sessions' transfers are only started and noticed here, and run on their own streams meanwhile.
+//! The next step is queued before this one's tokens are read, so the device never waits for a mailbox.
+//! Sessions' transfers are only started and polled here, and run on their own streams meanwhile.
 
-mod counts;
-mod planner;
-mod runner;
+mod batching;
+mod running;
 mod speculation;
 
 use std::collections::{BTreeMap, HashMap};
@@ -14,15 +14,16 @@ use std::sync::Arc;
 use std::sync::mpsc::{Receiver, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
-use actorlm_backends::{Backend, Dispatch, Error, LaneId, Row, Step, StreamId, Transferred};
+use actorlm_backends::{
+    Backend, Dispatch, Error, FinishedTransfer, Sequence, Step, StreamId, WorkspaceId,
+};
 use ractor::ActorRef;
 
-use crate::board::Board;
-use crate::supervisor::Message;
-use crate::ticket::{Ticket, TicketId};
+use crate::ids::TicketId;
+use crate::protocol::{SupervisorMessage, Ticket};
+use crate::shared::SharedState;
 use crate::{Audit, Drafting, ReplyTo};
-pub(crate) use counts::Counts;
-use runner::{Chunk, Runner};
+use running::{Chunk, RunningTicket};
 use speculation::Speculation;
 
 /// How often transfers are looked at while no step runs.
@@ -36,63 +37,63 @@ pub(crate) enum Command {
 }
 
 /// The step thread's ties to the supervisor.
-pub(crate) struct Link {
+pub(crate) struct StepLink {
     /// Holds no more tickets than there are streams. The thread ends when it is closed.
     pub commands: Receiver<Command>,
-    pub supervisor: ActorRef<Message>,
-    pub board: Arc<Board>,
+    pub supervisor: ActorRef<SupervisorMessage>,
+    pub shared: Arc<SharedState>,
     /// The mode that is asked for.
     pub dispatch: Dispatch,
 }
 
-impl Link {
-    fn tell(&self, message: Message) {
+impl StepLink {
+    fn tell(&self, message: SupervisorMessage) {
         let _ = self.supervisor.cast(message);
     }
 }
 
-/// The size of a row's adjustments and masks, for which a back end may have to allocate.
-fn sampling_bytes(row: &Row<'_>) -> usize {
-    let draws = row.draws.iter();
-    draws
-        .map(|draw| size_of_val(draw.adjustments) + draw.mask.map_or(0, size_of_val))
+/// The size of a sequence's adjustments and masks, for which a back end may have to allocate.
+fn sampling_bytes(sequence: &Sequence<'_>) -> usize {
+    let samples = sequence.samples.iter();
+    samples
+        .map(|sample| size_of_val(sample.adjustments) + sample.mask.map_or(0, size_of_val))
         .sum()
 }
 
 struct InFlight {
-    rows: Vec<(TicketId, Chunk)>,
+    sequences: Vec<(TicketId, Chunk)>,
     span: tracing::Span,
     since: Instant,
 }
 
 pub(crate) struct StepThread {
-    /// Declared first, so that the device has finished before any ticket's pages are freed.
+    /// This is declared first, so that the device has finished before any ticket's pages are freed.
     backend: Box<dyn Backend>,
     speculation: Option<Speculation>,
-    link: Link,
+    link: StepLink,
     /// The mode of the steps in flight.
     dispatch: Dispatch,
-    running: BTreeMap<TicketId, Runner>,
+    running: BTreeMap<TicketId, RunningTicket>,
     transferring: HashMap<StreamId, Box<Ticket>>,
-    lanes: Vec<Option<InFlight>>,
-    /// The furthest pass that has been served.
-    front: u64,
+    workspaces: Vec<Option<InFlight>>,
+    /// The furthest pass that stride scheduling has served.
+    global_pass: u64,
 }
 
 impl StepThread {
     /// Runs until the supervisor is gone. If the device fails, so does every ticket from then on.
-    pub fn run(backend: Box<dyn Backend>, drafting: Drafting, link: Link) {
+    pub fn run(backend: Box<dyn Backend>, drafting: Drafting, link: StepLink) {
         let mut thread = Self {
             speculation: drafting
                 .into_drafter(backend.capacity())
                 .map(|drafter| Speculation::new(drafter, backend.capacity())),
-            lanes: backend.capacity().lanes.iter().map(|_| None).collect(),
+            workspaces: backend.capacity().workspaces.iter().map(|_| None).collect(),
             backend,
             dispatch: link.dispatch,
             link,
             running: BTreeMap::new(),
             transferring: HashMap::new(),
-            front: 0,
+            global_pass: 0,
         };
         let failure = match catch_unwind(AssertUnwindSafe(|| thread.serve())) {
             Ok(Ok(())) => return,
@@ -108,20 +109,21 @@ impl StepThread {
             transferring,
             ..
         } = thread;
-        let _ = link.board.failure.set(failure.into());
-        link.tell(Message::DeviceLost);
+        let _ = link.shared.failure.set(failure.into());
+        link.tell(SupervisorMessage::DeviceLost);
         drop((backend, speculation));
-        let later = link.commands.iter().filter_map(|command| match command {
-            Command::Admit(ticket) => Some(ticket),
-            Command::SetDispatch(_) => None,
-            Command::FinishAudit(audit, reply) => {
-                let _ = reply.send(Ok(audit));
-                None
+        let running = running.into_values().map(|running| running.ticket);
+        for ticket in running.chain(transferring.into_values()) {
+            link.tell(SupervisorMessage::Returned(ticket));
+        }
+        for command in &link.commands {
+            match command {
+                Command::Admit(ticket) => link.tell(SupervisorMessage::Returned(ticket)),
+                Command::SetDispatch(_) => {}
+                Command::FinishAudit(audit, reply) => {
+                    let _ = reply.send(Ok(audit));
+                }
             }
-        });
-        let running = running.into_values().map(|runner| runner.ticket);
-        for ticket in running.chain(transferring.into_values()).chain(later) {
-            link.tell(Message::Returned(ticket));
         }
     }
 
@@ -130,34 +132,34 @@ impl StepThread {
             while let Some(transferred) = self.backend.transferred() {
                 self.end_transfer(transferred)?;
             }
-            if self.lanes.iter().all(Option::is_none) {
+            if self.workspaces.iter().all(Option::is_none) {
                 self.dispatch = self.link.dispatch;
             }
-            let lanes = match self.dispatch {
+            let workspaces = match self.dispatch {
                 old if old != self.link.dispatch => 0,
                 Dispatch::Batched | Dispatch::Serial => 2,
-                Dispatch::Streams => self.lanes.len(),
+                Dispatch::Streams => self.workspaces.len(),
             };
-            for lane in 0..lanes {
-                // A batch that ran ahead would leave out those that wait to draft.
+            for workspace in 0..workspaces {
+                // A batch that ran ahead would leave out the tickets that wait to draft.
                 let waits = self.dispatch == Dispatch::Batched
                     && self.speculation.is_some()
-                    && self.running.values().any(Runner::holds_back);
-                if self.lanes[lane].is_none() && !waits {
-                    self.submit(LaneId(lane))?;
+                    && self.running.values().any(RunningTicket::waits_to_draft);
+                if self.workspaces[workspace].is_none() && !waits {
+                    self.submit(WorkspaceId(workspace))?;
                 }
             }
-            if self.lanes.iter().any(Option::is_some) {
-                self.deliver()?;
+            if self.workspaces.iter().any(Option::is_some) {
+                self.collect()?;
             }
-            for (_, runner) in self
+            for (_, running) in self
                 .running
-                .extract_if(.., |_, runner| runner.should_leave(&self.link.board))
+                .extract_if(.., |_, running| running.should_leave(&self.link.shared))
             {
                 if let Some(speculation) = &mut self.speculation {
-                    speculation.forget(runner.ticket.id);
+                    speculation.forget(running.ticket.id);
                 }
-                self.link.tell(Message::Returned(runner.ticket));
+                self.link.tell(SupervisorMessage::Returned(running.ticket));
             }
         }
         Ok(())
@@ -190,22 +192,25 @@ impl StepThread {
         if let Some(transfer) = ticket.next_transfer() {
             let stream = ticket.stream();
             self.link
-                .board
+                .shared
                 .totals
                 .copied_pages
-                .add(ticket.residence.cache.moving());
+                .add(ticket.lease.cache.pending_copies());
             self.transferring.insert(stream, ticket);
             self.backend.transfer(stream, transfer)?;
-        } else if ticket.is_parking() || ticket.is_over() {
-            self.link.tell(Message::Returned(ticket));
+        } else if ticket.is_parking() || ticket.has_no_work_left() {
+            self.link.tell(SupervisorMessage::Returned(ticket));
         } else {
             self.running
-                .insert(ticket.id, Runner::new(ticket, self.front));
+                .insert(ticket.id, RunningTicket::new(ticket, self.global_pass));
         }
         Ok(())
     }
 
-    fn end_transfer(&mut self, Transferred { stream, outcome }: Transferred) -> Result<(), Error> {
+    fn end_transfer(
+        &mut self,
+        FinishedTransfer { stream, outcome }: FinishedTransfer,
+    ) -> Result<(), Error> {
         let outcome = match outcome {
             Ok(_) | Err(Error::Memory(_)) => outcome,
             Err(failure) => return Err(failure),
@@ -218,38 +223,42 @@ impl StepThread {
             Ok(bytes) => ticket.end_transfer(bytes),
             Err(failure) => {
                 tracing::warn!(parent: &ticket.session.span, %failure, "a transfer failed, so KV is dropped");
-                ticket.residence.cache.clear();
-                ticket.failure = (!ticket.is_parking()).then(|| failure.into());
+                ticket.lease.cache.clear();
+                if !ticket.is_parking() {
+                    ticket.finish(Err(failure.into()));
+                }
             }
         }
         self.advance(ticket)
     }
 
-    fn submit(&mut self, lane: LaneId) -> Result<(), Error> {
+    fn submit(&mut self, workspace: WorkspaceId) -> Result<(), Error> {
         let dispatch = self.dispatch;
-        let board = &self.link.board;
-        let front = self.front;
-        let mut shape = self.backend.capacity().lanes[lane.0];
-        let most_draws = shape.rows;
+        let shared = &self.link.shared;
+        let global_pass = self.global_pass;
+        let mut size = self.backend.capacity().workspaces[workspace.0];
+        let max_samples = size.sequences;
         if dispatch != Dispatch::Batched {
-            shape.rows = 1;
+            size.sequences = 1;
         }
-        let plan = planner::plan(
+        let plan = batching::plan_batch(
             self.running
                 .values()
-                .filter_map(|runner| runner.demand(board, dispatch)),
-            shape,
+                .filter_map(|running| running.candidate(shared, dispatch)),
+            size,
         );
         let mut drafts = match &mut self.speculation {
-            Some(speculation) => speculation.draft(&plan, &self.running, most_draws)?,
+            Some(speculation) => speculation.draft(&plan, &self.running, max_samples)?,
             None => HashMap::new(),
         };
-        let begin = |(id, tokens)| {
-            let runner = self.running.get_mut(&id)?;
-            self.front = self.front.max(runner.pass);
-            Some((id, runner.begin(tokens, drafts.remove(&id), front)?))
-        };
-        let chunks: Vec<_> = plan.into_iter().filter_map(begin).collect();
+        let mut chunks = Vec::new();
+        for (id, tokens) in plan {
+            let running = self.running.get_mut(&id).expect("it is a candidate");
+            self.global_pass = self.global_pass.max(running.pass);
+            if let Some(chunk) = running.begin_step(tokens, drafts.remove(&id), global_pass) {
+                chunks.push((id, chunk));
+            }
+        }
         if chunks.is_empty() {
             return Ok(());
         }
@@ -257,54 +266,64 @@ impl StepThread {
             .iter()
             .map(|(_, chunk)| chunk.end - chunk.start)
             .sum();
-        let number = board.totals.steps.get() + 1;
-        let span = tracing::trace_span!("step", number, lane = lane.0, rows = chunks.len(), tokens);
+        let number = shared.totals.steps.get() + 1;
+        let span = tracing::trace_span!(
+            "step",
+            number,
+            lane = workspace.0,
+            rows = chunks.len(),
+            tokens
+        );
         loop {
-            let rows = chunks
+            let sequences = chunks
                 .iter()
-                .map(|(id, chunk)| self.running[id].row(*chunk));
+                .map(|(id, chunk)| self.running[id].sequence(*chunk));
             let step = Step {
-                lane,
+                workspace,
                 dispatch,
-                rows: rows.collect(),
+                sequences: sequences.collect(),
             };
             match span.in_scope(|| self.backend.submit(&step)) {
                 Err(failure @ Error::Memory(_)) => {
-                    // The row that asks for the most fails, and the step goes on without its demands.
-                    let sizes = step.rows.iter().map(sampling_bytes);
+                    // Fail the sequence with the largest adjustments and masks, and submit the step without those.
+                    let sizes = step.sequences.iter().map(sampling_bytes);
                     let largest = sizes.zip(&chunks).max_by_key(|(bytes, _)| *bytes);
                     let Some((1.., (id, _))) = largest else {
                         return Err(failure);
                     };
-                    let runner = self.running.get_mut(id).expect("it has a row");
-                    runner.ticket.failure = Some(failure.into());
+                    let running = self.running.get_mut(id).expect("it has a sequence");
+                    running.ticket.finish(Err(failure.into()));
                 }
                 outcome => break outcome?,
             }
         }
-        board.totals.steps.add(1);
-        board.totals.computed_tokens.add(tokens);
-        board.totals.drafted_tokens.add(
+        shared.totals.steps.add(1);
+        shared.totals.computed_tokens.add(tokens);
+        shared.totals.drafted_tokens.add(
             chunks
                 .iter()
-                .map(|(_, chunk)| chunk.draws.saturating_sub(1))
+                .map(|(_, chunk)| chunk.samples.saturating_sub(1))
                 .sum(),
         );
-        self.lanes[lane.0] = Some(InFlight {
-            rows: chunks,
+        self.workspaces[workspace.0] = Some(InFlight {
+            sequences: chunks,
             span,
             since: Instant::now(),
         });
         Ok(())
     }
 
-    fn deliver(&mut self) -> Result<(), Error> {
+    fn collect(&mut self) -> Result<(), Error> {
         let finished = self.backend.collect()?;
-        let InFlight { rows, span, since } = self.lanes[finished.lane.0]
+        let InFlight {
+            sequences,
+            span,
+            since,
+        } = self.workspaces[finished.workspace.0]
             .take()
             .expect("its step was submitted");
         let _span = span.enter();
-        let totals = &self.link.board.totals;
+        let totals = &self.link.shared.totals;
         totals.sampled_tokens.add(finished.sampled.len());
         totals.experts.add(finished.experts);
         totals
@@ -313,25 +332,28 @@ impl StepThread {
         if let Some(speculation) = &mut self.speculation {
             speculation.time_step(
                 since,
-                rows.iter().map(|(_, chunk)| chunk.end - chunk.start).sum(),
+                sequences
+                    .iter()
+                    .map(|(_, chunk)| chunk.end - chunk.start)
+                    .sum(),
             );
         }
-        let mut drawn = &finished.sampled[..];
-        for &(id, chunk) in &rows {
-            let runner = self
+        let mut sampled = &finished.sampled[..];
+        for &(id, chunk) in &sequences {
+            let running = self
                 .running
                 .get_mut(&id)
                 .expect("a ticket stays while it is in flight");
-            let own = drawn
-                .split_off(..chunk.draws)
-                .expect("one result for each draw");
-            totals.accepted_tokens.add(runner.end(chunk, own));
-            if chunk.start < runner.ticket.leads_to {
-                self.link.tell(Message::Computed(id, chunk.end));
+            let own = sampled
+                .split_off(..chunk.samples)
+                .expect("one result for each sample");
+            totals.accepted_tokens.add(running.end_step(chunk, own));
+            if chunk.start < running.ticket.report_progress_until {
+                self.link.tell(SupervisorMessage::Computed(id, chunk.end));
             }
         }
         if let Some(speculation) = &mut self.speculation {
-            let ids: Vec<_> = rows.iter().map(|(id, _)| *id).collect();
+            let ids: Vec<_> = sequences.iter().map(|(id, _)| *id).collect();
             speculation.choose(&ids, &mut self.running);
         }
         Ok(())

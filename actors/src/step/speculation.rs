@@ -1,4 +1,5 @@
-//! Decides which rows of a step carry a draft, by what a draft costs under the present load.
+//! Speculative decoding: decides which sequences of a step carry a draft, by what a draft costs under the
+//! present load. `draft/` makes the drafts, and `RunningTicket::accept_tokens` verifies them.
 //!
 //! The clock steers only how much is drafted, which no token depends on.
 
@@ -7,15 +8,15 @@ use std::time::Instant;
 
 use actorlm_backends::{Capacity, Error};
 
-use super::runner::Runner;
-use crate::draft::{Draft, Drafter, Odds};
-use crate::ticket::TicketId;
+use super::running::RunningTicket;
+use crate::draft::{Draft, DraftThreshold, Drafter};
+use crate::ids::TicketId;
 
-/// What a session gives up by not running ahead, as a share of a step.
+/// The fraction of a step that a ticket loses by waiting for each step's end before it queues the next.
 const OVERHEAD: f32 = 0.1;
-/// What a session without a draft holds against the drafts of others. It cannot run ahead either and
-/// waits for their longer step, which costs it half a step. That counts double, as their gain is only hoped for.
-const BYSTANDING: f32 = 1.0;
+/// The tokens that each ticket without a draft loses when others draft. It cannot run ahead either and waits
+/// for their longer step, which costs it half a step. That counts double, as the others' gain is uncertain.
+const BYSTANDER_COST: f32 = 1.0;
 
 pub(super) struct Speculation {
     drafter: Box<dyn Drafter>,
@@ -37,7 +38,8 @@ impl Speculation {
 
     /// Notes the end of a step of `tokens` that was submitted at `since`.
     pub fn time_step(&mut self, since: Instant, tokens: usize) {
-        let began = since.max(std::mem::replace(&mut self.last_end, Instant::now()));
+        let began = since.max(self.last_end);
+        self.last_end = Instant::now();
         let seconds = (self.last_end - began).as_secs_f32()
             / (1.0 + (tokens - 1) as f32 / self.doubling_tokens);
         self.step_seconds = Some(
@@ -46,57 +48,66 @@ impl Speculation {
         );
     }
 
-    /// One more token for each of `rows` makes the step longer by some share, and so does drafting it.
-    /// It pays if it is right more often than that.
-    fn odds(&self, rows: usize) -> Odds {
-        let drafting = self
+    /// One more token for each of `sequences` makes the step longer by some fraction, and so does drafting it.
+    /// A draft token pays if it is accepted more often than that.
+    fn threshold(&self, sequences: usize) -> DraftThreshold {
+        let drafting_cost = self
             .step_seconds
-            .map_or(0.0, |step| self.drafter.seconds_per_token() / step);
-        Odds {
-            least: OVERHEAD + drafting + rows as f32 / (self.doubling_tokens + rows as f32),
-            cost: drafting,
+            .map_or(0.0, |step| self.drafter.cost_per_token(step));
+        let verifying_cost = sequences as f32 / (self.doubling_tokens + sequences as f32);
+        DraftThreshold {
+            min_probability: OVERHEAD + drafting_cost + verifying_cost,
+            drafting_cost,
         }
     }
 
-    /// Decides which of the rows of a step that has ended wait for a draft. None does unless their
+    /// Decides which of the sequences of a step that has ended wait for a draft. None does unless their
     /// drafts make up for what the others lose.
-    pub fn choose(&mut self, rows: &[TicketId], running: &mut BTreeMap<TicketId, Runner>) {
-        let odds = self.odds(rows.len());
-        let promise = |id| self.drafter.promise(&running[id].draft_request(odds)?);
-        let promises: Vec<_> = rows.iter().map(promise).collect();
-        let gains = promises
+    pub fn choose(
+        &mut self,
+        sequences: &[TicketId],
+        running: &mut BTreeMap<TicketId, RunningTicket>,
+    ) {
+        let threshold = self.threshold(sequences.len());
+        let mut gains = Vec::new();
+        for id in sequences {
+            let request = running[id].draft_request(threshold);
+            gains.push(request.and_then(|request| self.drafter.expected_gain(&request)));
+        }
+        let net_gain: f32 = gains
             .iter()
-            .map(|promise| promise.unwrap_or(-BYSTANDING));
-        let pays = gains.sum::<f32>() >= 0.0;
-        for (id, promise) in rows.iter().zip(promises) {
-            running.get_mut(id).expect("it is running").wants_draft = pays && promise.is_some();
+            .map(|gain| gain.unwrap_or(-BYSTANDER_COST))
+            .sum();
+        for (id, gain) in sequences.iter().zip(gains) {
+            running.get_mut(id).expect("it is running").wants_draft =
+                net_gain >= 0.0 && gain.is_some();
         }
     }
 
-    /// Drafts for the rows of `plan` that want one, for a step that has room for `most_draws`.
+    /// Drafts for the sequences of `plan` that want one, for a step that has room for `max_samples`.
     pub fn draft(
         &mut self,
         plan: &[(TicketId, usize)],
-        running: &BTreeMap<TicketId, Runner>,
-        most_draws: usize,
+        running: &BTreeMap<TicketId, RunningTicket>,
+        max_samples: usize,
     ) -> Result<HashMap<TicketId, Draft>, Error> {
-        let odds = self.odds(plan.len());
+        let threshold = self.threshold(plan.len());
         let wanting = plan
             .iter()
             .map(|(id, _)| &running[id])
-            .filter(|runner| runner.wants_draft);
+            .filter(|running| running.wants_draft);
         let mut requests: Vec<_> = wanting
-            .filter_map(|runner| runner.draft_request(odds))
+            .filter_map(|running| running.draft_request(threshold))
             .collect();
-        let share = (most_draws - plan.len())
+        let share = (max_samples - plan.len())
             .checked_div(requests.len())
             .unwrap_or(0);
         if share == 0 {
             return Ok(HashMap::new());
         }
-        requests
-            .iter_mut()
-            .for_each(|request| request.most = request.most.min(share));
+        for request in &mut requests {
+            request.max_tokens = request.max_tokens.min(share);
+        }
         let drafts = self.drafter.propose(&requests)?;
         Ok(requests
             .iter()

@@ -1,14 +1,10 @@
-//! The supervisor actor. It spawns, links and restarts sessions, admits their tickets and answers
-//! admin messages. It never waits for the device or for a session.
+//! The supervisor actor. It spawns, links and restarts sessions, runs the scheduler, and answers admin
+//! messages. It never awaits the device or a session's answer.
 
-mod admission;
-mod answers;
-mod following;
-mod idle;
-mod members;
-mod parking;
-mod queue;
+mod admin;
+mod dispatch;
 mod residency;
+mod sessions;
 mod stored;
 
 use std::sync::Arc;
@@ -17,119 +13,63 @@ use std::time::Duration;
 
 use actorlm_backends::Capacity;
 use ractor::{Actor, ActorProcessingErr, ActorRef, SupervisionEvent};
-use tokio::sync::{Mutex, OwnedSemaphorePermit, watch};
+use tokio::sync::{Mutex, watch};
 
 use crate::admin::Publisher;
-use crate::board::Board;
-use crate::dispatching::Dispatching;
-use crate::engine::Shared;
-use crate::faults::Armed;
-use crate::mailbox::Answer;
-use crate::memory::Store;
+use crate::faults::ArmedFaults;
+use crate::memory::PagePool;
+use crate::protocol::SupervisorMessage;
+use crate::scheduler::Scheduler;
+use crate::shared::SharedState;
 use crate::step::Command;
-use crate::ticket::{Ticket, TicketId};
-use crate::{AdminMessage, Error, Event, Found, MemoryBudget, SessionId, SessionStore, Settings};
-use admission::Admission;
-use answers::{Drain, PendingChange};
-pub(crate) use idle::{Reclaim, Resource};
-pub(crate) use members::Birth;
-use members::Members;
-pub(crate) use residency::LoadRequest;
+use crate::{Event, MemoryBudget, SessionStore, Settings};
+use admin::Drain;
+pub(crate) use dispatch::DispatchChoice;
+use sessions::SessionTable;
 
 const DEFAULT_PARK_AFTER: Duration = Duration::from_secs(60);
-
-pub(crate) enum Message {
-    /// With its place in the mailbox, unless it came straight from another actor.
-    Admin(AdminMessage, Option<OwnedSemaphorePermit>),
-    Spawn(Box<Birth>),
-    Find(String, Arc<Shared>, Answer<Result<Found, Error>>),
-    Load(Box<LoadRequest>),
-    /// Asks that one idle session leave memory.
-    FreeMemory(Answer<bool>),
-    /// The store has taken an admin's change, or has failed to.
-    Written(SessionId, PendingChange, Result<(), Error>),
-    /// The last handle on a session that closes with it is gone.
-    Abandoned(SessionId),
-    /// The last handle on a labelled session is gone.
-    Released(SessionId),
-    /// A session that died of this cause has waited long enough.
-    Revive(SessionId, String),
-    Submit(Box<Ticket>),
-    /// A ticket has left the step thread.
-    Returned(Box<Ticket>),
-    /// A running ticket has published its pages up to this position.
-    Computed(TicketId, usize),
-    /// A ticket was cancelled, or may be free to go on.
-    Review(TicketId),
-    /// Pages or streams came back.
-    Freed,
-    /// A request for this much has ended.
-    Reclaimed(Resource, usize),
-    /// A parked session has dropped its KV.
-    Evicted(SessionId),
-    DeviceLost,
-    /// A time limit may have passed.
-    Tick,
-}
-
-impl From<AdminMessage> for Message {
-    fn from(message: AdminMessage) -> Self {
-        Self::Admin(message, None)
-    }
-}
-
-impl TryFrom<Message> for AdminMessage {
-    type Error = ();
-
-    fn try_from(message: Message) -> Result<Self, ()> {
-        match message {
-            Message::Admin(message, _) => Ok(message),
-            _ => Err(()),
-        }
-    }
-}
 
 pub(crate) struct Supervisor;
 
 pub(crate) struct Arguments {
     pub capacity: Capacity,
     pub settings: Settings,
-    pub armed: Option<Armed>,
-    pub dispatching: Dispatching,
-    pub board: Arc<Board>,
+    pub armed: Option<ArmedFaults>,
+    pub dispatch_choice: DispatchChoice,
+    pub shared: Arc<SharedState>,
     pub step_thread: Sender<Command>,
     pub device_freed: watch::Receiver<()>,
 }
 
 pub(crate) struct State {
-    myself: ActorRef<Message>,
+    myself: ActorRef<SupervisorMessage>,
     device_reason: String,
-    dispatching: Dispatching,
+    dispatch_choice: DispatchChoice,
     max_sessions: usize,
     park_after: Option<Duration>,
     expire_after: Option<Duration>,
     store: Option<Arc<dyn SessionStore>>,
     history_budget: Arc<MemoryBudget>,
-    /// Declared first, so that sessions know of a shutdown before the step thread does.
-    members: Members,
-    admission: Admission,
+    /// This is declared before the scheduler, so that sessions know of a shutdown before the step thread does.
+    sessions: SessionTable,
+    scheduler: Scheduler,
     drains: Vec<Drain>,
-    /// Lists take turns, or a burst of them would start a thread each.
+    /// Requests for the list of sessions run one at a time, or a burst of them would start a thread each.
     listing: Arc<Mutex<()>>,
     /// `None` unless faults are allowed.
-    armed: Option<Armed>,
+    armed: Option<ArmedFaults>,
     device_freed: watch::Receiver<()>,
 }
 
 impl Actor for Supervisor {
-    type Msg = Message;
-    /// Emptied on stopping, as ractor would otherwise hand it to a parent that may be in no hurry.
+    type Msg = SupervisorMessage;
+    /// It is emptied on stopping. ractor would otherwise hand it to the parent actor, which might keep it for long.
     type State = Option<State>;
     type Arguments = Arguments;
 
     async fn pre_start(
         &self,
-        myself: ActorRef<Message>,
+        myself: ActorRef<SupervisorMessage>,
         arguments: Arguments,
     ) -> Result<Self::State, ActorProcessingErr> {
         Ok(Some(State::new(myself, arguments)))
@@ -137,7 +77,7 @@ impl Actor for Supervisor {
 
     async fn post_stop(
         &self,
-        _: ActorRef<Message>,
+        _: ActorRef<SupervisorMessage>,
         state: &mut Self::State,
     ) -> Result<(), ActorProcessingErr> {
         *state = None;
@@ -146,8 +86,8 @@ impl Actor for Supervisor {
 
     async fn handle(
         &self,
-        _: ActorRef<Message>,
-        message: Message,
+        _: ActorRef<SupervisorMessage>,
+        message: SupervisorMessage,
         state: &mut Self::State,
     ) -> Result<(), ActorProcessingErr> {
         state.as_mut().expect("it is running").handle(message).await;
@@ -157,17 +97,17 @@ impl Actor for Supervisor {
     /// A session that ends, even by a panic, takes nothing else with it.
     async fn handle_supervisor_evt(
         &self,
-        _: ActorRef<Message>,
+        _: ActorRef<SupervisorMessage>,
         event: SupervisionEvent,
         state: &mut Self::State,
     ) -> Result<(), ActorProcessingErr> {
         let state = state.as_mut().expect("it is running");
         match event {
             SupervisionEvent::ActorTerminated(child, _, reason) => {
-                state.bury(child.get_id(), reason.unwrap_or_else(|| "stopped".into()));
+                state.on_actor_exit(child.get_id(), reason.unwrap_or_else(|| "stopped".into()));
             }
             SupervisionEvent::ActorFailed(child, cause) => {
-                state.bury(child.get_id(), cause.to_string())
+                state.on_actor_exit(child.get_id(), cause.to_string())
             }
             _ => {}
         }
@@ -176,13 +116,13 @@ impl Actor for Supervisor {
 }
 
 impl State {
-    fn new(myself: ActorRef<Message>, arguments: Arguments) -> Self {
+    fn new(myself: ActorRef<SupervisorMessage>, arguments: Arguments) -> Self {
         let Arguments {
             capacity,
             settings,
             armed,
-            dispatching,
-            board,
+            dispatch_choice,
+            shared,
             step_thread,
             device_freed,
         } = arguments;
@@ -201,30 +141,30 @@ impl State {
         let park_after = park_after.or(frees_memory.then_some(DEFAULT_PARK_AFTER));
         if let Some(shortest) = park_after.into_iter().chain(expire_after).min() {
             let period = (shortest / 8).clamp(Duration::from_millis(1), Duration::from_secs(1));
-            myself.send_interval(period, || Message::Tick);
+            myself.send_interval(period, || SupervisorMessage::Tick);
         }
-        let bell = myself.clone();
-        let pages = Store::new(&capacity, prefix_sharing, move || {
-            drop(bell.cast(Message::Freed))
+        let supervisor = myself.clone();
+        let pages = PagePool::new(&capacity, prefix_sharing, move || {
+            let _ = supervisor.cast(SupervisorMessage::Freed);
         });
         Self {
-            admission: Admission::new(
+            scheduler: Scheduler::new(
                 myself.clone(),
                 step_thread,
-                board,
+                shared,
                 pages,
                 capacity,
                 Publisher::new(),
             ),
             myself,
             device_reason,
-            dispatching,
+            dispatch_choice,
             max_sessions,
             park_after,
             expire_after,
             store,
             history_budget,
-            members: Members::with_stored(stored_sessions),
+            sessions: SessionTable::with_stored(stored_sessions),
             drains: Vec::new(),
             listing: Arc::default(),
             armed,
@@ -232,49 +172,54 @@ impl State {
         }
     }
 
-    async fn handle(&mut self, message: Message) {
-        let admission = &mut self.admission;
+    async fn handle(&mut self, message: SupervisorMessage) {
+        let scheduler = &mut self.scheduler;
         match message {
-            Message::Admin(message, _place) => self.administer(message),
-            Message::Spawn(birth) => self.spawn(*birth).await,
-            Message::Find(label, engine, answer) => answer.send(self.look_up(label, engine)),
-            Message::Load(request) => self.load(*request).await,
-            Message::FreeMemory(answer) => self.free_memory(answer),
-            Message::Written(id, change, outcome) => self.apply(id, change, outcome),
-            Message::Abandoned(id) => {
-                if self.members.find(id.into()).is_ok() {
+            SupervisorMessage::Admin(message, _permit) => self.handle_admin(message),
+            SupervisorMessage::Spawn(request) => self.spawn(*request).await,
+            SupervisorMessage::Find(label, engine, answer) => {
+                answer.send(self.look_up(label, engine))
+            }
+            SupervisorMessage::Load(request) => self.load(*request).await,
+            SupervisorMessage::FreeMemory(answer) => self.free_memory(answer),
+            SupervisorMessage::Written(id, change, outcome) => self.apply(id, change, outcome),
+            SupervisorMessage::Abandoned(id) => {
+                if self.sessions.find(id.into()).is_ok() {
                     self.close(id, false, None);
                 }
             }
-            Message::Released(id) => self.on_released(id),
-            Message::Revive(id, cause) => self.revive(id, cause).await,
-            Message::Submit(ticket) => admission.route(ticket),
-            Message::Returned(ticket) => admission.take_back(ticket),
-            Message::Computed(id, position) => admission.computed(id, Some(position)),
-            Message::Review(id) => admission.review(id),
-            Message::Freed => admission.is_stale = true,
-            Message::Reclaimed(resource, amount) => {
-                admission.idle.answered(resource, amount);
-                admission.is_stale = true;
+            SupervisorMessage::Released(id) => self.on_released(id),
+            SupervisorMessage::RestartActor(id, cause) => self.restart_actor(id, cause).await,
+            SupervisorMessage::Submit(ticket) => scheduler.enqueue(ticket),
+            SupervisorMessage::Returned(ticket) => scheduler.on_returned(ticket),
+            SupervisorMessage::Computed(id, position) => scheduler.on_progress(id, Some(position)),
+            SupervisorMessage::Review(id) => scheduler.review(id),
+            SupervisorMessage::Freed => scheduler.needs_pass = true,
+            SupervisorMessage::Reclaimed(resource, amount) => {
+                scheduler.idle.answered(resource, amount);
+                scheduler.needs_pass = true;
             }
-            Message::Evicted(id) => admission.evicted(id),
-            Message::DeviceLost => {
-                let cause = admission
-                    .board
+            SupervisorMessage::Evicted(id) => scheduler.on_evicted(id),
+            SupervisorMessage::DeviceLost => {
+                let cause = scheduler
+                    .shared
                     .failure
                     .get()
                     .expect("it is set first")
                     .to_string();
-                admission.events.publish(Event::DeviceLost { cause });
-                admission.review_all(None);
+                scheduler.events.publish(Event::DeviceLost { cause });
+                scheduler.review_all(None);
             }
-            Message::Tick => {
-                self.park_after
-                    .inspect(|idle| admission.idle.park_after(*idle));
-                self.expire_after.inspect(|idle| self.expire(*idle));
+            SupervisorMessage::Tick => {
+                if let Some(idle) = self.park_after {
+                    scheduler.idle.park_after(idle);
+                }
+                if let Some(idle) = self.expire_after {
+                    self.expire(idle);
+                }
             }
         }
-        self.admission.proceed();
-        self.tend_drains();
+        self.scheduler.schedule();
+        self.check_drains();
     }
 }

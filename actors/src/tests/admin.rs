@@ -136,7 +136,7 @@ async fn a_drain_waits_for_work_refuses_more_and_cancels_at_its_deadline() {
             Err(Error::Draining)
         ));
         assert!(matches!(
-            engine.spawn(seed(&[])).await,
+            engine.spawn(init(&[])).await,
             Err(Error::Draining)
         ));
         prompt.read(&mut reader, 999).await.unwrap();
@@ -169,7 +169,7 @@ async fn only_idle_sessions_expire() {
     };
     let engine = start_with(settings, capacity(100, 0, 4)).await;
     let mut events = engine.admin(AdminMessage::Subscribe).await.unwrap();
-    let busy = engine.spawn(seed(&[1])).await.unwrap();
+    let busy = engine.spawn(init(&[1])).await.unwrap();
     let idle = Tracked::spawn(&engine).await;
     until(&engine, |stats| stats.sessions == 1).await;
     assert!(matches!(idle.handle.claim(), Err(Error::Closed)));
@@ -207,7 +207,7 @@ async fn a_slow_subscriber_is_told_what_it_missed_and_of_the_end() {
 async fn a_device_that_batches_inexactly_stays_serial_and_says_why() {
     let faulty = Capacity {
         default_dispatch: Dispatch::Serial,
-        batching_fault: Some("its bits drift".into()),
+        batch_invariance_fault: Some("its bits drift".into()),
         ..capacity(100, 0, 4)
     };
     let engine = start_with(

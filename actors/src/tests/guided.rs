@@ -1,4 +1,4 @@
-//! Rows that wait for a mask, and rows that carry a draft.
+//! Rows that wait for a mask, and sequences that carry a draft.
 
 use super::*;
 
@@ -8,35 +8,35 @@ fn only(token: u32) -> Vec<u32> {
     mask
 }
 
-async fn guided(session: &mut Tracked, guide: Guide) -> Reader {
+async fn with_grammar(session: &mut Tracked, grammar: GrammarMatcher) -> Reader {
     session.history.push(7);
     let request = Generation {
-        guide: Some(guide),
+        grammar: Some(grammar),
         ..generation(100)
     };
     session
         .claim()
-        .generate(Prompt::Append(vec![7]), request)
+        .generate(Prompt::Append(vec![7]), request, pieces())
         .await
         .unwrap()
 }
 
 #[tokio::test]
-async fn a_guide_that_is_slow_holds_up_only_its_own_session() {
+async fn a_grammar_that_is_slow_holds_up_only_its_own_session() {
     let engine = start(1000, 0, 4).await;
     let mut slow = Tracked::spawn(&engine).await;
     let mut other = Tracked::spawn(&engine).await;
     let (open, gate) = tokio::sync::watch::channel(());
-    let counting = move |drawn: Option<u32>| -> MaskFuture {
+    let counting = move |sampled: Option<u32>| -> MaskFuture {
         let mut gate = gate.clone();
         Box::pin(async move {
-            if drawn == Some(502) {
+            if sampled == Some(502) {
                 let _ = gate.changed().await;
             }
-            Ok(only(drawn.map_or(500, |token| token + 1)))
+            Ok(only(sampled.map_or(500, |token| token + 1)))
         })
     };
-    let mut reader = guided(&mut slow, Box::new(counting)).await;
+    let mut reader = with_grammar(&mut slow, Box::new(counting)).await;
     slow.read(&mut reader, 3).await.unwrap();
     other.run(&[1, 2, 3], 200).await;
     assert_eq!(slow.handle.history(), [7, 500, 501, 502]);
@@ -46,13 +46,13 @@ async fn a_guide_that_is_slow_holds_up_only_its_own_session() {
 }
 
 #[tokio::test]
-async fn a_guide_that_fails_undoes_its_generation() {
+async fn a_grammar_that_fails_undoes_its_generation() {
     let engine = start(1000, 0, 4).await;
     let mut session = Tracked::with(&engine, &[1, 2]).await;
-    let failing = |drawn: Option<u32>| -> MaskFuture {
-        Box::pin(async move { drawn.map_or(Ok(only(9)), |_| Err(Error::Text("no".into()))) })
+    let failing = |sampled: Option<u32>| -> MaskFuture {
+        Box::pin(async move { sampled.map_or(Ok(only(9)), |_| Err(Error::Text("no".into()))) })
     };
-    let mut reader = guided(&mut session, Box::new(failing)).await;
+    let mut reader = with_grammar(&mut session, Box::new(failing)).await;
     assert!(matches!(
         session.read(&mut reader, 5).await,
         Err(Error::Text(_))
@@ -74,7 +74,7 @@ async fn good_drafts_save_steps_and_bad_ones_are_given_up() {
                 "{stats:?}"
             ),
             _ => assert!(
-                stats.accepted_tokens > 0 && stats.steps + stats.accepted_tokens <= 1003,
+                stats.accepted_tokens > 700 && stats.steps + stats.accepted_tokens <= 1003,
                 "{stats:?}"
             ),
         }
@@ -82,7 +82,7 @@ async fn good_drafts_save_steps_and_bad_ones_are_given_up() {
 }
 
 #[tokio::test]
-async fn a_failed_allocation_for_biases_fails_only_the_row_with_the_most() {
+async fn a_failed_allocation_for_biases_fails_only_the_sequence_with_the_most() {
     let engine = start(1000, 0, 4).await;
     let mut modest = Tracked::spawn(&engine).await;
     let mut greedy = Tracked::with(&engine, &[1, 2]).await;
@@ -98,7 +98,7 @@ async fn a_failed_allocation_for_biases_fails_only_the_row_with_the_most() {
     ] {
         session.history.push(7);
         let claim = session.claim();
-        let reader = claim.generate(Prompt::Append(vec![7]), biased(biases));
+        let reader = claim.generate(Prompt::Append(vec![7]), biased(biases), pieces());
         readers.push(reader.await.unwrap());
     }
     engine.admin(AdminMessage::ResumeAll).await.unwrap();

@@ -11,10 +11,10 @@ use std::future::poll_fn;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use actorlm_backends::{Capacity, Dispatch, Sampler};
+use actorlm_backends::{Capacity, Dispatch, SampledToken, SamplingParams};
 
 use crate::*;
-use simulator::{Simulator, capacity, expected_digest, sights, with_sinks};
+use simulator::{Simulator, capacity, expected_digest, windows, with_sinks};
 
 const PAGE_BYTES: u64 = 128;
 const PATIENCE: Duration = Duration::from_secs(60);
@@ -45,13 +45,14 @@ async fn start_drafting(settings: Settings, capacity: Capacity, slips: Option<u6
         let mut small = Simulator::new(capacity.clone());
         small.slips = slips;
         let drafting = if slips.is_some() {
-            Drafting::Model(Box::new(small))
+            Drafting::Model {
+                backend: Box::new(small),
+                is_timed: false,
+            }
         } else {
             Drafting::Off
         };
-        let mut target = Simulator::new(capacity);
-        // The drafter must be worth its time.
-        target.toil = if slips.is_some() { 20_000 } else { 0 };
+        let target = Simulator::new(capacity);
         Ok((Box::new(target) as _, drafting))
     };
     Engine::start(settings, open).await.unwrap()
@@ -61,8 +62,8 @@ async fn start(pages: usize, host_pages: usize, streams: usize) -> Engine {
     start_with(settings(), capacity(pages, host_pages, streams)).await
 }
 
-fn seed(tokens: &[u32]) -> Seed {
-    Seed {
+fn init(tokens: &[u32]) -> SessionInit {
+    SessionInit {
         label: None,
         is_evictable: false,
         tokens: tokens.to_vec(),
@@ -72,15 +73,35 @@ fn seed(tokens: &[u32]) -> Seed {
 }
 
 fn generation(max_tokens: usize) -> Generation {
-    let transcriber = Box::new(|_: &[u32], _| Ok(Transcribed::default()));
     Generation {
-        sampler: Sampler::default(),
+        params: SamplingParams::default(),
         logit_bias: vec![],
         max_tokens,
         end_tokens: vec![],
-        transcriber,
-        guide: None,
+        grammar: None,
     }
+}
+
+/// What these tests read of a token.
+#[derive(Debug)]
+struct Piece {
+    token: u32,
+    logits_digest: u64,
+}
+
+type Reader = crate::Reader<Piece>;
+
+fn pieces() -> OutputProcessor<Piece> {
+    Box::new(|_, sampled: SampledToken, finish_reason| {
+        let item = Piece {
+            token: sampled.chosen.token,
+            logits_digest: sampled.logits_digest,
+        };
+        Ok(Output {
+            item,
+            finish_reason,
+        })
+    })
 }
 
 async fn next(reader: &mut Reader) -> Option<Result<Piece, Error>> {
@@ -94,15 +115,15 @@ async fn next(reader: &mut Reader) -> Option<Result<Piece, Error>> {
 struct Tracked {
     handle: SessionHandle,
     history: Vec<u32>,
-    sights: &'static [actorlm_backends::Sight],
+    windows: &'static [actorlm_backends::AttentionWindow],
 }
 
 impl Tracked {
     async fn spawn(engine: &Engine) -> Self {
         Self {
-            handle: engine.spawn(seed(&[])).await.unwrap().establish(),
+            handle: engine.spawn(init(&[])).await.unwrap().establish(),
             history: Vec::new(),
-            sights: sights(engine.kv_format()),
+            windows: windows(engine.kv_format()),
         }
     }
 
@@ -140,14 +161,18 @@ impl Tracked {
         Self {
             handle,
             history: self.history.clone(),
-            sights: self.sights,
+            windows: self.windows,
         }
     }
 
     async fn generate(&mut self, prompt: &[u32], max_tokens: usize) -> Reader {
         self.history.extend(prompt);
         self.claim()
-            .generate(Prompt::Append(prompt.to_vec()), generation(max_tokens))
+            .generate(
+                Prompt::Append(prompt.to_vec()),
+                generation(max_tokens),
+                pieces(),
+            )
             .await
             .unwrap()
     }
@@ -160,7 +185,7 @@ impl Tracked {
             };
             assert_eq!(
                 piece.logits_digest,
-                expected_digest(self.sights, &self.history),
+                expected_digest(self.windows, &self.history),
                 "after {} tokens",
                 self.history.len()
             );

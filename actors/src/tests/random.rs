@@ -22,23 +22,27 @@ fn tokens(random: &mut Rng) -> Vec<u32> {
 async fn generate(session: &mut Tracked, random: &mut Rng) -> Result<(), Error> {
     session.history.truncate(random.usize(..400).min(230));
     session.history.extend(tokens(random));
-    let stops = |history: &[u32], _| {
-        Ok(Transcribed {
-            reasoning: String::new(),
-            tool_calls: Vec::new(),
-            text: String::new(),
-            stops: history[history.len() - 1].is_multiple_of(97),
-        })
-    };
+    let mut plain = pieces();
+    let stops_at_some_tokens: OutputProcessor<Piece> = Box::new(move |history, sampled, reason| {
+        let is_stop = history[history.len() - 1].is_multiple_of(97);
+        plain(
+            history,
+            sampled,
+            is_stop.then_some(FinishReason::StopString).or(reason),
+        )
+    });
     let request = Generation {
         end_tokens: (0..8).collect(),
-        transcriber: Box::new(stops),
-        guide: (random.u8(..6) == 0).then(|| Box::new(even_tokens) as _),
+        grammar: (random.u8(..6) == 0).then(|| Box::new(even_tokens) as _),
         ..generation(random.usize(1..130))
     };
     let mut reader = session
         .claim()
-        .generate(Prompt::Replace(session.history.clone()), request)
+        .generate(
+            Prompt::Replace(session.history.clone()),
+            request,
+            stops_at_some_tokens,
+        )
         .await?;
     session.read(&mut reader, random.usize(..200)).await
 }
@@ -80,7 +84,7 @@ async fn operate(
         }
         6 => {
             let saved = session.claim().export().await?;
-            let loaded = engine.spawn(seed(&session.history)).await?;
+            let loaded = engine.spawn(init(&session.history)).await?;
             if let Some(saved) = saved {
                 loaded.import(saved).await?;
             }
@@ -111,7 +115,7 @@ async fn live(engine: Engine, mut random: Rng) {
         assert_eq!(session.handle.history(), session.history);
         let history = session.history.clone();
         sessions.extend(born.map(|handle| Tracked {
-            sights: sights(engine.kv_format()),
+            windows: windows(engine.kv_format()),
             handle,
             history,
         }));
@@ -214,7 +218,7 @@ async fn any_sequence_of_operations_keeps_every_bit_and_ends_with_every_page_fre
     }
 }
 
-/// A guide that allows every second token.
+/// A grammar that allows every second token.
 fn even_tokens(_: Option<u32>) -> MaskFuture {
     Box::pin(async { Ok(vec![0x5555_5555; 32]) })
 }

@@ -1,5 +1,5 @@
-//! A back end with no model. Its KV is a hash of the tokens so far, and a draw hashes every
-//! position in sight, so any wrong, stale or shared page changes the output.
+//! A back end with no model. Its KV is a hash of the tokens so far, and a sample hashes every
+//! visible position, so any wrong, stale or shared page changes the output.
 
 use std::collections::HashMap;
 use std::hash::{DefaultHasher, Hash, Hasher};
@@ -7,42 +7,42 @@ use std::sync::Arc;
 use std::sync::mpsc::Receiver;
 
 use actorlm_backends::{
-    Backend, Capacity, Dispatch, Error, Finished, Input, KvLayout, KvWindow, LaneId, LaneShape,
-    Logprob, PAGE_TOKENS, PARKING_STREAMS, PageId, PageSpan, Sampled, Sight, Step, StreamId,
-    Transfer, Transferred,
+    AttentionWindow, Backend, Capacity, Dispatch, Error, FinishedStep, FinishedTransfer, Input,
+    KvLayout, KvWindow, Logprob, PAGE_TOKENS, PARKING_STREAMS, PageId, PageTable, SampledToken,
+    Step, StreamId, Transfer, WorkValidator, WorkspaceId, WorkspaceSize,
 };
 use parking_lot::Mutex;
 
 /// Tokens below this are ordinary.
 pub const PLAIN: u32 = 1000;
-/// Makes its row's logits NaN.
+/// Makes its sequence's logits NaN.
 pub const POISON: u32 = PLAIN;
 /// Makes the device fail.
 pub const FATAL: u32 = PLAIN + 1;
 /// A step with more adjustments fails to allocate.
 pub const MAX_ADJUSTMENTS: usize = 100;
-const SIGHTS: [Sight; 2] = [
-    Sight(None),
-    Sight(Some(KvWindow {
+const WINDOWS: [AttentionWindow; 2] = [
+    AttentionWindow::Full,
+    AttentionWindow::Sliding(KvWindow {
         sink: 0,
         recent: 20,
-    })),
+    }),
 ];
 
-const WITH_SINKS: [Sight; 2] = [
-    Sight(None),
-    Sight(Some(KvWindow {
+const WITH_SINKS: [AttentionWindow; 2] = [
+    AttentionWindow::Full,
+    AttentionWindow::Sliding(KvWindow {
         sink: 4,
         recent: 20,
-    })),
+    }),
 ];
 
 /// The layer groups of a simulator with this KV format.
-pub fn sights(kv_format: &str) -> &'static [Sight] {
+pub fn windows(kv_format: &str) -> &'static [AttentionWindow] {
     if kv_format == "sinks" {
         &WITH_SINKS
     } else {
-        &SIGHTS
+        &WINDOWS
     }
 }
 
@@ -61,20 +61,20 @@ fn hash(value: impl Hash) -> u64 {
 }
 
 /// The digest after `len` positions, where `kv(group, position)` reads the cache.
-fn digest(sights: &[Sight], len: usize, kv: impl Fn(usize, usize) -> u64) -> u64 {
-    let visible = |(group, sight): (usize, &Sight)| {
-        sight
+fn digest(windows: &[AttentionWindow], len: usize, kv: impl Fn(usize, usize) -> u64) -> u64 {
+    let visible = |(group, window): (usize, &AttentionWindow)| {
+        window
             .visible(len - 1)
             .into_iter()
             .flatten()
             .map(move |at| (group, at))
     };
-    let visible = sights.iter().enumerate().flat_map(visible);
+    let visible = windows.iter().enumerate().flat_map(visible);
     visible.fold(0, |sum, (group, at)| sum.rotate_left(1) ^ kv(group, at))
 }
 
 /// The digest that a correct runtime gives after `history`.
-pub fn expected_digest(sights: &[Sight], history: &[u32]) -> u64 {
+pub fn expected_digest(windows: &[AttentionWindow], history: &[u32]) -> u64 {
     let chain = |group: usize| {
         let link = |before: &mut u64, token| {
             *before = hash((group, *before, token));
@@ -82,33 +82,32 @@ pub fn expected_digest(sights: &[Sight], history: &[u32]) -> u64 {
         };
         history.iter().scan(0, link).collect::<Vec<_>>()
     };
-    let kv: Vec<_> = (0..sights.len()).map(chain).collect();
-    digest(sights, history.len(), |group, at| kv[group][at])
+    let kv: Vec<_> = (0..windows.len()).map(chain).collect();
+    digest(windows, history.len(), |group, at| kv[group][at])
 }
 
-struct Row {
+struct Sequence {
     stream: StreamId,
     start: usize,
     tokens: Option<Vec<u32>>,
     tables: Vec<(usize, usize, Vec<PageId>)>,
-    /// The mask of each draw.
-    draws: Vec<Option<Vec<u32>>>,
+    /// The mask of each sample.
+    samples: Vec<Option<Vec<u32>>>,
 }
 
 /// Steps and transfers run only when they are collected, as late as a real device could run them.
 pub struct Simulator {
-    capacity: Capacity,
+    /// The real back ends' checks, so that these tests show that the scheduler keeps their rules.
+    validator: WorkValidator,
     kv: Vec<u64>,
     last_sampled: HashMap<StreamId, u32>,
-    queue: Vec<(LaneId, Dispatch, Vec<Row>)>,
+    queue: Vec<(WorkspaceId, Dispatch, Vec<Sequence>)>,
     transfers: Vec<(StreamId, Transfer)>,
     random: fastrand::Rng,
-    /// The stream of each step's first row.
+    /// The stream of each step's first sequence.
     pub served: Arc<Mutex<Vec<StreamId>>>,
-    /// It draws a wrong token about once in this many.
+    /// It samples a wrong token about once in this many.
     pub slips: Option<u64>,
-    /// How many hashes a step wastes.
-    pub toil: u64,
     /// The first step does not end until this opens.
     pub gate: Option<Receiver<()>>,
 }
@@ -118,23 +117,23 @@ pub fn capacity(pages: usize, host_pages: usize, streams: usize) -> Capacity {
         device: "simulator".into(),
         vocab_size: FATAL as usize + 1,
         max_context: 4096,
-        kv: KvLayout::simulated(SIGHTS.into()),
+        kv: KvLayout::simulated(WINDOWS.into()),
         expert_layers: 0,
         kv_format: "hashes".into(),
         pages,
         host_pages,
         unified_memory: false,
         streams: streams + PARKING_STREAMS,
-        lanes: vec![
-            LaneShape {
-                rows: 5,
+        workspaces: vec![
+            WorkspaceSize {
+                sequences: 5,
                 prefill_tokens: 24
             };
             4
         ],
         doubling_tokens: 100,
         default_dispatch: Dispatch::Batched,
-        batching_fault: None,
+        batch_invariance_fault: None,
     }
 }
 
@@ -142,23 +141,23 @@ impl Simulator {
     pub fn new(capacity: Capacity) -> Self {
         Self {
             kv: vec![0; (capacity.pages + capacity.host_pages) * PAGE_TOKENS],
-            capacity,
+            validator: WorkValidator::new(capacity),
             last_sampled: HashMap::new(),
             queue: Vec::new(),
             transfers: Vec::new(),
             random: fastrand::Rng::with_seed(1),
             served: Arc::default(),
             slips: None,
-            toil: 0,
+
             gate: None,
         }
     }
 
-    fn run(&mut self, row: &Row) -> Result<Vec<Option<Sampled>>, Error> {
+    fn run(&mut self, sequence: &Sequence) -> Result<Vec<Option<SampledToken>>, Error> {
         let slot = |group: usize, at: usize| {
-            let (kept, skipped, pages) = &row.tables[group];
-            PageSpan {
-                kept: *kept,
+            let (kept, skipped, pages) = &sequence.tables[group];
+            PageTable {
+                sink_pages: *kept,
                 skipped: *skipped,
                 pages,
             }
@@ -167,21 +166,21 @@ impl Simulator {
                 * PAGE_TOKENS
                 + at % PAGE_TOKENS
         };
-        let tokens = row
+        let tokens = sequence
             .tokens
             .clone()
-            .unwrap_or_else(|| vec![self.last_sampled[&row.stream]]);
+            .unwrap_or_else(|| vec![self.last_sampled[&sequence.stream]]);
         if tokens.contains(&FATAL) {
             return Err(Error::DeviceFailed("as asked".into()));
         }
-        for (at, token) in (row.start..).zip(&tokens) {
-            for group in 0..row.tables.len() {
+        for (at, token) in (sequence.start..).zip(&tokens) {
+            for group in 0..sequence.tables.len() {
                 let before = at.checked_sub(1).map_or(0, |at| self.kv[slot(group, at)]);
                 self.kv[slot(group, at)] = hash((group, before, token));
             }
         }
-        let draw = |(len, mask): (usize, &Option<Vec<u32>>)| {
-            let logits_digest = digest(&self.capacity.kv.sights, len, |group, at| {
+        let sample = |(len, mask): (usize, &Option<Vec<u32>>)| {
+            let logits_digest = digest(&self.validator.capacity().kv.windows, len, |group, at| {
                 self.kv[slot(group, at)]
             });
             let slip = self
@@ -193,8 +192,8 @@ impl Simulator {
                     .is_none_or(|mask| mask[*token as usize / 32] >> (token % 32) & 1 == 1)
             };
             let token = (first..PLAIN).chain(0..first).find(allows).unwrap();
-            self.last_sampled.insert(row.stream, token);
-            (!tokens.contains(&POISON)).then_some(Sampled {
+            self.last_sampled.insert(sequence.stream, token);
+            (!tokens.contains(&POISON)).then_some(SampledToken {
                 chosen: Logprob {
                     token,
                     logprob: 0.0,
@@ -203,92 +202,89 @@ impl Simulator {
                 logits_digest,
             })
         };
-        Ok((row.start + tokens.len() + 1 - row.draws.len()..)
-            .zip(&row.draws)
-            .map(draw)
-            .collect())
+        Ok(
+            (sequence.start + tokens.len() + 1 - sequence.samples.len()..)
+                .zip(&sequence.samples)
+                .map(sample)
+                .collect(),
+        )
     }
 }
 
 impl Backend for Simulator {
     fn capacity(&self) -> &Capacity {
-        &self.capacity
+        self.validator.capacity()
     }
 
     fn submit(&mut self, step: &Step<'_>) -> Result<(), Error> {
-        self.capacity.assert_fits(step);
-        assert!(
-            self.queue
-                .iter()
-                .all(|(lane, dispatch, _)| *lane != step.lane && *dispatch == step.dispatch)
-        );
-        let draws = step.rows.iter().flat_map(|row| &row.draws);
-        if draws.map(|draw| draw.adjustments.len()).sum::<usize>() > MAX_ADJUSTMENTS {
+        let samples = step.sequences.iter().flat_map(|sequence| &sequence.samples);
+        if samples
+            .map(|sample| sample.adjustments.len())
+            .sum::<usize>()
+            > MAX_ADJUSTMENTS
+        {
             return Err(Error::Memory("no room for the adjustments".into()));
         }
-        let rows = step.rows.iter().map(|row| Row {
-            stream: row.stream,
-            start: row.start,
-            tokens: if let Input::Tokens(tokens) = row.input {
+        self.validator.begin_step(step);
+        let sequences = step.sequences.iter().map(|sequence| Sequence {
+            stream: sequence.stream,
+            start: sequence.start,
+            tokens: if let Input::Tokens(tokens) = sequence.input {
                 Some(tokens.to_vec())
             } else {
                 None
             },
-            tables: row
+            tables: sequence
                 .tables
                 .iter()
-                .map(|span| (span.kept, span.skipped, span.pages.to_vec()))
+                .map(|span| (span.sink_pages, span.skipped, span.pages.to_vec()))
                 .collect(),
-            draws: row
-                .draws
+            samples: sequence
+                .samples
                 .iter()
-                .map(|draw| draw.mask.map(<[u32]>::to_vec))
+                .map(|sample| sample.mask.map(<[u32]>::to_vec))
                 .collect(),
         });
-        self.served.lock().push(step.rows[0].stream);
-        self.queue.push((step.lane, step.dispatch, rows.collect()));
+        self.served.lock().push(step.sequences[0].stream);
+        self.queue
+            .push((step.workspace, step.dispatch, sequences.collect()));
         Ok(())
     }
 
-    fn collect(&mut self) -> Result<Finished, Error> {
+    fn collect(&mut self) -> Result<FinishedStep, Error> {
         self.gate.take().map(|gate| gate.recv());
-        std::hint::black_box((0..self.toil).fold(0, |sum, _| hash(sum)));
+
         // Steps on different streams end in any order.
-        let (_, dispatch, rows) = &self.queue[self.random.usize(..self.queue.len())];
-        let is_next = |(_, _, other): &(_, _, Vec<Row>)| {
-            *dispatch != Dispatch::Streams || other[0].stream == rows[0].stream
+        let (_, dispatch, sequences) = &self.queue[self.random.usize(..self.queue.len())];
+        let is_next = |(_, _, other): &(_, _, Vec<Sequence>)| {
+            *dispatch != Dispatch::Streams || other[0].stream == sequences[0].stream
         };
-        let (lane, _, rows) = self
+        let (workspace, _, sequences) = self
             .queue
             .remove(self.queue.iter().position(is_next).unwrap());
+        self.validator.end_step(workspace);
         let mut sampled = Vec::new();
-        for row in &rows {
-            sampled.extend(self.run(row)?);
+        for sequence in &sequences {
+            sampled.extend(self.run(sequence)?);
         }
-        Ok(Finished {
-            lane,
+        Ok(FinishedStep {
+            workspace,
             sampled,
             experts: 0,
         })
     }
 
     fn transfer(&mut self, stream: StreamId, transfer: Transfer) -> Result<(), Error> {
-        self.capacity.assert_transfer_fits(stream, &transfer);
-        assert!(self.transfers.iter().all(|(other, _)| *other != stream));
-        assert!(
-            self.queue
-                .iter()
-                .flat_map(|(.., rows)| rows)
-                .all(|row| row.stream != stream)
-        );
+        self.validator.begin_transfer(stream, &transfer);
         self.transfers.push((stream, transfer));
         Ok(())
     }
 
-    fn transferred(&mut self) -> Option<Transferred> {
+    fn transferred(&mut self) -> Option<FinishedTransfer> {
         let index = self.random.usize(..=2 * self.transfers.len());
         let (stream, transfer) =
             (index < self.transfers.len()).then(|| self.transfers.remove(index))?;
+        self.validator.end_transfer(stream);
         let slots =
             |page: PageId| page.0 as usize * PAGE_TOKENS..(page.0 as usize + 1) * PAGE_TOKENS;
         let mut bytes = Vec::new();
@@ -308,7 +304,7 @@ impl Backend for Simulator {
                 }
             }
         }
-        Some(Transferred {
+        Some(FinishedTransfer {
             stream,
             outcome: Ok(bytes),
         })

@@ -1,50 +1,56 @@
 //! The forward pass is right, and its bits depend on the token history alone.
 
-use super::rig::Rig;
-use super::{Subject, coded_programs, twin, varied_programs};
+use super::harness::Harness;
+use super::{Subject, quantized_programs, reference, varied_programs};
 use crate::sampling::hash;
-use crate::{Input, Program, Sampled, Sampler};
+use crate::{Input, Program, SampledToken, SamplingParams};
 
 /// Long enough for three splits of attention, and to leave both windows.
 pub(super) const LEN: usize = 600;
 /// Leaves both windows too, in the third of wgpu's tiles of keys.
 const SLIM_LEN: usize = 320;
 
-fn sampler() -> Sampler {
-    Sampler {
+fn params() -> SamplingParams {
+    SamplingParams {
         temperature: 0.8,
         top_p: 0.9,
         seed: 7,
         top_logprobs: 3,
-        ..Sampler::default()
+        ..SamplingParams::default()
     }
 }
 
-/// The draw after each chunk, with the length of the history by then.
+/// The sample after each chunk, with the length of the history by then.
 fn run_alone(
-    rig: &mut Rig,
+    harness: &mut Harness,
     tokens: &[u32],
     chunk: impl Fn(usize) -> usize,
-) -> Vec<(usize, Sampled)> {
-    let seat = rig.seat(0, tokens.len());
-    let sampler = sampler();
+) -> Vec<(usize, SampledToken)> {
+    let session = harness.session(0, tokens.len());
+    let params = params();
     let mut done = 0;
-    let mut draws = Vec::new();
+    let mut samples = Vec::new();
     while done < tokens.len() {
         let end = tokens.len().min(done + chunk(done));
-        let row = seat.row(done, Input::Tokens(&tokens[done..end]), &sampler, &[]);
-        draws.push((end, rig.step(vec![row]).remove(0).expect("finite logits")));
+        let sequence = session.sequence(done, Input::Tokens(&tokens[done..end]), &params, &[]);
+        samples.push((
+            end,
+            harness
+                .step(vec![sequence])
+                .remove(0)
+                .expect("finite logits"),
+        ));
         done = end;
     }
-    draws
+    samples
 }
 
-/// How far the log-probabilities of `draws` lie from the twin's, in ascending order.
-fn errors(rig: &Rig, tokens: &[u32], draws: &[(usize, Sampled)]) -> Vec<f32> {
-    let expected = twin::logprobs(&rig.model, tokens);
+/// How far the log-probabilities of `samples` lie from the reference's, in ascending order.
+fn errors(harness: &Harness, tokens: &[u32], samples: &[(usize, SampledToken)]) -> Vec<f32> {
+    let expected = reference::logprobs(&harness.model, tokens);
     let mut errors = Vec::new();
-    for (len, sampled) in draws {
-        let expected = &expected[(len - 1) * rig.model.program.vocab_size..];
+    for (len, sampled) in samples {
+        let expected = &expected[(len - 1) * harness.model.program.vocab_size..];
         errors.extend(
             sampled
                 .top
@@ -57,11 +63,11 @@ fn errors(rig: &Rig, tokens: &[u32], draws: &[(usize, Sampled)]) -> Vec<f32> {
     errors
 }
 
-pub(super) fn agrees_with_the_plain_burn_twin(subject: Subject) {
-    let mut rig = subject.rig();
-    let tokens = rig.tokens(1, subject.sized(LEN, SLIM_LEN));
-    let draws = run_alone(&mut rig, &tokens, |done| 1 + done % 11);
-    let errors = errors(&rig, &tokens, &draws);
+pub(super) fn agrees_with_the_reference(subject: Subject) {
+    let mut harness = subject.harness();
+    let tokens = harness.tokens(1, subject.sized(LEN, SLIM_LEN));
+    let samples = run_alone(&mut harness, &tokens, |done| 1 + done % 11);
+    let errors = errors(&harness, &tokens, &samples);
     // Activations and KV are rounded to bf16; a wrong mask or rotation is off by whole nats.
     let mean = errors.iter().sum::<f32>() / errors.len() as f32;
     let worst = errors.iter().copied().fold(0.0, f32::max);
@@ -71,13 +77,17 @@ pub(super) fn agrees_with_the_plain_burn_twin(subject: Subject) {
     );
 }
 
-pub(super) fn chunks_do_not_change_a_bit(subject: Subject) {
-    check_chunks(&mut subject.rig(), subject.sized(LEN, SLIM_LEN), &[]);
+pub(super) fn chunked_prefill_does_not_change_a_bit(subject: Subject) {
+    check_chunks(&mut subject.harness(), subject.sized(LEN, SLIM_LEN), &[]);
 }
 
-pub(super) fn check_chunks(rig: &mut Rig, len: usize, more_cuts: &[&dyn Fn(usize) -> usize]) {
-    let tokens = rig.tokens(2, len);
-    let decoded = run_alone(rig, &tokens, |_| 1);
+pub(super) fn check_chunks(
+    harness: &mut Harness,
+    len: usize,
+    more_cuts: &[&dyn Fn(usize) -> usize],
+) {
+    let tokens = harness.tokens(2, len);
+    let decoded = run_alone(harness, &tokens, |_| 1);
     let cuts: [&dyn Fn(usize) -> usize; 5] = [
         &|_| len,
         &|_| 257,
@@ -86,36 +96,43 @@ pub(super) fn check_chunks(rig: &mut Rig, len: usize, more_cuts: &[&dyn Fn(usize
         &|done| 1 + hash(2, done as u64) as usize % 100,
     ];
     for (cut, chunk) in cuts.iter().chain(more_cuts).enumerate() {
-        for (len, sampled) in run_alone(rig, &tokens, chunk) {
+        for (len, sampled) in run_alone(harness, &tokens, chunk) {
             assert_eq!(sampled, decoded[len - 1].1, "cut {cut}, after {len} tokens");
         }
     }
 }
 
-pub(super) fn company_does_not_change_a_bit(subject: Subject) {
-    let mut rig = subject.rig();
-    let tokens = rig.tokens(3, subject.sized(300, 80));
-    let alone = run_alone(&mut rig, &tokens, |_| 1);
-    check_company(&mut rig, &tokens, &alone, subject.sized(100, 11));
+pub(super) fn batching_does_not_change_a_bit(subject: Subject) {
+    let mut harness = subject.harness();
+    let tokens = harness.tokens(3, subject.sized(300, 80));
+    let alone = run_alone(&mut harness, &tokens, |_| 1);
+    check_batching(&mut harness, &tokens, &alone, subject.sized(100, 11));
 }
 
-/// Everyone reads the same text at their own pace, so every row of every step is checked.
-fn check_company(rig: &mut Rig, tokens: &[u32], alone: &[(usize, Sampled)], most_rows: usize) {
-    let rows = rig.backend.capacity().lanes[0].rows.min(most_rows);
-    let sampler = sampler();
-    let lens: Vec<_> = (0..rows)
+/// All sessions read the same text, each at its own pace, so every sequence of every step is checked.
+fn check_batching(
+    harness: &mut Harness,
+    tokens: &[u32],
+    alone: &[(usize, SampledToken)],
+    most_sequences: usize,
+) {
+    let sequences = harness.backend.capacity().workspaces[0]
+        .sequences
+        .min(most_sequences);
+    let params = params();
+    let lens: Vec<_> = (0..sequences)
         .map(|index| tokens.len() - index * index % (tokens.len() - 20))
         .collect();
-    let seats: Vec<_> = lens
+    let sessions: Vec<_> = lens
         .iter()
         .enumerate()
-        .map(|(index, &len)| rig.seat(index, len))
+        .map(|(index, &len)| harness.session(index, len))
         .collect();
-    let mut done = vec![0; rows];
+    let mut done = vec![0; sequences];
     for step in 0.. {
-        let mut rows = Vec::new();
+        let mut sequences = Vec::new();
         let mut ends = Vec::new();
-        for (index, (seat, done)) in seats.iter().zip(&mut done).enumerate() {
+        for (index, (session, done)) in sessions.iter().zip(&mut done).enumerate() {
             let chunk = if step % 3 == 0 {
                 1 + hash(step, index as u64) as usize % 10
             } else {
@@ -123,19 +140,24 @@ fn check_company(rig: &mut Rig, tokens: &[u32], alone: &[(usize, Sampled)], most
             };
             let end = lens[index].min(*done + chunk);
             if end > *done {
-                rows.push(seat.row(*done, Input::Tokens(&tokens[*done..end]), &sampler, &[]));
+                sequences.push(session.sequence(
+                    *done,
+                    Input::Tokens(&tokens[*done..end]),
+                    &params,
+                    &[],
+                ));
                 ends.push(end);
                 *done = end;
             }
         }
-        if rows.is_empty() {
+        if sequences.is_empty() {
             break;
         }
-        for (sampled, end) in rig.step(rows).iter().zip(&ends) {
+        for (sampled, end) in harness.step(sequences).iter().zip(&ends) {
             assert_eq!(
                 sampled.as_ref(),
                 Some(&alone[end - 1].1),
-                "among {} rows",
+                "among {} sequences",
                 ends.len()
             );
         }
@@ -168,18 +190,18 @@ fn check_varied(subject: Subject, program: (String, Program)) {
 }
 
 pub(super) fn quantised_weights_are_right_and_exact(subject: Subject) {
-    check_programs(subject, coded_programs(), subject.sized(LEN, 30));
+    check_programs(subject, quantized_programs(), subject.sized(LEN, 30));
 }
 
 fn check_programs(subject: Subject, programs: Vec<(String, Program)>, len: usize) {
     for (name, program) in programs {
-        let mut rig = Rig::of(subject.open, program);
-        let tokens = rig.tokens(5, len);
-        let decoded = run_alone(&mut rig, &tokens, |_| 1);
+        let mut harness = Harness::of(subject.open, program);
+        let tokens = harness.tokens(5, len);
+        let decoded = run_alone(&mut harness, &tokens, |_| 1);
         // Rounding can swap two experts or two codes, so single positions may be far off.
-        let errors = errors(&rig, &tokens, &decoded);
+        let errors = errors(&harness, &tokens, &decoded);
         // That error grows with the root of a code's step, which at 4 bits is 17 times as large.
-        let steps = if rig.model.program.kv.dtype == crate::KvDtype::Int4 {
+        let steps = if harness.model.program.kv.dtype == crate::KvDtype::Int4 {
             4.0
         } else {
             1.0
@@ -191,7 +213,7 @@ fn check_programs(subject: Subject, programs: Vec<(String, Program)>, len: usize
             "{name}: median error {median}, 95th percentile {most}"
         );
 
-        for (len, sampled) in run_alone(&mut rig, &tokens, |done| {
+        for (len, sampled) in run_alone(&mut harness, &tokens, |done| {
             if done == 0 {
                 3
             } else {
@@ -200,23 +222,23 @@ fn check_programs(subject: Subject, programs: Vec<(String, Program)>, len: usize
         }) {
             assert_eq!(sampled, decoded[len - 1].1, "{name}, after {len} tokens");
         }
-        let (company_len, rows) = subject.sized((300, 20), (25, 3));
-        check_company(&mut rig, &tokens[..company_len], &decoded, rows);
-        super::transfer::check_read(&mut rig, 35);
+        let (batched_len, sequences) = subject.sized((300, 20), (25, 3));
+        check_batching(&mut harness, &tokens[..batched_len], &decoded, sequences);
+        super::transfer::check_read(&mut harness, 35);
     }
 }
 
-pub(super) fn a_row_can_draw_after_each_of_its_tokens(subject: Subject) {
-    let mut rig = subject.rig();
-    let tokens = rig.tokens(6, subject.sized(300, 60));
-    let sampler = sampler();
-    let alone = run_alone(&mut rig, &tokens, |_| 1);
-    let seats = [0, 1, 2].map(|stream| rig.seat(stream, tokens.len()));
+pub(super) fn a_sequence_can_sample_after_each_of_its_tokens(subject: Subject) {
+    let mut harness = subject.harness();
+    let tokens = harness.tokens(6, subject.sized(300, 60));
+    let params = params();
+    let alone = run_alone(&mut harness, &tokens, |_| 1);
+    let sessions = [0, 1, 2].map(|stream| harness.session(stream, tokens.len()));
     let mut done = [0; 3];
     for step in 0.. {
-        let mut rows = Vec::new();
+        let mut sequences = Vec::new();
         let mut expected = Vec::new();
-        for (index, (seat, done)) in seats
+        for (index, (session, done)) in sessions
             .iter()
             .zip(&mut done)
             .enumerate()
@@ -225,15 +247,16 @@ pub(super) fn a_row_can_draw_after_each_of_its_tokens(subject: Subject) {
             let end = tokens
                 .len()
                 .min(*done + 1 + hash(step, index as u64) as usize % 12);
-            // Now and then the row begins with tokens that do not draw.
+            // Now and then the sequence begins with tokens that do not sample.
             let first = if step % 4 == 3 {
                 done.midpoint(end)
             } else {
                 *done
             };
-            let mut row = seat.row(*done, Input::Tokens(&tokens[*done..end]), &sampler, &[]);
-            row.draws = row.draws.repeat(end - first);
-            rows.push(row);
+            let mut sequence =
+                session.sequence(*done, Input::Tokens(&tokens[*done..end]), &params, &[]);
+            sequence.samples = sequence.samples.repeat(end - first);
+            sequences.push(sequence);
             expected.extend(
                 alone[first..end]
                     .iter()
@@ -241,23 +264,23 @@ pub(super) fn a_row_can_draw_after_each_of_its_tokens(subject: Subject) {
             );
             *done = end;
         }
-        if rows.is_empty() {
+        if sequences.is_empty() {
             break;
         }
-        assert_eq!(rig.step(rows), expected, "in step {step}");
+        assert_eq!(harness.step(sequences), expected, "in step {step}");
     }
 }
 
-pub(super) fn a_row_that_reads_nan_fails_alone(subject: Subject) {
-    let mut rig = subject.rig();
-    let tokens = rig.tokens(4, 5);
-    let sampler = sampler();
-    let alone = run_alone(&mut rig, &tokens, |_| 5).remove(0).1;
-    let unwritten = rig.seat(0, 20);
-    let sound = rig.seat(1, 5);
-    let rows = vec![
-        unwritten.row(10, Input::Tokens(&tokens), &sampler, &[]),
-        sound.row(0, Input::Tokens(&tokens), &sampler, &[]),
+pub(super) fn a_sequence_that_reads_nan_fails_alone(subject: Subject) {
+    let mut harness = subject.harness();
+    let tokens = harness.tokens(4, 5);
+    let params = params();
+    let alone = run_alone(&mut harness, &tokens, |_| 5).remove(0).1;
+    let unwritten = harness.session(0, 20);
+    let sound = harness.session(1, 5);
+    let sequences = vec![
+        unwritten.sequence(10, Input::Tokens(&tokens), &params, &[]),
+        sound.sequence(0, Input::Tokens(&tokens), &params, &[]),
     ];
-    assert_eq!(rig.step(rows), [None, Some(alone)]);
+    assert_eq!(harness.step(sequences), [None, Some(alone)]);
 }

@@ -1,19 +1,19 @@
 //! What every back end must do, checked on each of them with the same code.
 
 mod forward;
+pub(crate) mod harness;
 mod programs;
-pub(crate) mod rig;
+mod reference;
 mod sampling;
 mod transfer;
-mod twin;
 
 use crate::cpu::{CpuBackend, Isa};
 use crate::{Backend, LoadOptions, Model};
+use harness::Harness;
 use programs::slim_mixed_program;
 #[cfg(feature = "cuda")]
 pub(crate) use programs::wide_programs;
-pub(crate) use programs::{coded_programs, mixed_program, varied_programs};
-use rig::Rig;
+pub(crate) use programs::{mixed_program, quantized_programs, varied_programs};
 
 /// Opens a model on the back end under test.
 pub(crate) type Open<'a> = &'a dyn Fn(&Model) -> Box<dyn Backend>;
@@ -41,8 +41,8 @@ impl<'a> Subject<'a> {
         if self.is_slow { when_slow } else { usual }
     }
 
-    fn rig(self) -> Rig {
-        Rig::of(self.open, self.sized(mixed_program(), slim_mixed_program()))
+    fn harness(self) -> Harness {
+        Harness::of(self.open, self.sized(mixed_program(), slim_mixed_program()))
     }
 }
 
@@ -82,7 +82,7 @@ macro_rules! on_every_backend {
             fn $check() {
                 $module::$check(Subject {
                     open: &|model| open_gpu(crate::Device::Wgpu, model),
-                    is_slow: matches!(crate::wgpu::probe(), crate::device::Found::Software),
+                    is_slow: matches!(crate::wgpu::probe(), crate::device::ProbeResult::Software),
                 });
             })+
         }
@@ -90,18 +90,18 @@ macro_rules! on_every_backend {
 }
 
 on_every_backend!(
-    forward::agrees_with_the_plain_burn_twin,
-    forward::chunks_do_not_change_a_bit,
-    forward::company_does_not_change_a_bit,
+    forward::agrees_with_the_reference,
+    forward::chunked_prefill_does_not_change_a_bit,
+    forward::batching_does_not_change_a_bit,
     forward::gemma_with_a_sink_is_right_and_exact,
     forward::gemma_with_int4_kv_is_right_and_exact,
     forward::qwen_experts_with_int8_kv_are_right_and_exact,
     forward::qwen_with_a_sink_and_int8_kv_is_right_and_exact,
     forward::quantised_weights_are_right_and_exact,
-    forward::a_row_can_draw_after_each_of_its_tokens,
-    forward::a_row_that_reads_nan_fails_alone,
-    sampling::draws_follow_the_definition,
-    sampling::draws_are_as_frequent_as_they_are_likely,
+    forward::a_sequence_can_sample_after_each_of_its_tokens,
+    forward::a_sequence_that_reads_nan_fails_alone,
+    sampling::samples_follow_the_definition,
+    sampling::samples_are_as_frequent_as_they_are_likely,
     sampling::a_mask_forbids_like_a_ban,
     sampling::a_fed_token_counts_like_a_known_one,
     transfer::moved_pages_give_the_same_bits,
@@ -117,7 +117,7 @@ fn cuda_tiles_for_large_matrices_give_equal_bits() {
     let slim = vec![programs::slim_wide_program()];
     for program in subject.sized(wide_programs().into(), slim) {
         forward::check_chunks(
-            &mut Rig::of(&open, program),
+            &mut Harness::of(&open, program),
             subject.sized(forward::LEN, 170),
             &[&|_| 16, &|_| 31, &|_| 40, &|_| 100, &|_| 160],
         );
@@ -137,8 +137,8 @@ fn open_cpu(isa: Isa, model: &Model) -> Box<dyn Backend> {
 fn slower_instruction_sets_are_right_and_exact_too() {
     for isa in Isa::available().into_iter().skip(1) {
         let open = |model: &Model| open_cpu(isa, model);
-        forward::agrees_with_the_plain_burn_twin(Subject::hardware(&open));
-        forward::chunks_do_not_change_a_bit(Subject::hardware(&open));
+        forward::agrees_with_the_reference(Subject::hardware(&open));
+        forward::chunked_prefill_does_not_change_a_bit(Subject::hardware(&open));
         forward::quantised_weights_are_right_and_exact(Subject::hardware(&open));
     }
 }

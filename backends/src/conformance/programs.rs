@@ -3,23 +3,24 @@
 use serde_json::{Value, json};
 
 use super::OPTIONS;
-use crate::families::decoder::{Block, Decoder};
+use crate::families::decoder::{AttentionConfig, DecoderConfig};
+use crate::families::llama::{self, LlamaConfig, LlamaLayerConfig};
 use crate::families::{Config, program};
-use crate::model::{Epilogue, Heads, Rope};
-use crate::{KvDtype, Program, Weights};
+use crate::model::{HeadShape, Rope};
+use crate::{AttentionWindow, KvDtype, Program, Weights};
 
 fn config(values: Value) -> Config {
     Config::new(Default::default())
-        .with(json!({ "max_position_embeddings": OPTIONS.max_context }))
-        .with(values)
+        .with_overrides(json!({ "max_position_embeddings": OPTIONS.max_context }))
+        .with_overrides(values)
 }
 
-/// With made-up gains, Gemma 4's scale of 1 gives scores so large that rounding picks the key.
+/// With random gains, Gemma 4's scale of 1 gives scores so large that rounding picks the key.
 fn with_mild_scores(mut program: Program) -> Program {
-    program
-        .layers
-        .iter_mut()
-        .for_each(|layer| layer.scale = 2.0 / (layer.heads.dim as f32).sqrt());
+    for layer in &mut program.layers {
+        let attention = layer.attention_mut();
+        attention.scale = 2.0 / (attention.heads.dim as f32).sqrt();
+    }
     program
 }
 
@@ -37,26 +38,27 @@ fn mixed(vocab_size: usize, mlp_widths: [usize; 4]) -> Program {
     let config = config(
         json!({ "vocab_size": vocab_size, "hidden_size": 48, "num_hidden_layers": 4, "rms_norm_eps": 1e-5 }),
     );
-    let mut decoder = Decoder::new(&config, "hidden_act", false).unwrap();
-    let layers = [
-        (18, 1, 16, Some(70), 1e4),
-        (6, 2, 64, None, 1e5),
-        (1, 1, 128, None, 1e6),
-        (2, 2, 64, Some(300), 1e5),
+    let attentions = [
+        (18, 1, 16, AttentionWindow::last(70), 1e4),
+        (6, 2, 64, AttentionWindow::Full, 1e5),
+        (1, 1, 128, AttentionWindow::Full, 1e6),
+        (2, 2, 64, AttentionWindow::last(300), 1e5),
     ];
-    for ((query, kv, dim, window, theta), mlp_width) in layers.into_iter().zip(mlp_widths) {
-        let block = Block::new(Heads { query, kv, dim }, Rope::new(dim, theta));
-        decoder.attention(
-            Block {
-                window,
-                scale: 3.0 * block.scale,
-                ..block
-            },
-            Epilogue::Residual,
-        );
-        decoder.mlp("post_attention_layernorm", mlp_width, Epilogue::Residual);
+    let mut layers = Vec::new();
+    for ((query, kv, dim, window, theta), intermediate_size) in
+        attentions.into_iter().zip(mlp_widths)
+    {
+        let mut attention =
+            AttentionConfig::new(HeadShape { query, kv, dim }, Rope::new(dim, theta));
+        attention.window = window;
+        attention.scale *= 3.0;
+        layers.push(LlamaLayerConfig {
+            attention,
+            intermediate_size,
+        });
     }
-    decoder.finish(&config).unwrap()
+    let decoder = DecoderConfig::read(&config, "hidden_act").unwrap();
+    llama::forward(&LlamaConfig { decoder, layers }).unwrap()
 }
 
 /// One layer as wide as a real model's, for which CUDA has tiles of their own.
@@ -68,7 +70,7 @@ pub(crate) fn wide_programs() -> [Program; 3] {
     }));
     [Weights::Auto, Weights::Int8, Weights::Int4].map(|weights| {
         let mut program = program(llama.clone()).unwrap();
-        program.hold_weights_as(weights);
+        program.quantize_weights(weights);
         program
     })
 }
@@ -122,8 +124,8 @@ pub(crate) fn varied_programs() -> [(String, Program); 4] {
     cases.map(varied)
 }
 
-/// Each coding in each kind of matrix, with rows of fewer groups than a kernel has warps, and of more than it holds at once.
-pub(crate) fn coded_programs() -> Vec<(String, Program)> {
+/// Each weight format in each kind of matrix, with rows of fewer groups than a kernel has warps, and of more than it holds at once.
+pub(crate) fn quantized_programs() -> Vec<(String, Program)> {
     let llama = json!({
         "model_type": "llama", "vocab_size": 6401, "hidden_size": 64, "intermediate_size": 2368, "num_hidden_layers": 1,
         "num_attention_heads": 3, "num_key_value_heads": 1, "head_dim": 32, "tie_word_embeddings": true,
@@ -136,9 +138,9 @@ pub(crate) fn coded_programs() -> Vec<(String, Program)> {
     });
     let [llama, gemma] =
         [llama, gemma].map(|values| with_mild_scores(program(config(values)).unwrap()));
-    let coded = |(program, weights): (&Program, Weights)| {
+    let quantized = |(program, weights): (&Program, Weights)| {
         let mut program = program.clone();
-        program.hold_weights_as(weights);
+        program.quantize_weights(weights);
         (
             format!("{weights} weights, {} layers", program.layers.len()),
             program,
@@ -150,6 +152,6 @@ pub(crate) fn coded_programs() -> Vec<(String, Program)> {
         (&gemma, Weights::Int4),
         (&gemma, Weights::Int8),
     ]
-    .map(coded)
+    .map(quantized)
     .into()
 }

@@ -1,39 +1,43 @@
 //! Each back end's sampler against the definition, written out with sorting and f64.
 
 use super::Subject;
-use super::rig::Rig;
+use super::harness::Harness;
 use crate::sampling::hash;
-use crate::{Adjustment, Input, Penalties, Sampled, Sampler};
+use crate::{Input, LogitAdjustment, Penalties, SampledToken, SamplingParams};
 
 const PROMPT: [u32; 1] = [5];
 
-/// Draws once after `PROMPT` for each case.
-fn draw_all(rig: &mut Rig, cases: &[(Sampler, Vec<Adjustment>)]) -> Vec<Sampled> {
-    let seats: Vec<_> = (0..64).map(|stream| rig.seat(stream, 1)).collect();
-    let steps = cases.chunks(seats.len()).flat_map(|cases| {
-        let rows = cases.iter().zip(&seats);
-        let rows = rows.map(|(case, seat)| seat.row(0, Input::Tokens(&PROMPT), &case.0, &case.1));
-        rig.step(rows.collect())
+/// Samples once after `PROMPT` for each case.
+fn sample_all(
+    harness: &mut Harness,
+    cases: &[(SamplingParams, Vec<LogitAdjustment>)],
+) -> Vec<SampledToken> {
+    let sessions: Vec<_> = (0..64).map(|stream| harness.session(stream, 1)).collect();
+    let steps = cases.chunks(sessions.len()).flat_map(|cases| {
+        let sequences = cases.iter().zip(&sessions);
+        let sequences = sequences
+            .map(|(case, session)| session.sequence(0, Input::Tokens(&PROMPT), &case.0, &case.1));
+        harness.step(sequences.collect())
     });
     steps.map(Option::unwrap).collect()
 }
 
 /// Every token's log-probability, found by forcing each in turn.
-fn all_logprobs(rig: &mut Rig) -> Vec<f32> {
+fn all_logprobs(harness: &mut Harness) -> Vec<f32> {
     let force = |token| {
         (
-            Sampler::default(),
-            vec![Adjustment {
+            SamplingParams::default(),
+            vec![LogitAdjustment {
                 token,
                 bias: 100.0,
-                ..Adjustment::default()
+                ..LogitAdjustment::default()
             }],
         )
     };
-    let cases: Vec<_> = (0..rig.model.program.vocab_size as u32)
+    let cases: Vec<_> = (0..harness.model.program.vocab_size as u32)
         .map(force)
         .collect();
-    let forced = draw_all(rig, &cases);
+    let forced = sample_all(harness, &cases);
     assert!(
         forced
             .iter()
@@ -46,8 +50,12 @@ fn all_logprobs(rig: &mut Rig) -> Vec<f32> {
         .collect()
 }
 
-/// The tokens that may be drawn, best first, with their weights.
-fn kept(logprobs: &[f32], sampler: &Sampler, adjustments: &[Adjustment]) -> Vec<(u32, f64)> {
+/// The tokens that may be sampled, best first, with their weights.
+fn kept(
+    logprobs: &[f32],
+    params: &SamplingParams,
+    adjustments: &[LogitAdjustment],
+) -> Vec<(u32, f64)> {
     let mut scores: Vec<_> = (0..)
         .zip(logprobs.iter().map(|&value| f64::from(value)))
         .collect();
@@ -55,35 +63,34 @@ fn kept(logprobs: &[f32], sampler: &Sampler, adjustments: &[Adjustment]) -> Vec<
         presence,
         frequency,
         ..
-    } = sampler.penalties;
+    } = params.penalties;
     for entry in adjustments {
         let penalty = presence * entry.generated.min(1) as f32 + frequency * entry.generated as f32;
         scores[entry.token as usize].1 += f64::from(entry.bias - penalty);
     }
     scores.sort_by(|a, b| b.1.total_cmp(&a.1));
-    if sampler.temperature == 0.0 {
+    if params.temperature == 0.0 {
         return vec![(scores[0].0, 1.0)];
     }
     let best = scores[0].1;
-    let temperature = f64::from(sampler.temperature);
+    let temperature = f64::from(params.temperature);
     scores
         .iter_mut()
         .for_each(|(_, score)| *score = ((*score - best) / temperature).exp());
-    if sampler.top_k > 0 {
-        scores.truncate(sampler.top_k as usize);
+    if params.top_k > 0 {
+        scores.truncate(params.top_k as usize);
     }
-    let mut wanted =
-        scores.iter().map(|(_, weight)| weight).sum::<f64>() * f64::from(sampler.top_p);
+    let mut wanted = scores.iter().map(|(_, weight)| weight).sum::<f64>() * f64::from(params.top_p);
     scores.retain(|&(_, weight)| {
         wanted -= weight;
-        wanted + weight > 0.0 && weight >= f64::from(sampler.min_p)
+        wanted + weight > 0.0 && weight >= f64::from(params.min_p)
     });
     scores
 }
 
-pub(super) fn draws_follow_the_definition(subject: Subject) {
-    let mut rig = subject.rig();
-    let logprobs = all_logprobs(&mut rig);
+pub(super) fn samples_follow_the_definition(subject: Subject) {
+    let mut harness = subject.harness();
+    let logprobs = all_logprobs(&mut harness);
     assert!(
         (logprobs
             .iter()
@@ -95,17 +102,17 @@ pub(super) fn draws_follow_the_definition(subject: Subject) {
     );
     let likeliest = kept(
         &logprobs,
-        &Sampler {
+        &SamplingParams {
             temperature: 1.0,
             top_k: 20,
-            ..Sampler::default()
+            ..SamplingParams::default()
         },
         &[],
     );
 
     let case = |seed: u64| {
         let pick = |salt, count: usize| hash(salt, seed) as usize % count;
-        let sampler = Sampler {
+        let params = SamplingParams {
             temperature: [0.0, 0.05, 0.3, 1.0, 2.0][pick(1, 5)],
             top_k: [0, 0, 1, 3, 50, 100_000][pick(2, 6)],
             top_p: [1.0, 1.0, 1e-9, 0.1, 0.5, 0.95][pick(3, 6)],
@@ -119,27 +126,27 @@ pub(super) fn draws_follow_the_definition(subject: Subject) {
             top_logprobs: pick(5, 21),
         };
         let adjusted = likeliest.iter().zip(0..).take(pick(6, 6));
-        let adjusted = adjusted.map(|(&(token, _), generated)| Adjustment {
+        let adjusted = adjusted.map(|(&(token, _), generated)| LogitAdjustment {
             token,
             in_prompt: 1,
             generated,
             bias: -0.4,
         });
-        (sampler, adjusted.collect::<Vec<_>>())
+        (params, adjusted.collect::<Vec<_>>())
     };
     let cases: Vec<_> = (0..600).map(case).collect();
-    for ((sampler, adjustments), got) in cases.iter().zip(draw_all(&mut rig, &cases)) {
+    for ((params, adjustments), got) in cases.iter().zip(sample_all(&mut harness, &cases)) {
         let perturbed = |&(token, weight): &(u32, f64)| {
-            let noise = hash(sampler.noise_key(PROMPT.len()), token.into()) >> 32;
+            let noise = hash(params.noise_key(PROMPT.len()), token.into()) >> 32;
             weight.ln() - (-(1.0 - (noise as f64 + 0.5) / 2f64.powi(32)).ln()).ln()
         };
-        let kept = kept(&logprobs, sampler, adjustments).into_iter();
+        let kept = kept(&logprobs, params, adjustments).into_iter();
         let expected = kept
             .max_by(|a, b| perturbed(a).total_cmp(&perturbed(b)))
             .unwrap()
             .0;
-        assert_eq!(got.chosen.token, expected, "{sampler:?}");
-        assert_eq!(got.top.len(), sampler.top_logprobs);
+        assert_eq!(got.chosen.token, expected, "{params:?}");
+        assert_eq!(got.top.len(), params.top_logprobs);
         assert!(
             got.top
                 .iter()
@@ -152,24 +159,27 @@ pub(super) fn draws_follow_the_definition(subject: Subject) {
     }
 }
 
-pub(super) fn draws_are_as_frequent_as_they_are_likely(subject: Subject) {
-    let mut rig = subject.rig();
-    let sampler = |seed| Sampler {
+pub(super) fn samples_are_as_frequent_as_they_are_likely(subject: Subject) {
+    let mut harness = subject.harness();
+    let params = |seed| SamplingParams {
         temperature: 0.25,
         top_k: 8,
         seed,
         top_logprobs: 8,
-        ..Sampler::default()
+        ..SamplingParams::default()
     };
     let cases: Vec<_> = (0..subject.sized(4000, 1000))
-        .map(|seed| (sampler(seed), Vec::new()))
+        .map(|seed| (params(seed), Vec::new()))
         .collect();
-    let draws = draw_all(&mut rig, &cases);
+    let samples = sample_all(&mut harness, &cases);
     let weight = |logprob: f32| (f64::from(logprob) / 0.25).exp();
-    let total: f64 = draws[0].top.iter().map(|top| weight(top.logprob)).sum();
-    let terms = draws[0].top.iter().map(|top| {
-        let expected = weight(top.logprob) / total * draws.len() as f64;
-        let seen = draws.iter().filter(|draw| draw.chosen == *top).count() as f64;
+    let total: f64 = samples[0].top.iter().map(|top| weight(top.logprob)).sum();
+    let terms = samples[0].top.iter().map(|top| {
+        let expected = weight(top.logprob) / total * samples.len() as f64;
+        let seen = samples
+            .iter()
+            .filter(|sample| sample.chosen == *top)
+            .count() as f64;
         (seen - expected).powi(2) / expected
     });
     // The 99.9th percentile of chi-squared with 7 degrees of freedom.
@@ -177,7 +187,7 @@ pub(super) fn draws_are_as_frequent_as_they_are_likely(subject: Subject) {
 }
 
 pub(super) fn a_fed_token_counts_like_a_known_one(subject: Subject) {
-    let mut rig = subject.rig();
+    let mut harness = subject.harness();
     // The bias makes one token win until the penalties have counted it.
     let penalties = Penalties {
         repetition: 1.3,
@@ -189,61 +199,76 @@ pub(super) fn a_fed_token_counts_like_a_known_one(subject: Subject) {
         presence: -50.0,
         frequency: 0.0,
     };
-    let favoured = [Adjustment {
+    let favoured = [LogitAdjustment {
         token: 9,
         bias: 30.0,
-        ..Adjustment::default()
+        ..LogitAdjustment::default()
     }];
     for (penalties, listed, repeats) in [(penalties, &favoured[..], false), (rewards, &[], true)] {
-        let seat = rig.seat(3, 2);
-        let sampler = Sampler {
+        let session = harness.session(3, 2);
+        let params = SamplingParams {
             penalties,
-            ..Sampler::default()
+            ..SamplingParams::default()
         };
-        rig.submit(
+        harness.submit(
             0,
-            vec![seat.row(0, Input::Tokens(&PROMPT), &sampler, listed)],
+            vec![session.sequence(0, Input::Tokens(&PROMPT), &params, listed)],
         );
-        rig.submit(1, vec![seat.row(1, Input::LastSampled, &sampler, listed)]);
-        let [first, fed] =
-            [(); 2].map(|()| rig.backend.collect().unwrap().sampled.remove(0).unwrap());
+        harness.submit(
+            1,
+            vec![session.sequence(1, Input::LastSampled, &params, listed)],
+        );
+        let [first, fed] = [(); 2].map(|()| {
+            harness
+                .backend
+                .collect()
+                .unwrap()
+                .sampled
+                .remove(0)
+                .unwrap()
+        });
         assert_eq!(fed.chosen.token == first.chosen.token, repeats);
 
         let token = [first.chosen.token];
-        let counted = [Adjustment {
+        let counted = [LogitAdjustment {
             token: token[0],
             generated: 1,
             ..listed.first().copied().unwrap_or_default()
         }];
         assert_eq!(
-            rig.step(vec![seat.row(1, Input::Tokens(&token), &sampler, &counted)]),
+            harness.step(vec![session.sequence(
+                1,
+                Input::Tokens(&token),
+                &params,
+                &counted
+            )]),
             [Some(fed)]
         );
     }
 }
 
 pub(super) fn a_mask_forbids_like_a_ban(subject: Subject) {
-    let mut rig = subject.rig();
-    let vocab_size = rig.model.program.vocab_size as u32;
-    let seats = [0, 1].map(|stream| rig.seat(stream, 1));
+    let mut harness = subject.harness();
+    let vocab_size = harness.model.program.vocab_size as u32;
+    let sessions = [0, 1].map(|stream| harness.session(stream, 1));
     for seed in 0..40 {
-        let sampler = Sampler {
+        let params = SamplingParams {
             temperature: [0.0, 0.5, 1.0][seed as usize % 3],
             top_k: [0, 4][seed as usize % 2],
             top_p: [1.0, 1.0, 1.0, 1.0, 0.6][seed as usize % 5],
             seed,
             top_logprobs: 2,
-            ..Sampler::default()
+            ..SamplingParams::default()
         };
         let allows = |token: u32| token == vocab_size - 1 || hash(seed, token.into()) % 400 < seed;
         let mut mask = vec![0; vocab_size.div_ceil(32) as usize];
         for token in (0..vocab_size).filter(|&token| allows(token)) {
             mask[token as usize / 32] |= 1 << (token % 32);
         }
-        let biased = |token, bias| Adjustment {
+        let biased = |token, bias| LogitAdjustment {
             token,
             bias,
-            ..Adjustment::default()
+            ..LogitAdjustment::default()
         };
         let forbidden = || (0..vocab_size).filter(|&token| !allows(token));
         let bans: Vec<_> = forbidden().map(|token| biased(token, -1e4)).collect();
@@ -252,13 +277,13 @@ pub(super) fn a_mask_forbids_like_a_ban(subject: Subject) {
             .take(seed as usize % 4)
             .map(|token| biased(token, 100.0))
             .collect();
-        let mut masked = seats[0].row(0, Input::Tokens(&PROMPT), &sampler, &lures);
-        masked.draws[0].mask = Some(&mask);
-        let drawn = rig.step(vec![
+        let mut masked = sessions[0].sequence(0, Input::Tokens(&PROMPT), &params, &lures);
+        masked.samples[0].mask = Some(&mask);
+        let sampled = harness.step(vec![
             masked,
-            seats[1].row(0, Input::Tokens(&PROMPT), &sampler, &bans),
+            sessions[1].sequence(0, Input::Tokens(&PROMPT), &params, &bans),
         ]);
-        assert!(allows(drawn[0].as_ref().unwrap().chosen.token));
-        assert_eq!(drawn[0], drawn[1], "{sampler:?}");
+        assert!(allows(sampled[0].as_ref().unwrap().chosen.token));
+        assert_eq!(sampled[0], sampled[1], "{params:?}");
     }
 }

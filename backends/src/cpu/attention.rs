@@ -1,7 +1,7 @@
 //! Paged attention, one query position at a time, so prefill and decode are the same code.
 //!
 //! A score sums over ascending dimensions and an output over ascending positions. Scores of positions
-//! out of sight are computed and then replaced; their values are never loaded.
+//! outside the window are computed and then replaced; their values are never loaded.
 
 use std::cell::RefCell;
 use std::ops::Range;
@@ -11,7 +11,8 @@ use half::bf16;
 use super::linear::PackInput;
 use super::pages::LayerPages;
 use super::simd::{Kernel, LANES, Simd, exp, fold, max, prefetch};
-use crate::{KvDtype, PAGE_TOKENS, PageSpan};
+use crate::model::WeightFormat;
+use crate::{KvDtype, PAGE_TOKENS, PageTable};
 
 /// The query heads that share one pass over the keys and values.
 const MAX_HEADS: usize = 4;
@@ -21,7 +22,7 @@ const WIDE: usize = 4;
 /// Attention of one token's queries over one KV head.
 pub(super) struct Attend<'a> {
     pub pages: LayerPages<'a>,
-    pub table: PageSpan<'a>,
+    pub table: PageTable<'a>,
     /// Where the head begins in a slot.
     pub head_offset: usize,
     /// The sink and the rest.
@@ -71,7 +72,7 @@ impl Attend<'_> {
         pages(&self.visible[0]) + pages(&self.visible[1])
     }
 
-    /// The positions in sight in the `nth` page that it walks, or in the last if that is past it.
+    /// The positions visible in the `nth` page that it walks, or in the last if that is past it.
     #[inline(always)]
     fn positions(&self, nth: usize) -> Range<usize> {
         let [sink, rest] = &self.visible;
@@ -121,7 +122,7 @@ impl Attend<'_> {
         PackInput {
             values: queries,
             norm: None,
-            coding: None,
+            format: WeightFormat::Bf16,
             words,
         }
         .run(simd);
@@ -134,8 +135,8 @@ impl Attend<'_> {
             self.score::<S, H, 1, false>(simd, words, scores);
         }
 
-        let mut totals = [0.0; H];
-        for (scores, total) in scores.chunks_mut(stride).zip(&mut totals) {
+        let mut row_sums = [0.0; H];
+        for (scores, row_sum) in scores.chunks_mut(stride).zip(&mut row_sums) {
             let scores = &mut scores[..pages * PAGE_TOKENS];
             for nth in [0, 1.min(pages - 1), pages - 1] {
                 let page = &mut scores[nth * PAGE_TOKENS..][..PAGE_TOKENS];
@@ -143,11 +144,11 @@ impl Attend<'_> {
                 page[..slots.start].fill(f32::NEG_INFINITY);
                 page[slots.end..].fill(f32::NEG_INFINITY);
             }
-            let peak = max(scores);
+            let row_max = max(scores);
             for score in scores.iter_mut() {
-                *score = exp((*score - peak) * self.scale);
+                *score = exp((*score - row_max) * self.scale);
             }
-            *total = fold(scores, 0.0, |a, b| a + b);
+            *row_sum = fold(scores, 0.0, |a, b| a + b);
         }
 
         if is_quantised {
@@ -157,8 +158,8 @@ impl Attend<'_> {
         } else {
             self.weigh::<S, H, 1, false>(simd, scores, out);
         }
-        for (out, total) in out.chunks_mut(dim).zip(totals) {
-            out.iter_mut().for_each(|value| *value /= total);
+        for (out, row_sum) in out.chunks_mut(dim).zip(row_sums) {
+            out.iter_mut().for_each(|value| *value /= row_sum);
         }
     }
 

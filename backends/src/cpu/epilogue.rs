@@ -1,19 +1,19 @@
-//! What becomes of a linear's outputs on the CPU.
+//! The epilogues of a linear on the CPU.
 
-use super::batch::Batch;
-use super::linear::{PANEL, Sink};
+use super::linear::{Epilogue, PANEL};
 use super::memory::Disjoint;
 use super::pages::LayerPages;
 use super::simd::{LANES, activate};
+use crate::backend::Batch;
 
-/// A register of `width` values for each token. Writes past the width, which come from a matrix's
+/// A buffer with `width` values for each token. Writes past the width, which come from a matrix's
 /// padding, are dropped.
-pub(super) struct Register<'a> {
+pub(super) struct OutputRows<'a> {
     values: Disjoint<'a, f32>,
     width: usize,
 }
 
-impl<'a> Register<'a> {
+impl<'a> OutputRows<'a> {
     pub fn new(values: &'a mut [f32], width: usize) -> Self {
         let values = Disjoint::new(values);
         Self { values, width }
@@ -31,36 +31,36 @@ impl<'a> Register<'a> {
     }
 }
 
-pub(super) struct Store<'a>(pub Register<'a>);
+pub(super) struct Store<'a>(pub OutputRows<'a>);
 
-impl Sink for Store<'_> {
+impl Epilogue for Store<'_> {
     #[inline(always)]
     unsafe fn put(&self, token: usize, feature: usize, values: &[f32; PANEL]) {
         // SAFETY: only this call has this token's panel.
         let out = unsafe { self.0.columns(token, feature, PANEL) };
-        out.iter_mut()
-            .zip(values)
-            .for_each(|(out, value)| *out = *value);
+        for (out, value) in out.iter_mut().zip(values) {
+            *out = *value;
+        }
     }
 }
 
-pub(super) struct Add<'a>(pub Register<'a>);
+pub(super) struct Add<'a>(pub OutputRows<'a>);
 
-impl Sink for Add<'_> {
+impl Epilogue for Add<'_> {
     #[inline(always)]
     unsafe fn put(&self, token: usize, feature: usize, values: &[f32; PANEL]) {
         // SAFETY: only this call has this token's panel.
         let out = unsafe { self.0.columns(token, feature, PANEL) };
-        out.iter_mut()
-            .zip(values)
-            .for_each(|(out, value)| *out += value);
+        for (out, value) in out.iter_mut().zip(values) {
+            *out += value;
+        }
     }
 }
 
-/// With its activation's coefficients.
-pub(super) struct Gate<'a>(pub Register<'a>, pub [f32; 2]);
+/// The array holds the activation's coefficients.
+pub(super) struct Gate<'a>(pub OutputRows<'a>, pub [f32; 2]);
 
-impl Sink for Gate<'_> {
+impl Epilogue for Gate<'_> {
     #[inline(always)]
     unsafe fn put(&self, token: usize, feature: usize, values: &[f32; PANEL]) {
         let mut gated = [0.0; LANES];
@@ -69,21 +69,21 @@ impl Sink for Gate<'_> {
         }
         // SAFETY: only this call has this token's panel.
         let out = unsafe { self.0.columns(token, feature / 2, LANES) };
-        out.iter_mut()
-            .zip(gated)
-            .for_each(|(out, value)| *out = value);
+        for (out, value) in out.iter_mut().zip(gated) {
+            *out = value;
+        }
     }
 }
 
 pub(super) struct Qkv<'a> {
-    pub queries: Register<'a>,
+    pub queries: OutputRows<'a>,
     pub pages: LayerPages<'a>,
-    pub batch: &'a Batch,
+    pub batch: &'a Batch<'a>,
     /// `[tokens, head_dim / 2, (cos, sin)]`
-    pub turns: &'a [f32],
+    pub cos_sin: &'a [f32],
 }
 
-impl Sink for Qkv<'_> {
+impl Epilogue for Qkv<'_> {
     #[inline(always)]
     unsafe fn put(&self, token: usize, feature: usize, values: &[f32; PANEL]) {
         let heads = self.pages.heads;
@@ -92,15 +92,15 @@ impl Sink for Qkv<'_> {
             let feature = feature + half * LANES;
             let head = feature / heads.dim;
             let at = feature % heads.dim;
-            let turns = &self.turns[token * heads.dim + at..][..LANES];
+            let cos_sin = &self.cos_sin[token * heads.dim + at..][..LANES];
             // SAFETY: only this call has this token's panel, and no other token has its position.
             unsafe {
                 if head < heads.query {
                     let out = self.queries.columns(token, feature, LANES);
-                    out.copy_from_slice(&rotate(values, turns));
+                    out.copy_from_slice(&rotate(values, cos_sin));
                 } else if head < heads.query + 2 * heads.kv {
                     let values = if head < heads.query + heads.kv {
-                        rotate(values, turns)
+                        rotate(values, cos_sin)
                     } else {
                         *values
                     };
@@ -116,13 +116,13 @@ impl Sink for Qkv<'_> {
 }
 
 #[inline(always)]
-pub(super) fn rotate(values: &[f32; LANES], turns: &[f32]) -> [f32; LANES] {
+pub(super) fn rotate(values: &[f32; LANES], cos_sin: &[f32]) -> [f32; LANES] {
     let mut out = [0.0; LANES];
     for pair in (0..LANES).step_by(2) {
         let x = values[pair];
         let y = values[pair + 1];
-        let cos = turns[pair];
-        let sin = turns[pair + 1];
+        let cos = cos_sin[pair];
+        let sin = cos_sin[pair + 1];
         out[pair] = x * cos - y * sin;
         out[pair + 1] = y * cos + x * sin;
     }

@@ -1,161 +1,165 @@
-//! Experts on the CPU. Tokens are sorted by expert, so each expert's weights are read once.
+//! A mixture of experts on the CPU. Tokens are sorted by expert, so each expert's weights are read once.
+//!
+//! A slot is one of a token's top k experts.
+
+use std::ops::Range;
 
 use rayon::prelude::*;
 
-use super::epilogue::{Gate, Register, Store};
-use super::forward::{Loaded, Scratch, TASK_ROWS};
-use super::linear::{PackInput, Part, input_stride, multiply};
+use super::epilogue::{Gate, OutputRows, Store};
+use super::forward::{Pass, TASK_ROWS};
+use super::linear::{Part, multiply};
 use super::simd::{exp, max};
-use crate::Program;
-use crate::model::{Experts, Routing, padded};
+use crate::model::{MoeId, Routing, ValueId};
+use crate::plan::{Experts, RoutedTerm};
 
-/// One of a token's experts.
 #[derive(Clone, Copy)]
-struct Choice {
+struct Slot {
     expert: usize,
     weight: f32,
-    /// Its row among the sorted ones.
-    place: usize,
+    /// Its row in the experts' inputs and outputs, which are sorted by expert.
+    row: usize,
 }
 
-/// What the latest [`Experts`] chose and computed.
 pub(super) struct Routes {
-    chosen: usize,
-    /// `[tokens, chosen]`, the best first.
-    choices: Vec<Choice>,
-    /// Each in sorted order.
-    gated: Vec<f32>,
-    outputs: Vec<f32>,
+    /// `[tokens, top_k]`, with each token's best expert first.
+    slots: Vec<Slot>,
+    /// The token of each sorted row.
+    tokens: Vec<usize>,
+    /// Each expert that has any tokens, and its rows.
+    runs: Vec<(usize, Range<usize>)>,
 }
 
 impl Routes {
-    pub fn new(program: &Program, tokens: usize) -> Self {
-        let widths = program.widths();
-        let register = |width| vec![0.0; tokens * widths.chosen * width];
-        Self {
-            chosen: widths.chosen,
-            choices: Vec::new(),
-            gated: register(widths.expert),
-            outputs: register(program.hidden_size),
+    /// The products with a matrix that has this many rows for each expert.
+    fn parts(&self, rows_per_expert: usize) -> Vec<Part> {
+        let part = |(expert, rows): &(usize, Range<usize>)| Part {
+            tokens: rows.clone(),
+            rows: expert * rows_per_expert..(expert + 1) * rows_per_expert,
+        };
+        self.runs.iter().map(part).collect()
+    }
+}
+
+fn top_k(routing: Routing, scores: &[f32], scales: Option<&[f32]>) -> impl Iterator<Item = Slot> {
+    let mut ranking: Vec<_> = (0..routing.num_experts).collect();
+    ranking.sort_by(|&a, &b| scores[b].total_cmp(&scores[a]));
+    let max_score = max(scores);
+    let exp_score = move |expert: usize| exp(scores[expert] - max_score);
+    let softmax_len = if routing.renormalize {
+        routing.top_k
+    } else {
+        routing.num_experts
+    };
+    let sum_exp: f32 = ranking[..softmax_len]
+        .iter()
+        .map(|&expert| exp_score(expert))
+        .sum();
+    ranking
+        .into_iter()
+        .take(routing.top_k)
+        .map(move |expert| Slot {
+            expert,
+            weight: exp_score(expert) / sum_exp * scales.map_or(1.0, |scales| scales[expert]),
+            row: 0,
+        })
+}
+
+impl Pass<'_> {
+    /// Returns how many distinct experts were chosen.
+    pub(super) fn route(&mut self, scores: ValueId, moe: MoeId, routes: ValueId) -> usize {
+        let moe = self.loaded.program.moes[moe.0];
+        let routing = moe.routing;
+        let scales = moe
+            .expert_scales
+            .map(|scales| &self.loaded.vectors[scales.0][..]);
+        let scores = self.input(scores);
+        let tokens = (0..self.batch.tokens.len())
+            .into_par_iter()
+            .with_min_len(TASK_ROWS);
+        let mut slots: Vec<_> = tokens
+            .flat_map_iter(|token| {
+                top_k(routing, &scores.row(token)[..routing.num_experts], scales)
+            })
+            .collect();
+
+        let mut sorted: Vec<_> = (0..slots.len()).collect();
+        sorted.sort_by_key(|&slot| slots[slot].expert);
+        let mut runs: Vec<(usize, Range<usize>)> = Vec::new();
+        for (row, &slot) in sorted.iter().enumerate() {
+            slots[slot].row = row;
+            match runs.last_mut() {
+                Some((expert, rows)) if *expert == slots[slot].expert => rows.end += 1,
+                _ => runs.push((slots[slot].expert, row..row + 1)),
+            }
         }
+        let distinct_experts = runs.len();
+        let tokens = sorted.iter().map(|slot| slot / routing.top_k).collect();
+        self.workspace.routes.insert(
+            self.loaded.plan.value(routes).buffer,
+            Routes {
+                slots,
+                tokens,
+                runs,
+            },
+        );
+        distinct_experts
     }
 
-    /// A token's routed values.
-    pub fn sum(&self, token: usize, hidden: usize) -> Vec<f32> {
-        let mut sums = vec![0.0; hidden];
-        for choice in &self.choices[token * self.chosen..][..self.chosen] {
-            sums.iter_mut()
-                .zip(&self.outputs[choice.place * hidden..])
-                .for_each(|(sum, value)| *sum += choice.weight * value);
+    pub(super) fn experts(&mut self, op: Experts) {
+        let loaded = self.loaded;
+        let moe = loaded.program.moes[op.moe.0];
+        let routes_buffer = loaded.plan.value(op.routes).buffer;
+        let routes = self
+            .workspace
+            .routes
+            .remove(&routes_buffer)
+            .expect("the routing has run");
+        let rows = routes.tokens.len();
+
+        self.pack_inputs(op.input.value, op.input.norm, moe.gate_up, rows, |row| {
+            routes.tokens[row]
+        });
+        self.write(op.intermediate, |pass, output, width| {
+            let epilogue = Gate(
+                OutputRows::new(output, width),
+                moe.activation.coefficients(),
+            );
+            multiply(
+                loaded.isa,
+                &loaded.matrices[moe.gate_up.0],
+                &pass.workspace.packed_inputs,
+                &routes.parts(2 * width),
+                &epilogue,
+            );
+        });
+
+        self.pack_inputs(op.intermediate, None, moe.down, rows, |row| row);
+        self.write(op.output, |pass, output, width| {
+            let epilogue = Store(OutputRows::new(output, width));
+            multiply(
+                loaded.isa,
+                &loaded.matrices[moe.down.0],
+                &pass.workspace.packed_inputs,
+                &routes.parts(width),
+                &epilogue,
+            );
+        });
+        self.workspace.routes.insert(routes_buffer, routes);
+    }
+
+    /// The weighted sum of one token's expert outputs, from its best expert down.
+    pub(super) fn sum_expert_outputs(&self, term: RoutedTerm, token: usize) -> Vec<f32> {
+        let plan = &self.loaded.plan;
+        let top_k = self.loaded.program.moes[term.moe.0].routing.top_k;
+        let routes = &self.workspace.routes[&plan.value(term.routes).buffer];
+        let outputs = self.input(term.expert_outputs);
+        let mut sums = vec![0.0; plan.value(term.expert_outputs).stride];
+        for slot in &routes.slots[token * top_k..][..top_k] {
+            for (sum, value) in sums.iter_mut().zip(outputs.row(slot.row)) {
+                *sum += slot.weight * value;
+            }
         }
         sums
-    }
-}
-
-fn choose(
-    routing: Routing,
-    scores: &[f32],
-    weights: Option<&[f32]>,
-) -> impl Iterator<Item = Choice> {
-    let mut order: Vec<_> = (0..routing.experts).collect();
-    order.sort_by(|&a, &b| scores[b].total_cmp(&scores[a]));
-    let peak = max(scores);
-    let share = move |expert: usize| exp(scores[expert] - peak);
-    let counted = if routing.renormalises {
-        routing.chosen
-    } else {
-        routing.experts
-    };
-    let total: f32 = order[..counted].iter().map(|&expert| share(expert)).sum();
-    let choice = move |expert| Choice {
-        expert,
-        weight: share(expert) / total * weights.map_or(1.0, |weights| weights[expert]),
-        place: 0,
-    };
-    order.into_iter().take(routing.chosen).map(choice)
-}
-
-impl Loaded {
-    /// Returns how many distinct experts ran.
-    pub(super) fn experts(&self, experts: &Experts, count: usize, scratch: &mut Scratch) -> usize {
-        let routing = self.program.routing.expect("it has experts");
-        let routes = &mut scratch.routes;
-        let hidden = self.program.hidden_size;
-        let size = self.program.matrices[experts.down.0].cols;
-        let weights = experts.weights.map(|weights| &self.vectors[weights.0][..]);
-        let scores = scratch
-            .branch
-            .par_chunks(padded(routing.experts))
-            .take(count)
-            .with_min_len(TASK_ROWS);
-        routes.choices = scores
-            .flat_map_iter(|scores| choose(routing, &scores[..routing.experts], weights))
-            .collect();
-
-        let mut order: Vec<_> = (0..routes.choices.len()).collect();
-        order.sort_by_key(|&index| routes.choices[index].expert);
-        (0..)
-            .zip(&order)
-            .for_each(|(place, &index)| routes.choices[index].place = place);
-        let runs = order.chunk_by(|&a, &b| routes.choices[a].expert == routes.choices[b].expert);
-        let runs: Vec<_> = runs
-            .map(|run| (routes.choices[run[0]], run.len()))
-            .collect();
-        let parts = |rows: usize| -> Vec<_> {
-            let part = |&(Choice { expert, place, .. }, len)| Part {
-                tokens: place..place + len,
-                rows: expert * rows..(expert + 1) * rows,
-            };
-            runs.iter().map(part).collect()
-        };
-
-        let norm = Some((&self.vectors[experts.norm.gain.0][..], experts.norm.eps));
-        let inputs = scratch
-            .inputs
-            .par_chunks_mut(input_stride(hidden))
-            .zip(&order)
-            .with_min_len(TASK_ROWS);
-        inputs.for_each(|(words, index)| {
-            let values = &scratch.residual[index / routing.chosen * hidden..][..hidden];
-            self.isa.run(PackInput {
-                values,
-                norm,
-                coding: self.matrices[experts.up.0].coding,
-                words,
-            });
-        });
-        let gate = Gate(
-            Register::new(&mut routes.gated, size),
-            experts.activation.coefficients(),
-        );
-        multiply(
-            self.isa,
-            &self.matrices[experts.up.0],
-            &scratch.inputs,
-            &parts(2 * size),
-            &gate,
-        );
-
-        let inputs = scratch
-            .inputs
-            .par_chunks_mut(input_stride(size))
-            .zip(routes.gated[..order.len() * size].par_chunks(size));
-        inputs.with_min_len(TASK_ROWS).for_each(|(words, values)| {
-            self.isa.run(PackInput {
-                values,
-                norm: None,
-                coding: self.matrices[experts.down.0].coding,
-                words,
-            })
-        });
-        let store = Store(Register::new(&mut routes.outputs, hidden));
-        multiply(
-            self.isa,
-            &self.matrices[experts.down.0],
-            &scratch.inputs,
-            &parts(hidden),
-            &store,
-        );
-        runs.len()
     }
 }

@@ -1,254 +1,321 @@
-//! Runs a program over one batch, on the thread pool that calls it.
+//! Runs a plan over one batch, on the thread pool that calls it.
 
+use std::collections::HashMap;
 use std::sync::atomic::{AtomicU32, Ordering};
 
 use rayon::prelude::*;
 
 use super::attention::Attend;
-use super::batch::Batch;
-use super::epilogue::{Add, Gate, Qkv, Register, Store};
+use super::epilogue::{Add, Gate, OutputRows, Qkv, Store};
 use super::experts::Routes;
 use super::linear::{PackInput, Packed, Part, input_stride, multiply};
 use super::memory::Buffer;
 use super::pages::LayerPages;
 use super::sample::Sample;
 use super::simd::Isa;
-use crate::model::{Epilogue, Linear, Matrix, Op, Prologue};
-use crate::{LaneShape, PageId, Program, Sampled};
+use crate::backend::Batch;
+use crate::model::{LayerId, MatrixId, Norm, Rows, ValueId};
+use crate::plan::{BufferId, Epilogue, FusedOp, Linear, Plan};
+use crate::{FinishedStep, PageId, Program, SampledToken, WorkspaceSize};
 
-/// Fewer rows than this are done sooner than another thread can be asked to.
+/// Fewer rows than this are done sooner than another thread can be asked to do them.
 pub(super) const TASK_ROWS: usize = 16;
 
-/// All that steps share.
-pub(super) struct Loaded {
+/// What all steps share.
+pub(super) struct LoadedModel {
     pub isa: Isa,
     pub program: Program,
+    pub plan: Plan,
     pub matrices: Vec<Packed>,
     pub vectors: Vec<Vec<f32>>,
     pub kv_buffers: Vec<Buffer>,
-    /// One for each stream. The order of a stream's jobs orders the accesses.
+    /// One token for each stream. A stream's jobs run in order, which orders the accesses.
     pub last_sampled: Vec<AtomicU32>,
 }
 
-/// One lane's registers, each `[tokens, width]`. They are rounded to bf16 when they are read.
-pub(super) struct Scratch {
-    pub residual: Vec<f32>,
-    pub branch: Vec<f32>,
-    pub projected: Vec<f32>,
-    pub queries: Vec<f32>,
-    attended: Vec<f32>,
-    pub gated: Vec<f32>,
-    logits: Vec<f32>,
-    pub inputs: Vec<u32>,
-    pub routes: Routes,
-    /// One for each rope.
-    pub turns: Vec<Vec<f32>>,
+/// The scratch memory of one step in flight.
+pub(super) struct Workspace {
+    /// The plan's buffers, all in f32. A value is rounded to bf16 when it is packed for a linear.
+    buffers: Vec<Vec<f32>>,
+    pub routes: HashMap<BufferId, Routes>,
+    /// The input of the linear that is running.
+    pub packed_inputs: Vec<u32>,
+    /// For each RoPE, `[tokens, head_dim / 2, (cos, sin)]`.
+    pub cos_sin: Vec<Vec<f32>>,
 }
 
-impl Scratch {
-    pub fn new(program: &Program, lane: LaneShape) -> Self {
-        let register = |width| vec![0.0; lane.tokens() * width];
-        let widths = program.widths();
-        let routed_inputs = widths.chosen * input_stride(widths.expert.max(program.hidden_size));
+impl Workspace {
+    pub fn new(loaded: &LoadedModel, size: WorkspaceSize) -> Self {
+        let LoadedModel { program, plan, .. } = loaded;
+        let words = |matrix: MatrixId| input_stride(program.matrices[matrix.0].cols);
+        let dense = plan.linears().map(|linear| words(linear.weight));
+        let routed = program
+            .moes
+            .iter()
+            .map(|moe| moe.routing.top_k * words(moe.gate_up).max(words(moe.down)));
+        let words_per_token = dense.chain(routed).max().unwrap_or(0);
+        let buffers = plan
+            .buffers
+            .iter()
+            .map(|buffer| vec![0.0; buffer.len(size, |rows| rows)]);
         Self {
-            residual: register(program.hidden_size),
-            branch: register(widths.branch),
-            projected: register(widths.projected),
-            queries: register(widths.input),
-            attended: register(widths.input),
-            gated: register(widths.input),
-            logits: vec![0.0; lane.rows * program.vocab_size],
-            inputs: vec![0; lane.tokens() * input_stride(widths.input).max(routed_inputs)],
-            routes: Routes::new(program, lane.tokens()),
-            turns: vec![Vec::new(); program.ropes.len()],
+            buffers: buffers.collect(),
+            routes: HashMap::new(),
+            packed_inputs: vec![0; size.tokens() * words_per_token],
+            cos_sin: vec![Vec::new(); program.ropes.len()],
         }
     }
 }
 
-impl Loaded {
-    /// The draws, and the distinct experts that ran in all layers.
-    pub fn forward(&self, batch: &Batch, scratch: &mut Scratch) -> (Vec<Option<Sampled>>, usize) {
-        for (rope, turns) in self.program.ropes.iter().zip(&mut scratch.turns) {
-            turns.clear();
+/// One step's forward pass.
+pub(super) struct Pass<'a> {
+    pub loaded: &'a LoadedModel,
+    pub batch: &'a Batch<'a>,
+    pub workspace: &'a mut Workspace,
+}
+
+/// The rows of a stored value.
+#[derive(Clone, Copy)]
+pub(super) struct InputRows<'a> {
+    values: &'a [f32],
+    stride: usize,
+}
+
+impl<'a> InputRows<'a> {
+    /// The row with any padding.
+    pub fn row(&self, index: usize) -> &'a [f32] {
+        &self.values[index * self.stride..][..self.stride]
+    }
+}
+
+impl LoadedModel {
+    pub fn forward(&self, batch: &Batch<'_>, workspace: &mut Workspace) -> FinishedStep {
+        for (rope, cos_sin) in self.program.ropes.iter().zip(&mut workspace.cos_sin) {
+            cos_sin.clear();
             for token in &batch.tokens {
-                rope.extend_turns(token.position, turns);
+                rope.extend_cos_sin(token.position, cos_sin);
             }
         }
-        let mut distinct = 0;
-        for op in &self.program.ops {
-            match op {
-                Op::Embed { table, scale } => {
-                    let rows = scratch.residual.chunks_mut(self.program.hidden_size);
-                    for (token, row) in rows.take(batch.tokens.len()).enumerate() {
-                        self.matrices[table.0].read_row(
-                            self.token_id(batch, token) as usize,
-                            0,
-                            *scale,
-                            row,
-                        );
-                    }
+        let mut pass = Pass {
+            loaded: self,
+            batch,
+            workspace,
+        };
+        let mut experts = 0;
+        for op in &self.plan.ops {
+            match *op {
+                FusedOp::Embedding {
+                    table,
+                    scale,
+                    output,
+                } => pass.embedding(table, scale, output),
+                FusedOp::Linear(linear) => pass.linear(linear),
+                FusedOp::QkNormRope {
+                    qkv,
+                    layer,
+                    queries,
+                } => pass.qk_norm_rope(qkv, layer, queries),
+                FusedOp::Attention {
+                    queries,
+                    layer,
+                    output,
+                } => pass.attention(queries, layer, output),
+                FusedOp::Route {
+                    scores,
+                    moe,
+                    routes,
+                } => experts += pass.route(scores, moe, routes),
+                FusedOp::Experts(op) => pass.experts(op),
+                FusedOp::AddNorm(ref op) => pass.add_norm(op),
+                FusedOp::PerLayerEmbedding { op, output } => pass.per_layer_embedding(op, output),
+                FusedOp::Softcap { cap, output, .. } => pass.softcap(cap, output),
+                FusedOp::Normalize { .. } => {
+                    unreachable!("this back end's target fuses norms into linears")
                 }
-                Op::Linear(linear) => self.linear(linear, batch, scratch),
-                Op::Heads { layer } => self.heads(*layer, batch, scratch),
-                Op::Experts(experts) => {
-                    distinct += self.experts(experts, batch.tokens.len(), scratch)
-                }
-                Op::Merge(merge) => self.merge(merge, batch.tokens.len(), scratch),
-                Op::Inject(inject) => self.inject(inject, batch, scratch),
-                Op::Softcap(cap) => super::rows::softcap(
-                    &mut scratch.logits[..batch.draws.len() * self.program.vocab_size],
-                    *cap,
-                ),
-                Op::Attention { layer } => self.attention(*layer, batch, scratch),
             }
         }
-        (self.sample(batch, scratch), distinct)
+        FinishedStep {
+            workspace: batch.workspace,
+            sampled: pass.sample(),
+            experts,
+        }
     }
 
-    fn last_sampled(&self, batch: &Batch, token: usize) -> &AtomicU32 {
-        &self.last_sampled[batch.stream(token).0 as usize]
+    pub fn gain_and_eps(&self, norm: Norm) -> (&[f32], f32) {
+        (&self.vectors[norm.gain.0], norm.eps)
     }
 
-    pub fn token_id(&self, batch: &Batch, token: usize) -> u32 {
-        let fed = || self.last_sampled(batch, token).load(Ordering::Relaxed);
-        batch.tokens[token].id.unwrap_or_else(fed)
-    }
-
-    pub fn pages(&self, layer: usize) -> LayerPages<'_> {
-        let site = self.program.kv.sites[layer];
+    pub fn pages(&self, layer: LayerId) -> LayerPages<'_> {
+        let site = self.program.kv.sites[layer.0];
         LayerPages {
             buffer: self.kv_buffers[site.buffer].shared(),
             slot_len: self.program.kv.slot_len,
-            heads: self.program.layers[layer].heads,
+            heads: self.program.attention(layer).heads,
             dtype: self.program.kv.dtype,
             site,
         }
     }
+}
 
-    /// Runs a linear's prologue into `scratch.inputs`, and returns how many tokens that holds.
-    fn pack_inputs(&self, linear: &Linear, batch: &Batch, scratch: &mut Scratch) -> usize {
-        let Matrix { cols, coding, .. } = self.program.matrices[linear.weight.0];
-        let (register, norm) = match linear.prologue {
-            Prologue::Residual(norm) => (
-                &scratch.residual,
-                norm.map(|norm| (&self.vectors[norm.gain.0][..], norm.eps)),
-            ),
-            Prologue::Attended => (&scratch.attended, None),
-            Prologue::Gated => (&scratch.gated, None),
-        };
-        let draws_only = matches!(linear.epilogue, Epilogue::Logits);
-        let count = if draws_only {
-            batch.draws.len()
-        } else {
-            batch.tokens.len()
-        };
-        let inputs = scratch
-            .inputs
-            .par_chunks_mut(input_stride(cols))
-            .take(count);
-        inputs
-            .enumerate()
-            .with_min_len(TASK_ROWS)
-            .for_each(|(index, words)| {
-                let token = if draws_only {
-                    batch.draws[index].token
-                } else {
-                    index
-                };
-                let values = &register[token * cols..][..cols];
-                self.isa.run(PackInput {
-                    values,
-                    norm,
-                    coding,
-                    words,
-                });
-            });
-        count
-    }
-
-    fn linear(&self, linear: &Linear, batch: &Batch, scratch: &mut Scratch) {
-        let tokens = self.pack_inputs(linear, batch, scratch);
-        let isa = self.isa;
-        let weight = &self.matrices[linear.weight.0];
-        let inputs = &scratch.inputs;
-        let matrix = &self.program.matrices[linear.weight.0];
-        let whole = &[Part {
-            tokens: 0..tokens,
-            rows: 0..matrix.padded_rows(),
-        }];
-        let rows = matrix.rows();
-        match linear.epilogue {
-            Epilogue::Qkv { layer } => {
-                let pages = self.pages(layer);
-                let sink = Qkv {
-                    queries: Register::new(&mut scratch.queries, pages.heads.query_width()),
-                    pages,
-                    batch,
-                    turns: &scratch.turns[self.program.layers[layer].rope],
-                };
-                multiply(isa, weight, inputs, whole, &sink);
-            }
-            Epilogue::Residual => {
-                let sink = Add(Register::new(&mut scratch.residual, rows));
-                multiply(isa, weight, inputs, whole, &sink);
-            }
-            Epilogue::Gate(activation) => {
-                let sink = Gate(
-                    Register::new(&mut scratch.gated, rows / 2),
-                    activation.coefficients(),
-                );
-                multiply(isa, weight, inputs, whole, &sink);
-            }
-            Epilogue::Branch | Epilogue::Projected | Epilogue::Logits => {
-                let sink = Store(match linear.epilogue {
-                    Epilogue::Branch => Register::new(&mut scratch.branch, matrix.padded_rows()),
-                    Epilogue::Projected => {
-                        Register::new(&mut scratch.projected, matrix.padded_rows())
-                    }
-                    _ => Register::new(&mut scratch.logits, rows),
-                });
-                multiply(isa, weight, inputs, whole, &sink);
-            }
+impl Pass<'_> {
+    pub fn input(&self, id: ValueId) -> InputRows<'_> {
+        let value = self.loaded.plan.value(id);
+        InputRows {
+            values: &self.workspace.buffers[value.buffer.0],
+            stride: value.stride,
         }
     }
 
-    fn attention(&self, layer: usize, batch: &Batch, scratch: &mut Scratch) {
-        let attention = self.program.layers[layer];
-        let pages = self.pages(layer);
+    /// Calls `kernel` with the buffer of the value `id` and its stride. The pass's other buffers can be read meanwhile.
+    pub fn write(&mut self, id: ValueId, kernel: impl FnOnce(&Self, &mut [f32], usize)) {
+        let value = self.loaded.plan.value(id);
+        let mut buffer = std::mem::take(&mut self.workspace.buffers[value.buffer.0]);
+        kernel(self, &mut buffer, value.stride);
+        self.workspace.buffers[value.buffer.0] = buffer;
+    }
+
+    pub fn row_count(&self, id: ValueId) -> usize {
+        match self.loaded.plan.value(id).rows {
+            Rows::Tokens => self.batch.tokens.len(),
+            Rows::Sampled => self.batch.samples.len(),
+        }
+    }
+
+    fn last_sampled(&self, token: usize) -> &AtomicU32 {
+        &self.loaded.last_sampled[self.batch.tokens[token].stream.0 as usize]
+    }
+
+    pub fn token_id(&self, token: usize) -> u32 {
+        let last_sampled = || self.last_sampled(token).load(Ordering::Relaxed);
+        self.batch.tokens[token].id.unwrap_or_else(last_sampled)
+    }
+
+    /// Packs `count` rows as the input of a product with `weight`. `source_row` says which row of `input` each comes from.
+    pub fn pack_inputs(
+        &mut self,
+        input: ValueId,
+        norm: Option<Norm>,
+        weight: MatrixId,
+        count: usize,
+        source_row: impl Fn(usize) -> usize + Sync,
+    ) {
+        let loaded = self.loaded;
+        let matrix = &loaded.program.matrices[weight.0];
+        let values = &self.workspace.buffers[loaded.plan.value(input).buffer.0];
+        let norm = norm.map(|norm| loaded.gain_and_eps(norm));
+        let rows = self
+            .workspace
+            .packed_inputs
+            .par_chunks_mut(input_stride(matrix.cols));
+        rows.take(count)
+            .enumerate()
+            .with_min_len(TASK_ROWS)
+            .for_each(|(row, words)| {
+                loaded.isa.run(PackInput {
+                    values: &values[source_row(row) * matrix.cols..][..matrix.cols],
+                    norm,
+                    format: matrix.format,
+                    words,
+                });
+            });
+    }
+
+    fn linear(&mut self, linear: Linear) {
+        let loaded = self.loaded;
+        let batch = self.batch;
+        let count = self.row_count(linear.output);
+        let source_row = |row: usize| match linear.input.select_sampled {
+            true => batch.samples[row].token,
+            false => row,
+        };
+        self.pack_inputs(
+            linear.input.value,
+            linear.input.norm,
+            linear.weight,
+            count,
+            source_row,
+        );
+
+        let isa = loaded.isa;
+        let weight = &loaded.matrices[linear.weight.0];
+        let whole = [Part {
+            tokens: 0..count,
+            rows: 0..loaded.program.matrices[linear.weight.0].padded_rows(),
+        }];
+        self.write(linear.output, |pass, output, stride| {
+            let inputs = &pass.workspace.packed_inputs;
+            let output = OutputRows::new(output, stride);
+            match linear.epilogue {
+                Epilogue::Store { softcap } => {
+                    assert!(
+                        softcap.is_none(),
+                        "this back end's target keeps softcaps apart"
+                    );
+                    multiply(isa, weight, inputs, &whole, &Store(output));
+                }
+                Epilogue::AddResidual { .. } => multiply(isa, weight, inputs, &whole, &Add(output)),
+                Epilogue::Gate(activation) => multiply(
+                    isa,
+                    weight,
+                    inputs,
+                    &whole,
+                    &Gate(output, activation.coefficients()),
+                ),
+                Epilogue::Qkv { layer } => {
+                    let epilogue = Qkv {
+                        queries: output,
+                        pages: loaded.pages(layer),
+                        batch,
+                        cos_sin: &pass.workspace.cos_sin[loaded.program.attention(layer).rope],
+                    };
+                    multiply(isa, weight, inputs, &whole, &epilogue);
+                }
+            }
+        });
+    }
+
+    /// Runs one task for each KV head of each token.
+    fn attention(&mut self, queries: ValueId, layer: LayerId, output: ValueId) {
+        let loaded = self.loaded;
+        let batch = self.batch;
+        let attention = loaded.program.attention(layer);
+        let pages = loaded.pages(layer);
         let heads = attention.heads;
-        let width = heads.group() * heads.dim;
-        let len = batch.tokens.len() * heads.query_width();
-        let queries = scratch.queries[..len].par_chunks(width);
-        let tasks = queries.zip(scratch.attended[..len].par_chunks_mut(width));
-        tasks.enumerate().for_each(|(task, (queries, out))| {
-            let token = task / heads.kv;
-            let position = batch.tokens[token].position;
-            self.isa.run(Attend {
-                pages,
-                table: pages.table(batch, token, task % heads.kv),
-                head_offset: pages.keys_offset(PageId(0), task % heads.kv),
-                visible: attention.sight.visible(position),
-                scale: attention.scale,
-                queries,
-                out,
+        let task_width = heads.group() * heads.dim;
+        self.write(output, |pass, output, stride| {
+            let queries = pass.input(queries);
+            let tasks = output[..batch.tokens.len() * stride].par_chunks_mut(task_width);
+            tasks.enumerate().for_each(|(task, out)| {
+                let token = task / heads.kv;
+                let kv_head = task % heads.kv;
+                loaded.isa.run(Attend {
+                    pages,
+                    table: pages.table(batch, token, kv_head),
+                    head_offset: pages.keys_offset(PageId(0), kv_head),
+                    visible: attention.window.visible(batch.tokens[token].position),
+                    scale: attention.scale,
+                    queries: &queries.row(token)[kv_head * task_width..][..task_width],
+                    out,
+                });
             });
         });
     }
 
-    fn sample(&self, batch: &Batch, scratch: &mut Scratch) -> Vec<Option<Sampled>> {
-        let logits = scratch.logits.par_chunks(self.program.vocab_size);
-        let sampled = batch.draws.par_iter().zip(logits).map(|(draw, logits)| {
-            let input = &batch.tokens[draw.token];
-            let sampled = self.isa.run(Sample {
-                logits,
-                sampler: &draw.sampler,
-                adjustments: &draw.adjustments,
-                mask: draw.mask.as_deref(),
-                uncounted: input.id.is_none().then(|| self.token_id(batch, draw.token)),
-                position: input.position + 1,
+    fn sample(&self) -> Vec<Option<SampledToken>> {
+        let logits = self.input(self.loaded.plan.logits);
+        let samples = self.batch.samples.par_iter().enumerate();
+        let sampled = samples.map(|(row, sample)| {
+            let is_fed_back = self.batch.tokens[sample.token].id.is_none();
+            let sampled = self.loaded.isa.run(Sample {
+                logits: &logits.row(row)[..self.loaded.program.vocab_size],
+                params: &sample.params,
+                adjustments: &sample.adjustments,
+                mask: sample.mask.as_deref(),
+                uncounted: is_fed_back.then(|| self.token_id(sample.token)),
+                noise_key: sample.noise_key,
             });
             let token = sampled.as_ref().map_or(0, |sampled| sampled.chosen.token);
-            self.last_sampled(batch, draw.token)
+            self.last_sampled(sample.token)
                 .store(token, Ordering::Relaxed);
             sampled
         });

@@ -1,4 +1,4 @@
-//! Matrix products over packed weights. `coded.rs` has the sums for quantised ones.
+//! Matrix products over packed weights. `quantized.rs` has the sums for quantised ones.
 //!
 //! In bf16, weights lie in panels of 32 output features, as `[cols / 2, 32, 2]`, and each vector lane owns
 //! one output. So an output is a single chain of additions over ascending pairs of columns,
@@ -9,11 +9,11 @@ use std::ops::Range;
 use half::bf16;
 use rayon::prelude::*;
 
-use super::coded;
 use super::memory::Buffer;
+use super::quantized;
 use super::simd::{Isa, Kernel, LANES, Simd, fold, prefetch};
 use crate::Error;
-use crate::model::{Coding, Matrix};
+use crate::model::{Matrix, WeightFormat};
 
 /// The output features in one panel.
 pub(super) const PANEL: usize = 2 * LANES;
@@ -28,13 +28,13 @@ pub(super) struct Packed {
     values: Buffer,
     cols: usize,
     row_words: usize,
-    pub coding: Option<Coding>,
+    format: WeightFormat,
 }
 
 impl Packed {
     pub fn new(rows: &[u32], matrix: &Matrix) -> Result<Self, Error> {
         let cols = matrix.cols;
-        let coding = matrix.coding;
+        let format = matrix.format;
         let row_words = matrix.row_words();
         let mut values = Buffer::zeroed(2 * rows.len())?;
         let panels = bytemuck::cast_slice_mut::<_, u32>(values.as_mut_slice())
@@ -42,8 +42,8 @@ impl Packed {
         panels
             .zip(rows.par_chunks(PANEL * row_words))
             .for_each(|(panel, rows)| {
-                if let Some(coding) = coding {
-                    return coded::pack_panel(coding, cols, rows, panel);
+                if let WeightFormat::Affine(quant) = format {
+                    return quantized::pack_panel(quant, cols, rows, panel);
                 }
                 for (feature, row) in rows.chunks(row_words).enumerate() {
                     for (pair, word) in row.iter().enumerate() {
@@ -55,7 +55,7 @@ impl Packed {
             values,
             cols,
             row_words,
-            coding,
+            format,
         })
     }
 
@@ -72,11 +72,13 @@ impl Packed {
         let feature = row % PANEL;
         for (out, col) in out.iter_mut().zip(first..) {
             *out = scale
-                * match self.coding {
-                    Some(coding) => coded::weight_at(coding, panel, feature, col),
-                    None => bytemuck::must_cast::<_, [bf16; 2]>(panel[col / 2 * PANEL + feature])
-                        [col % 2]
-                        .into(),
+                * match self.format {
+                    WeightFormat::Affine(quant) => quantized::weight_at(quant, panel, feature, col),
+                    WeightFormat::Bf16 => {
+                        bytemuck::must_cast::<_, [bf16; 2]>(panel[col / 2 * PANEL + feature])
+                            [col % 2]
+                            .into()
+                    }
                 };
         }
     }
@@ -92,8 +94,8 @@ pub(super) struct PackInput<'a> {
     pub values: &'a [f32],
     /// The gain and the epsilon.
     pub norm: Option<(&'a [f32], f32)>,
-    /// Of the matrix that it is for.
-    pub coding: Option<Coding>,
+    /// The format of the matrix that the input is for.
+    pub format: WeightFormat,
     pub words: &'a mut [u32],
 }
 
@@ -112,8 +114,8 @@ impl Kernel for PackInput<'_> {
             let mean = fold(squares, 0.0, |a, b| a + b) / self.values.len() as f32;
             norm = Some((1.0 / (mean + eps).sqrt(), gain));
         }
-        if let Some(coding) = self.coding {
-            return coded::pack_input(coding, self.values, norm, self.words);
+        if let WeightFormat::Affine(quant) = self.format {
+            return quantized::pack_input(quant, self.values, norm, self.words);
         }
         let pairs = self
             .values
@@ -137,7 +139,7 @@ impl Kernel for PackInput<'_> {
 }
 
 /// Takes a linear's outputs.
-pub(super) trait Sink: Sync {
+pub(super) trait Epilogue: Sync {
     /// # Safety
     /// No other call may have the same `token` and `feature`, which is a multiple of [`PANEL`].
     unsafe fn put(&self, token: usize, feature: usize, values: &[f32; PANEL]);
@@ -155,7 +157,7 @@ pub(super) fn multiply(
     weight: &Packed,
     inputs: &[u32],
     parts: &[Part],
-    sink: &impl Sink,
+    epilogue: &impl Epilogue,
 ) {
     let task_panels = TASK_WORDS.div_ceil(PANEL * weight.row_words);
     parts.par_iter().for_each(|Part { tokens, rows }| {
@@ -172,7 +174,7 @@ pub(super) fn multiply(
                     tokens: token..tokens.end.min(token + TASK_TOKENS),
                     panels: panel..(rows.end / PANEL).min(panel + task_panels),
                     first_row: rows.start,
-                    sink,
+                    epilogue,
                 });
             });
     });
@@ -184,12 +186,12 @@ struct Task<'a, K> {
     inputs: &'a [u32],
     tokens: Range<usize>,
     panels: Range<usize>,
-    /// The sink counts features from this row of the matrix.
+    /// The epilogue counts features from this row of the matrix.
     first_row: usize,
-    sink: &'a K,
+    epilogue: &'a K,
 }
 
-impl<K: Sink> Kernel for Task<'_, K> {
+impl<K: Epilogue> Kernel for Task<'_, K> {
     type Output = ();
 
     #[inline(always)]
@@ -209,7 +211,7 @@ impl<K: Sink> Kernel for Task<'_, K> {
     }
 }
 
-impl<K: Sink> Task<'_, K> {
+impl<K: Epilogue> Task<'_, K> {
     /// Computes one panel for `T` tokens, and returns `T`.
     #[inline(always)]
     fn tile<S: Simd, const T: usize>(&self, simd: S, panel: usize, token: usize) -> usize {
@@ -241,7 +243,7 @@ impl<K: Sink> Task<'_, K> {
             let values = bytemuck::must_cast_ref(values);
             // SAFETY: tasks and their tiles do not overlap.
             unsafe {
-                self.sink
+                self.epilogue
                     .put(token + offset, panel * PANEL - self.first_row, values)
             };
         }
@@ -258,10 +260,12 @@ impl<K: Sink> Task<'_, K> {
         fetch: Fetch,
         out: &mut [[[f32; LANES]; 2]; T],
     ) {
-        match self.weight.coding {
-            None => chains::<S, T, V>(simd, bytemuck::cast_slice(panel), inputs, first, fetch, out),
-            Some(coding) => self.isa.run(coded::Chains::<T, V> {
-                coding,
+        match self.weight.format {
+            WeightFormat::Bf16 => {
+                chains::<S, T, V>(simd, bytemuck::cast_slice(panel), inputs, first, fetch, out)
+            }
+            WeightFormat::Affine(quant) => self.isa.run(quantized::Chains::<T, V> {
+                quant,
                 panel,
                 inputs,
                 first,
@@ -272,7 +276,7 @@ impl<K: Sink> Task<'_, K> {
     }
 }
 
-/// The weights that one pass asks for: so many words for each word of a row.
+/// The weights that one pass prefetches: `pace` words for each word of a row, starting at `from`.
 #[derive(Clone, Copy)]
 pub(super) struct Fetch {
     pub from: *const u32,

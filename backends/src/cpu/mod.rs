@@ -1,56 +1,65 @@
 //! The CPU back end: vectorised kernels over weights in Flex tensors, on one thread pool.
 
 mod attention;
-mod batch;
-mod coded;
+mod elementwise;
 mod epilogue;
 mod experts;
 mod forward;
 mod linear;
 mod memory;
-mod order;
 mod pages;
-mod rows;
+mod quantized;
 mod sample;
 mod simd;
+mod streams;
 mod transfer;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, Sender, channel};
 
+use crate::backend::{Batch, Checked, Executor};
 use crate::model::WeightsDigest;
+use crate::plan::{Plan, Target};
 use crate::threads::Threads;
 use crate::{
-    Backend, Capacity, Dispatch, Error, Finished, LaneId, LaneShape, LoadOptions, Model,
-    PARKING_STREAMS, Step, StreamId, Transfer, Transferred,
+    Capacity, Dispatch, Error, FinishedStep, FinishedTransfer, LoadOptions, Model, PARKING_STREAMS,
+    StreamId, Transfer, WorkspaceId, WorkspaceSize,
 };
-use batch::Batch;
-use forward::{Loaded, Scratch};
+use forward::{LoadedModel, Workspace};
 use linear::Packed;
 use memory::Buffer;
-use order::{Event, spawn_after};
 pub(crate) use simd::Isa;
+use streams::{Event, spawn_after};
 
-const MAX_ROWS: usize = 64;
+const TARGET: Target = Target {
+    name: "cpu",
+    norm_into_linear: true,
+    norms_per_add: 0,
+    softcap_into_linear: false,
+};
+const MAX_SEQUENCES: usize = 64;
 const PREFILL_TOKENS: usize = 256;
-const NARROW_LANES: usize = 2;
+const NARROW_WORKSPACES: usize = 2;
 
-/// A lane, its scratch, and the step's results unless a kernel panicked.
-type Ended = (LaneId, Scratch, Option<Finished>);
+struct EndedStep {
+    id: WorkspaceId,
+    workspace: Workspace,
+    /// `None` if a kernel panicked.
+    finished: Option<FinishedStep>,
+}
 
 pub(crate) struct CpuBackend {
-    capacity: Capacity,
-    loaded: Arc<Loaded>,
+    loaded: Arc<LoadedModel>,
     /// `None` while a step has it.
-    lanes: Vec<Option<Scratch>>,
+    workspaces: Vec<Option<Workspace>>,
     streams: Vec<Event>,
     /// The latest step that had the device to itself.
     exclusive: Event,
-    /// Holds at most one message for each lane.
-    ended: (Sender<Ended>, Receiver<Ended>),
+    /// Holds at most one message for each workspace.
+    ended: (Sender<EndedStep>, Receiver<EndedStep>),
     /// Holds at most one message for each stream.
-    transferred: (Sender<Transferred>, Receiver<Transferred>),
+    transferred: (Sender<FinishedTransfer>, Receiver<FinishedTransfer>),
     threads: Threads,
 }
 
@@ -60,10 +69,11 @@ impl CpuBackend {
         model: &Model,
         options: &LoadOptions,
         progress: &dyn Fn(u64, u64),
-    ) -> Result<Self, Error> {
+    ) -> Result<Checked<Self>, Error> {
         let program = &model.program;
+        let plan = Plan::new(program, TARGET)?;
         let (pages, host_pages) = options.unified_pages(program)?;
-        crate::budget::announce(program, pages);
+        crate::budget::log_memory_use(program, pages);
         let threads = Threads::start(options.threads)?;
         let mut digest = WeightsDigest::default();
         let matrices =
@@ -72,8 +82,8 @@ impl CpuBackend {
             })?;
         let buffer_len = (pages + host_pages) * program.kv.slot_len;
         let kv_buffers = (0..program.kv.depth).map(|_| Buffer::zeroed(buffer_len));
-        let widest = LaneShape {
-            rows: MAX_ROWS,
+        let widest = WorkspaceSize {
+            sequences: MAX_SEQUENCES,
             prefill_tokens: options.prefill_chunk.unwrap_or(PREFILL_TOKENS),
         };
         let capacity = Capacity {
@@ -84,113 +94,108 @@ impl CpuBackend {
             ),
             vocab_size: program.vocab_size,
             max_context: options.max_context,
-            expert_layers: program.experts().count(),
+            expert_layers: program.moes.len(),
             kv: program.kv.clone(),
             kv_format: model.kv_format(digest, &format!("cpu ({})", isa.name()))?,
             pages,
             host_pages,
             unified_memory: true,
             streams: options.max_sessions.min(pages) + PARKING_STREAMS,
-            lanes: widest.with_narrow_lanes(NARROW_LANES),
+            workspaces: widest.with_single_sequence_workspaces(NARROW_WORKSPACES),
             doubling_tokens: isa.doubling_tokens(),
             default_dispatch: Dispatch::Batched,
-            batching_fault: None,
+            batch_invariance_fault: None,
         };
-        let loaded = Loaded {
+        let loaded = LoadedModel {
             isa,
             program: program.clone(),
+            plan,
             matrices,
             vectors: model.load_vectors()?,
             kv_buffers: kv_buffers.collect::<Result<_, _>>()?,
             last_sampled: (0..capacity.streams).map(|_| 0.into()).collect(),
         };
-        let lanes = capacity
-            .lanes
+        let workspaces = capacity
+            .workspaces
             .iter()
-            .map(|&lane| Some(Scratch::new(program, lane)));
-        Ok(Self {
+            .map(|&size| Some(Workspace::new(&loaded, size)));
+        let backend = Self {
+            workspaces: workspaces.collect(),
             loaded: Arc::new(loaded),
-            lanes: lanes.collect(),
             streams: vec![Event::default(); capacity.streams],
             exclusive: Event::default(),
             ended: channel(),
             transferred: channel(),
             threads,
-            capacity,
-        })
+        };
+        Ok(Checked::new(capacity, backend))
     }
 }
 
-impl Backend for CpuBackend {
-    fn capacity(&self) -> &Capacity {
-        &self.capacity
-    }
-
-    fn submit(&mut self, step: &Step<'_>) -> Result<(), Error> {
-        self.capacity.assert_fits(step);
-        let lane = step.lane;
-        let batch = Batch::new(step);
-        let mut scratch = self.lanes[lane.0].take().expect("the lane is free");
+impl Executor for CpuBackend {
+    unsafe fn submit(&mut self, batch: Batch<'_>) -> Result<(), Error> {
+        let batch = batch.into_owned();
+        let id = batch.workspace;
+        let streams = Vec::from_iter(
+            batch
+                .sequences
+                .iter()
+                .map(|sequence| sequence.stream.0 as usize),
+        );
+        let is_exclusive = batch.dispatch != Dispatch::Streams;
+        let mut workspace = self.workspaces[id.0].take().expect("the workspace is free");
         let loaded = self.loaded.clone();
         let ended = self.ended.0.clone();
         let job = move || {
-            let forward = AssertUnwindSafe(|| loaded.forward(&batch, &mut scratch));
-            let finished = catch_unwind(forward)
-                .ok()
-                .map(|(sampled, experts)| Finished {
-                    lane,
-                    sampled,
-                    experts,
-                });
-            let _ = ended.send((lane, scratch, finished));
+            let finished =
+                catch_unwind(AssertUnwindSafe(|| loaded.forward(&batch, &mut workspace))).ok();
+            let _ = ended.send(EndedStep {
+                id,
+                workspace,
+                finished,
+            });
         };
 
-        let members = || step.rows.iter().map(|row| row.stream.0 as usize);
-        let exclusive = step.dispatch != Dispatch::Streams;
-        let after = members().map(|stream| &self.streams[stream]);
-        let after = after.chain(exclusive.then_some(&self.exclusive));
+        let after = streams.iter().map(|&stream| &self.streams[stream]);
+        let after = after.chain(is_exclusive.then_some(&self.exclusive));
         let event = spawn_after(&self.threads.pool, after, job);
-        for stream in members() {
+        for stream in streams {
             self.streams[stream] = event.clone();
         }
-        if exclusive {
+        if is_exclusive {
             self.exclusive = event;
         }
         Ok(())
     }
 
-    fn collect(&mut self) -> Result<Finished, Error> {
-        assert!(
-            self.lanes.iter().any(Option::is_none),
-            "no step is in flight"
-        );
-        let (lane, scratch, finished) = self.ended.1.recv().expect("this holds a sender");
-        self.lanes[lane.0] = Some(scratch);
-        finished.ok_or_else(|| Error::DeviceFailed("a CPU kernel panicked".into()))
+    fn collect(&mut self) -> Result<FinishedStep, Error> {
+        let ended = self.ended.1.recv().expect("this holds a sender");
+        self.workspaces[ended.id.0] = Some(ended.workspace);
+        ended
+            .finished
+            .ok_or_else(|| Error::DeviceFailed("a CPU kernel panicked".into()))
     }
 
-    fn transfer(&mut self, stream: StreamId, transfer: Transfer) -> Result<(), Error> {
-        self.capacity.assert_transfer_fits(stream, &transfer);
+    unsafe fn transfer(&mut self, stream: StreamId, transfer: Transfer) -> Result<(), Error> {
         let loaded = self.loaded.clone();
         let ended = self.transferred.0.clone();
         let job = move || {
-            // SAFETY: a transfer has its pages to itself, as `Transfer` demands.
+            // SAFETY: the validator keeps other work off the transfer's pages until it has been reported.
             let outcome = Ok(unsafe { loaded.transfer(&transfer) });
-            let _ = ended.send(Transferred { stream, outcome });
+            let _ = ended.send(FinishedTransfer { stream, outcome });
         };
         let latest = &mut self.streams[stream.0 as usize];
         *latest = spawn_after(&self.threads.pool, [&*latest], job);
         Ok(())
     }
 
-    fn transferred(&mut self) -> Option<Transferred> {
+    fn transferred(&mut self) -> Option<FinishedTransfer> {
         self.transferred.1.try_recv().ok()
     }
 
     #[cfg(test)]
-    fn poison(&mut self) {
-        let len = self.capacity.pages * self.capacity.kv.slot_len;
-        assert!(self.lanes.iter().all(Option::is_some));
+    unsafe fn poison(&mut self, capacity: &Capacity) {
+        let len = capacity.pages * capacity.kv.slot_len;
         for buffer in &self.loaded.kv_buffers {
             // SAFETY: no step is in flight.
             unsafe { buffer.shared().write(0, len) }.fill(half::bf16::NAN);

@@ -5,12 +5,12 @@
 
 use half::bf16;
 
-use super::batch::Batch;
 use super::memory::Disjoint;
 use super::simd::{LANES, round_to_bf16};
-use crate::model::codec::Scale;
-use crate::model::{Heads, KvSite};
-use crate::{KvDtype, PAGE_TOKENS, PageId, PageSpan};
+use crate::backend::Batch;
+use crate::model::kv_quant::Scale;
+use crate::model::{HeadShape, KvSite};
+use crate::{KvDtype, PAGE_TOKENS, PageId, PageTable};
 
 const _: () = assert!(PAGE_TOKENS == LANES);
 
@@ -20,7 +20,7 @@ pub(super) struct LayerPages<'a> {
     pub buffer: &'a Disjoint<'a, bf16>,
     pub slot_len: usize,
     pub dtype: KvDtype,
-    pub heads: Heads,
+    pub heads: HeadShape,
     pub site: KvSite,
 }
 
@@ -45,13 +45,13 @@ impl LayerPages<'_> {
     }
 
     #[inline(always)]
-    pub fn table<'b>(&self, batch: &'b Batch, token: usize, head: usize) -> PageSpan<'b> {
-        batch.table(token, self.site.group + head / self.site.slot_heads)
+    pub fn table<'b>(&self, batch: &'b Batch<'_>, token: usize, head: usize) -> PageTable<'b> {
+        batch.page_table(token, self.site.group + head / self.site.slot_heads)
     }
 
     /// Where a token's `head` goes. The values' heads follow the keys'.
     #[inline(always)]
-    pub fn line(&self, batch: &Batch, token: usize, head: usize) -> Line {
+    pub fn line(&self, batch: &Batch<'_>, token: usize, head: usize) -> Line {
         let position = batch.tokens[token].position;
         let is_value = head >= self.heads.kv;
         let head = head % self.heads.kv;
@@ -104,7 +104,7 @@ impl LayerPages<'_> {
             unsafe { bytes.write(2 * line.block + at, values.len()) }.copy_from_slice(values)
         };
         for (group, values) in head.chunks(dtype.group()).enumerate() {
-            let (scale, quantised) = Scale::quantise(dtype, values);
+            let (scale, quantised) = Scale::quantize(dtype, values);
             put(
                 dtype.code_bytes(dim) + 4 * (group * PAGE_TOKENS + line.slot),
                 bytemuck::bytes_of(&scale),

@@ -1,20 +1,21 @@
-//! Draws one token from one row of logits, as [`crate::sampling`] defines it.
+//! Samples one token from one row of logits, as [`crate::sampling`] defines it.
+//!
+//! One thread takes the whole row, so no sum depends on the batch.
 
 use std::cmp::Ordering;
 
 use super::simd::{Kernel, Simd, exp, fold, max};
 use crate::sampling::{FORBIDDEN, hash, mix};
-use crate::{Adjustment, Logprob, Sampled, Sampler};
+use crate::{LogitAdjustment, Logprob, SampledToken, SamplingParams};
 
 pub(super) struct Sample<'a> {
     pub logits: &'a [f32],
-    pub sampler: &'a Sampler,
-    pub adjustments: &'a [Adjustment],
+    pub params: &'a SamplingParams,
+    pub adjustments: &'a [LogitAdjustment],
     pub mask: Option<&'a [u32]>,
     /// A generated token that `adjustments` does not count yet.
     pub uncounted: Option<u32>,
-    /// Where the sampled token will stand.
-    pub position: usize,
+    pub noise_key: u64,
 }
 
 #[derive(Clone, Copy)]
@@ -24,17 +25,17 @@ struct Candidate {
 }
 
 impl Kernel for Sample<'_> {
-    type Output = Option<Sampled>;
+    type Output = Option<SampledToken>;
 
     #[inline(always)]
-    fn run<S: Simd>(self, _: S) -> Option<Sampled> {
-        let peak = max(self.logits);
+    fn run<S: Simd>(self, _: S) -> Option<SampledToken> {
+        let max_logit = max(self.logits);
         let mut scores = self.logits.to_vec();
         for score in &mut scores {
-            *score = exp(*score - peak);
+            *score = exp(*score - max_logit);
         }
-        let log_total = fold(&scores, 0.0, |a, b| a + b).ln();
-        if !(peak + log_total).is_finite() {
+        let log_sum_exp = fold(&scores, 0.0, |a, b| a + b).ln();
+        if !(max_logit + log_sum_exp).is_finite() {
             return None;
         }
         let mut logits_digest = 0_u64;
@@ -47,17 +48,17 @@ impl Kernel for Sample<'_> {
         self.adjust(&mut scores);
         let best = max(&scores);
         let greedy = scores.iter().position(|&score| score == best)? as u32;
-        let chosen = if self.sampler.temperature > 0.0 {
-            self.race(&scores, best)
+        let chosen = if self.params.temperature > 0.0 {
+            self.gumbel_max(&scores, best)
         } else {
             None
         };
         let logprob = |token: u32| Logprob {
             token,
-            logprob: self.logits[token as usize] - peak - log_total,
+            logprob: self.logits[token as usize] - max_logit - log_sum_exp,
         };
-        let top = likeliest(self.logits, self.sampler.top_logprobs);
-        Some(Sampled {
+        let top = likeliest(self.logits, self.params.top_logprobs);
+        Some(SampledToken {
             chosen: logprob(chosen.unwrap_or(greedy)),
             top: top
                 .iter()
@@ -72,14 +73,14 @@ impl Sample<'_> {
     fn adjust(&self, scores: &mut [f32]) {
         let listed = |token| self.adjustments.iter().any(|entry| entry.token == token);
         let unlisted = self.uncounted.filter(|&token| !listed(token));
-        let unlisted = unlisted.map(|token| Adjustment {
+        let unlisted = unlisted.map(|token| LogitAdjustment {
             token,
-            ..Adjustment::default()
+            ..LogitAdjustment::default()
         });
         for mut entry in self.adjustments.iter().copied().chain(unlisted) {
             entry.generated += u32::from(self.uncounted == Some(entry.token));
             let score = &mut scores[entry.token as usize];
-            *score = self.sampler.penalties.apply(*score, &entry);
+            *score = self.params.penalties.apply(*score, &entry);
         }
         for (scores, word) in scores.chunks_mut(32).zip(self.mask.unwrap_or_default()) {
             for (bit, score) in scores.iter_mut().enumerate() {
@@ -94,11 +95,11 @@ impl Sample<'_> {
 
     /// Gumbel-max, in the form of a race: each token draws an exponential waiting time, and the
     /// one with the most weight for its time wins.
-    fn race(&self, scores: &[f32], best: f32) -> Option<u32> {
-        let sampler = self.sampler;
-        let weight = |score: f32| exp((score - best) / sampler.temperature);
-        let floor = score_floor(scores, sampler, weight);
-        let key = sampler.noise_key(self.position);
+    fn gumbel_max(&self, scores: &[f32], best: f32) -> Option<u32> {
+        let params = self.params;
+        let weight = |score: f32| exp((score - best) / params.temperature);
+        let floor = score_floor(scores, params, weight);
+        let key = self.noise_key;
         let mut lead = 0.0;
         let mut winner = None;
         for (token, &score) in scores
@@ -110,7 +111,7 @@ impl Sample<'_> {
             let weight = weight(score);
             let uniform = uniform.min(1.0 - f32::EPSILON);
             // The waiting time is at least `uniform`, which spares most tokens the logarithm.
-            if weight >= sampler.min_p && weight > lead * uniform {
+            if weight >= params.min_p && weight > lead * uniform {
                 let pace = weight / -(-uniform).ln_1p();
                 if pace > lead {
                     lead = pace;
@@ -123,10 +124,10 @@ impl Sample<'_> {
 }
 
 /// The lowest score that top-k and top-p keep.
-fn score_floor(scores: &[f32], sampler: &Sampler, weight: impl Fn(f32) -> f32) -> f32 {
-    let top_k = sampler.top_k as usize;
+fn score_floor(scores: &[f32], params: &SamplingParams, weight: impl Fn(f32) -> f32) -> f32 {
+    let top_k = params.top_k as usize;
     let cuts_by_count = (1..scores.len()).contains(&top_k);
-    if !cuts_by_count && sampler.top_p >= 1.0 {
+    if !cuts_by_count && params.top_p >= 1.0 {
         return f32::NEG_INFINITY;
     }
     let descending = |a: &f32, b: &f32| b.total_cmp(a);
@@ -136,7 +137,7 @@ fn score_floor(scores: &[f32], sampler: &Sampler, weight: impl Fn(f32) -> f32) -
         floor = *kept.select_nth_unstable_by(top_k - 1, descending).1;
         kept.retain(|&score| score >= floor);
     }
-    if sampler.top_p >= 1.0 {
+    if params.top_p >= 1.0 {
         return floor;
     }
     // Masses are integers, so their sum does not depend on the order that selection leaves.
@@ -146,7 +147,7 @@ fn score_floor(scores: &[f32], sampler: &Sampler, weight: impl Fn(f32) -> f32) -
             .map(|&score| (weight(score) * 2f32.powi(31)) as u64)
             .sum()
     };
-    let mut wanted = (mass(&kept) as f64 * f64::from(sampler.top_p))
+    let mut wanted = (mass(&kept) as f64 * f64::from(params.top_p))
         .ceil()
         .max(1.0) as u64;
     let mut undecided = kept.as_mut_slice();

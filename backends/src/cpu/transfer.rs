@@ -1,10 +1,10 @@
 //! Transfers on the CPU. Host pages lie after the device's in the same buffers.
 
-use super::forward::Loaded;
+use super::forward::LoadedModel;
 use crate::model::KeyOrder;
 use crate::{PageId, Transfer};
 
-impl Loaded {
+impl LoadedModel {
     /// # Safety
     /// Nothing else may write the pages that `transfer` reads, or use those that it writes.
     pub(super) unsafe fn transfer(&self, transfer: &Transfer) -> Vec<u8> {
@@ -34,7 +34,7 @@ impl Loaded {
                     out.extend_from_slice(bytemuck::cast_slice(slot));
                 }
                 self.program
-                    .blank_unwritten(parts, &mut out, KeyOrder::ByPair);
+                    .zero_unwritten(parts, &mut out, KeyOrder::ByPair);
             }
             Transfer::Write(pages, bytes) => {
                 let slots = pages.iter().flat_map(|&page| write(page));

@@ -5,16 +5,17 @@
 
 use bytemuck::Pod;
 
-use super::driver::{Address, Mapped};
-use super::memory::{Allocator, Buffer};
-use super::tiling::{SPAN_TOKENS, SPLIT_KEYS, padded_tokens, shares_splits};
-use super::wire::{Draw, NONE, Span, Token};
-use crate::{Error, Input, KvLayout, LaneShape, PAGE_TOKENS, Row};
+use super::abi::{NONE, SampleRequest, Span, Token};
+use super::driver::{Address, Allocator, Buffer, Mapped};
+use super::jit::{SPAN_TOKENS, SPLIT_KEYS, uses_kv_splits};
+use super::padding::padded_tokens;
+use crate::backend::Batch;
+use crate::{Error, KvLayout, PAGE_TOKENS, WorkspaceSize};
 
 /// The unit in which sections are placed and copied.
 type Quad = [u32; 4];
 
-/// The most splits whose partial results one step keeps. Rows past that walk in one block.
+/// The most splits whose partial results one step keeps. Sequences past that are each done by one block.
 const MAX_PARTIALS: usize = 2048;
 
 #[derive(Clone, Copy)]
@@ -24,7 +25,7 @@ pub(super) enum Section {
     Tokens,
     /// `[tokens, groups]` of where each token's KV goes.
     Slots,
-    Draws,
+    Samples,
     DecodeSpans,
     PrefillSpans,
     Tables,
@@ -32,15 +33,22 @@ pub(super) enum Section {
 
 pub(super) const SECTIONS: usize = 7;
 
-/// The sizes that decide a step's launches. Steps of equal extent can share a graph.
+/// The sizes that decide a step's launches. Steps with equal keys can share a CUDA graph.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub(super) struct Extent {
+pub(super) struct GraphKey {
     pub tokens: usize,
-    pub draws: usize,
+    pub samples: usize,
     pub decode_spans: usize,
     pub prefill_spans: usize,
-    /// The blocks that share each decoding row's splits.
-    pub sharers: usize,
+    /// How many blocks share the KV of each decoding sequence.
+    pub num_kv_splits: usize,
+}
+
+impl GraphKey {
+    /// Only such steps run as graphs, as they have few distinct keys.
+    pub fn only_decodes(self) -> bool {
+        self.prefill_spans == 0 && self.samples == self.tokens
+    }
 }
 
 pub(super) struct Inputs {
@@ -61,18 +69,18 @@ pub(super) struct Inputs {
 impl Inputs {
     pub fn new(
         allocator: &Allocator,
-        lane: LaneShape,
+        workspace: WorkspaceSize,
         groups: usize,
         max_pages: usize,
     ) -> Result<Self, Error> {
         let bytes = [
             4 * SECTIONS,
-            size_of::<Token>() * lane.tokens(),
-            4 * lane.tokens() * groups,
-            size_of::<Draw>() * lane.rows,
-            size_of::<Span>() * lane.rows,
-            size_of::<Span>() * (lane.rows + lane.tokens() / SPAN_TOKENS),
-            4 * lane.rows * groups * (2 + max_pages),
+            size_of::<Token>() * workspace.tokens(),
+            4 * workspace.tokens() * groups,
+            size_of::<SampleRequest>() * workspace.sequences,
+            size_of::<Span>() * workspace.sequences,
+            size_of::<Span>() * (workspace.sequences + workspace.tokens() / SPAN_TOKENS),
+            4 * workspace.sequences * groups * (2 + max_pages),
         ];
         let mut quads = 0;
         let starts = bytes.map(|bytes| {
@@ -85,8 +93,10 @@ impl Inputs {
             device: allocator.zeroed(quads * size_of::<Quad>())?,
             lengths: Mapped::zeroed(SECTIONS)?,
             starts,
-            max_partials: MAX_PARTIALS
-                .min(lane.rows * (max_pages * PAGE_TOKENS).div_ceil(SPLIT_KEYS) + lane.rows),
+            max_partials: MAX_PARTIALS.min(
+                workspace.sequences * (max_pages * PAGE_TOKENS).div_ceil(SPLIT_KEYS)
+                    + workspace.sequences,
+            ),
             extras: Mapped::zeroed(4096)?,
             outgrown: Vec::new(),
             sections: Default::default(),
@@ -111,13 +121,16 @@ impl Inputs {
         self.sections[Section::Counts as usize][section as usize] as usize
     }
 
-    /// Writes a step's rows. The lane's previous step must have ended.
-    pub fn write(&mut self, rows: &[Row<'_>], kv: &KvLayout) -> Result<Extent, Error> {
-        self.sections.iter_mut().for_each(Vec::clear);
+    /// Writes a batch. The workspace's previous step must have ended.
+    pub fn write(&mut self, batch: &Batch<'_>, kv: &KvLayout) -> Result<GraphKey, Error> {
+        for section in &mut self.sections {
+            section.clear();
+        }
         self.sections[Section::Counts as usize].resize(SECTIONS, 0);
-        self.write_tables(rows, kv);
-        let most_splits = self.write_tokens(rows, kv);
-        self.write_draws(rows)?;
+        batch.append_page_tables(&mut self.sections[Section::Tables as usize]);
+        self.write_tokens(batch, kv);
+        let most_splits = self.write_spans(batch, kv);
+        self.write_samples(batch)?;
         for (section, words) in self.sections.iter().enumerate() {
             let quads = &mut self.host.values()[self.starts[section] as usize..];
             quads.as_flattened_mut()[..words.len()].copy_from_slice(words);
@@ -128,87 +141,78 @@ impl Inputs {
             few @ 0..=2 => few,
             many => padded_tokens(many),
         };
-        let sharers = if most_splits <= 4 {
+        let num_kv_splits = if most_splits <= 4 {
             most_splits
         } else {
             most_splits.next_power_of_two()
         };
-        Ok(Extent {
+        Ok(GraphKey {
             tokens: padded_tokens(self.len(Section::Tokens)),
-            draws: padded_tokens(self.len(Section::Draws)),
+            samples: padded_tokens(self.len(Section::Samples)),
             decode_spans,
             prefill_spans: self.len(Section::PrefillSpans),
-            sharers: sharers.min(MAX_PARTIALS / decode_spans.max(1)).max(1),
+            num_kv_splits: num_kv_splits.min(MAX_PARTIALS / decode_spans.max(1)).max(1),
         })
     }
 
-    fn write_tables(&mut self, rows: &[Row<'_>], kv: &KvLayout) {
-        let tables = &mut self.sections[Section::Tables as usize];
-        tables.resize(2 * rows.len() * kv.sights.len(), 0);
-        let spans = rows
-            .iter()
-            .flat_map(|row| row.tables.iter().map(move |span| (row, span)));
-        for (index, (row, span)) in spans.enumerate() {
-            // The first may be negative, where a sliding layer has let pages go.
-            let start = tables.len() as u32;
-            tables[2 * index..][..2]
-                .copy_from_slice(&[start.wrapping_sub(span.skipped as u32), start]);
-            let used = row.end().div_ceil(PAGE_TOKENS) - span.skipped;
-            tables.extend(span.pages[..used].iter().map(|page| page.0));
+    fn write_tokens(&mut self, batch: &Batch<'_>, kv: &KvLayout) {
+        for (index, token) in batch.tokens.iter().enumerate() {
+            let position = token.position;
+            self.push(
+                Section::Tokens,
+                Token {
+                    id: token.id.unwrap_or(NONE),
+                    stream: token.stream.0,
+                    position: position as u32,
+                },
+            );
+            for group in 0..kv.windows.len() {
+                let page = batch.page_table(index, group).page_of(position);
+                self.push(
+                    Section::Slots,
+                    (page.0 as usize * PAGE_TOKENS + position % PAGE_TOKENS) as u32,
+                );
+            }
         }
     }
 
-    /// Writes tokens, slots and spans, and returns the most splits that any row shares out.
-    fn write_tokens(&mut self, rows: &[Row<'_>], kv: &KvLayout) -> usize {
-        let sink_splits = usize::from(kv.sights.iter().any(|sight| sight.sink() > 0));
+    /// Cuts each sequence into spans for the attention kernel. Returns the most KV splits that any span has.
+    fn write_spans(&mut self, batch: &Batch<'_>, kv: &KvLayout) -> usize {
+        let sink_splits = usize::from(kv.windows.iter().any(|window| window.sink() > 0));
+        let width = batch
+            .sequences
+            .iter()
+            .map(|sequence| sequence.sample_count.max(1))
+            .sum();
         let mut partials = 0;
         let mut most_splits = 1;
-        let width = rows.iter().map(Row::width).sum();
-        for (index, row) in rows.iter().enumerate() {
-            let first_token = self.len(Section::Tokens);
-            for position in row.start..row.end() {
-                let id = match row.input {
-                    Input::Tokens(ids) => ids[position - row.start],
-                    Input::LastSampled => NONE,
-                };
-                self.push(
-                    Section::Tokens,
-                    Token {
-                        id,
-                        stream: row.stream.0,
-                        position: position as u32,
-                    },
-                );
-                for table in &row.tables {
-                    let slot =
-                        table.page_of(position).0 as usize * PAGE_TOKENS + position % PAGE_TOKENS;
-                    self.push(Section::Slots, slot as u32);
-                }
-            }
+        for (index, sequence) in batch.sequences.iter().enumerate() {
+            let token_count = sequence.tokens.len();
+            let start = batch.tokens[sequence.tokens.start].position;
             let span = |offset: usize| Span {
-                token: (first_token + offset) as u32,
-                count: (row.token_count() - offset).min(SPAN_TOKENS) as u32,
-                position: (row.start + offset) as u32,
-                row: index as u32,
+                token: (sequence.tokens.start + offset) as u32,
+                count: (token_count - offset).min(SPAN_TOKENS) as u32,
+                position: (start + offset) as u32,
+                sequence: index as u32,
                 partials: NONE,
-                first_new: row.start as u32,
+                first_new: start as u32,
             };
-            if row.token_count() > row.width() {
+            if token_count > sequence.sample_count.max(1) {
                 // Late spans have the most keys, so they should start first.
-                for offset in (0..row.token_count()).step_by(SPAN_TOKENS).rev() {
+                for offset in (0..token_count).step_by(SPAN_TOKENS).rev() {
                     self.push(Section::PrefillSpans, span(offset));
                 }
                 continue;
             }
-            // Each token of a draft decodes like a row of its own, so that the step is one graph.
-            let splits = row.end().div_ceil(SPLIT_KEYS);
-            for offset in 0..row.token_count() {
+            // Each token of a draft decodes like a sequence of its own, so that the step is one graph.
+            let splits = (start + token_count).div_ceil(SPLIT_KEYS);
+            for offset in 0..token_count {
                 let mut span = Span {
                     count: 1,
                     ..span(offset)
                 };
                 if partials + splits + sink_splits <= self.max_partials
-                    && shares_splits(width, splits)
+                    && uses_kv_splits(width, splits)
                 {
                     span.partials = partials as u32;
                     partials += splits + sink_splits;
@@ -220,44 +224,49 @@ impl Inputs {
         most_splits
     }
 
-    fn write_draws(&mut self, rows: &[Row<'_>]) -> Result<(), Error> {
-        let quads = |draw: &crate::Draw<'_>| {
-            draw.adjustments.len() + draw.mask.map_or(0, |mask| mask.len().div_ceil(4))
-        };
-        let needed: usize = rows.iter().flat_map(|row| &row.draws).map(quads).sum();
+    fn write_samples(&mut self, batch: &Batch<'_>) -> Result<(), Error> {
+        let quads = batch.samples.iter().map(|sample| {
+            sample.adjustments.len()
+                + sample
+                    .mask
+                    .as_ref()
+                    .map_or(0, |mask| mask.len().div_ceil(4))
+        });
+        let needed: usize = quads.sum();
         if needed > self.extras.values().len() {
             let larger = Mapped::zeroed(needed.next_power_of_two())?;
             self.outgrown
                 .push(std::mem::replace(&mut self.extras, larger));
         }
-        let mut first_token = 0;
         let mut written = 0;
-        for row in rows {
-            for (offset, draw) in row.placed_draws() {
-                let mut place = |words: &[u32]| {
-                    self.extras.values()[written..].as_flattened_mut()[..words.len()]
-                        .copy_from_slice(words);
-                    let address = self.extras.address() + (written * size_of::<Quad>()) as u64;
-                    written += words.len().div_ceil(4);
-                    address
-                };
-                let sampler = draw.sampler;
-                let draw = Draw {
-                    noise_key: sampler.noise_key(row.start + offset + 1),
-                    adjustments: place(bytemuck::cast_slice(draw.adjustments)),
-                    adjustment_count: draw.adjustments.len() as u32,
-                    token: (first_token + offset) as u32,
-                    top_k: sampler.top_k,
-                    top_logprobs: sampler.top_logprobs as u32,
-                    temperature: sampler.temperature,
-                    top_p: sampler.top_p,
-                    min_p: sampler.min_p,
-                    penalties: sampler.penalties,
-                    mask: draw.mask.map_or(0, place),
-                };
-                self.push(Section::Draws, draw);
-            }
-            first_token += row.token_count();
+        for sample in &batch.samples {
+            let mut append_extra = |words: &[u32]| {
+                self.extras.values()[written..].as_flattened_mut()[..words.len()]
+                    .copy_from_slice(words);
+                let address = self.extras.address() + (written * size_of::<Quad>()) as u64;
+                written += words.len().div_ceil(4);
+                address
+            };
+            let adjustments = append_extra(bytemuck::cast_slice(&sample.adjustments));
+            let mask = match &sample.mask {
+                Some(mask) => append_extra(mask),
+                None => 0,
+            };
+            let params = &sample.params;
+            let request = SampleRequest {
+                noise_key: sample.noise_key,
+                adjustments,
+                adjustment_count: sample.adjustments.len() as u32,
+                token: sample.token as u32,
+                top_k: params.top_k,
+                top_logprobs: params.top_logprobs as u32,
+                temperature: params.temperature,
+                top_p: params.top_p,
+                min_p: params.min_p,
+                penalties: params.penalties,
+                mask,
+            };
+            self.push(Section::Samples, request);
         }
         Ok(())
     }

@@ -2,24 +2,25 @@
 
 use cudarc::driver::result;
 
-use super::CudaBackend;
-use super::compile::nvrtc_version;
-use super::driver::{Chip, Stream};
-use super::forward::Loaded;
-use super::host_pool::HostPool;
-use super::kernels::Kernels;
-use super::lane::Lane;
-use super::memory::{Allocator, Buffer};
-use super::products::Products;
-use super::transfer::{Movers, Pools};
-use crate::budget::{Ram, announce};
-use crate::model::WeightsDigest;
+use super::driver::{Allocator, Buffer, Chip, Stream};
+use super::forward::LoadedModel;
+use super::gemm::{Gemms, quantized};
+use super::jit::{Kernels, nvrtc_version};
+use super::transfer::{HostPool, Pools, TransferThreads};
+use super::workspace::Workspace;
+use super::{CudaBackend, TARGET};
+use crate::backend::Checked;
+use crate::budget::{Ram, log_memory_use};
+use crate::model::{RandomInit, WeightFormat, WeightsDigest};
+use crate::plan::Plan;
 use crate::threads::Threads;
-use crate::{Capacity, Error, LaneShape, LoadOptions, Model, PAGE_TOKENS, PARKING_STREAMS};
+use crate::{
+    Capacity, Error, LoadOptions, Model, PAGE_TOKENS, PARKING_STREAMS, Program, WorkspaceSize,
+};
 
-const MAX_ROWS: usize = 512;
+const MAX_SEQUENCES: usize = 512;
 const PREFILL_TOKENS: usize = 2048;
-const NARROW_LANES: usize = 6;
+const NARROW_WORKSPACES: usize = 6;
 const MAX_STREAMS: usize = 1024;
 /// What the driver takes for each stream, rounded up.
 const STREAM_BYTES: u64 = 600 << 10;
@@ -65,33 +66,31 @@ pub(crate) fn probe(index: usize) -> Result<(), Error> {
     Ok(())
 }
 
-/// Makes random weights where they are needed, which for a large model saves most of the start.
-fn make_up_matrices(
-    model: &Model,
+/// Generates random bf16 weights on the device, which for a large model saves most of the start.
+fn random_matrices(
+    program: &Program,
+    inits: Vec<RandomInit>,
     allocator: &Allocator,
     kernels: &Kernels,
 ) -> Result<Vec<Buffer>, Error> {
-    let matrices = model
-        .program
-        .matrices
-        .iter()
-        .zip((0..).map_while(|index| model.made_up(index)));
-    matrices
-        .map(|(matrix, (key, bound))| {
-            let [live, len] =
-                [matrix.rows(), matrix.padded_rows()].map(|rows| (rows * matrix.cols / 4) as u64);
-            let buffer = allocator.reserve(8 * len as usize)?;
-            // SAFETY: these are the arguments of `make_up`, and the buffer holds `len` groups.
-            unsafe {
-                kernels.make_up.launch(
-                    &allocator.stream,
-                    [1024, 1, 1],
-                    &[&buffer.address, &live, &len, &key, &bound],
-                )
-            }?;
-            allocator.stream.synchronize().map(|()| buffer)
-        })
-        .collect()
+    let mut buffers = Vec::new();
+    for (matrix, init) in program.matrices.iter().zip(inits) {
+        // The kernel counts groups of four values.
+        let live = (matrix.rows() * matrix.cols / 4) as u64;
+        let len = (matrix.padded_rows() * matrix.cols / 4) as u64;
+        let buffer = allocator.reserve(8 * len as usize)?;
+        // SAFETY: these are the arguments of `random_init`, and the buffer holds `len` groups.
+        unsafe {
+            kernels.random_init.launch(
+                &allocator.stream,
+                [1024, 1, 1],
+                &[&buffer.address, &live, &len, &init.key, &init.bound],
+            )
+        }?;
+        allocator.stream.synchronize()?;
+        buffers.push(buffer);
+    }
+    Ok(buffers)
 }
 
 impl CudaBackend {
@@ -101,42 +100,40 @@ impl CudaBackend {
         model: &Model,
         options: &LoadOptions,
         progress: &dyn Fn(u64, u64),
-    ) -> Result<Self, Error> {
+    ) -> Result<Checked<Self>, Error> {
         let program = &model.program;
+        let plan = Plan::new(program, TARGET)?;
         let allocator = Allocator::new(index)?;
         let context = &allocator.context;
         let threads = Threads::start(options.threads)?;
         // Refuses what cannot fit before the slow part.
-        announce(
+        log_memory_use(
             program,
             options.pool_pages(program, program.room_beside_weights(context.free_bytes()?)?)?,
         );
         let host_pages = options.host_pages(program, Ram::now())?;
-        let widest = LaneShape {
-            rows: MAX_ROWS,
+        let widest = WorkspaceSize {
+            sequences: MAX_SEQUENCES,
             prefill_tokens: options.prefill_chunk.unwrap_or(PREFILL_TOKENS),
         };
-        let kernels = Kernels::load(program, context.chip, widest.tokens(), &threads.pool)?;
+        let kernels = Kernels::load(program, &plan, context.chip, widest.tokens(), &threads.pool)?;
         tracing::debug!("loaded the kernels");
-        let products = Products::new(program, widest, &allocator, &kernels)?;
+        let gemms = Gemms::new(program, &plan, widest, &allocator, &kernels)?;
         let mut digest = WeightsDigest::default();
-        let matrices = match model.made_up(0) {
-            Some(_)
-                if program
-                    .matrices
-                    .iter()
-                    .all(|matrix| matrix.coding.is_none()) =>
-            {
-                make_up_matrices(model, &allocator, &kernels)?
-            }
+        let is_bf16 = program
+            .matrices
+            .iter()
+            .all(|matrix| matrix.format == WeightFormat::Bf16);
+        let matrices = match model.random_inits() {
+            Some(inits) if is_bf16 => random_matrices(program, inits, &allocator, &kernels)?,
             _ => model.load_matrices(&threads.pool, progress, &mut digest, |matrix, rows| {
-                match matrix.coding {
-                    Some(coding) => allocator.upload(
+                match matrix.format {
+                    WeightFormat::Bf16 => allocator.upload(&rows),
+                    WeightFormat::Affine(quant) => allocator.upload(
                         &threads
                             .pool
-                            .install(|| super::coded::arrange(matrix, coding, &rows)),
+                            .install(|| quantized::arrange(matrix, quant, &rows)),
                     ),
-                    None => allocator.upload(&rows),
                 }
             })?,
         };
@@ -155,11 +152,11 @@ impl CudaBackend {
             .iter()
             .map(|rope| allocator.upload(&rope.frequencies));
         let frequencies = frequencies.collect::<Result<_, _>>()?;
-        let shapes = widest.with_narrow_lanes(NARROW_LANES);
-        let lanes = shapes
+        let sizes = widest.with_single_sequence_workspaces(NARROW_WORKSPACES);
+        let workspaces = sizes
             .iter()
-            .map(|&shape| Lane::new(&allocator, program, shape, options.max_context));
-        let lanes = lanes.collect::<Result<_, _>>()?;
+            .map(|&size| Workspace::new(&allocator, program, &plan, size, options.max_context));
+        let workspaces = workspaces.collect::<Result<_, _>>()?;
         let streams = MAX_STREAMS.min(options.max_sessions) + PARKING_STREAMS;
         let last_sampled = allocator.zeroed(streams * size_of::<u32>())?;
 
@@ -181,36 +178,37 @@ impl CudaBackend {
             device_pages: pages,
             host: HostPool::new(host_pages, program.kv.page_bytes()),
         };
-        Ok(Self {
-            capacity: Capacity {
-                device: format!("cuda:{index} ({})", context.name),
-                vocab_size: program.vocab_size,
-                max_context: options.max_context,
-                expert_layers: program.experts().count(),
-                kv: program.kv.clone(),
-                kv_format: model.kv_format(
-                    digest,
-                    &format!("{}, NVRTC {:?}", context.name, nvrtc_version()),
-                )?,
-                pages,
-                host_pages,
-                unified_memory: false,
-                streams,
-                lanes: shapes,
-                doubling_tokens: if program.routing.is_some() { 6 } else { 100 },
-                default_dispatch: crate::Dispatch::Batched,
-                batching_fault: None,
-            },
+        let capacity = Capacity {
+            device: format!("cuda:{index} ({})", context.name),
+            vocab_size: program.vocab_size,
+            max_context: options.max_context,
+            expert_layers: program.moes.len(),
+            kv: program.kv.clone(),
+            kv_format: model.kv_format(
+                digest,
+                &format!("{}, NVRTC {:?}", context.name, nvrtc_version()),
+            )?,
+            pages,
+            host_pages,
+            unified_memory: false,
+            streams,
+            workspaces: sizes,
+            doubling_tokens: if program.moes.is_empty() { 100 } else { 6 },
+            default_dispatch: crate::Dispatch::Batched,
+            batch_invariance_fault: None,
+        };
+        let backend = Self {
             step_stream: Stream::new()?,
             session_streams: (0..streams).map(|_| None).collect(),
-            movers: Movers::start(index, pools)?,
+            transfer_threads: TransferThreads::start(index, pools)?,
             in_flight: Vec::new(),
-            lanes,
-            loaded: Loaded {
+            workspaces,
+            loaded: LoadedModel {
                 program: program.clone(),
+                plan,
                 chip: context.chip,
                 kernels,
-                products,
+                gemms,
                 matrices,
                 vectors,
                 vector_offsets,
@@ -219,6 +217,7 @@ impl CudaBackend {
                 last_sampled,
             },
             _allocator: allocator,
-        })
+        };
+        Ok(Checked::new(capacity, backend))
     }
 }

@@ -3,61 +3,58 @@
 //! A step that only decodes is one graph launch. Its sampled tokens land in mapped host memory and
 //! also stay on the device, where the next step picks them up.
 
-mod audit;
-mod blas;
-mod coded;
-mod compile;
-mod copier;
+mod abi;
 mod driver;
-mod experts;
 mod forward;
-mod host_pool;
+mod gemm;
 mod inputs;
-mod kernels;
-mod lane;
-mod linear_tile;
+mod jit;
 mod load;
-mod memory;
-mod products;
-mod rows;
-mod tiling;
+mod padding;
 mod transfer;
-mod wire;
+mod workspace;
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use crate::{
-    Backend, Capacity, Dispatch, Error, Finished, LaneId, Step, StreamId, Transfer, Transferred,
-};
-use driver::Stream;
-use forward::{Loaded, Pass};
-use lane::{Lane, MAX_GRAPHS};
+use crate::backend::{Batch, Executor};
+use crate::plan::Target;
+use crate::{Dispatch, Error, FinishedStep, FinishedTransfer, StreamId, Transfer, WorkspaceId};
+use driver::{Allocator, Stream};
+use forward::{LoadedModel, Pass};
 pub(crate) use load::probe;
-use memory::Allocator;
-use transfer::Movers;
+use transfer::TransferThreads;
+use workspace::Workspace;
 
-/// How long to poll for a step's end before dozing between polls.
+/// The linear kernels read bf16, so each norm is computed once, apart from the linears that read it.
+const TARGET: Target = Target {
+    name: "cuda",
+    norm_into_linear: false,
+    norms_per_add: abi::MAX_NORMED_OUTPUTS,
+    softcap_into_linear: false,
+};
+
+/// How long to poll for a step's end before sleeping between polls.
 const SPIN: Duration = Duration::from_millis(2);
-const DOZE: Duration = Duration::from_micros(50);
+const POLL_INTERVAL: Duration = Duration::from_micros(50);
 
-/// Fields drop in order: streams and movers wait for their work, then memory goes, and the context last.
+/// Fields drop in order: streams and transfer threads wait for their work, then memory goes, and the context last.
 pub(crate) struct CudaBackend {
-    capacity: Capacity,
+    /// Runs batched steps.
     step_stream: Stream,
     /// Each is created when a session first runs with it, and reused after that.
     session_streams: Vec<Option<Arc<Stream>>>,
-    movers: Movers,
-    /// In the order of submission.
+    transfer_threads: TransferThreads,
+    /// The steps in flight, in the order of submission.
     in_flight: Vec<InFlight>,
-    lanes: Vec<Lane>,
-    loaded: Loaded,
+    workspaces: Vec<Workspace>,
+    loaded: LoadedModel,
     _allocator: Allocator,
 }
 
 struct InFlight {
-    lane: LaneId,
-    draws: usize,
+    workspace: WorkspaceId,
+    samples: usize,
 }
 
 impl CudaBackend {
@@ -73,7 +70,7 @@ impl CudaBackend {
         let mut found = None;
         // A later step's end implies that of earlier ones on its stream, so look at those after it.
         for (index, step) in self.in_flight.iter().enumerate().rev() {
-            if self.lanes[step.lane.0].ended.has_happened()? {
+            if self.workspaces[step.workspace.0].ended.has_happened()? {
                 found = Some(index);
             }
         }
@@ -81,102 +78,87 @@ impl CudaBackend {
     }
 }
 
-impl Backend for CudaBackend {
-    fn capacity(&self) -> &Capacity {
-        &self.capacity
-    }
-
+impl Executor for CudaBackend {
     fn driver_bytes(&self) -> Option<u64> {
         let (free, total) = cudarc::driver::result::mem_get_info().ok()?;
         Some((total - free) as u64)
     }
 
-    fn submit(&mut self, step: &Step<'_>) -> Result<(), Error> {
-        self.capacity.assert_fits(step);
-        assert!(self.in_flight.iter().all(|other| other.lane != step.lane));
-        for row in &step.rows {
-            self.session_stream(row.stream)?;
+    unsafe fn submit(&mut self, batch: Batch<'_>) -> Result<(), Error> {
+        for sequence in &batch.sequences {
+            self.session_stream(sequence.stream)?;
         }
-        let own = self.session_streams[step.rows[0].stream.0 as usize].as_deref();
-        let stream = match step.dispatch {
+        let own = self.session_streams[batch.sequences[0].stream.0 as usize].as_deref();
+        let stream = match batch.dispatch {
             Dispatch::Batched => &self.step_stream,
             Dispatch::Serial | Dispatch::Streams => own.expect("created above"),
         };
-        if let (Dispatch::Serial, Some(previous)) = (step.dispatch, self.in_flight.last()) {
-            stream.wait_for(&self.lanes[previous.lane.0].ended)?;
+        if let (Dispatch::Serial, Some(previous)) = (batch.dispatch, self.in_flight.last()) {
+            stream.wait_for(&self.workspaces[previous.workspace.0].ended)?;
         }
 
-        let lane = &mut self.lanes[step.lane.0];
-        let extent = lane.scratch.inputs.write(&step.rows, &self.capacity.kv)?;
-        // SAFETY: the step fits, the lane was free and now holds it, and a graph is replayed only
-        // for steps of its own extent. Streams are drained before any memory is dropped.
-        unsafe {
-            let pass = Pass::new(&self.loaded, &lane.scratch, stream, extent);
-            let graphs = &mut lane.graphs;
-            let known = graphs
-                .iter()
-                .position(|(other, _)| *other == extent)
-                .and_then(|index| graphs.remove(index));
-            let capture = || {
-                // Another thread that synchronises the whole device spoils a capture. A real fault
-                // shows again in the plain launch.
-                let graph = stream.capture(|| pass.launch());
-                graph
-                    .inspect_err(|cause| tracing::debug!(%cause, "a graph capture failed"))
-                    .ok()
-                    .map(|graph| (extent, graph))
+        let workspace = &mut self.workspaces[batch.workspace.0];
+        let key = workspace
+            .scratch
+            .inputs
+            .write(&batch, &self.loaded.program.kv)?;
+        // SAFETY: the step has been validated, and the workspace was free and now holds it. A graph is
+        // replayed only for steps with its own key. Streams are drained before any memory is dropped.
+        let launched = unsafe {
+            let pass = Pass::new(&self.loaded, &workspace.scratch, stream, key);
+            let graph = match key.only_decodes() {
+                true => workspace
+                    .graphs
+                    .get_or_capture(key, || stream.capture(|| pass.launch())),
+                false => None,
             };
-            if extent.prefill_spans == 0 && extent.draws == extent.tokens {
-                graphs.extend(known.or_else(capture));
-                graphs.drain(..graphs.len().saturating_sub(MAX_GRAPHS));
-            }
-            match graphs.back().filter(|(latest, _)| *latest == extent) {
-                Some((_, graph)) => graph.launch(stream),
+            match graph {
+                Some(graph) => graph.launch(stream),
                 None => pass.launch(),
             }
-            .map_err(Error::into_fatal)?;
-        }
-        lane.ended.record(stream).map_err(Error::into_fatal)?;
-        let draws = step.rows.iter().map(|row| row.draws.len()).sum();
+        };
+        launched.map_err(Error::into_fatal)?;
+        workspace.ended.record(stream).map_err(Error::into_fatal)?;
         self.in_flight.push(InFlight {
-            lane: step.lane,
-            draws,
+            workspace: batch.workspace,
+            samples: batch.samples.len(),
         });
         Ok(())
     }
 
-    fn collect(&mut self) -> Result<Finished, Error> {
-        assert!(!self.in_flight.is_empty(), "no step is in flight");
+    fn collect(&mut self) -> Result<FinishedStep, Error> {
         let started = Instant::now();
         loop {
             if let Some(index) = self.first_ended()? {
-                let InFlight { lane, draws } = self.in_flight.remove(index);
-                return Ok(Finished {
-                    lane,
-                    experts: self.lanes[lane.0].scratch.experts.distinct.values()[0] as usize,
-                    sampled: self.lanes[lane.0].sampled(draws),
+                let InFlight { workspace, samples } = self.in_flight.remove(index);
+                return Ok(FinishedStep {
+                    workspace,
+                    experts: self.workspaces[workspace.0]
+                        .scratch
+                        .distinct_experts
+                        .values()[0] as usize,
+                    sampled: self.workspaces[workspace.0].sampled(samples),
                 });
             } else if started.elapsed() < SPIN {
                 std::thread::yield_now();
             } else {
-                std::thread::sleep(DOZE);
+                std::thread::sleep(POLL_INTERVAL);
             }
         }
     }
 
-    fn transfer(&mut self, id: StreamId, transfer: Transfer) -> Result<(), Error> {
-        self.capacity.assert_transfer_fits(id, &transfer);
+    unsafe fn transfer(&mut self, id: StreamId, transfer: Transfer) -> Result<(), Error> {
         let stream = self.session_stream(id)?.clone();
-        self.movers.queue(id, stream, transfer);
+        self.transfer_threads.queue(id, stream, transfer);
         Ok(())
     }
 
-    fn transferred(&mut self) -> Option<Transferred> {
-        self.movers.ended.try_recv().ok()
+    fn transferred(&mut self) -> Option<FinishedTransfer> {
+        self.transfer_threads.ended.try_recv().ok()
     }
 
     #[cfg(test)]
-    fn poison(&mut self) {
+    unsafe fn poison(&mut self, _: &crate::Capacity) {
         for buffer in &self.loaded.kv_buffers {
             self._allocator.fill(buffer, 0xff).unwrap();
         }

@@ -7,12 +7,11 @@ use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
 use crate::Error;
-use crate::model::{Heads, Rope};
+use crate::model::{AttentionWindow, HeadShape, MAX_HEAD_DIM, Rope, WIDTH_MULTIPLE};
 
 /// Far above any real model, and low enough that no product of sizes overflows.
 const MAX_SIZE: usize = 1 << 24;
 const MAX_HEADS: usize = 1024;
-const MAX_HEAD_DIM: usize = 512;
 
 #[derive(Clone)]
 pub(crate) struct Config(Map<String, Value>);
@@ -22,16 +21,18 @@ impl Config {
         Self(values)
     }
 
-    /// With the keys of the object `values` set.
-    pub fn with(mut self, values: Value) -> Self {
+    /// Sets the keys of the object `values`.
+    pub fn with_overrides(mut self, values: Value) -> Self {
         self.0
             .extend(values.as_object().cloned().unwrap_or_default());
         self
     }
 
-    /// With the keys of the object `defaults` set where they are left out. A null stays.
-    pub fn or(self, defaults: Value) -> Self {
-        Self(Map::new()).with(defaults).with(self.0.into())
+    /// Sets the keys of the object `defaults` where they are left out. An explicit null is kept.
+    pub fn with_defaults(self, defaults: Value) -> Self {
+        Self(Map::new())
+            .with_overrides(defaults)
+            .with_overrides(self.0.into())
     }
 
     /// The text model's part of a config that also describes other towers.
@@ -39,7 +40,7 @@ impl Config {
         let text = Self(self.require("text_config")?);
         // The outer model owns the logits.
         Ok(match self.get::<bool>("tie_word_embeddings")? {
-            Some(tied) => text.with(serde_json::json!({ "tie_word_embeddings": tied })),
+            Some(tied) => text.with_overrides(serde_json::json!({ "tie_word_embeddings": tied })),
             None => text,
         })
     }
@@ -123,7 +124,16 @@ impl Config {
         }
     }
 
-    pub fn heads(&self) -> Result<Heads, Error> {
+    pub fn intermediate_size(&self) -> Result<usize, Error> {
+        self.size("intermediate_size", None, WIDTH_MULTIPLE)
+    }
+
+    pub fn sliding_window(&self) -> Result<AttentionWindow, Error> {
+        self.size("sliding_window", None, 1)
+            .map(AttentionWindow::last)
+    }
+
+    pub fn heads(&self) -> Result<HeadShape, Error> {
         let query = self.count("num_attention_heads", MAX_HEADS)?;
         let kv = self.size("num_key_value_heads", Some(query), 1)?;
         let dim = self.size(
@@ -144,16 +154,16 @@ impl Config {
                 ),
             ))
         } else {
-            Ok(Heads { query, kv, dim })
+            Ok(HeadShape { query, kv, dim })
         }
     }
 
-    /// Each layer's sliding window, by `layer_types` or else by `slides`.
+    /// Each layer's window. If the config has no `layer_types`, `slides` says which layers slide.
     pub fn windows(
         &self,
         count: usize,
         slides: impl Fn(usize) -> bool,
-    ) -> Result<Vec<Option<usize>>, Error> {
+    ) -> Result<Vec<AttentionWindow>, Error> {
         let types: Option<Vec<String>> = self.get("layer_types")?;
         if types.as_ref().is_some_and(|types| types.len() != count) {
             return Err(refusal(
@@ -165,8 +175,8 @@ impl Config {
             .as_ref()
             .map_or(layer_type(slides(layer)), |types| &types[layer])
         {
-            "full_attention" => Ok(None),
-            "sliding_attention" => self.size("sliding_window", None, 1).map(Some),
+            "full_attention" => Ok(AttentionWindow::Full),
+            "sliding_attention" => self.sliding_window(),
             other => Err(refusal(
                 "layer_types",
                 format!("{other:?} is not implemented"),
@@ -176,11 +186,11 @@ impl Config {
     }
 
     /// The rope of `rope_parameters`, or of the older `rope_theta` with `rope_scaling`. Where each type
-    /// of layer has its own, `slides` says which.
-    pub fn rope(&self, head_dim: usize, slides: Option<bool>) -> Result<Rope, Error> {
+    /// of layer has its own, `window` says which to read.
+    pub fn rope(&self, head_dim: usize, window: Option<AttentionWindow>) -> Result<Rope, Error> {
         let mut nested = Self(self.get("rope_parameters")?.unwrap_or_default());
-        if let Some(slides) = slides.filter(|_| !nested.0.is_empty()) {
-            nested = Self(nested.require(layer_type(slides))?);
+        if let Some(window) = window.filter(|_| !nested.0.is_empty()) {
+            nested = Self(nested.require(layer_type(window != AttentionWindow::Full))?);
         } else if let Some(key) = [true, false]
             .map(layer_type)
             .into_iter()
@@ -218,7 +228,9 @@ impl Config {
             }
             "linear" => {
                 let factor = number("factor")?;
-                rope.frequencies.iter_mut().for_each(|f| *f /= factor);
+                for frequency in &mut rope.frequencies {
+                    *frequency /= factor;
+                }
             }
             "llama3" => {
                 let factor = number("factor")?;
@@ -231,8 +243,8 @@ impl Config {
                 // Pairs that turn often within the original context keep their speed, pairs that
                 // turn seldom slow down by the factor, and those between are blended.
                 for frequency in &mut rope.frequencies {
-                    let turns = context * *frequency / TAU;
-                    let kept = ((turns - low) / (high - low)).clamp(0.0, 1.0);
+                    let rotations = context * *frequency / TAU;
+                    let kept = ((rotations - low) / (high - low)).clamp(0.0, 1.0);
                     *frequency *= kept + (1.0 - kept) / factor;
                 }
             }

@@ -1,68 +1,29 @@
-//! Builds a decoder's program block by block, with the tensor names that transformers uses.
+//! The building blocks of a decoder-only transformer, with the tensor names that transformers uses.
 
 use super::config::{Config, refusal};
+use crate::Error;
 use crate::model::*;
-use crate::{Error, KvLayout, Program};
 
 const MAX_LAYERS: usize = 1024;
-const MAX_EXPERTS: usize = 256;
-const MAX_CHOSEN: usize = 32;
 
-/// One layer's attention, as a family describes it.
-#[derive(Clone)]
-pub(crate) struct Block {
-    pub heads: Heads,
-    pub window: Option<usize>,
-    pub scale: f32,
-    pub rope: Rope,
-    /// Queries, keys and values have biases.
-    pub has_bias: bool,
-    pub norms_queries_and_keys: bool,
-    pub norms_values: bool,
-    /// Values come from the keys' weights.
-    pub keys_are_values: bool,
-    /// An earlier layer, whose KV this one reads.
-    pub source: Option<usize>,
-}
-
-impl Block {
-    pub fn new(heads: Heads, rope: Rope) -> Self {
-        Self {
-            heads,
-            window: None,
-            scale: 1.0 / (heads.dim as f32).sqrt(),
-            rope,
-            has_bias: false,
-            norms_queries_and_keys: false,
-            norms_values: false,
-            keys_are_values: false,
-            source: None,
-        }
-    }
-
-    /// Full attention with the config's heads and rope.
-    pub fn of(config: &Config) -> Result<Self, Error> {
-        let heads = config.heads()?;
-        Ok(Self::new(heads, config.rope(heads.dim, None)?))
-    }
-}
-
-pub(crate) struct Decoder {
-    pub program: Program,
-    pub layer_count: usize,
+/// What every family's config has.
+#[derive(Clone, Copy)]
+pub(crate) struct DecoderConfig {
+    pub vocab_size: usize,
+    pub hidden_size: usize,
+    pub num_layers: usize,
+    pub max_context: usize,
     pub activation: Activation,
     pub eps: f32,
-    /// What is added to every stored gain.
+    /// What is added to the stored gain of every norm.
     pub gain_offset: f32,
+    pub ties_embeddings: bool,
+    pub logit_softcap: Option<f32>,
 }
 
-impl Decoder {
-    /// Begins with the embedding. `activation_key` is where the config names its activation.
-    pub fn new(
-        config: &Config,
-        activation_key: &str,
-        scales_embedding: bool,
-    ) -> Result<Self, Error> {
+impl DecoderConfig {
+    /// `activation_key` is the key under which the family names its activation.
+    pub fn read(config: &Config, activation_key: &str) -> Result<Self, Error> {
         config.expect("attention_bias", false)?;
         config.expect("mlp_bias", false)?;
         config.expect("is_causal", true)?;
@@ -76,228 +37,348 @@ impl Decoder {
                 ));
             }
         };
-        let hidden_size = config.size("hidden_size", None, 16)?;
-        let vocab_size = config.size("vocab_size", None, 1)?;
-        let mut decoder = Self {
-            program: Program {
-                vocab_size,
-                max_context: config.size("max_position_embeddings", Some(2048), 1)?,
-                hidden_size,
-                matrices: Vec::new(),
-                vectors: Vec::new(),
-                ropes: Vec::new(),
-                layers: Vec::new(),
-                routing: None,
-                kv: KvLayout::simulated(Vec::new()),
-                ops: Vec::new(),
-            },
-            layer_count: config.count("num_hidden_layers", MAX_LAYERS)?,
+        Ok(Self {
+            hidden_size: config.size("hidden_size", None, WIDTH_MULTIPLE)?,
+            vocab_size: config.size("vocab_size", None, 1)?,
+            max_context: config.size("max_position_embeddings", Some(2048), 1)?,
+            num_layers: config.count("num_hidden_layers", MAX_LAYERS)?,
             activation,
             eps: config.positive("rms_norm_eps", Some(1e-6))? as f32,
             gain_offset: 0.0,
-        };
-        let table = decoder.plain("model.embed_tokens.weight".into(), vocab_size, hidden_size);
-        decoder.push(Op::Embed {
-            table,
-            scale: if scales_embedding {
-                (hidden_size as f32).sqrt()
-            } else {
-                1.0
+            ties_embeddings: config.is_set("tie_word_embeddings")?,
+            logit_softcap: match config.has("final_logit_softcapping") {
+                true => Some(config.positive("final_logit_softcapping", None)? as f32),
+                false => None,
             },
-        });
-        Ok(decoder)
+        })
     }
+}
 
-    pub fn push(&mut self, op: Op) {
-        self.program.ops.push(op);
-    }
+/// One layer's attention, as a family describes it.
+#[derive(Clone)]
+pub(crate) struct AttentionConfig {
+    pub heads: HeadShape,
+    pub window: AttentionWindow,
+    pub scale: f32,
+    pub rope: Rope,
+    pub has_qkv_bias: bool,
+    pub has_qk_norm: bool,
+    pub norms_values: bool,
+    /// Values are projected with the keys' weights.
+    pub keys_are_values: bool,
+    /// The index of an earlier layer, whose KV cache this one reads.
+    pub kv_source: Option<usize>,
+}
 
-    /// The full name of a tensor of the layer whose attention came last.
-    pub fn name(&self, part: &str) -> String {
-        format!("model.layers.{}.{part}", self.program.layers.len() - 1)
-    }
-
-    /// The same for a module's weight.
-    pub fn weight(&self, module: &str) -> String {
-        self.name(module) + ".weight"
-    }
-
-    pub fn matrix(&mut self, parts: Vec<Rows>, cols: usize) -> MatrixId {
-        self.program.matrices.push(Matrix {
-            cols,
-            parts,
-            coding: None,
-        });
-        MatrixId(self.program.matrices.len() - 1)
-    }
-
-    pub fn plain(&mut self, name: String, rows: usize, cols: usize) -> MatrixId {
-        self.matrix(vec![Rows::new([name], [rows])], cols)
-    }
-
-    pub fn vector(&mut self, parts: impl Into<Vec<Values>>) -> VectorId {
-        self.program.vectors.push(parts.into());
-        VectorId(self.program.vectors.len() - 1)
-    }
-
-    fn gain(&self, name: String, len: usize) -> Values {
-        Values {
-            offset: self.gain_offset,
-            ..Values::new(name, len)
-        }
-    }
-
-    /// One of this layer's norms over the hidden size.
-    pub fn norm(&mut self, module: &str) -> Norm {
-        Norm {
-            gain: self.vector([self.gain(self.weight(module), self.program.hidden_size)]),
-            eps: self.eps,
-        }
-    }
-
-    pub fn linear(&mut self, prologue: Prologue, weight: MatrixId, epilogue: Epilogue) {
-        self.push(Op::Linear(Linear {
-            prologue,
-            weight,
-            epilogue,
-        }));
-    }
-
-    /// Begins the next layer with its attention, whose output goes to `out`.
-    pub fn attention(&mut self, block: Block, out: Epilogue) {
-        let Block { heads, .. } = &block;
-        let layer = self.program.layers.len();
-        let ropes = &mut self.program.ropes;
-        let rope = ropes
-            .iter()
-            .position(|rope| *rope == block.rope)
-            .unwrap_or_else(|| {
-                ropes.push(block.rope.clone());
-                ropes.len() - 1
-            });
-        let tensor = |part: &str| format!("model.layers.{layer}.self_attn.{part}");
-        let values = if block.keys_are_values { "k" } else { "v" };
-        let all = [
-            ("q", heads.query_width(), Some(heads.dim)),
-            ("k", heads.kv_width(), Some(heads.dim)),
-            (values, heads.kv_width(), None),
-        ];
-        let projections = &all[..if block.source.is_some() { 1 } else { 3 }];
-
-        let bias = |&(letter, len, paired)| Values {
-            paired,
-            ..Values::new(tensor(&format!("{letter}_proj.bias")), len)
-        };
-        let bias = block
-            .has_bias
-            .then(|| self.vector(Vec::from_iter(projections.iter().map(bias))));
-        let gain = |&(letter, ..): &(&str, _, _)| {
-            self.gain(tensor(&format!("{letter}_norm.weight")), heads.dim)
-                .paired(heads.dim)
-        };
-        let gains = Vec::from_iter(projections.iter().take(2).map(gain));
-        let norm = block.norms_queries_and_keys.then(|| Norm {
-            gain: self.vector(gains),
-            eps: self.eps,
-        });
-        self.program.layers.push(Attention {
-            heads: *heads,
-            sight: Sight::last(block.window),
-            scale: block.scale,
+impl AttentionConfig {
+    /// Full attention with the usual scale.
+    pub fn new(heads: HeadShape, rope: Rope) -> Self {
+        Self {
+            heads,
+            window: AttentionWindow::Full,
+            scale: 1.0 / (heads.dim as f32).sqrt(),
             rope,
-            source: block.source.unwrap_or(layer),
-            bias,
-            norm,
-            norms_values: block.norms_values,
-        });
-
-        let rows = |&(letter, len, paired)| Rows {
-            paired,
-            ..Rows::new([tensor(&format!("{letter}_proj.weight"))], [len])
-        };
-        let hidden = self.program.hidden_size;
-        let qkv = self.matrix(projections.iter().map(rows).collect(), hidden);
-        let norm = self.norm("input_layernorm");
-        self.linear(Prologue::Residual(Some(norm)), qkv, Epilogue::Qkv { layer });
-        self.push(Op::Attention { layer });
-        let weight = self.plain(tensor("o_proj.weight"), hidden, heads.query_width());
-        self.linear(Prologue::Attended, weight, out);
+            has_qkv_bias: false,
+            has_qk_norm: false,
+            norms_values: false,
+            keys_are_values: false,
+            kv_source: None,
+        }
     }
 
-    /// The rows of the gate and up projections of `module`, taking turns.
-    pub fn gate_and_up(&self, module: &str, size: usize) -> Rows {
-        Rows::new(
-            ["gate_proj", "up_proj"].map(|part| self.weight(&format!("{module}.{part}"))),
-            [size],
+    /// Full attention with the config's heads and RoPE.
+    pub fn read(config: &Config) -> Result<Self, Error> {
+        let heads = config.heads()?;
+        Ok(Self::new(heads, config.rope(heads.dim, None)?))
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct MoeConfig {
+    pub routing: Routing,
+    pub intermediate_size: usize,
+}
+
+impl MoeConfig {
+    pub fn read(
+        config: &Config,
+        num_experts_key: &str,
+        top_k_key: &str,
+        renormalize: bool,
+    ) -> Result<Self, Error> {
+        // Experts lie one after another in a matrix, so each needs whole tiles of rows.
+        config.size("hidden_size", None, ROW_MULTIPLE)?;
+        let num_experts = config.count(num_experts_key, MAX_EXPERTS)?;
+        let top_k = config.count(top_k_key, num_experts.min(MAX_TOP_K))?;
+        Ok(Self {
+            routing: Routing {
+                num_experts,
+                top_k,
+                renormalize,
+            },
+            intermediate_size: config.size("moe_intermediate_size", None, ROW_MULTIPLE / 2)?,
+        })
+    }
+}
+
+/// Builds one model's program.
+pub(crate) struct Decoder {
+    config: DecoderConfig,
+    program: ProgramBuilder,
+    embedding: MatrixId,
+}
+
+impl Decoder {
+    pub fn new(config: DecoderConfig) -> Self {
+        let mut program = ProgramBuilder::default();
+        let table = MatrixPart::new(["model.embed_tokens.weight".into()], [config.vocab_size]);
+        let embedding = program.matrix(vec![table], config.hidden_size);
+        Self {
+            config,
+            program,
+            embedding,
+        }
+    }
+
+    pub fn embed_tokens(&mut self, scale: f32) -> ValueId {
+        self.program.push(Op::Embedding {
+            table: self.embedding,
+            scale,
+        })
+    }
+
+    /// The scope of the tensors whose names begin with `prefix`.
+    pub fn scope(&mut self, prefix: &str) -> Scope<'_> {
+        Scope {
+            config: self.config,
+            program: &mut self.program,
+            prefix: prefix.into(),
+        }
+    }
+
+    pub fn layer(&mut self, index: usize) -> Scope<'_> {
+        self.scope(&format!("model.layers.{index}."))
+    }
+
+    /// Ends the program with the final norm and the logits.
+    pub fn lm_head(mut self, x: ValueId) -> Result<Program, Error> {
+        let config = self.config;
+        let sampled = self.program.push(Op::SelectSampled { input: x });
+        let input = self.scope("model.").rms_norm("norm", sampled);
+        let weight = match config.ties_embeddings {
+            true => self.embedding,
+            false => self
+                .scope("")
+                .matrix("lm_head", config.vocab_size, config.hidden_size),
+        };
+        let logits = self.program.push(Op::Linear { input, weight });
+        if let Some(cap) = config.logit_softcap {
+            self.program.push(Op::Softcap { input: logits, cap });
+        }
+        self.program.finish(config.max_context)
+    }
+}
+
+/// Adds operations whose tensors' names share a prefix. Methods take a module's name, without `.weight`.
+pub(crate) struct Scope<'a> {
+    pub config: DecoderConfig,
+    pub program: &'a mut ProgramBuilder,
+    prefix: String,
+}
+
+impl Scope<'_> {
+    pub fn tensor_name(&self, tensor: &str) -> String {
+        format!("{}{tensor}", self.prefix)
+    }
+
+    pub fn weight_name(&self, module: &str) -> String {
+        self.tensor_name(module) + ".weight"
+    }
+
+    pub fn matrix(&mut self, module: &str, rows: usize, cols: usize) -> MatrixId {
+        let part = MatrixPart::new([self.weight_name(module)], [rows]);
+        self.program.matrix(vec![part], cols)
+    }
+
+    pub fn vector(&mut self, tensor: &str, len: usize) -> VectorId {
+        let part = VectorPart::new(self.tensor_name(tensor), len);
+        self.program.vector([part])
+    }
+
+    fn gain(&self, module: &str, len: usize) -> VectorPart {
+        VectorPart {
+            offset: self.config.gain_offset,
+            ..VectorPart::new(self.weight_name(module), len)
+        }
+    }
+
+    pub fn add(&mut self, left: ValueId, right: ValueId) -> ValueId {
+        self.program.push(Op::Add { left, right })
+    }
+
+    pub fn linear(
+        &mut self,
+        module: &str,
+        in_features: usize,
+        out_features: usize,
+        input: ValueId,
+    ) -> ValueId {
+        let weight = self.matrix(module, out_features, in_features);
+        self.program.push(Op::Linear { input, weight })
+    }
+
+    /// A norm over the hidden size.
+    pub fn rms_norm(&mut self, module: &str, input: ValueId) -> ValueId {
+        let gain = self.gain(module, self.config.hidden_size);
+        self.rms_norm_with(gain, input)
+    }
+
+    pub fn rms_norm_with(&mut self, gain: VectorPart, input: ValueId) -> ValueId {
+        let norm = Norm {
+            gain: self.program.vector([gain]),
+            eps: self.config.eps,
+        };
+        self.program.push(Op::RmsNorm { input, norm })
+    }
+
+    /// `o_proj(attention(rope(q_proj(x)), rope(k_proj(x)), v_proj(x)))`
+    pub fn self_attention(&mut self, config: &AttentionConfig, input: ValueId) -> ValueId {
+        let hidden_size = self.config.hidden_size;
+        let projections = projections(config);
+        let layer = self.attention_layer(config, &projections);
+        let parts = projections.iter().map(|projection| MatrixPart {
+            paired: projection.rotated_head_dim,
+            ..MatrixPart::new(
+                [self.weight_name(&format!("self_attn.{}_proj", projection.letter))],
+                [projection.width],
+            )
+        });
+        let weight = self.program.matrix(parts.collect(), hidden_size);
+
+        let qkv = self.program.push(Op::Linear { input, weight });
+        let queries = self.program.push(Op::QkNormRope { qkv, layer });
+        let attended = self.program.push(Op::Attention { queries, layer });
+        self.linear(
+            "self_attn.o_proj",
+            config.heads.query_width(),
+            hidden_size,
+            attended,
         )
     }
 
-    /// A gated MLP after the norm of that name, whose output goes to `out`.
-    pub fn mlp(&mut self, norm: &str, size: usize, out: Epilogue) {
-        let hidden = self.program.hidden_size;
-        let norm = self.norm(norm);
-        let up = self.matrix(vec![self.gate_and_up("mlp", size)], hidden);
-        self.linear(
-            Prologue::Residual(Some(norm)),
-            up,
-            Epilogue::Gate(self.activation),
-        );
-        let down = self.plain(self.weight("mlp.down_proj"), hidden, size);
-        self.linear(Prologue::Gated, down, out);
-    }
-
-    /// Adds the branch to the residual stream, after the norm of that name.
-    pub fn merge_branch(&mut self, norm: &str, scale: Option<VectorId>) {
-        let norm = Some(self.norm(norm));
-        self.push(Op::Merge(Merge {
-            terms: Terms::Branch,
-            norm,
-            scale,
-        }));
-    }
-
-    /// Reads how many experts there are and how many are chosen. Gives the first, and their size.
-    pub fn route(
-        &mut self,
-        config: &Config,
-        [experts, chosen]: [&str; 2],
-        renormalises: bool,
-    ) -> Result<(usize, usize), Error> {
-        config.size("hidden_size", None, ROW_MULTIPLE)?;
-        let experts = config.count(experts, MAX_EXPERTS)?;
-        self.program.routing = Some(Routing {
-            experts,
-            chosen: config.count(chosen, experts.min(MAX_CHOSEN))?,
-            renormalises,
-        });
-        Ok((
-            experts,
-            config.size("moe_intermediate_size", None, ROW_MULTIPLE / 2)?,
-        ))
-    }
-
-    /// Ends with the logits.
-    pub fn finish(mut self, config: &Config) -> Result<Program, Error> {
-        let Program {
-            vocab_size,
-            hidden_size,
-            ..
-        } = self.program;
-        let head = match config.get("tie_word_embeddings")? {
-            Some(true) => MatrixId(0),
-            _ => self.plain("lm_head.weight".into(), vocab_size, hidden_size),
-        };
-        let norm = Norm {
-            gain: self.vector([self.gain("model.norm.weight".into(), hidden_size)]),
-            eps: self.eps,
-        };
-        self.linear(Prologue::Residual(Some(norm)), head, Epilogue::Logits);
-        if config.has("final_logit_softcapping") {
-            self.push(Op::Softcap(
-                config.positive("final_logit_softcapping", None)? as f32,
-            ));
+    fn attention_layer(&mut self, config: &AttentionConfig, projections: &[Projection]) -> LayerId {
+        let mut biases = Vec::new();
+        let mut gains = Vec::new();
+        for &Projection {
+            letter,
+            width,
+            rotated_head_dim,
+        } in projections
+        {
+            let bias = VectorPart::new(
+                self.tensor_name(&format!("self_attn.{letter}_proj.bias")),
+                width,
+            );
+            biases.push(VectorPart {
+                paired: rotated_head_dim,
+                ..bias
+            });
+            if let Some(dim) = rotated_head_dim {
+                gains.push(
+                    self.gain(&format!("self_attn.{letter}_norm"), dim)
+                        .paired(dim),
+                );
+            }
         }
-        self.program.lay_out(KvDtype::Bf16);
-        Ok(self.program)
+        let mut attention = Attention {
+            heads: config.heads,
+            window: config.window,
+            scale: config.scale,
+            rope: self.program.rope(&config.rope),
+            bias: None,
+            norm: None,
+            norms_values: config.norms_values,
+        };
+        if config.has_qkv_bias {
+            attention.bias = Some(self.program.vector(biases));
+        }
+        if config.has_qk_norm {
+            attention.norm = Some(Norm {
+                gain: self.program.vector(gains),
+                eps: self.config.eps,
+            });
+        }
+        self.program.layer(match config.kv_source {
+            None => Layer::Attention(attention),
+            Some(source) => Layer::SharedKvAttention {
+                attention,
+                source: LayerId(source),
+            },
+        })
     }
+
+    /// The interleaved rows of the gate and up projections of `module`.
+    pub fn gate_up(&self, module: &str, intermediate_size: usize) -> MatrixPart {
+        let names =
+            ["gate_proj", "up_proj"].map(|part| self.weight_name(&format!("{module}.{part}")));
+        MatrixPart::new(names, [intermediate_size])
+    }
+
+    /// `down_proj(activation(gate_proj(x)) * up_proj(x))`
+    pub fn mlp(&mut self, intermediate_size: usize, input: ValueId) -> ValueId {
+        let DecoderConfig {
+            hidden_size,
+            activation,
+            ..
+        } = self.config;
+        let weight = self
+            .program
+            .matrix(vec![self.gate_up("mlp", intermediate_size)], hidden_size);
+        let gate_up = self.program.push(Op::Linear { input, weight });
+        let gated = self.program.push(Op::GatedActivation {
+            gate_up,
+            activation,
+        });
+        self.linear("mlp.down_proj", intermediate_size, hidden_size, gated)
+    }
+
+    /// The scores of a mixture's experts.
+    pub fn router(&mut self, module: &str, routing: Routing, input: ValueId) -> ValueId {
+        let weight = self.matrix(module, routing.num_experts, self.config.hidden_size);
+        // A router is small, and one wrong choice of expert costs much.
+        self.program.require_bits(weight, 8);
+        self.program.push(Op::Linear { input, weight })
+    }
+}
+
+/// One of the projections that are stacked into a layer's QKV matrix.
+#[derive(Clone, Copy)]
+struct Projection {
+    letter: char,
+    width: usize,
+    /// The head size, if RoPE applies to the projection.
+    rotated_head_dim: Option<usize>,
+}
+
+fn projections(config: &AttentionConfig) -> Vec<Projection> {
+    let heads = config.heads;
+    let queries = Projection {
+        letter: 'q',
+        width: heads.query_width(),
+        rotated_head_dim: Some(heads.dim),
+    };
+    if config.kv_source.is_some() {
+        return vec![queries];
+    }
+    let keys = Projection {
+        letter: 'k',
+        width: heads.kv_width(),
+        ..queries
+    };
+    let values = Projection {
+        letter: if config.keys_are_values { 'k' } else { 'v' },
+        width: heads.kv_width(),
+        rotated_head_dim: None,
+    };
+    vec![queries, keys, values]
 }

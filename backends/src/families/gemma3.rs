@@ -1,15 +1,40 @@
-//! Gemma 3: mostly sliding layers, with a norm on either side of each block.
+//! Gemma 3: mostly sliding layers, with a norm before and after each block.
 
 use serde_json::json;
 
 use super::config::Config;
-use super::decoder::{Block, Decoder};
-use crate::model::Epilogue;
-use crate::{Error, Program};
+use super::decoder::{AttentionConfig, Decoder, DecoderConfig};
+use crate::Error;
+use crate::model::{AttentionWindow, Program};
 
-/// Gemma's configs leave out what has its default value. These are the ones that 3 and 4 share.
-pub(super) fn with_defaults(config: Config) -> Config {
-    config.or(json!({
+struct Gemma3Config {
+    decoder: DecoderConfig,
+    /// One for each layer.
+    attentions: Vec<AttentionConfig>,
+    intermediate_size: usize,
+}
+
+fn forward(config: &Gemma3Config) -> Result<Program, Error> {
+    let mut model = Decoder::new(config.decoder);
+    let mut x = model.embed_tokens((config.decoder.hidden_size as f32).sqrt());
+    for (index, attention) in config.attentions.iter().enumerate() {
+        let mut layer = model.layer(index);
+        let h = layer.rms_norm("input_layernorm", x);
+        let h = layer.self_attention(attention, h);
+        let h = layer.rms_norm("post_attention_layernorm", h);
+        x = layer.add(x, h);
+
+        let h = layer.rms_norm("pre_feedforward_layernorm", x);
+        let h = layer.mlp(config.intermediate_size, h);
+        let h = layer.rms_norm("post_feedforward_layernorm", h);
+        x = layer.add(x, h);
+    }
+    model.lm_head(x)
+}
+
+/// Gemma's configs leave out what has its default value. These are the defaults that Gemma 3 and 4 share.
+pub(super) fn with_gemma_defaults(config: Config) -> Config {
+    config.with_defaults(json!({
         "hidden_size": 2304,
         "intermediate_size": 9216,
         "num_attention_heads": 8,
@@ -22,40 +47,44 @@ pub(super) fn with_defaults(config: Config) -> Config {
 }
 
 pub(super) fn program(config: Config) -> Result<Program, Error> {
-    let config = with_defaults(config).or(json!({ "vocab_size": 262_208, "num_hidden_layers": 26, "sliding_window": 4096, "rope_theta": 1e6 }));
+    let config = with_gemma_defaults(config).with_defaults(json!({
+        "vocab_size": 262_208,
+        "num_hidden_layers": 26,
+        "sliding_window": 4096,
+        "rope_theta": 1e6,
+    }));
     config.expect("use_bidirectional_attention", false)?;
     config.expect_absent("attn_logit_softcapping")?;
-    let mut decoder = Decoder::new(&config, "hidden_activation", true)?;
-    decoder.gain_offset = 1.0;
+    let decoder = DecoderConfig {
+        gain_offset: 1.0,
+        ..DecoderConfig::read(&config, "hidden_activation")?
+    };
     let heads = config.heads()?;
     let period = config.size("sliding_window_pattern", Some(6), 1)?;
-    // In the older spelling, `rope_theta` and `rope_scaling` are the full layers' alone.
+    // In the older spelling, `rope_theta` and `rope_scaling` apply to the full layers alone.
     let local_theta = config.positive("rope_local_base_freq", Some(1e4))?;
     let local = config
         .clone()
-        .with(json!({ "rope_theta": local_theta, "rope_scaling": null }));
+        .with_overrides(json!({ "rope_theta": local_theta, "rope_scaling": null }));
     let scale = config
         .positive("query_pre_attn_scalar", Some(256.0))?
         .powf(-0.5) as f32;
-    for window in config.windows(decoder.layer_count, |layer| (layer + 1) % period != 0)? {
-        let rope = if window.is_some() { &local } else { &config }
-            .rope(heads.dim, Some(window.is_some()))?;
-        decoder.attention(
-            Block {
-                window,
-                scale,
-                norms_queries_and_keys: true,
-                ..Block::new(heads, rope)
-            },
-            Epilogue::Branch,
-        );
-        decoder.merge_branch("post_attention_layernorm", None);
-        decoder.mlp(
-            "pre_feedforward_layernorm",
-            config.size("intermediate_size", None, 16)?,
-            Epilogue::Branch,
-        );
-        decoder.merge_branch("post_feedforward_layernorm", None);
+    let mut attentions = Vec::new();
+    for window in config.windows(decoder.num_layers, |layer| (layer + 1) % period != 0)? {
+        let rope = match window {
+            AttentionWindow::Full => config.rope(heads.dim, Some(window))?,
+            AttentionWindow::Sliding(_) => local.rope(heads.dim, Some(window))?,
+        };
+        attentions.push(AttentionConfig {
+            window,
+            scale,
+            has_qk_norm: true,
+            ..AttentionConfig::new(heads, rope)
+        });
     }
-    decoder.finish(&config)
+    forward(&Gemma3Config {
+        decoder,
+        attentions,
+        intermediate_size: config.intermediate_size()?,
+    })
 }

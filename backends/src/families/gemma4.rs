@@ -7,12 +7,179 @@ use std::f32::consts::FRAC_1_SQRT_2;
 use serde_json::{Map, Value, json};
 
 use super::config::{Config, refusal};
-use super::decoder::{Block, Decoder};
+use super::decoder::{AttentionConfig, Decoder, DecoderConfig, MoeConfig, Scope};
+use crate::Error;
 use crate::model::*;
-use crate::{Error, Program};
+
+struct Gemma4Config {
+    decoder: DecoderConfig,
+    layers: Vec<LayerConfig>,
+    moe: Option<MoeConfig>,
+    per_layer_input: Option<PerLayerInputConfig>,
+}
+
+struct LayerConfig {
+    attention: AttentionConfig,
+    intermediate_size: usize,
+}
+
+#[derive(Clone, Copy)]
+struct PerLayerInputConfig {
+    vocab_size: usize,
+    width: usize,
+}
+
+fn forward(config: &Gemma4Config) -> Result<Program, Error> {
+    let mut model = Decoder::new(config.decoder);
+    let mut x = model.embed_tokens((config.decoder.hidden_size as f32).sqrt());
+    let mut per_layer_inputs = None;
+    if let Some(config) = config.per_layer_input {
+        per_layer_inputs = Some(PerLayerInputs::project(
+            &mut model.scope("model."),
+            config,
+            x,
+        ));
+    }
+    for (index, layer_config) in config.layers.iter().enumerate() {
+        let mut layer = model.layer(index);
+        let h = layer.rms_norm("input_layernorm", x);
+        let h = layer.self_attention(&layer_config.attention, h);
+        let h = layer.rms_norm("post_attention_layernorm", h);
+        x = layer.add(x, h);
+
+        let h = match config.moe {
+            None => dense_mlp(&mut layer, layer_config, x),
+            Some(moe) => mlp_beside_experts(&mut layer, layer_config, moe, x),
+        };
+        let h = layer.rms_norm("post_feedforward_layernorm", h);
+        x = layer.add(x, h);
+
+        if let Some(inputs) = &per_layer_inputs {
+            let h = inputs.gated(&mut layer, index, x);
+            let h = layer.rms_norm("post_per_layer_input_norm", h);
+            x = layer.add(x, h);
+        }
+        let factor = layer.vector("layer_scalar", 1);
+        x = layer.program.push(Op::Scale { input: x, factor });
+    }
+    model.lm_head(x)
+}
+
+fn dense_mlp(layer: &mut Scope<'_>, config: &LayerConfig, x: ValueId) -> ValueId {
+    let h = layer.rms_norm("pre_feedforward_layernorm", x);
+    layer.mlp(config.intermediate_size, h)
+}
+
+/// The dense MLP comes between the routing and the experts. Routing leaves a GPU's memory idle, and
+/// the dense MLP can fetch its weights meanwhile, which experts cannot until they are chosen.
+fn mlp_beside_experts(
+    layer: &mut Scope<'_>,
+    config: &LayerConfig,
+    moe: MoeConfig,
+    x: ValueId,
+) -> ValueId {
+    let hidden_size = layer.config.hidden_size;
+    let router_gain = VectorPart {
+        scale: (hidden_size as f32).powf(-0.5),
+        ..VectorPart::new(layer.tensor_name("router.scale"), hidden_size)
+    };
+    let h = layer.rms_norm_with(router_gain, x);
+    let scores = layer.router("router.proj", moe.routing, h);
+    let moe = expert_weights(layer, moe);
+    let routes = layer.program.push(Op::Route { scores, moe });
+
+    let dense = dense_mlp(layer, config, x);
+    let dense = layer.rms_norm("post_feedforward_layernorm_1", dense);
+
+    let input = layer.rms_norm("pre_feedforward_layernorm_2", x);
+    let routed = layer.program.push(Op::Experts { input, routes, moe });
+    let routed = layer.rms_norm("post_feedforward_layernorm_2", routed);
+    layer.add(dense, routed)
+}
+
+fn expert_weights(layer: &mut Scope<'_>, config: MoeConfig) -> MoeId {
+    let hidden_size = layer.config.hidden_size;
+    let num_experts = config.routing.num_experts;
+    let gate_up_rows = 2 * config.intermediate_size;
+    let gate_up = MatrixPart::new(
+        [layer.tensor_name("experts.gate_up_proj")],
+        [num_experts, gate_up_rows],
+    );
+    let down = MatrixPart::new(
+        [layer.tensor_name("experts.down_proj")],
+        [num_experts, hidden_size],
+    );
+    let moe = Moe {
+        routing: config.routing,
+        gate_up: layer
+            .program
+            .matrix(vec![gate_up.paired(gate_up_rows)], hidden_size),
+        down: layer.program.matrix(vec![down], config.intermediate_size),
+        activation: layer.config.activation,
+        expert_scales: Some(layer.vector("router.per_expert_scale", num_experts)),
+    };
+    layer.program.moe(moe)
+}
+
+/// Each layer's own view of the tokens, from a second embedding and a projection of the first.
+struct PerLayerInputs {
+    projected: ValueId,
+    table: MatrixId,
+    norm: Norm,
+    width: usize,
+}
+
+impl PerLayerInputs {
+    /// Projects the embeddings for all layers at once.
+    fn project(model: &mut Scope<'_>, config: PerLayerInputConfig, embeddings: ValueId) -> Self {
+        let DecoderConfig {
+            hidden_size,
+            num_layers,
+            eps,
+            ..
+        } = model.config;
+        let columns = config.width * num_layers;
+        let gain = VectorPart {
+            scale: FRAC_1_SQRT_2,
+            ..VectorPart::new(model.weight_name("per_layer_projection_norm"), config.width)
+        };
+        Self {
+            projected: model.linear(
+                "per_layer_model_projection",
+                hidden_size,
+                columns,
+                embeddings,
+            ),
+            table: model.matrix("embed_tokens_per_layer", config.vocab_size, columns),
+            // The model divides the projection by the root of the hidden size, which changes only the effect of the norm's epsilon.
+            norm: Norm {
+                gain: model.program.vector([gain]),
+                eps: eps * hidden_size as f32,
+            },
+            width: config.width,
+        }
+    }
+
+    /// `per_layer_projection(activation(per_layer_input_gate(x)) * input)`, for the input of layer `index`.
+    fn gated(&self, layer: &mut Scope<'_>, index: usize, x: ValueId) -> ValueId {
+        let hidden_size = layer.config.hidden_size;
+        let gate = layer.linear("per_layer_input_gate", hidden_size, self.width, x);
+        let gated = layer.program.push(Op::PerLayerEmbedding(PerLayerEmbedding {
+            gate,
+            projected: self.projected,
+            table: self.table,
+            first_column: index * self.width,
+            width: self.width,
+            activation: layer.config.activation,
+            norm: self.norm,
+            scale: (self.width as f32).sqrt() * FRAC_1_SQRT_2,
+        }));
+        layer.linear("per_layer_projection", self.width, hidden_size, gated)
+    }
+}
 
 pub(super) fn program(config: Config) -> Result<Program, Error> {
-    let config = super::gemma3::with_defaults(config).or(json!({
+    let config = super::gemma3::with_gemma_defaults(config).with_defaults(json!({
         "vocab_size": 262_144,
         "num_hidden_layers": 30,
         "sliding_window": 512,
@@ -22,83 +189,89 @@ pub(super) fn program(config: Config) -> Result<Program, Error> {
             "full_attention": { "rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6 },
         },
     }));
-    // This concerns image tokens alone.
+    // This value concerns image tokens alone.
     config.expect("use_bidirectional_attention", "vision".to_owned())?;
-    let mut decoder = Decoder::new(&config, "hidden_activation", true)?;
-    let has_experts = config.is_set("enable_moe_block")?;
-    let experts = has_experts
-        .then(|| decoder.route(&config, ["num_experts", "top_k_experts"], true))
-        .transpose()?;
-    let inject = per_layer_inputs(&mut decoder, &config)?;
-    for (layer, block) in blocks(&config, decoder.layer_count)?
-        .into_iter()
-        .enumerate()
-    {
-        let is_wide = block.source.is_some() && config.is_set("use_double_wide_mlp")?;
-        decoder.attention(block, Epilogue::Branch);
-        decoder.merge_branch("post_attention_layernorm", None);
-        let terms = experts.map_or(Terms::Branch, |(count, size)| {
-            add_experts(&mut decoder, count, size)
-        });
-        decoder.mlp(
-            "pre_feedforward_layernorm",
-            config.size("intermediate_size", None, 16)? << usize::from(is_wide),
-            Epilogue::Branch,
-        );
-        let scale = Some(decoder.vector([Values::new(decoder.name("layer_scalar"), 1)]));
-        let norm = Some(decoder.norm("post_feedforward_layernorm"));
-        decoder.push(Op::Merge(Merge {
-            terms,
-            norm,
-            scale: scale.filter(|_| inject.is_none()),
-        }));
-        if let Some(inject) = inject {
-            let hidden = decoder.program.hidden_size;
-            let gate = decoder.plain(decoder.weight("per_layer_input_gate"), inject.width, hidden);
-            decoder.linear(Prologue::Residual(None), gate, Epilogue::Branch);
-            decoder.push(Op::Inject(Inject { layer, ..inject }));
-            let out = decoder.plain(decoder.weight("per_layer_projection"), hidden, inject.width);
-            decoder.linear(Prologue::Gated, out, Epilogue::Branch);
-            decoder.merge_branch("post_per_layer_input_norm", scale);
-        }
-    }
-    decoder.finish(&config)
+    let decoder = DecoderConfig::read(&config, "hidden_activation")?;
+    forward(&Gemma4Config {
+        decoder,
+        moe: match config.is_set("enable_moe_block")? {
+            true => Some(MoeConfig::read(
+                &config,
+                "num_experts",
+                "top_k_experts",
+                true,
+            )?),
+            false => None,
+        },
+        per_layer_input: read_per_layer_input(&config, decoder.vocab_size)?,
+        layers: read_layers(&config, decoder.num_layers)?,
+    })
 }
 
-fn blocks(config: &Config, count: usize) -> Result<Vec<Block>, Error> {
-    let mut windows = config.windows(count, |layer| (layer + 1) % 6 != 0)?;
-    windows[count - 1] = None;
-    let first_shared = count.saturating_sub(config.get("num_kv_shared_layers")?.unwrap_or(0));
-    let mut blocks: Vec<Block> = Vec::new();
-    for (layer, &window) in windows.iter().enumerate() {
-        let heads = layer_config(config, layer, window.is_none())?.heads()?;
-        let source = (layer >= first_shared).then(|| {
-            let source = blocks[..first_shared]
+fn read_per_layer_input(
+    config: &Config,
+    vocab_size: usize,
+) -> Result<Option<PerLayerInputConfig>, Error> {
+    if let None | Some(0) = config.get::<usize>("hidden_size_per_layer_input")? {
+        return Ok(None);
+    }
+    let input = PerLayerInputConfig {
+        width: config.size("hidden_size_per_layer_input", None, WIDTH_MULTIPLE)?,
+        vocab_size: config.size("vocab_size_per_layer_input", Some(262_144), 1)?,
+    };
+    if input.vocab_size < vocab_size {
+        return Err(refusal(
+            "vocab_size_per_layer_input",
+            "it is below vocab_size",
+        ));
+    }
+    Ok(Some(input))
+}
+
+fn read_layers(config: &Config, num_layers: usize) -> Result<Vec<LayerConfig>, Error> {
+    let mut windows = config.windows(num_layers, |layer| (layer + 1) % 6 != 0)?;
+    windows[num_layers - 1] = AttentionWindow::Full;
+    let first_shared = num_layers.saturating_sub(config.get("num_kv_shared_layers")?.unwrap_or(0));
+    let mut layers: Vec<LayerConfig> = Vec::new();
+    for (index, &window) in windows.iter().enumerate() {
+        let is_full = window == AttentionWindow::Full;
+        let heads = config_of_layer(config, index, is_full)?.heads()?;
+        let mut kv_source = None;
+        let mut intermediate_size = config.intermediate_size()?;
+        if index >= first_shared {
+            kv_source = layers[..first_shared]
                 .iter()
-                .rposition(|block| block.window == window);
-            let source = source.filter(|&source| blocks[source].heads == heads);
-            source.ok_or_else(|| {
-                refusal(
+                .rposition(|layer| layer.attention.window == window)
+                .filter(|&source| layers[source].attention.heads == heads);
+            if kv_source.is_none() {
+                return Err(refusal(
                     "num_kv_shared_layers",
-                    format!("layer {layer} has no layer like it to share with"),
-                )
-            })
-        });
-        blocks.push(Block {
+                    format!("layer {index} has no layer like it to share with"),
+                ));
+            }
+            if config.is_set("use_double_wide_mlp")? {
+                intermediate_size *= 2;
+            }
+        }
+        let attention = AttentionConfig {
             window,
             scale: 1.0,
-            norms_queries_and_keys: true,
+            has_qk_norm: true,
             norms_values: true,
-            keys_are_values: window.is_none() && config.is_set("attention_k_eq_v")?,
-            source: source.transpose()?,
-            ..Block::new(heads, config.rope(heads.dim, Some(window.is_some()))?)
+            keys_are_values: is_full && config.is_set("attention_k_eq_v")?,
+            kv_source,
+            ..AttentionConfig::new(heads, config.rope(heads.dim, Some(window))?)
+        };
+        layers.push(LayerConfig {
+            attention,
+            intermediate_size,
         });
     }
-    Ok(blocks)
+    Ok(layers)
 }
 
 /// The config with a layer's own head sizes, from `per_layer_config` or the older `global_` keys.
-fn layer_config(config: &Config, layer: usize, is_full: bool) -> Result<Config, Error> {
+fn config_of_layer(config: &Config, layer: usize, is_full: bool) -> Result<Config, Error> {
     let mut own = Map::new();
     if let Some(all) = config.get::<HashMap<String, Map<String, Value>>>("per_layer_config")? {
         for (index, values) in all {
@@ -129,85 +302,5 @@ fn layer_config(config: &Config, layer: usize, is_full: bool) -> Result<Config, 
             );
         }
     }
-    Ok(config.clone().with(own.into()))
-}
-
-fn add_experts(decoder: &mut Decoder, count: usize, size: usize) -> Terms {
-    let hidden = decoder.program.hidden_size;
-    let gain = decoder.vector([Values {
-        scale: (hidden as f32).powf(-0.5),
-        ..Values::new(decoder.name("router.scale"), hidden)
-    }]);
-    let router = decoder.plain(decoder.weight("router.proj"), count, hidden);
-    decoder.linear(
-        Prologue::Residual(Some(Norm {
-            gain,
-            eps: decoder.eps,
-        })),
-        router,
-        Epilogue::Branch,
-    );
-    let up = Rows::new([decoder.name("experts.gate_up_proj")], [count, 2 * size]).paired(2 * size);
-    let down = Rows::new([decoder.name("experts.down_proj")], [count, hidden]);
-    let experts = Experts {
-        norm: decoder.norm("pre_feedforward_layernorm_2"),
-        up: decoder.matrix(vec![up], hidden),
-        down: decoder.matrix(vec![down], size),
-        activation: decoder.activation,
-        weights: Some(
-            decoder.vector([Values::new(decoder.name("router.per_expert_scale"), count)]),
-        ),
-    };
-    decoder.push(Op::Experts(experts));
-    Terms::Both(
-        decoder.norm("post_feedforward_layernorm_1"),
-        decoder.norm("post_feedforward_layernorm_2"),
-    )
-}
-
-/// Projects the embedding for all layers at once, if they have inputs of their own.
-fn per_layer_inputs(decoder: &mut Decoder, config: &Config) -> Result<Option<Inject>, Error> {
-    if config
-        .get::<usize>("hidden_size_per_layer_input")?
-        .unwrap_or(0)
-        == 0
-    {
-        return Ok(None);
-    }
-    let Program {
-        hidden_size,
-        vocab_size,
-        ..
-    } = decoder.program;
-    let width = config.size("hidden_size_per_layer_input", None, 16)?;
-    let rows = config.size("vocab_size_per_layer_input", Some(262_144), 1)?;
-    if rows < vocab_size {
-        return Err(refusal(
-            "vocab_size_per_layer_input",
-            "it is below vocab_size",
-        ));
-    }
-    let all = width * decoder.layer_count;
-    let projection = decoder.plain(
-        "model.per_layer_model_projection.weight".into(),
-        all,
-        hidden_size,
-    );
-    decoder.linear(Prologue::Residual(None), projection, Epilogue::Projected);
-    let gain = Values {
-        scale: FRAC_1_SQRT_2,
-        ..Values::new("model.per_layer_projection_norm.weight".into(), width)
-    };
-    Ok(Some(Inject {
-        layer: 0,
-        width,
-        activation: decoder.activation,
-        // The model divides the projection by the root of the hidden size, which a norm sees only here.
-        norm: Norm {
-            gain: decoder.vector([gain]),
-            eps: decoder.eps * hidden_size as f32,
-        },
-        table: decoder.plain("model.embed_tokens_per_layer.weight".into(), rows, all),
-        scale: (width as f32).sqrt() * FRAC_1_SQRT_2,
-    }))
+    Ok(config.clone().with_overrides(own.into()))
 }

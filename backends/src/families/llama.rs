@@ -1,36 +1,69 @@
-//! Llama 2 and 3 and SmolLM2, and Mistral, whose layers may all slide.
+//! Llama 2 and 3, SmolLM2 and Mistral. Qwen's dense models have the same forward pass.
 
 use serde_json::json;
 
 use super::config::Config;
-use super::decoder::{Block, Decoder};
-use crate::model::Epilogue;
-use crate::{Error, Program};
+use super::decoder::{AttentionConfig, Decoder, DecoderConfig};
+use crate::Error;
+use crate::model::{AttentionWindow, Program};
+
+pub(crate) struct LlamaConfig {
+    pub decoder: DecoderConfig,
+    pub layers: Vec<LlamaLayerConfig>,
+}
+
+#[derive(Clone)]
+pub(crate) struct LlamaLayerConfig {
+    pub attention: AttentionConfig,
+    pub intermediate_size: usize,
+}
+
+pub(crate) fn forward(config: &LlamaConfig) -> Result<Program, Error> {
+    let mut model = Decoder::new(config.decoder);
+    let mut x = model.embed_tokens(1.0);
+    for (index, config) in config.layers.iter().enumerate() {
+        let mut layer = model.layer(index);
+        let h = layer.rms_norm("input_layernorm", x);
+        let h = layer.self_attention(&config.attention, h);
+        x = layer.add(x, h);
+
+        let h = layer.rms_norm("post_attention_layernorm", x);
+        let h = layer.mlp(config.intermediate_size, h);
+        x = layer.add(x, h);
+    }
+    model.lm_head(x)
+}
 
 pub(super) fn llama(config: Config) -> Result<Program, Error> {
-    program(&config, None)
+    forward(&read(&config, AttentionWindow::Full)?)
 }
 
 pub(super) fn mistral(config: Config) -> Result<Program, Error> {
-    let config = config.or(json!({ "sliding_window": 4096, "num_key_value_heads": 8, "max_position_embeddings": 131_072 }));
+    let config = config.with_defaults(json!({
+        "sliding_window": 4096,
+        "num_key_value_heads": 8,
+        "max_position_embeddings": 131_072,
+    }));
     config.expect_absent("layer_types")?;
-    let window = config
-        .has("sliding_window")
-        .then(|| config.size("sliding_window", None, 1));
-    program(&config, window.transpose()?)
+    let window = match config.has("sliding_window") {
+        true => config.sliding_window()?,
+        false => AttentionWindow::Full,
+    };
+    forward(&read(&config, window)?)
 }
 
-fn program(config: &Config, window: Option<usize>) -> Result<Program, Error> {
+fn read(config: &Config, window: AttentionWindow) -> Result<LlamaConfig, Error> {
     config.expect("rope_interleaved", false)?;
-    let mut decoder = Decoder::new(config, "hidden_act", false)?;
-    let block = Block {
-        window,
-        ..Block::of(config)?
+    let decoder = DecoderConfig::read(config, "hidden_act")?;
+    let layer = LlamaLayerConfig {
+        attention: AttentionConfig {
+            window,
+            ..AttentionConfig::read(config)?
+        },
+        intermediate_size: config.intermediate_size()?,
     };
-    let size = config.size("intermediate_size", None, 16)?;
-    for _ in 0..decoder.layer_count {
-        decoder.attention(block.clone(), Epilogue::Residual);
-        decoder.mlp("post_attention_layernorm", size, Epilogue::Residual);
-    }
-    decoder.finish(config)
+    Ok(LlamaConfig {
+        decoder,
+        layers: vec![layer; decoder.num_layers],
+    })
 }

@@ -4,18 +4,18 @@ mod config;
 pub(crate) mod decoder;
 mod gemma3;
 mod gemma4;
-mod llama;
+pub(crate) mod llama;
 mod qwen;
 
 use std::path::Path;
 
-use crate::model::check_quantisation;
-use crate::{Error, Program, read_json};
+use crate::model::{Program, check_quantization};
+use crate::{Error, read_json};
 pub(crate) use config::Config;
 
 type Family = fn(Config) -> Result<Program, Error>;
 
-const FAMILIES: [(&str, Family); 9] = [
+const FAMILIES: &[(&str, Family)] = &[
     ("llama", llama::llama),
     ("mistral", llama::mistral),
     ("qwen2", qwen::qwen2),
@@ -34,14 +34,14 @@ pub(crate) fn read_program(folder: &Path) -> Result<Program, Error> {
 
 pub(crate) fn program(config: Config) -> Result<Program, Error> {
     for key in ["quantization", "quantization_config"] {
-        check_quantisation(key, &config.get(key)?.unwrap_or_default())?;
+        check_quantization(key, &config.get(key)?.unwrap_or_default())?;
     }
     let model_type: String = config.require("model_type")?;
     match FAMILIES.iter().find(|(name, _)| *name == model_type) {
         Some((_, family)) => family(config),
         None => Err(Error::Unsupported(format!(
             "the model_type {model_type:?} is not implemented; use a model of one of these: {}",
-            FAMILIES.map(|(name, _)| name).join(", ")
+            Vec::from_iter(FAMILIES.iter().map(|(name, _)| *name)).join(", ")
         ))),
     }
 }

@@ -1,128 +1,164 @@
-//! Qwen2 and 2.5, with biases on queries, keys and values; and Qwen3, with norms on its heads instead.
+//! Qwen2 and 2.5, which are Llama with biases on queries, keys and values; Qwen3, which has norms on
+//! its query and key heads instead; and Qwen3 with a mixture of experts.
 
 use serde_json::json;
 
 use super::config::Config;
-use super::decoder::{Block, Decoder};
-use crate::model::{Epilogue, Experts, Merge, Op, Prologue, Rows, Terms};
-use crate::{Error, Program};
+use super::decoder::{AttentionConfig, Decoder, DecoderConfig, MoeConfig, Scope};
+use super::llama::{self, LlamaConfig, LlamaLayerConfig};
+use crate::Error;
+use crate::model::{AttentionWindow, MatrixPart, Moe, Op, Program, ValueId};
 
-const MLP_NORM: &str = "post_attention_layernorm";
-
-fn with_defaults(config: Config) -> Config {
-    config.or(json!({ "num_key_value_heads": 32, "sliding_window": 4096, "max_window_layers": 28, "max_position_embeddings": 32_768 }))
+struct Qwen3MoeConfig {
+    decoder: DecoderConfig,
+    attention: AttentionConfig,
+    /// One for each layer.
+    feed_forwards: Vec<FeedForward>,
 }
 
-fn slides(config: &Config) -> Result<bool, Error> {
+enum FeedForward {
+    Dense { intermediate_size: usize },
+    Sparse(MoeConfig),
+}
+
+fn moe_forward(config: &Qwen3MoeConfig) -> Result<Program, Error> {
+    let mut model = Decoder::new(config.decoder);
+    let mut x = model.embed_tokens(1.0);
+    for (index, feed_forward) in config.feed_forwards.iter().enumerate() {
+        let mut layer = model.layer(index);
+        let h = layer.rms_norm("input_layernorm", x);
+        let h = layer.self_attention(&config.attention, h);
+        x = layer.add(x, h);
+
+        let h = layer.rms_norm("post_attention_layernorm", x);
+        let h = match *feed_forward {
+            FeedForward::Dense { intermediate_size } => layer.mlp(intermediate_size, h),
+            FeedForward::Sparse(moe) => sparse_moe(&mut layer, moe, h),
+        };
+        x = layer.add(x, h);
+    }
+    model.lm_head(x)
+}
+
+fn sparse_moe(layer: &mut Scope<'_>, config: MoeConfig, input: ValueId) -> ValueId {
+    let hidden_size = layer.config.hidden_size;
+    let scores = layer.router("mlp.gate", config.routing, input);
+    let mut gate_up = Vec::new();
+    let mut down = Vec::new();
+    for expert in 0..config.routing.num_experts {
+        let module = format!("mlp.experts.{expert}");
+        gate_up.push(layer.gate_up(&module, config.intermediate_size));
+        down.push(MatrixPart::new(
+            [layer.weight_name(&format!("{module}.down_proj"))],
+            [hidden_size],
+        ));
+    }
+    let moe = Moe {
+        routing: config.routing,
+        gate_up: layer.program.matrix(gate_up, hidden_size),
+        down: layer.program.matrix(down, config.intermediate_size),
+        activation: layer.config.activation,
+        expert_scales: None,
+    };
+    let moe = layer.program.moe(moe);
+    let routes = layer.program.push(Op::Route { scores, moe });
+    layer.program.push(Op::Experts { input, routes, moe })
+}
+
+fn with_qwen_defaults(config: Config) -> Config {
+    config.with_defaults(json!({
+        "num_key_value_heads": 32,
+        "sliding_window": 4096,
+        "max_window_layers": 28,
+        "max_position_embeddings": 32_768,
+    }))
+}
+
+fn has_sliding_layers(config: &Config) -> Result<bool, Error> {
     Ok(config.is_set("use_sliding_window")? && config.has("sliding_window"))
 }
 
 pub(super) fn qwen2(config: Config) -> Result<Program, Error> {
-    // Its biases are there whatever this says.
-    let config = with_defaults(config).with(json!({ "attention_bias": false }));
-    dense(
-        &config,
-        Block {
-            has_bias: true,
-            ..Block::of(&config)?
-        },
-    )
+    // Qwen2 has its biases whatever this key says.
+    let config = with_qwen_defaults(config).with_overrides(json!({ "attention_bias": false }));
+    let attention = AttentionConfig {
+        has_qkv_bias: true,
+        ..AttentionConfig::read(&config)?
+    };
+    llama::forward(&read_dense(&config, &attention)?)
 }
 
 pub(super) fn qwen3(config: Config) -> Result<Program, Error> {
-    let config = with_defaults(config).or(json!({ "head_dim": 128 }));
-    dense(
-        &config,
-        Block {
-            norms_queries_and_keys: true,
-            ..Block::of(&config)?
-        },
-    )
+    let config = with_qwen_defaults(config).with_defaults(json!({ "head_dim": 128 }));
+    let attention = AttentionConfig {
+        has_qk_norm: true,
+        ..AttentionConfig::read(&config)?
+    };
+    llama::forward(&read_dense(&config, &attention)?)
 }
 
-fn dense(config: &Config, block: Block) -> Result<Program, Error> {
-    let mut decoder = Decoder::new(config, "hidden_act", false)?;
-    let first_sliding = if slides(config)? {
-        config.require("max_window_layers")?
-    } else {
-        usize::MAX
+fn read_dense(config: &Config, attention: &AttentionConfig) -> Result<LlamaConfig, Error> {
+    let decoder = DecoderConfig::read(config, "hidden_act")?;
+    let first_sliding_layer = match has_sliding_layers(config)? {
+        true => config.require("max_window_layers")?,
+        false => usize::MAX,
     };
-    for window in config.windows(decoder.layer_count, |layer| layer >= first_sliding)? {
-        decoder.attention(
-            Block {
-                window,
-                ..block.clone()
-            },
-            Epilogue::Residual,
-        );
-        decoder.mlp(
-            MLP_NORM,
-            config.size("intermediate_size", None, 16)?,
-            Epilogue::Residual,
-        );
-    }
-    decoder.finish(config)
+    let windows = config.windows(decoder.num_layers, |layer| layer >= first_sliding_layer)?;
+    let intermediate_size = config.intermediate_size()?;
+    let layers = windows.into_iter().map(|window| LlamaLayerConfig {
+        attention: AttentionConfig {
+            window,
+            ..attention.clone()
+        },
+        intermediate_size,
+    });
+    Ok(LlamaConfig {
+        decoder,
+        layers: layers.collect(),
+    })
 }
 
 pub(super) fn qwen3_moe(config: Config) -> Result<Program, Error> {
-    let config =
-        with_defaults(config.or(json!({ "num_key_value_heads": 4, "num_experts_per_tok": 8 })));
-    let mut decoder = Decoder::new(&config, "hidden_act", false)?;
-    let window = slides(&config)?
-        .then(|| config.size("sliding_window", None, 1))
-        .transpose()?;
-    let block = Block {
+    let config = with_qwen_defaults(
+        config.with_defaults(json!({ "num_key_value_heads": 4, "num_experts_per_tok": 8 })),
+    );
+    let decoder = DecoderConfig::read(&config, "hidden_act")?;
+    let window = match has_sliding_layers(&config)? {
+        true => config.sliding_window()?,
+        false => AttentionWindow::Full,
+    };
+    let attention = AttentionConfig {
         window,
-        norms_queries_and_keys: true,
-        ..Block::of(&config)?
+        has_qk_norm: true,
+        ..AttentionConfig::read(&config)?
     };
-    let count_key = if config.has("num_local_experts") {
-        "num_local_experts"
-    } else {
-        "num_experts"
+    let num_experts_key = match config.has("num_local_experts") {
+        true => "num_local_experts",
+        false => "num_experts",
     };
-    let (count, size) = decoder.route(
+    let moe = MoeConfig::read(
         &config,
-        [count_key, "num_experts_per_tok"],
+        num_experts_key,
+        "num_experts_per_tok",
         config.is_set("norm_topk_prob")?,
     )?;
     let dense_layers: Vec<usize> = config.get("mlp_only_layers")?.unwrap_or_default();
-    let period = config.size("decoder_sparse_step", Some(1), 1)?;
-    let hidden = decoder.program.hidden_size;
-    for layer in 0..decoder.layer_count {
-        decoder.attention(block.clone(), Epilogue::Residual);
-        if dense_layers.contains(&layer) || (layer + 1) % period != 0 {
-            decoder.mlp(
-                MLP_NORM,
-                config.size("intermediate_size", None, 16)?,
-                Epilogue::Residual,
-            );
-            continue;
-        }
-        let norm = decoder.norm(MLP_NORM);
-        let router = decoder.plain(decoder.weight("mlp.gate"), count, hidden);
-        decoder.linear(Prologue::Residual(Some(norm)), router, Epilogue::Branch);
-        let modules = || (0..count).map(|expert| format!("mlp.experts.{expert}"));
-        let up = modules()
-            .map(|module| decoder.gate_and_up(&module, size))
-            .collect();
-        let down = modules()
-            .map(|module| Rows::new([decoder.weight(&(module + ".down_proj"))], [hidden]))
-            .collect();
-        let up = decoder.matrix(up, hidden);
-        let down = decoder.matrix(down, size);
-        decoder.push(Op::Experts(Experts {
-            norm,
-            up,
-            down,
-            activation: decoder.activation,
-            weights: None,
-        }));
-        decoder.push(Op::Merge(Merge {
-            terms: Terms::Routed,
-            norm: None,
-            scale: None,
-        }));
+    let sparse_step = config.size("decoder_sparse_step", Some(1), 1)?;
+    let mut feed_forwards = Vec::new();
+    for layer in 0..decoder.num_layers {
+        feed_forwards.push(
+            if dense_layers.contains(&layer) || (layer + 1) % sparse_step != 0 {
+                FeedForward::Dense {
+                    intermediate_size: config.intermediate_size()?,
+                }
+            } else {
+                FeedForward::Sparse(moe)
+            },
+        );
     }
-    decoder.finish(&config)
+    moe_forward(&Qwen3MoeConfig {
+        decoder,
+        attention,
+        feed_forwards,
+    })
 }

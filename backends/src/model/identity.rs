@@ -1,4 +1,4 @@
-//! Tells one model from another, and one way of computing its KV from another.
+//! Hashes that identify a model, and everything that decides the bits of its KV.
 
 use half::bf16;
 use rayon::prelude::*;
@@ -42,7 +42,7 @@ impl Model {
         for (name, shape) in tensors {
             let sizes: Vec<_> = shape.iter().map(usize::to_string).collect();
             hasher.update(format!("{name}:{};", sizes.join("x")).as_bytes());
-            let Source::Stored(checkpoint) = &self.source else {
+            let Source::Checkpoint(checkpoint) = &self.source else {
                 continue;
             };
             let tensor = checkpoint.tensor(name, shape[shape.len() - 1])?;

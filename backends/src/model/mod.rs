@@ -1,17 +1,9 @@
 //! A model apart from any device: its forward pass and where its weights come from.
 
 mod checkpoint;
-pub(crate) mod codec;
-mod coding;
 mod identity;
 mod kv;
-mod mlx;
-mod ops;
-mod policy;
 mod program;
-mod rope;
-mod stored;
-mod tensors;
 mod weights;
 
 use std::path::Path;
@@ -20,26 +12,25 @@ use serde::de::DeserializeOwned;
 
 use crate::{Error, families};
 use checkpoint::Checkpoint;
-pub use checkpoint::{SHARD_INDEX, weight_files};
-pub use coding::Weights;
-pub(crate) use coding::{Coding, unpack_scale};
+pub(crate) use checkpoint::check_quantization;
+pub use checkpoint::{SHARD_INDEX, refuse_format, weight_files};
 pub(crate) use identity::WeightsDigest;
-pub(crate) use kv::{KeyOrder, KvSite};
-pub use kv::{KvLayout, PAGE_TOKENS};
-pub(crate) use mlx::check_quantisation;
-pub use mlx::refuse_format;
-pub(crate) use ops::*;
-pub use policy::{KvDtype, KvWindow, Sight};
-pub use program::Program;
-pub(crate) use rope::Rope;
-pub(crate) use tensors::{Matrix, ROW_MULTIPLE, Rows, Values, padded};
+pub use kv::{AttentionWindow, KvDtype, KvLayout, KvWindow, PAGE_TOKENS};
+pub(crate) use kv::{KeyOrder, KvSite, quant as kv_quant};
+pub(crate) use program::*;
+#[cfg(feature = "cuda")]
+pub(crate) use weights::RandomInit;
 use weights::Source;
+pub use weights::Weights;
+pub(crate) use weights::{
+    AffineQuant, Matrix, MatrixPart, ROW_MULTIPLE, VectorPart, WeightFormat, pack_scale, padded,
+    unpack_scale,
+};
 
 /// A model whose configuration and files have been checked, ready to load onto a device.
 #[derive(Debug)]
 pub struct Model {
-    /// The forward pass.
-    pub program: Program,
+    pub(crate) program: Program,
     source: Source,
 }
 
@@ -65,28 +56,46 @@ impl Model {
             checkpoint.check(name, &shape)?;
         }
         for matrix in &mut program.matrices {
-            // Tensors that share a matrix all fit its widest codes and its shortest groups.
-            let codings = matrix
-                .parts
-                .iter()
-                .flat_map(|part| &part.names)
-                .map(|name| checkpoint.coding(name, matrix.cols));
-            matrix.coding = codings.collect::<Option<Vec<_>>>().map(|codings| Coding {
-                bits: codings.iter().fold(0, |bits, coding| coding.bits.max(bits)),
-                group: codings
-                    .iter()
-                    .fold(coding::GROUPS[0], |group, coding| coding.group.min(group)),
-            });
+            let names = matrix.parts.iter().flat_map(|part| &part.names);
+            let quants = names.map(|name| checkpoint.quant(name, matrix.cols));
+            matrix.format = WeightFormat::common(
+                quants.map(|quant| quant.map_or(WeightFormat::Bf16, WeightFormat::Affine)),
+            );
         }
         Ok(Self {
             program,
-            source: Source::Stored(checkpoint),
+            source: Source::Checkpoint(checkpoint),
         })
     }
 
-    /// Reads `config.json` alone, and makes up weights that are the same on every run.
+    /// Reads `config.json` alone, and uses random weights that are the same on every run.
     pub fn with_random_weights(folder: &Path) -> Result<Self, Error> {
         families::read_program(folder).map(Self::random)
+    }
+
+    /// Token ids are below this.
+    pub fn vocab_size(&self) -> usize {
+        self.program.vocab_size
+    }
+
+    /// The longest history that the model was trained for.
+    pub fn max_context(&self) -> usize {
+        self.program.max_context
+    }
+
+    /// The memory of one token's KV, while the token is inside every sliding window.
+    pub fn kv_bytes_per_token(&self) -> u64 {
+        self.program.kv_bytes_per_token()
+    }
+
+    /// Stores KV as `dtype`, and gives sliding layers `window` in place of their own.
+    pub fn set_kv_policy(&mut self, dtype: KvDtype, window: Option<KvWindow>) -> Result<(), Error> {
+        self.program.set_kv_policy(dtype, window)
+    }
+
+    /// Has loading quantise each matrix that has more bits than `weights`, unless its rows hold no whole groups.
+    pub fn quantize_weights(&mut self, weights: Weights) {
+        self.program.quantize_weights(weights);
     }
 
     pub(crate) fn random(program: Program) -> Self {

@@ -11,7 +11,7 @@ use wgpu::{
 
 use super::kernels::MAX_THREADS;
 use crate::Error;
-use crate::device::{Found, GraphicsApi, Platform};
+use crate::device::{GraphicsApi, Platform, ProbeResult};
 
 /// The most that any kernel uses, rounded up. Apple's GPUs have 32 KiB.
 pub(super) const WORKGROUP_BYTES: u32 = 20 << 10;
@@ -93,11 +93,11 @@ fn best() -> Result<(Instance, Adapter), Error> {
     BEST.get_or_init(search).clone()
 }
 
-pub(crate) fn probe() -> Found {
+pub(crate) fn probe() -> ProbeResult {
     match best().map(|(_, adapter)| adapter.get_info().device_type) {
-        Ok(DeviceType::Cpu) => Found::Software,
-        Ok(_) => Found::Hardware,
-        Err(cause) => Found::Unusable(cause),
+        Ok(DeviceType::Cpu) => ProbeResult::Software,
+        Ok(_) => ProbeResult::Hardware,
+        Err(cause) => ProbeResult::Unusable(cause),
     }
 }
 

@@ -1,144 +1,118 @@
-//! A step's rows as the words that the kernels read, and its outcomes back.
+//! Writes a batch as the words that the kernels read, and reads their outcomes back.
 
-use super::kernels::{layout, wire};
+use super::kernels::{abi, layout};
+use crate::backend::Batch;
 use crate::{
-    Adjustment, Draw, Input, LaneShape, Logprob, PAGE_TOKENS, Penalties, Program, Row, Sampled,
+    LogitAdjustment, Logprob, PAGE_TOKENS, Penalties, Program, SampledToken, WorkspaceSize,
 };
 
 pub(super) struct Inputs {
+    /// The layout is in [`layout`].
     pub words: Vec<u32>,
-    /// Masks lie among them, each in whole entries.
-    pub adjustments: Vec<Adjustment>,
-    pub tokens: usize,
-    /// For each draw, how many of the likeliest tokens it reports.
-    pub top_counts: Vec<usize>,
+    /// Masks lie among the adjustments, each padded to whole entries.
+    pub adjustments: Vec<LogitAdjustment>,
 }
 
 impl Inputs {
-    /// The most words of a step on this lane.
-    pub fn max_words(program: &Program, lane: LaneShape, max_context: usize) -> usize {
-        let turns: usize = program
+    /// The most words of a step on this workspace.
+    pub fn max_words(program: &Program, workspace: WorkspaceSize, max_context: usize) -> usize {
+        let cos_sin: usize = program
             .ropes
             .iter()
             .map(|rope| 2 * rope.frequencies.len())
             .sum();
-        let tables = program.kv.sights.len() * (2 + max_context.div_ceil(PAGE_TOKENS));
+        let tables = program.kv.windows.len() * (2 + max_context.div_ceil(PAGE_TOKENS));
         layout::TOKENS
-            + lane.tokens() * (layout::TOKEN_WORDS + turns)
-            + lane.rows * (tables + wire::DRAW_WORDS)
+            + workspace.tokens() * (layout::TOKEN_WORDS + cos_sin)
+            + workspace.sequences * (tables + abi::SAMPLE_WORDS)
     }
 
-    pub fn new(program: &Program, rows: &[Row<'_>]) -> Self {
-        let tokens: usize = rows.iter().map(Row::token_count).sum();
-        let words = vec![0; layout::TOKENS + tokens * layout::TOKEN_WORDS];
+    pub fn new(program: &Program, batch: &Batch<'_>) -> Self {
+        let mut words = vec![0; layout::TOKENS + batch.tokens.len() * layout::TOKEN_WORDS];
+        words[layout::TOKEN_COUNT] = batch.tokens.len() as u32;
+        words[layout::SAMPLE_COUNT] = batch.samples.len() as u32;
+
+        let tables = words.len();
+        batch.append_page_tables(&mut words);
+
+        let mut cos_sin = Vec::new();
+        for (index, token) in batch.tokens.iter().enumerate() {
+            let cos_sin_start = words.len() as u32;
+            for rope in &program.ropes {
+                rope.extend_cos_sin(token.position, &mut cos_sin);
+            }
+            words.extend(cos_sin.drain(..).map(f32::to_bits));
+            let record = &mut words[layout::TOKENS + index * layout::TOKEN_WORDS..];
+            record[layout::ID] = token.id.unwrap_or(layout::NONE);
+            record[layout::STREAM] = token.stream.0;
+            record[layout::POSITION] = token.position as u32;
+            record[layout::TABLES] =
+                (tables + 2 * token.sequence * program.kv.windows.len()) as u32;
+            record[layout::COS_SIN] = cos_sin_start;
+        }
+
+        words[layout::SAMPLES] = words.len() as u32;
         let mut inputs = Self {
             words,
             adjustments: Vec::new(),
-            tokens: 0,
-            top_counts: Vec::new(),
         };
-        let mut draws = Vec::new();
-        for row in rows {
-            inputs.add_tokens(program, row);
-            for (offset, draw) in row.placed_draws() {
-                draws.extend(inputs.add_draw(row, offset, draw));
-            }
+        for index in 0..batch.samples.len() {
+            inputs.add_sample(batch, index);
         }
-        let words = &mut inputs.words;
-        words[layout::TOKEN_COUNT] = tokens as u32;
-        words[layout::DRAW_COUNT] = inputs.top_counts.len() as u32;
-        words[layout::DRAWS] = words.len() as u32;
-        words.extend(draws);
         inputs
     }
 
-    fn add_tokens(&mut self, program: &Program, row: &Row<'_>) {
-        let words = &mut self.words;
-        let tables = &row.tables;
-        let list = words.len();
-        words.resize(list + 2 * tables.len(), 0);
-        for (group, table) in tables.iter().enumerate() {
-            let start = words.len() as u32;
-            words[list + 2 * group..][..2]
-                .copy_from_slice(&[start.wrapping_sub(table.skipped as u32), start]);
-            let used = row.end().div_ceil(PAGE_TOKENS) - table.skipped;
-            words.extend(table.pages[..used].iter().map(|page| page.0));
-        }
-        let mut turns = Vec::new();
-        for position in row.start..row.end() {
-            let place = words.len() as u32;
-            let record = &mut words[layout::TOKENS + self.tokens * layout::TOKEN_WORDS..];
-            record[layout::ID] = match row.input {
-                Input::Tokens(ids) => ids[position - row.start],
-                Input::LastSampled => layout::NONE,
-            };
-            record[layout::STREAM] = row.stream.0;
-            record[layout::POSITION] = position as u32;
-            record[layout::TABLES] = list as u32;
-            record[layout::TURNS] = place;
-            program
-                .ropes
-                .iter()
-                .for_each(|rope| rope.extend_turns(position, &mut turns));
-            words.extend(turns.drain(..).map(f32::to_bits));
-            self.tokens += 1;
-        }
-    }
-
-    fn add_draw(
-        &mut self,
-        row: &Row<'_>,
-        offset: usize,
-        draw: &Draw<'_>,
-    ) -> [u32; wire::DRAW_WORDS] {
-        let sampler = draw.sampler;
-        let first = self.adjustments.len();
-        self.adjustments.extend_from_slice(draw.adjustments);
-        if matches!(row.input, Input::LastSampled) && sampler.penalties != Penalties::NONE {
-            self.adjustments.push(Adjustment {
+    fn add_sample(&mut self, batch: &Batch<'_>, index: usize) {
+        let sample = &batch.samples[index];
+        let params = &sample.params;
+        let first_adjustment = self.adjustments.len();
+        self.adjustments.extend_from_slice(&sample.adjustments);
+        if batch.tokens[sample.token].id.is_none() && params.penalties != Penalties::NONE {
+            // The kernel counts the fed-back token in this spare entry, if no other is for it.
+            self.adjustments.push(LogitAdjustment {
                 token: layout::NONE,
-                ..Adjustment::default()
+                ..LogitAdjustment::default()
             });
         }
-        self.top_counts.push(sampler.top_logprobs);
-        let mut record = [0; wire::DRAW_WORDS];
-        let key = sampler.noise_key(row.start + offset + 1);
-        record[wire::TOKEN] = (self.tokens - row.token_count() + offset) as u32;
-        record[wire::NOISE_KEY..][..2].copy_from_slice(&[key as u32, (key >> 32) as u32]);
-        record[wire::FIRST_ADJUSTMENT] = first as u32;
-        record[wire::ADJUSTMENTS] = (self.adjustments.len() - first) as u32;
-        record[wire::TOP_K] = sampler.top_k;
-        record[wire::TOP_LOGPROBS] = sampler.top_logprobs as u32;
-        record[wire::TEMPERATURE] = sampler.temperature.to_bits();
-        record[wire::TOP_P] = sampler.top_p.to_bits();
-        record[wire::MIN_P] = sampler.min_p.to_bits();
-        record[wire::PENALTIES..]
-            .copy_from_slice(&bytemuck::must_cast::<_, [u32; 3]>(sampler.penalties));
-        record[wire::MASK] = draw.mask.map_or(layout::NONE, |mask| {
+        let mut record = [0; abi::SAMPLE_WORDS];
+        record[abi::TOKEN] = sample.token as u32;
+        record[abi::NOISE_KEY] = sample.noise_key as u32;
+        record[abi::NOISE_KEY + 1] = (sample.noise_key >> 32) as u32;
+        record[abi::FIRST_ADJUSTMENT] = first_adjustment as u32;
+        record[abi::ADJUSTMENTS] = (self.adjustments.len() - first_adjustment) as u32;
+        record[abi::TOP_K] = params.top_k;
+        record[abi::TOP_LOGPROBS] = params.top_logprobs as u32;
+        record[abi::TEMPERATURE] = params.temperature.to_bits();
+        record[abi::TOP_P] = params.top_p.to_bits();
+        record[abi::MIN_P] = params.min_p.to_bits();
+        record[abi::PENALTIES..]
+            .copy_from_slice(&bytemuck::must_cast::<_, [u32; 3]>(params.penalties));
+        record[abi::MASK] = layout::NONE;
+        if let Some(mask) = &sample.mask {
             let start = self.adjustments.len();
             self.adjustments
-                .resize(start + mask.len().div_ceil(4), Adjustment::default());
+                .resize(start + mask.len().div_ceil(4), LogitAdjustment::default());
             bytemuck::cast_slice_mut(&mut self.adjustments[start..])[..mask.len()]
                 .copy_from_slice(mask);
-            4 * start as u32
-        });
-        record
+            record[abi::MASK] = 4 * start as u32;
+        }
+        self.words.extend(record);
     }
 }
 
 /// `None` if the logits were not finite.
-pub(super) fn read_outcome(words: &[u32], top_count: usize) -> Option<Sampled> {
-    let peak = f32::from_bits(words[wire::PEAK]);
-    let log_total = f32::from_bits(words[wire::TOTAL]).ln();
+pub(super) fn read_outcome(words: &[u32], top_count: usize) -> Option<SampledToken> {
+    let max_logit = f32::from_bits(words[abi::MAX_LOGIT]);
+    let log_sum_exp = f32::from_bits(words[abi::SUM_EXP]).ln();
     let logprob = |at: usize| Logprob {
         token: words[at],
-        logprob: f32::from_bits(words[at + 1]) - peak - log_total,
+        logprob: f32::from_bits(words[at + 1]) - max_logit - log_sum_exp,
     };
-    (words[wire::IS_FINITE] != 0).then(|| Sampled {
-        chosen: logprob(wire::CHOSEN),
+    (words[abi::IS_FINITE] != 0).then(|| SampledToken {
+        chosen: logprob(abi::CHOSEN),
         top: (0..top_count)
-            .map(|index| logprob(wire::TOP + 2 * index))
+            .map(|index| logprob(abi::TOP + 2 * index))
             .collect(),
-        logits_digest: u64::from(words[wire::DIGEST + 1]) << 32 | u64::from(words[wire::DIGEST]),
+        logits_digest: u64::from(words[abi::DIGEST + 1]) << 32 | u64::from(words[abi::DIGEST]),
     })
 }

@@ -5,29 +5,33 @@ use std::sync::Arc;
 
 use super::WgpuBackend;
 use super::adapter::Gpu;
-use super::lane::{Lane, register_bytes};
+use super::launches::{Launches, TARGET};
 use super::limits::Limits;
 use super::memory::{Allocator, Buffer};
 use super::pipelines::Pipelines;
-use super::plan::Plan;
-use super::transfer::Mover;
-use crate::budget::{Ram, announce};
+use super::transfer::TransferWorker;
+use super::workspace::{Workspace, buffer_sizes};
+use crate::backend::Checked;
+use crate::budget::{Ram, log_memory_use};
 use crate::model::WeightsDigest;
 use crate::model::padded;
+use crate::plan::Plan;
 use crate::threads::Threads;
 use crate::{
-    Adjustment, Capacity, Dispatch, Error, LaneShape, LoadOptions, Model, PARKING_STREAMS, Program,
+    Capacity, Dispatch, Error, LoadOptions, LogitAdjustment, Model, PARKING_STREAMS, Program,
+    WorkspaceSize,
 };
 
-const MAX_ROWS: usize = 64;
+const MAX_SEQUENCES: usize = 64;
 const PREFILL_TOKENS: usize = 256;
-const NARROW_LANES: usize = 2;
+const NARROW_WORKSPACES: usize = 2;
 
 /// All that steps and transfers share.
-pub(super) struct Loaded {
+pub(super) struct LoadedModel {
     pub program: Program,
     pub limits: Limits,
     pub plan: Plan,
+    pub launches: Launches,
     pub pipelines: Pipelines,
     /// Each in shards of whole rows.
     pub matrices: Vec<Vec<Buffer>>,
@@ -39,25 +43,26 @@ pub(super) struct Loaded {
     pub allocator: Allocator,
 }
 
-fn lane_shapes(
+fn workspace_sizes(
     program: &Program,
+    plan: &Plan,
     options: &LoadOptions,
     limits: Limits,
-) -> Result<Vec<LaneShape>, Error> {
-    // A draw can have an adjustment for every token, a spare and a mask.
+) -> Result<Vec<WorkspaceSize>, Error> {
+    // A sample can have an adjustment for every token, a spare and a mask.
     let vocab_size = padded(program.vocab_size);
     let rows = limits.fitting(
-        (vocab_size + 1 + vocab_size.div_ceil(128)) * size_of::<Adjustment>(),
+        (vocab_size + 1 + vocab_size.div_ceil(128)) * size_of::<LogitAdjustment>(),
         "one session's penalties",
     )?;
-    let widest = LaneShape {
-        rows: rows.min(MAX_ROWS),
+    let widest = WorkspaceSize {
+        sequences: rows.min(MAX_SEQUENCES),
         prefill_tokens: options.prefill_chunk.unwrap_or(PREFILL_TOKENS),
     };
-    for bytes in register_bytes(program, widest, options.max_context) {
+    for (_, bytes) in buffer_sizes(program, plan, widest, options.max_context) {
         limits.fitting(bytes, "one step's values")?;
     }
-    Ok(widest.with_narrow_lanes(NARROW_LANES))
+    Ok(widest.with_single_sequence_workspaces(NARROW_WORKSPACES))
 }
 
 /// The pages on the device and on the host, given the size of the card's own memory if it has any.
@@ -97,11 +102,11 @@ impl WgpuBackend {
         model: &Model,
         options: &LoadOptions,
         progress: &dyn Fn(u64, u64),
-    ) -> Result<Self, Error> {
+    ) -> Result<Checked<Self>, Error> {
         let gpu = Gpu::shared()?;
         let limits = Limits::of(&gpu.device.limits());
         let mut backend = Self::load(gpu, limits, model, options, progress)?;
-        backend.capacity.batching_fault = crate::exactness::batching_fault(&mut backend)?;
+        backend.check_batch_invariance()?;
         Ok(backend)
     }
 
@@ -111,12 +116,14 @@ impl WgpuBackend {
         model: &Model,
         options: &LoadOptions,
         progress: &dyn Fn(u64, u64),
-    ) -> Result<Self, Error> {
+    ) -> Result<Checked<Self>, Error> {
         let program = &model.program;
-        let shapes = lane_shapes(program, options, limits)?;
-        let scratch = shapes
+        let plan = Plan::new(program, TARGET)?;
+        let sizes = workspace_sizes(program, &plan, options, limits)?;
+        let scratch = sizes
             .iter()
-            .flat_map(|&shape| register_bytes(program, shape, options.max_context));
+            .flat_map(|&size| buffer_sizes(program, &plan, size, options.max_context))
+            .map(|(_, bytes)| bytes);
         let (pages, host_pages) = budget(
             program,
             options,
@@ -132,10 +139,10 @@ impl WgpuBackend {
             )));
         }
         let pages = pages.min(max_pages);
-        announce(program, pages);
+        log_memory_use(program, pages);
         let pool = limits.pool(program, pages);
         let streams = options.max_sessions.min(pages) + PARKING_STREAMS;
-        let plan = Plan::new(program, limits, pool)?;
+        let launches = Launches::new(program, &plan, limits, pool)?;
 
         let wgpu::AdapterInfo {
             name,
@@ -171,10 +178,11 @@ impl WgpuBackend {
             .collect::<Result<_, Error>>()?;
         let last_sampled = allocator.reserve(4 * streams)?;
         let pipelines = Pipelines::default();
-        let mut loaded = Loaded {
+        let mut loaded = LoadedModel {
             program: program.clone(),
             limits,
             plan,
+            launches,
             pipelines,
             matrices,
             vectors,
@@ -183,31 +191,32 @@ impl WgpuBackend {
             allocator,
         };
 
-        let lanes = shapes
+        let workspaces = sizes
             .iter()
-            .map(|&shape| Lane::new(&mut loaded, shape, options.max_context));
-        Ok(Self {
-            lanes: lanes.collect::<Result<_, _>>()?,
-            mover: Mover::new(&mut loaded, pages, host_pages)?,
+            .map(|&size| Workspace::new(&mut loaded, size, options.max_context));
+        let backend = Self {
+            workspaces: workspaces.collect::<Result<_, _>>()?,
+            worker: TransferWorker::new(&mut loaded, pages, host_pages)?,
             in_flight: VecDeque::new(),
             loaded,
-            capacity: Capacity {
-                device: format!("wgpu ({name}, {api:?})"),
-                vocab_size: program.vocab_size,
-                max_context: options.max_context,
-                expert_layers: program.experts().count(),
-                kv: program.kv.clone(),
-                kv_format: model
-                    .kv_format(digest, &format!("{name}, {api:?}, {driver} {driver_info}"))?,
-                pages,
-                host_pages,
-                unified_memory: false,
-                streams,
-                lanes: shapes,
-                doubling_tokens: 8,
-                default_dispatch: Dispatch::Serial,
-                batching_fault: None,
-            },
-        })
+        };
+        let capacity = Capacity {
+            device: format!("wgpu ({name}, {api:?})"),
+            vocab_size: program.vocab_size,
+            max_context: options.max_context,
+            expert_layers: program.moes.len(),
+            kv: program.kv.clone(),
+            kv_format: model
+                .kv_format(digest, &format!("{name}, {api:?}, {driver} {driver_info}"))?,
+            pages,
+            host_pages,
+            unified_memory: false,
+            streams,
+            workspaces: sizes,
+            doubling_tokens: 8,
+            default_dispatch: Dispatch::Serial,
+            batch_invariance_fault: None,
+        };
+        Ok(Checked::new(capacity, backend))
     }
 }

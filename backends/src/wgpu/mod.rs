@@ -1,40 +1,40 @@
 //! The wgpu back end, on Metal or Vulkan: burn-wgpu owns the memory, and CubeCL kernels run on it.
 //!
-//! The kernels are bound to their buffers once, and recorded straight onto wgpu encoders. A session's
-//! stream is the encoders of its own steps and transfers, which the device's one queue runs in the
-//! order of their submission.
+//! The kernels are bound to their buffers once, and recorded straight onto wgpu encoders. The device has
+//! one queue, so a session has no stream of its own here: steps and transfers run in the order of
+//! their submission.
 
 mod adapter;
 mod inputs;
 mod kernels;
-mod lane;
 mod launch;
+mod launches;
 mod limits;
 mod load;
 mod memory;
 mod pipelines;
-mod plan;
 mod transfer;
+mod workspace;
 
 #[cfg(test)]
 mod tests;
 
 use std::collections::VecDeque;
 
-use crate::{Backend, Capacity, Error, Finished, LaneId, Step, StreamId, Transfer, Transferred};
+use crate::backend::{Batch, Executor};
+use crate::{Error, FinishedStep, FinishedTransfer, StreamId, Transfer, WorkspaceId};
 pub(crate) use adapter::probe;
-use lane::Lane;
-use load::Loaded;
-use transfer::Mover;
+use load::LoadedModel;
+use transfer::TransferWorker;
+use workspace::Workspace;
 
 pub(crate) struct WgpuBackend {
-    capacity: Capacity,
-    /// In the order of submission.
-    in_flight: VecDeque<LaneId>,
-    lanes: Vec<Lane>,
-    mover: Mover,
+    /// The workspaces of the steps in flight, in the order of submission.
+    in_flight: VecDeque<WorkspaceId>,
+    workspaces: Vec<Workspace>,
+    worker: TransferWorker,
     /// Declared last, as it frees what has been dropped.
-    loaded: Loaded,
+    loaded: LoadedModel,
 }
 
 impl Drop for WgpuBackend {
@@ -44,37 +44,25 @@ impl Drop for WgpuBackend {
     }
 }
 
-impl Backend for WgpuBackend {
-    fn capacity(&self) -> &Capacity {
-        &self.capacity
-    }
-
-    fn submit(&mut self, step: &Step<'_>) -> Result<(), Error> {
-        self.capacity.assert_fits(step);
-        assert!(!self.in_flight.contains(&step.lane));
-        self.lanes[step.lane.0].submit(&mut self.loaded, &step.rows)?;
-        self.in_flight.push_back(step.lane);
+impl Executor for WgpuBackend {
+    unsafe fn submit(&mut self, batch: Batch<'_>) -> Result<(), Error> {
+        self.workspaces[batch.workspace.0].submit(&mut self.loaded, &batch)?;
+        self.in_flight.push_back(batch.workspace);
         Ok(())
     }
 
-    fn collect(&mut self) -> Result<Finished, Error> {
-        let lane = self.in_flight.pop_front().expect("a step is in flight");
-        let (sampled, experts) = self.lanes[lane.0].collect(&self.loaded)?;
-        Ok(Finished {
-            lane,
-            sampled,
-            experts,
-        })
+    fn collect(&mut self) -> Result<FinishedStep, Error> {
+        let id = self.in_flight.pop_front().expect("a step is in flight");
+        self.workspaces[id.0].collect(id, &self.loaded)
     }
 
-    fn transfer(&mut self, stream: StreamId, transfer: Transfer) -> Result<(), Error> {
-        self.capacity.assert_transfer_fits(stream, &transfer);
-        self.mover.queue(stream, transfer);
+    unsafe fn transfer(&mut self, stream: StreamId, transfer: Transfer) -> Result<(), Error> {
+        self.worker.queue(stream, transfer);
         Ok(())
     }
 
-    fn transferred(&mut self) -> Option<Transferred> {
-        self.mover.advance(&self.loaded)
+    fn transferred(&mut self) -> Option<FinishedTransfer> {
+        self.worker.advance(&self.loaded)
     }
 
     fn driver_bytes(&self) -> Option<u64> {
@@ -89,7 +77,7 @@ impl Backend for WgpuBackend {
     }
 
     #[cfg(test)]
-    fn poison(&mut self) {
+    unsafe fn poison(&mut self, _: &crate::Capacity) {
         for bank in self.loaded.kv_banks.iter().flatten() {
             self.loaded
                 .allocator

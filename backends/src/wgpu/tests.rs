@@ -6,14 +6,16 @@ use naga::valid::{Capabilities, ValidationFlags, Validator};
 
 use super::WgpuBackend;
 use super::adapter::{Gpu, WORKGROUP_BYTES};
+use super::launches::{Launches, TARGET};
 use super::limits::Limits;
 use super::load::budget;
-use super::plan::Plan;
 use crate::budget::Ram;
-use crate::conformance::rig::Rig;
-use crate::conformance::{OPTIONS, coded_programs, mixed_program, varied_programs};
+use crate::conformance::harness::Harness;
+use crate::conformance::{OPTIONS, mixed_program, quantized_programs, varied_programs};
+use crate::plan::Plan;
 use crate::{
-    Dispatch, Error, Input, LaneId, LoadOptions, Model, Sampler, Step, StreamId, Transfer,
+    Dispatch, Error, Input, LoadOptions, Model, SamplingParams, Step, StreamId, Transfer,
+    WorkspaceId,
 };
 
 const SMALL: Limits = Limits {
@@ -34,19 +36,26 @@ fn every_kernel_translates_to_metal_and_fits_an_apple_gpu() {
     };
     let programs = varied_programs()
         .into_iter()
-        .chain(coded_programs())
+        .chain(quantized_programs())
         .map(|(_, program)| program)
         .chain([mixed_program()]);
     let plans = programs.flat_map(|program| {
-        [SMALL, roomy]
-            .map(|limits| Plan::new(&program, limits, limits.pool(&program, 100)).unwrap())
+        [SMALL, roomy].map(|limits| {
+            Launches::new(
+                &program,
+                &Plan::new(&program, TARGET).unwrap(),
+                limits,
+                limits.pool(&program, 100),
+            )
+            .unwrap()
+        })
     });
     let plans: Vec<_> = plans.collect();
     let kernels = plans.iter().flat_map(|plan| {
-        plan.launches
+        plan.forward
             .iter()
             .map(|launch| launch.kernel)
-            .chain(plan.shuttles)
+            .chain(plan.page_copies)
             .chain([plan.sample])
     });
     for kernel in kernels.collect::<HashSet<_>>() {
@@ -92,25 +101,25 @@ fn check_pieces(program: crate::Program, matrix: usize, expected: (usize, usize)
             let used = limits.unwrap_or(Limits::of(&gpu.device.limits()));
             let backend = WgpuBackend::load(gpu, used, model, &SMALL_OPTIONS, &|_, _| ()).unwrap();
             let pieces = (
-                backend.loaded.matrices[matrix].len(),
-                backend.loaded.kv_banks[0].len(),
+                backend.executor().loaded.matrices[matrix].len(),
+                backend.executor().loaded.kv_banks[0].len(),
             );
             assert_eq!(pieces, if limits.is_some() { expected } else { (1, 1) });
             Box::new(backend)
         };
-        let mut rig = Rig::of(&open, program.clone());
-        let first = rig.seat(0, 200);
-        let second = rig.seat(1, 200);
-        let mut draws: Vec<_> = (0..3)
-            .map(|chunk| rig.compute(&first, 50 * chunk, 50 * chunk + 50))
+        let mut harness = Harness::of(&open, program.clone());
+        let first = harness.session(0, 200);
+        let second = harness.session(1, 200);
+        let mut samples: Vec<_> = (0..3)
+            .map(|chunk| harness.compute(&first, 50 * chunk, 50 * chunk + 50))
             .collect();
         let pairs = first
             .pages()
             .zip(second.pages())
             .map(|((.., from), (.., to))| (from, to));
-        rig.transfer(Transfer::Copy(pairs.collect()));
-        draws.push(rig.compute(&second, 150, 200));
-        draws
+        harness.transfer(Transfer::Copy(pairs.collect()));
+        samples.push(harness.compute(&second, 150, 200));
+        samples
     });
     assert_eq!(outcomes[0], outcomes[1]);
 }
@@ -194,30 +203,35 @@ fn a_lost_device_fails_steps_and_transfers() {
     let limits = Limits::of(&gpu.device.limits());
     let load =
         |model: &Model| WgpuBackend::load(gpu.clone(), limits, model, &SMALL_OPTIONS, &|_, _| ());
-    let mut rig = Rig::of(&|model| Box::new(load(model).unwrap()), mixed_program());
-    let seat = rig.seat(0, 20);
-    let sampler = Sampler::default();
-    rig.compute(&seat, 0, 10);
+    let mut harness = Harness::of(&|model| Box::new(load(model).unwrap()), mixed_program());
+    let session = harness.session(0, 20);
+    let params = SamplingParams::default();
+    harness.compute(&session, 0, 10);
     gpu.device.destroy();
 
-    let rows = vec![seat.row(10, Input::LastSampled, &sampler, &[])];
-    let submitted = rig.backend.submit(&Step {
-        lane: LaneId(0),
+    let sequences = vec![session.sequence(10, Input::LastSampled, &params, &[])];
+    let submitted = harness.backend.submit(&Step {
+        workspace: WorkspaceId(0),
         dispatch: Dispatch::Serial,
-        rows,
+        sequences,
     });
     assert!(matches!(
-        submitted.and_then(|()| rig.backend.collect()),
+        submitted.and_then(|()| harness.backend.collect()),
         Err(Error::DeviceFailed(_))
     ));
-    let pages: Vec<_> = seat.pages().map(|(.., page)| page).collect();
-    rig.backend
-        .transfer(StreamId(0), Transfer::Copy(vec![(pages[0], pages[1])]))
+    let pages: Vec<_> = harness
+        .session(1, 20)
+        .pages()
+        .map(|(.., page)| page)
+        .collect();
+    harness
+        .backend
+        .transfer(StreamId(1), Transfer::Copy(vec![(pages[0], pages[1])]))
         .unwrap();
-    let ended = std::iter::repeat_with(|| rig.backend.transferred())
+    let ended = std::iter::repeat_with(|| harness.backend.transferred())
         .flatten()
         .next()
         .unwrap();
     assert!(matches!(ended.outcome, Err(Error::DeviceFailed(_))));
-    assert!(matches!(load(&rig.model), Err(Error::DeviceFailed(_))));
+    assert!(matches!(load(&harness.model), Err(Error::DeviceFailed(_))));
 }

@@ -1,36 +1,36 @@
-//! Runs transfers through a small window, each window on an encoder of its own. Steps run between
-//! windows, and transfers take turns at them, so a long one holds up neither.
+//! Runs transfers in parts through a small staging buffer, each part on an encoder of its own. Steps run between
+//! the parts, and transfers take turns, so a long one holds up neither.
 
 use std::collections::VecDeque;
 
 use memmap2::MmapMut;
 
-use super::load::Loaded;
+use super::load::LoadedModel;
 use super::memory::{Buffer, Readback};
 use super::pipelines::Bound;
 use crate::model::KeyOrder;
-use crate::{Error, PageId, StreamId, Transfer, Transferred};
+use crate::{Error, FinishedTransfer, PageId, StreamId, Transfer};
 
-const WINDOW_BYTES: usize = 8 << 20;
+const STAGING_BYTES: usize = 8 << 20;
 const GATHER: usize = 0;
 const SCATTER: usize = 1;
 
 struct Job {
     stream: StreamId,
     transfer: Transfer,
-    /// The pages that have been through the window.
+    /// The pages that have been through the staging buffer.
     done: usize,
     out: Vec<u8>,
 }
 
-pub(super) struct Mover {
-    /// The first has the window, if `in_window` is not 0.
+pub(super) struct TransferWorker {
+    /// The first has the staging buffer, if `staged_pages` is not 0.
     jobs: VecDeque<Job>,
-    in_window: usize,
+    staged_pages: usize,
     /// To gather and to scatter: one for each of the pool's buffers, and their list of pages.
-    shuttles: [(Vec<Bound>, Buffer); 2],
-    window: Buffer,
-    window_pages: usize,
+    page_copies: [(Vec<Bound>, Buffer); 2],
+    staging: Buffer,
+    staging_pages: usize,
     readback: Readback,
     _layers: Vec<Buffer>,
     device_pages: usize,
@@ -39,24 +39,28 @@ pub(super) struct Mover {
     page_bytes: usize,
 }
 
-impl Mover {
-    pub fn new(loaded: &mut Loaded, device_pages: usize, host_pages: usize) -> Result<Self, Error> {
+impl TransferWorker {
+    pub fn new(
+        loaded: &mut LoadedModel,
+        device_pages: usize,
+        host_pages: usize,
+    ) -> Result<Self, Error> {
         let allocator = &loaded.allocator;
         let page_bytes = loaded.program.kv.page_bytes();
-        let window_pages = loaded
+        let staging_pages = loaded
             .limits
             .fitting(page_bytes, "one page")?
-            .min(WINDOW_BYTES.div_ceil(page_bytes));
-        let window = allocator.reserve(window_pages * page_bytes)?;
+            .min(STAGING_BYTES.div_ceil(page_bytes));
+        let staging = allocator.reserve(staging_pages * page_bytes)?;
         let layers = (0..loaded.kv_banks.len() as u32).map(|layer| allocator.upload(&[layer]));
         let layers = layers.collect::<Result<Vec<_>, _>>()?;
         let mut bind = |way: usize| {
-            let list = allocator.reserve(4 * window_pages)?;
+            let list = allocator.reserve(4 * staging_pages)?;
             let bound = layers.iter().zip(&loaded.kv_banks).map(|(layer, banks)| {
                 loaded.pipelines.bind(
                     &allocator.gpu,
-                    loaded.plan.shuttles[way],
-                    [&list, layer, &window].into_iter().chain(banks),
+                    loaded.launches.page_copies[way],
+                    [&list, layer, &staging].into_iter().chain(banks),
                 )
             });
             Ok::<_, Error>((bound.collect::<Result<_, _>>()?, list))
@@ -67,11 +71,11 @@ impl Mover {
             .map_anon();
         Ok(Self {
             jobs: VecDeque::new(),
-            in_window: 0,
-            shuttles: [bind(GATHER)?, bind(SCATTER)?],
-            readback: Readback::new(&allocator.gpu, window.bytes)?,
-            window,
-            window_pages,
+            staged_pages: 0,
+            page_copies: [bind(GATHER)?, bind(SCATTER)?],
+            readback: Readback::new(&allocator.gpu, staging.bytes)?,
+            staging,
+            staging_pages,
             _layers: layers,
             device_pages,
             host: host.map_err(|cause| {
@@ -92,28 +96,28 @@ impl Mover {
         });
     }
 
-    /// Takes in the window if it has come, and sends the next. Gives a transfer that has ended.
-    pub fn advance(&mut self, loaded: &Loaded) -> Option<Transferred> {
+    /// Reads the staging buffer if its copy has finished, and submits the next part. Returns a transfer that has ended.
+    pub fn advance(&mut self, loaded: &LoadedModel) -> Option<FinishedTransfer> {
         let mut job = self.jobs.pop_front()?;
-        let outcome = if self.in_window == 0 {
+        let outcome = if self.staged_pages == 0 {
             self.send(loaded, &job)
         } else {
             self.receive(loaded, &mut job)
         };
         match outcome {
-            Ok(()) if self.in_window > 0 => self.jobs.push_front(job),
+            Ok(()) if self.staged_pages > 0 => self.jobs.push_front(job),
             Ok(()) if job.done < job.transfer.pages() => {
                 self.jobs.push_back(job);
                 return self.advance(loaded);
             }
             outcome => {
-                self.in_window = 0;
+                self.staged_pages = 0;
                 if let (Transfer::Read(parts), Ok(())) = (&job.transfer, &outcome) {
                     loaded
                         .program
-                        .blank_unwritten(parts, &mut job.out, KeyOrder::ByPosition);
+                        .zero_unwritten(parts, &mut job.out, KeyOrder::ByPosition);
                 }
-                return Some(Transferred {
+                return Some(FinishedTransfer {
                     stream: job.stream,
                     outcome: outcome.map(|()| job.out),
                 });
@@ -128,11 +132,11 @@ impl Mover {
         Some(start..start + self.page_bytes)
     }
 
-    fn send(&mut self, loaded: &Loaded, job: &Job) -> Result<(), Error> {
+    fn send(&mut self, loaded: &LoadedModel, job: &Job) -> Result<(), Error> {
         let gpu = &loaded.allocator.gpu;
         let page_bytes = self.page_bytes;
-        let span = job.done..job.transfer.pages().min(job.done + self.window_pages);
-        // The device pages that fill the window and that it fills, and the bytes that the host puts in it.
+        let span = job.done..job.transfer.pages().min(job.done + self.staging_pages);
+        // The device pages that fill the staging buffer and that it fills, and the bytes that the host puts in it.
         let (mut lists, mut uploads): ([Vec<PageId>; 2], Vec<&[u8]>) = Default::default();
         match &job.transfer {
             Transfer::Read(parts) => lists[GATHER].extend(parts[span].iter().map(|part| part.page)),
@@ -143,7 +147,7 @@ impl Mover {
                 lists[SCATTER].extend(&pages[span]);
             }
             Transfer::Copy(pairs) => {
-                // A window serves one direction.
+                // A part serves one direction.
                 let route = |(from, to): &(PageId, PageId)| {
                     [from, to].map(|page| self.host_range(*page).is_some())
                 };
@@ -160,18 +164,18 @@ impl Mover {
                 }
             }
         }
-        self.in_window = lists[GATHER].len() + uploads.len();
-        if self.in_window == 0 {
+        self.staged_pages = lists[GATHER].len() + uploads.len();
+        if self.staged_pages == 0 {
             return Ok(());
         }
         gpu.guard(|| {
             for (offset, bytes) in (0..).step_by(page_bytes).zip(uploads) {
-                gpu.queue.write_buffer(&self.window.raw, offset, bytes);
+                gpu.queue.write_buffer(&self.staging.raw, offset, bytes);
             }
             let mut encoder = gpu.device.create_command_encoder(&Default::default());
             let mut pass = encoder.begin_compute_pass(&Default::default());
-            for ((shuttles, list), pages) in self
-                .shuttles
+            for ((page_copies, list), pages) in self
+                .page_copies
                 .iter()
                 .zip(&lists)
                 .filter(|(_, pages)| !pages.is_empty())
@@ -179,24 +183,24 @@ impl Mover {
                 let ids: Vec<_> = pages.iter().map(|page| page.0).collect();
                 gpu.queue
                     .write_buffer(&list.raw, 0, bytemuck::cast_slice(&ids));
-                shuttles
+                page_copies
                     .iter()
-                    .for_each(|shuttle| shuttle.dispatch(&mut pass, [ids.len(), 1]));
+                    .for_each(|page_copy| page_copy.dispatch(&mut pass, [ids.len(), 1]));
             }
             drop(pass);
             let for_host = if lists[SCATTER].is_empty() {
-                self.in_window * page_bytes
+                self.staged_pages * page_bytes
             } else {
                 0
             };
-            self.readback.submit(gpu, encoder, &self.window, for_host);
+            self.readback.submit(gpu, encoder, &self.staging, for_host);
             Ok(())
         })
     }
 
-    fn receive(&mut self, loaded: &Loaded, job: &mut Job) -> Result<(), Error> {
+    fn receive(&mut self, loaded: &LoadedModel, job: &mut Job) -> Result<(), Error> {
         let places: Vec<_> = match &job.transfer {
-            Transfer::Copy(pairs) => pairs[job.done..][..self.in_window]
+            Transfer::Copy(pairs) => pairs[job.done..][..self.staged_pages]
                 .iter()
                 .filter_map(|(_, to)| self.host_range(*to))
                 .collect(),
@@ -211,7 +215,7 @@ impl Mover {
             }
         });
         if taken?.is_some() {
-            job.done += std::mem::take(&mut self.in_window);
+            job.done += std::mem::take(&mut self.staged_pages);
         }
         Ok(())
     }

@@ -1,32 +1,32 @@
 //! One simulated caller. It knows what its session's history may be after each operation, and checks that it is.
 
-mod acts;
+mod operations;
 
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::ledger::{Check, Trace};
 use crate::oracle::Generation;
+use crate::results::{Check, Trace};
 use crate::run::Run;
-use crate::target::{Cause, Refusal, Token};
+use crate::target::{CallError, Cause, Token};
 use crate::workload::Op;
 
 const POLL: Duration = Duration::from_millis(2);
 
-enum Trouble {
-    Refused(Refusal),
-    Broke(Check, String),
+enum AgentError {
+    Call(CallError),
+    Violated(Check, String),
 }
 
-impl From<Refusal> for Trouble {
-    fn from(refusal: Refusal) -> Self {
-        Self::Refused(refusal)
+impl From<CallError> for AgentError {
+    fn from(call_error: CallError) -> Self {
+        Self::Call(call_error)
     }
 }
 
 /// A history that the session may have.
 #[derive(Clone)]
-struct Possible {
+struct PossibleHistory {
     tokens: Vec<u32>,
     /// A server may have taken this many more from a reply than its client saw.
     unseen: usize,
@@ -35,18 +35,18 @@ struct Possible {
 pub struct Agent {
     run: Arc<Run>,
     index: usize,
-    /// Empty while it has none.
+    /// The session's name, which is empty while the agent has none.
     session: String,
     history: Vec<u32>,
     /// What the running operation may leave, if it is cut off.
-    possible: Vec<Possible>,
+    possible: Vec<PossibleHistory>,
     /// What a restart may bring back, as a reply that was hung up on is not acknowledged.
-    unacknowledged: Vec<Possible>,
+    unacknowledged: Vec<PossibleHistory>,
     /// The count of outages when its history was last checked.
     epoch: u64,
     was_killed: bool,
     trace: Trace,
-    /// Of the running operation.
+    /// The tokens that the running operation has yielded.
     generated: Vec<Token>,
 }
 
@@ -70,7 +70,7 @@ impl Agent {
     }
 
     pub fn report(&self, check: Check, what: impl std::fmt::Display) {
-        self.run.ledger.lock().violation(
+        self.run.results.lock().violation(
             check,
             format!("agent {}: {what}", self.index),
             self.trace.clone(),
@@ -86,20 +86,28 @@ impl Agent {
             }
         }
         let op = Arc::new(op);
-        self.trace.operations.retain(|_| !matches!(*op, Op::Open));
+        if matches!(*op, Op::Open) {
+            self.trace.operations.clear();
+        }
         self.trace.operations.push(op.clone());
         let before = self.history.clone();
         self.possible = vec![exactly(before.clone())];
         self.generated = Vec::new();
         self.was_killed = false;
         let outcome = self.apply(&op).await;
-        self.run.ledger.lock().count(|tally| tally.operations += 1);
-        if let Err(trouble) = self.settle(outcome, &before).await {
-            match trouble {
-                Trouble::Broke(check, what) => self.report(check, what),
-                Trouble::Refused(refusal) => self.report(
+        if let Some(bug) = self.run.replayed_bug {
+            let _ = crate::faults::plant_once(&self.run, bug).await;
+        }
+        self.run
+            .results
+            .lock()
+            .count(|counters| counters.operations += 1);
+        if let Err(error) = self.check_outcome(outcome, &before).await {
+            match error {
+                AgentError::Violated(check, what) => self.report(check, what),
+                AgentError::Call(call_error) => self.report(
                     Check::Isolation,
-                    format!("no fault explains this: {refusal}"),
+                    format!("no fault explains this: {call_error}"),
                 ),
             }
             self.leave().await;
@@ -112,7 +120,7 @@ impl Agent {
                 tokens: self.generated.clone(),
                 trace: self.trace.clone(),
             };
-            self.run.oracle.check(generation, self.run.ledger.clone());
+            self.run.oracle.check(generation, self.run.results.clone());
         }
         self.generated.iter().map(|token| token.id).collect()
     }
@@ -127,12 +135,12 @@ impl Agent {
     pub async fn leave(&mut self) {
         self.session.clear();
         self.history.clear();
-        self.run.calm().await;
+        self.run.wait_for_recovery().await;
         let _ = self.close_strays().await;
     }
 
     /// A call that was cut off may have opened a session that nobody knows of.
-    async fn close_strays(&self) -> Result<(), Trouble> {
+    async fn close_strays(&self) -> Result<(), AgentError> {
         for name in self
             .call(|| self.run.target.sessions_of(self.index))
             .await?
@@ -144,9 +152,9 @@ impl Agent {
         Ok(())
     }
 
-    async fn timely<T>(&self, work: impl Future<Output = T>) -> Result<T, Trouble> {
+    async fn with_timeout<T>(&self, work: impl Future<Output = T>) -> Result<T, AgentError> {
         let late = |_| {
-            Trouble::Broke(
+            AgentError::Violated(
                 Check::Wait,
                 format!("it waited longer than {:?}", self.run.max_wait),
             )
@@ -156,54 +164,59 @@ impl Agent {
             .map_err(late)
     }
 
-    async fn call<T, F: Future<Output = Result<T, Refusal>>>(
+    async fn call<T, F: Future<Output = Result<T, CallError>>>(
         &self,
         call: impl Fn() -> F,
-    ) -> Result<T, Trouble> {
+    ) -> Result<T, AgentError> {
         let retrying = async {
             loop {
                 match call().await {
-                    Err(Refusal {
+                    Err(CallError {
                         cause: Cause::Busy, ..
                     }) if self.run.target.is_remote() => tokio::time::sleep(POLL).await,
                     outcome => return outcome,
                 }
             }
         };
-        Ok(self.timely(retrying).await??)
+        Ok(self.with_timeout(retrying).await??)
     }
 
+    /// Whether an injected fault explains a failure. Each fault explains only one.
     fn is_excused(&self, cause: Cause) -> bool {
-        let ledger = &mut *self.run.ledger.lock();
-        let owed = match cause {
+        let results = &mut *self.run.results.lock();
+        let pending = match cause {
             Cause::Restarted => return self.was_killed,
-            Cause::Row => &mut ledger.owed_rows,
-            Cause::Allocation => &mut ledger.owed_allocations,
+            Cause::Row => &mut results.pending_row_faults,
+            Cause::Allocation => &mut results.pending_allocation_faults,
             _ => return false,
         };
-        owed.checked_sub(1).map(|fewer| *owed = fewer).is_some()
+        if *pending == 0 {
+            return false;
+        }
+        *pending -= 1;
+        true
     }
 
     /// Works out what the history may be now, and compares.
-    async fn settle(
+    async fn check_outcome(
         &mut self,
-        outcome: Result<(), Trouble>,
+        outcome: Result<(), AgentError>,
         before: &[u32],
-    ) -> Result<(), Trouble> {
+    ) -> Result<(), AgentError> {
         match outcome {
             Ok(()) => {}
-            Err(Trouble::Refused(_)) if self.run.is_disturbed(self.epoch) => {}
-            Err(Trouble::Refused(refusal)) if self.is_excused(refusal.cause) => {
+            Err(AgentError::Call(_)) if self.run.had_outage_since(self.epoch) => {}
+            Err(AgentError::Call(call_error)) if self.is_excused(call_error.cause) => {
                 self.possible = vec![exactly(before.into())]
             }
-            Err(trouble) => return Err(trouble),
+            Err(error) => return Err(error),
         }
         loop {
-            let was_disturbed = self.run.is_disturbed(self.epoch);
-            let epoch = self.run.calm().await;
-            match self.compare(was_disturbed || epoch != self.epoch).await {
-                Err(_) if self.run.is_disturbed(epoch) => {}
-                Ok(()) if self.run.is_disturbed(epoch) => {
+            let had_outage = self.run.had_outage_since(self.epoch);
+            let epoch = self.run.wait_for_recovery().await;
+            match self.compare(had_outage || epoch != self.epoch).await {
+                Err(_) if self.run.had_outage_since(epoch) => {}
+                Ok(()) if self.run.had_outage_since(epoch) => {
                     self.possible = vec![exactly(self.history.clone())]
                 }
                 outcome => {
@@ -214,7 +227,7 @@ impl Agent {
         }
     }
 
-    async fn compare(&mut self, after_outage: bool) -> Result<(), Trouble> {
+    async fn compare(&mut self, after_outage: bool) -> Result<(), AgentError> {
         let run = self.run.clone();
         if after_outage {
             self.possible.extend(self.unacknowledged.clone());
@@ -230,14 +243,14 @@ impl Agent {
             }
             run.target.history(&self.session).await
         };
-        let history = match self.timely(settled()).await? {
-            Err(_) if after_outage && !run.target.keeps(self.index) => {
+        let history = match self.with_timeout(settled()).await? {
+            Err(_) if after_outage && !run.target.is_durable(self.index) => {
                 self.leave().await;
                 return Ok(());
             }
             history => history?,
         };
-        let fits = |possible: &Possible| {
+        let fits = |possible: &PossibleHistory| {
             history.starts_with(&possible.tokens)
                 && history.len() <= possible.tokens.len() + possible.unseen
         };
@@ -253,13 +266,13 @@ impl Agent {
                 history.len(),
                 expected.len()
             );
-            return Err(Trouble::Broke(Check::History, what));
+            return Err(AgentError::Violated(Check::History, what));
         }
         self.history = history;
         Ok(())
     }
 }
 
-fn exactly(tokens: Vec<u32>) -> Possible {
-    Possible { tokens, unseen: 0 }
+fn exactly(tokens: Vec<u32>) -> PossibleHistory {
+    PossibleHistory { tokens, unseen: 0 }
 }

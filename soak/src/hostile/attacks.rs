@@ -192,9 +192,9 @@ impl Attacker<'_> {
             return self.complete_over_grpc(Format::Regex(regex)).await;
         }
         let body = inputs::chat(json!({ "response_format": { "type": "regex", "regex": regex } }));
-        let patience = Duration::from_millis(self.random.u64(..2000));
+        let timeout = Duration::from_millis(self.random.u64(..2000));
         let posted = self.post_at_once(2, body.to_string(), &ANY_ANSWER);
-        tokio::time::timeout(patience, posted)
+        tokio::time::timeout(timeout, posted)
             .await
             .unwrap_or(Ok(()))
     }

@@ -50,12 +50,12 @@ pub fn zeros(bytes: usize) -> String {
 pub fn bulky_body(kind: usize, bytes: usize) -> String {
     const PLACEHOLDER: &str = "ZEROS";
     let tools = Vec::from_iter((0..128).map(|index| tool(index, json!({ "enum": PLACEHOLDER }))));
-    let (fields, places) = match kind % 3 {
+    let (fields, permits) = match kind % 3 {
         0 => (json!({ "unknown": PLACEHOLDER }), 1),
         1 => (json!({ "chat_template_kwargs": { "a": PLACEHOLDER } }), 1),
         _ => (json!({ "tools": tools }), tools.len()),
     };
     chat(fields)
         .to_string()
-        .replace(&json!(PLACEHOLDER).to_string(), &zeros(bytes / places))
+        .replace(&json!(PLACEHOLDER).to_string(), &zeros(bytes / permits))
 }

@@ -13,9 +13,9 @@ use serde::Serialize;
 use serde_json::json;
 
 use crate::Failure;
-use crate::ledger::{Check, mib};
+use crate::monitor::Process;
+use crate::results::{Check, mib};
 use crate::run::Run;
-use crate::watch::Process;
 use attacks::{Attack, Attacker};
 pub use client::Endpoints;
 
@@ -37,7 +37,7 @@ pub struct HostileFindings {
 }
 
 /// Returns when the load has ended.
-pub async fn play(run: &Run, endpoints: &Endpoints) -> Result<HostileFindings, Failure> {
+pub async fn execute(run: &Run, endpoints: &Endpoints) -> Result<HostileFindings, Failure> {
     let expected = chat(endpoints).await?;
     let attackers = (0..ATTACKERS).map(|index| attack(run, endpoints, index));
     let (_, (requests, longest_wait), peak_bytes) = tokio::join!(
@@ -87,14 +87,14 @@ async fn attack(run: &Run, endpoints: &Endpoints, index: u64) {
         random: fastrand::Rng::with_seed(run.seed.wrapping_mul(ATTACKERS).wrapping_add(index)),
     };
     let mut remaining = Vec::new();
-    while run.goes_on() {
+    while run.is_running() {
         let Some(attack) = remaining.pop() else {
             remaining = Attack::ALL.to_vec();
             attacker.random.shuffle(&mut remaining);
             continue;
         };
         let name = attack.name();
-        run.ledger.lock().fault(name);
+        run.results.lock().fault(name);
         // Costly work may wait behind other costly work, but not for ever.
         match tokio::time::timeout(10 * run.max_wait, attacker.perform(attack)).await {
             Ok(Ok(())) => {}
@@ -121,7 +121,7 @@ async fn chat(endpoints: &Endpoints) -> Result<String, Failure> {
 async fn behave_well(run: &Run, endpoints: &Endpoints, expected: &str) -> (u64, Duration) {
     let mut requests = 0;
     let mut longest_wait = Duration::ZERO;
-    while run.goes_on() {
+    while run.is_running() {
         let started = Instant::now();
         match tokio::time::timeout(run.max_wait, chat(endpoints)).await {
             Ok(Ok(text)) if text == expected => {}
@@ -155,7 +155,7 @@ async fn watch_memory(run: &Run) -> Option<u64> {
     let stats = run.target.stats().await.ok()?;
     let allowed = at_start + stats.kv_budget_bytes + stats.host_budget_bytes + run.max_memory_gain;
     let mut peak = at_start;
-    while run.goes_on() {
+    while run.is_running() {
         tokio::time::sleep(CHECK_INTERVAL).await;
         peak = peak.max(Process::peak_bytes(pid).unwrap_or(0));
         if peak > allowed {

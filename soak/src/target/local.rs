@@ -11,16 +11,16 @@ use futures_util::stream::BoxStream;
 use parking_lot::Mutex;
 use tempfile::TempDir;
 
-use super::{Order, Origin, Outage, Outcome, Target, Token, owner_mark};
+use super::{AdminCall, Origin, Outage, Outcome, Target, Token, name_suffix};
 use crate::Failure;
 
 /// One agent in so many has labelled sessions, each of whose operations waits for the disk.
-const KEPT_SHARE: usize = 8;
+const DURABLE_SHARE: usize = 8;
 
 pub struct Local {
     builder: RuntimeBuilder,
     runtime: Mutex<Runtime>,
-    /// Those without a label.
+    /// The sessions without a label, which would close if their handles were dropped.
     sessions: Mutex<HashMap<String, Session>>,
     opened: AtomicU64,
     folder: TempDir,
@@ -66,9 +66,9 @@ impl Target for Local {
         let name = format!(
             "{}-{}",
             self.opened.fetch_add(1, Ordering::Relaxed),
-            owner_mark(agent)
+            name_suffix(agent)
         );
-        let session = match (origin, self.keeps(agent)) {
+        let session = match (origin, self.is_durable(agent)) {
             (Origin::Empty, true) => {
                 self.runtime()
                     .spawn_with(SessionOptions::default().label(&name))
@@ -80,9 +80,9 @@ impl Target for Local {
             (Origin::Snapshot(file), true) => self.runtime().load_as(self.path(file), &name).await,
             (Origin::Snapshot(file), false) => self.runtime().load(self.path(file)).await,
         }?;
-        self.sessions
-            .lock()
-            .extend(session.label().is_none().then(|| (name.clone(), session)));
+        if session.label().is_none() {
+            self.sessions.lock().insert(name.clone(), session);
+        }
         Ok(name)
     }
 
@@ -121,8 +121,11 @@ impl Target for Local {
 
     async fn history(&self, name: &str) -> Outcome<Vec<u32>> {
         let history = self.session(name).await?.history().await;
-        // A handle on a runtime that has been replaced would keep its remains alive.
-        Ok(history.inspect_err(|_| drop(self.sessions.lock().remove(name)))?)
+        // A handle on a runtime that has been replaced would keep its memory from being freed.
+        if history.is_err() {
+            self.sessions.lock().remove(name);
+        }
+        Ok(history?)
     }
 
     async fn is_busy(&self, session: &str) -> Outcome<bool> {
@@ -154,20 +157,20 @@ impl Target for Local {
             .collect())
     }
 
-    async fn order(&self, order: Order<'_>) -> Outcome<()> {
+    async fn admin_call(&self, admin_call: AdminCall<'_>) -> Outcome<()> {
         let admin = self.runtime().admin();
         let id = async |name: String| self.session(&name).await.map(|session| session.id());
-        Ok(match order {
-            Order::Panic(name) => admin.crash(id(name.into()).await?).await,
-            Order::Kill(name) => admin.restart(id(name.into()).await?).await,
-            Order::Park(name) => admin.park(id(name.into()).await?).await,
-            Order::Cancel(name) => admin.cancel(id(name.into()).await?).await,
-            Order::Pause(name) => admin.pause(id(name.into()).await?).await,
-            Order::Resume(name) => admin.resume(id(name.into()).await?).await,
-            Order::PauseAll => admin.pause_all().await,
-            Order::ResumeAll => admin.resume_all().await,
-            Order::SetDispatch(dispatch) => admin.set_dispatch(dispatch).await,
-            Order::Inject(fault) => admin.inject(fault).await,
+        Ok(match admin_call {
+            AdminCall::Panic(name) => admin.crash(id(name.into()).await?).await,
+            AdminCall::Kill(name) => admin.restart(id(name.into()).await?).await,
+            AdminCall::Park(name) => admin.park(id(name.into()).await?).await,
+            AdminCall::Cancel(name) => admin.cancel(id(name.into()).await?).await,
+            AdminCall::Pause(name) => admin.pause(id(name.into()).await?).await,
+            AdminCall::Resume(name) => admin.resume(id(name.into()).await?).await,
+            AdminCall::PauseAll => admin.pause_all().await,
+            AdminCall::ResumeAll => admin.resume_all().await,
+            AdminCall::SetDispatch(dispatch) => admin.set_dispatch(dispatch).await,
+            AdminCall::Inject(fault) => admin.inject(fault).await,
         }?)
     }
 
@@ -179,7 +182,7 @@ impl Target for Local {
         Ok(mirror(self.runtime().admin().audit().await?))
     }
 
-    async fn suffer(&self, _: Outage) -> Result<(), Failure> {
+    async fn cause_outage(&self, _: Outage) -> Result<(), Failure> {
         self.stop().await;
         let next = self.builder.clone().start().await?;
         *self.runtime.lock() = next;
@@ -199,8 +202,8 @@ impl Target for Local {
         false
     }
 
-    fn keeps(&self, agent: usize) -> bool {
-        agent.is_multiple_of(KEPT_SHARE)
+    fn is_durable(&self, agent: usize) -> bool {
+        agent.is_multiple_of(DURABLE_SHARE)
     }
 
     fn snapshot_path(&self, name: &str) -> Option<PathBuf> {

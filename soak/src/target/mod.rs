@@ -1,9 +1,9 @@
 //! What is put under load: a runtime in this process, or a server.
 
 mod local;
+mod proxy;
 mod remote;
 mod server;
-mod wire;
 
 use std::path::PathBuf;
 
@@ -15,7 +15,7 @@ pub use local::Local;
 pub use remote::Remote;
 pub use server::{Addresses, Server};
 
-/// A generated token, and the digest of the logits that it was drawn from.
+/// A generated token, and the digest of the logits that it was sampled from.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Token {
     pub id: u32,
@@ -44,20 +44,20 @@ pub enum Cause {
 }
 
 #[derive(Debug, Clone)]
-pub struct Refusal {
+pub struct CallError {
     pub cause: Cause,
     pub message: String,
 }
 
-impl std::error::Error for Refusal {}
+impl std::error::Error for CallError {}
 
-impl std::fmt::Display for Refusal {
+impl std::fmt::Display for CallError {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         self.message.fmt(f)
     }
 }
 
-impl From<Error> for Refusal {
+impl From<Error> for CallError {
     fn from(failure: Error) -> Self {
         let cause = match failure {
             Error::InvalidValue { .. }
@@ -79,7 +79,7 @@ impl From<Error> for Refusal {
     }
 }
 
-pub type Outcome<T> = Result<T, Refusal>;
+pub type Outcome<T> = Result<T, CallError>;
 
 pub enum Origin<'a> {
     Empty,
@@ -88,7 +88,7 @@ pub enum Origin<'a> {
 }
 
 #[derive(Debug, Clone, Copy)]
-pub enum Order<'a> {
+pub enum AdminCall<'a> {
     Panic(&'a str),
     Kill(&'a str),
     Park(&'a str),
@@ -110,7 +110,7 @@ pub enum Outage {
 }
 
 /// The end of the names of an agent's sessions.
-fn owner_mark(agent: usize) -> String {
+fn name_suffix(agent: usize) -> String {
     format!("soak.{agent}")
 }
 
@@ -134,18 +134,18 @@ pub trait Target: Send + Sync {
     async fn delete_snapshot(&self, name: &str) -> Outcome<()>;
     /// The names of all sessions.
     async fn list(&self) -> Outcome<Vec<String>>;
-    async fn order(&self, order: Order<'_>) -> Outcome<()>;
+    async fn admin_call(&self, admin_call: AdminCall<'_>) -> Outcome<()>;
     async fn stats(&self) -> Outcome<Stats>;
     async fn audit(&self) -> Outcome<Audit>;
-    /// Returns when calls work again.
-    async fn suffer(&self, outage: Outage) -> Result<(), crate::Failure>;
+    /// Causes an outage, and returns when calls work again.
+    async fn cause_outage(&self, outage: Outage) -> Result<(), crate::Failure>;
     async fn stop(&self);
 
     fn outages(&self) -> &[Outage];
     /// Whether a call that was given up may still have its effect, and keep its session busy for a moment.
     fn is_remote(&self) -> bool;
     /// Whether an agent's sessions outlive a restart.
-    fn keeps(&self, agent: usize) -> bool;
+    fn is_durable(&self, agent: usize) -> bool;
     /// Where a snapshot lies, if it can be reached.
     fn snapshot_path(&self, name: &str) -> Option<PathBuf>;
     fn pid(&self) -> Option<u32>;
@@ -155,7 +155,7 @@ pub trait Target: Send + Sync {
             .list()
             .await?
             .into_iter()
-            .filter(|name| name.ends_with(&owner_mark(agent)))
+            .filter(|name| name.ends_with(&name_suffix(agent)))
             .collect())
     }
 }

@@ -15,19 +15,21 @@ use futures_util::{StreamExt, TryStreamExt, future};
 use rustix::process::Signal;
 use tonic::{Code, Status};
 
-use super::wire::Wire;
-use super::{Cause, Order, Origin, Outage, Outcome, Refusal, Server, Target, Token, owner_mark};
+use super::proxy::Proxy;
+use super::{
+    AdminCall, CallError, Cause, Origin, Outage, Outcome, Server, Target, Token, name_suffix,
+};
 use crate::{Failure, Flags};
 
 pub struct Remote {
-    wire: Wire,
+    proxy: Proxy,
     client: Connection,
     admin: Connection,
     server: Option<Server>,
     pid: Option<u32>,
 }
 
-impl From<Status> for Refusal {
+impl From<Status> for CallError {
     fn from(status: Status) -> Self {
         let says = |failure: Error| status.message() == failure.to_string();
         let cause = match status.code() {
@@ -70,20 +72,20 @@ impl Remote {
         server: Option<Server>,
         flags: &Flags,
     ) -> Result<Self, Failure> {
-        let wire = Wire::to(address.trim_start_matches("http://").into()).await?;
+        let proxy = Proxy::to(address.trim_start_matches("http://").into()).await?;
         let with =
-            |key: Option<&String>| connect(&wire.address.to_string(), key.map(String::as_str));
+            |key: Option<&String>| connect(&proxy.address.to_string(), key.map(String::as_str));
         let client = with(flags.api_key.as_ref())?;
         let admin = with(flags.admin_key.as_ref().or(flags.api_key.as_ref()))?;
         let remote = Self {
-            wire,
+            proxy,
             client,
             admin,
             server,
             pid: flags.server_pid,
         };
-        remote.stats().await.map_err(|refusal| {
-            format!("{address}: {refusal}; check --grpc and the keys, and that the server runs")
+        remote.stats().await.map_err(|call_error| {
+            format!("{address}: {call_error}; check --grpc and the keys, and that the server runs")
         })?;
         Ok(remote)
     }
@@ -101,7 +103,7 @@ impl Remote {
 impl Target for Remote {
     async fn open(&self, agent: usize, origin: Origin<'_>) -> Outcome<String> {
         let mut sessions = self.sessions();
-        let client_label = owner_mark(agent);
+        let client_label = name_suffix(agent);
         let opened = match origin {
             Origin::Empty => {
                 sessions
@@ -168,7 +170,7 @@ impl Target for Remote {
             .complete(request)
             .await?
             .into_inner()
-            .map_err(Refusal::from);
+            .map_err(CallError::from);
         let token = |output: proto::Output| match output.payload {
             Some(Payload::Piece(piece)) => Some(Token {
                 id: piece.token_id,
@@ -244,25 +246,25 @@ impl Target for Remote {
             .await?)
     }
 
-    async fn order(&self, order: Order<'_>) -> Outcome<()> {
+    async fn admin_call(&self, admin_call: AdminCall<'_>) -> Outcome<()> {
         let mut admin = self.admin();
-        done(match order {
-            Order::Panic(session) => admin.crash(named(session)).await,
-            Order::Kill(session) => admin.restart(named(session)).await,
-            Order::Park(session) => admin.park(named(session)).await,
-            Order::Cancel(session) => admin.cancel(named(session)).await,
-            Order::Pause(session) => admin.pause(named(session)).await,
-            Order::Resume(session) => admin.resume(named(session)).await,
-            Order::PauseAll => admin.pause_all(Nothing {}).await,
-            Order::ResumeAll => admin.resume_all(Nothing {}).await,
-            Order::SetDispatch(dispatch) => {
+        done(match admin_call {
+            AdminCall::Panic(session) => admin.crash(named(session)).await,
+            AdminCall::Kill(session) => admin.restart(named(session)).await,
+            AdminCall::Park(session) => admin.park(named(session)).await,
+            AdminCall::Cancel(session) => admin.cancel(named(session)).await,
+            AdminCall::Pause(session) => admin.pause(named(session)).await,
+            AdminCall::Resume(session) => admin.resume(named(session)).await,
+            AdminCall::PauseAll => admin.pause_all(Nothing {}).await,
+            AdminCall::ResumeAll => admin.resume_all(Nothing {}).await,
+            AdminCall::SetDispatch(dispatch) => {
                 admin
                     .set_dispatch(proto::SetDispatchRequest {
                         dispatch: dispatch.to_string(),
                     })
                     .await
             }
-            Order::Inject(fault) => {
+            AdminCall::Inject(fault) => {
                 admin
                     .inject(proto::InjectRequest {
                         fault: serde_json::json!(fault).as_str().unwrap_or_default().into(),
@@ -280,7 +282,7 @@ impl Target for Remote {
         Ok(self.admin().run_audit(Nothing {}).await?.into_inner())
     }
 
-    async fn suffer(&self, outage: Outage) -> Result<(), Failure> {
+    async fn cause_outage(&self, outage: Outage) -> Result<(), Failure> {
         let mut address = None;
         if let Some(server) = self
             .server
@@ -296,7 +298,7 @@ impl Target for Remote {
                 .await?;
             address = Some(server.start().await?.grpc);
         }
-        self.wire.cut(address);
+        self.proxy.cut(address);
         // Each channel finds out at its next call that it is broken.
         let pause = std::time::Duration::from_millis(20);
         for _ in 0..500 {
@@ -332,7 +334,7 @@ impl Target for Remote {
         true
     }
 
-    fn keeps(&self, _: usize) -> bool {
+    fn is_durable(&self, _: usize) -> bool {
         true
     }
 

@@ -34,13 +34,13 @@ pub struct Flags {
     /// 0 always takes the best token
     #[arg(long, default_value_t = 0.0)]
     temperature: f32,
-    /// Draw from this many of the best tokens; 0 means all
+    /// Sample from this many of the best tokens; 0 means all
     #[arg(long, default_value_t = 0)]
     top_k: u32,
-    /// Draw from the best tokens that make up this probability
+    /// Sample from the best tokens that make up this probability
     #[arg(long, default_value_t = 1.0)]
     top_p: f32,
-    /// Draw from tokens at least this share as likely as the best
+    /// Sample from tokens at least this share as likely as the best
     #[arg(long, default_value_t = 0.0)]
     min_p: f32,
     /// Above 1, discourage tokens that the conversation already has
@@ -52,7 +52,7 @@ pub struct Flags {
     /// Discourage tokens by how often the answer has them
     #[arg(long, default_value_t = 0.0)]
     frequency_penalty: f32,
-    /// Fix the random draws
+    /// Fix the random numbers
     #[arg(long)]
     seed: Option<u64>,
     /// End an answer at this text; may be given several times

@@ -65,7 +65,7 @@ pub struct Flags {
     /// Let admins inject faults, for the soak harness
     #[arg(long)]
     allow_faults: bool,
-    /// Make up the weights, for measuring speed with token ids
+    /// Use random weights, for measuring speed with token ids
     #[arg(long)]
     random_weights: bool,
     #[command(flatten)]

@@ -7,7 +7,7 @@ use tonic::{Request, Response};
 
 use super::convert::{mirror, named, session_info};
 use super::{Answer, Service, Streamed, answer, status};
-use crate::serve::Refusal;
+use crate::serve::ApiError;
 use crate::serve::proto::actorlm::admin_service_server::AdminService;
 use crate::serve::proto::actorlm::*;
 use crate::{Admin, Error, SessionId, SortBy};
@@ -152,7 +152,7 @@ impl AdminService for Service {
     async fn drain(&self, request: Request<DrainRequest>) -> Answer<DrainResponse> {
         let deadline = Duration::try_from_secs_f64(request.get_ref().deadline_seconds);
         let deadline =
-            deadline.map_err(|cause| Refusal::invalid(format!("deadline_seconds: {cause}")))?;
+            deadline.map_err(|cause| ApiError::invalid(format!("deadline_seconds: {cause}")))?;
         answer(
             self.admin()
                 .drain(deadline)

@@ -4,7 +4,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
-use crate::serve::Refusal;
+use crate::serve::ApiError;
 use crate::serve::proto::actorlm::done::FinishReason as Finish;
 use crate::serve::proto::actorlm::output::Payload;
 use crate::serve::proto::actorlm::sampling::Format;
@@ -14,18 +14,18 @@ use crate::{
     FinishReason, Input, Message, Sampling, SessionInfo, SessionOptions, Tool, ToolCall, ToolChoice,
 };
 
-fn parse<T: DeserializeOwned>(field: &str, json: &str) -> Result<T, Refusal> {
+fn parse<T: DeserializeOwned>(field: &str, json: &str) -> Result<T, ApiError> {
     serde_json::from_str(json).map_err(|cause| {
-        Refusal::invalid(format!(
+        ApiError::invalid(format!(
             "{field} is not the JSON that it should be: {cause}"
         ))
     })
 }
 
 /// Reads an enum by its variant's name.
-pub(super) fn named<T: DeserializeOwned>(field: &str, name: &str) -> Result<T, Refusal> {
+pub(super) fn named<T: DeserializeOwned>(field: &str, name: &str) -> Result<T, ApiError> {
     serde_json::from_value(name.into())
-        .map_err(|cause| Refusal::invalid(format!("{field}: {cause}")))
+        .map_err(|cause| ApiError::invalid(format!("{field}: {cause}")))
 }
 
 /// Copies the fields of the same names.
@@ -42,7 +42,7 @@ pub(super) fn session_info(info: SessionInfo) -> proto::SessionInfo {
     }
 }
 
-pub(super) fn options(request: proto::CreateRequest) -> Result<SessionOptions, Refusal> {
+pub(super) fn options(request: proto::CreateRequest) -> Result<SessionOptions, ApiError> {
     let mut options = request
         .system
         .into_iter()
@@ -66,11 +66,11 @@ pub(super) fn options(request: proto::CreateRequest) -> Result<SessionOptions, R
         }))
 }
 
-pub(super) fn input(input: Option<proto::Input>) -> Result<Input, Refusal> {
+pub(super) fn input(input: Option<proto::Input>) -> Result<Input, ApiError> {
     match input.unwrap_or_default() {
         proto::Input { text, token_ids } if text.is_empty() => Ok(token_ids.into()),
         proto::Input { text, token_ids } if token_ids.is_empty() => Ok(text.into()),
-        _ => Err(Refusal::invalid("give text or token_ids, not both")),
+        _ => Err(ApiError::invalid("give text or token_ids, not both")),
     }
 }
 
@@ -128,7 +128,7 @@ impl TryFrom<proto::Sampling> for Sampling {
     }
 }
 
-pub(super) fn read_message(given: proto::ChatMessage) -> Result<Message, Refusal> {
+pub(super) fn read_message(given: proto::ChatMessage) -> Result<Message, ApiError> {
     let call = |call: proto::ToolCall| {
         Ok(ToolCall::new(
             call.id,
@@ -144,7 +144,7 @@ pub(super) fn read_message(given: proto::ChatMessage) -> Result<Message, Refusal
             .tool_calls
             .into_iter()
             .map(call)
-            .collect::<Result<_, Refusal>>()?,
+            .collect::<Result<_, ApiError>>()?,
         tool_call_id: given.tool_call_id,
     })
 }
@@ -168,7 +168,7 @@ pub(super) fn write_message(message: Message) -> proto::ChatMessage {
     }
 }
 
-pub(super) fn output(update: Update) -> Result<proto::Output, Refusal> {
+pub(super) fn output(update: Update) -> Result<proto::Output, ApiError> {
     let payload = match update {
         Update::Piece(piece) => Payload::Piece(proto::Piece {
             token_id: piece.token,
@@ -197,7 +197,7 @@ pub(super) fn output(update: Update) -> Result<proto::Output, Refusal> {
             cached_tokens: summary.cached_tokens as u64,
             generated_tokens: summary.generated_tokens as u64,
         }),
-        Update::Failed(refusal) => return Err(refusal),
+        Update::Failed(error) => return Err(error),
     };
     Ok(proto::Output {
         payload: Some(payload),

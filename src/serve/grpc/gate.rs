@@ -18,12 +18,12 @@ use prost_types::{FieldDescriptorProto, FileDescriptorSet};
 use tonic::Status;
 
 use super::DESCRIPTORS;
-use crate::json::{HEAP_BYTES_PER_VALUE, MAX_JSON_VALUES};
-use crate::json_count::count_values;
+use crate::chat::json::{HEAP_BYTES_PER_VALUE, MAX_JSON_VALUES};
 use crate::serve::intake::{MAX_REQUEST_BYTES, RequestMemory, holding};
 use crate::serve::peer::Peer;
 use crate::serve::proto::actorlm::{admin_service_server, storage_service_server};
-use crate::serve::{Kind, Refusal, Shared};
+use crate::serve::{ApiError, ErrorKind, ServerState};
+use crate::wire::value_count::count_values;
 
 /// A flag and a length come before each message.
 const FRAME_HEADER_BYTES: usize = 5;
@@ -85,32 +85,32 @@ fn count_parts(mut bytes: &[u8], message_type: &str, count: &mut usize) -> Optio
 }
 
 pub(super) async fn gate(
-    State(shared): State<Arc<Shared>>,
+    State(server): State<Arc<ServerState>>,
     Extension(peer): Extension<Arc<Peer>>,
     request: Request,
     next: Next,
 ) -> Response {
     let answered = match SCHEMA.requests.get(request.uri().path()) {
-        Some(message_type) => own_call(&shared, peer, message_type, request, next).await,
+        Some(message_type) => own_call(&server, peer, message_type, request, next).await,
         // Health checks and reflection need no key, so they get none of what clients share.
         None => match peer.keyless_calls.clone().try_acquire_owned() {
-            Ok(place) => Ok(holding(next.run(request).await, place)),
-            Err(_) => Err(Refusal::new(
-                Kind::Exhausted,
+            Ok(permit) => Ok(holding(next.run(request).await, permit)),
+            Err(_) => Err(ApiError::new(
+                ErrorKind::Exhausted,
                 "this connection has too many health and reflection calls open",
             )),
         },
     };
-    answered.unwrap_or_else(|refusal| Status::from(refusal).into_http())
+    answered.unwrap_or_else(|error| Status::from(error).into_http())
 }
 
 async fn own_call(
-    shared: &Shared,
+    server: &ServerState,
     peer: Arc<Peer>,
     message_type: &'static str,
     request: Request,
     next: Next,
-) -> Result<Response, Refusal> {
+) -> Result<Response, ApiError> {
     let (head, body) = request.into_parts();
     let service = head.uri.path().split('/').nth(1).unwrap_or_default();
     let is_admin = [
@@ -123,18 +123,18 @@ async fn own_call(
         .get(header::AUTHORIZATION)
         .map(|value| value.as_bytes());
     match is_admin {
-        true => shared.settings.admit_admin(authorization)?,
-        false => shared.settings.admit_client(authorization)?,
+        true => server.settings.authenticate_admin(authorization)?,
+        false => server.settings.authenticate_client(authorization)?,
     }
 
     let limit = FRAME_HEADER_BYTES + MAX_REQUEST_BYTES;
-    let (bytes, mut memory) = shared.intake.read(peer.clone(), body, limit).await?;
+    let (bytes, mut memory) = server.intake.read(peer.clone(), body, limit).await?;
     // An admin must get through when clients have filled the server.
     let work = match peer.start_work() {
         Err(_) if is_admin => None,
         started => Some(started?),
     };
-    let measured = shared
+    let measured = server
         .intake
         .run(bytes.len(), move || measure(bytes, message_type));
     let (bytes, heap_bytes) = measured.await?;
@@ -145,7 +145,7 @@ async fn own_call(
 }
 
 /// Returns the body, and the memory that its call may need.
-fn measure(mut body: Vec<u8>, message_type: &str) -> Result<(Vec<u8>, usize), Refusal> {
+fn measure(mut body: Vec<u8>, message_type: &str) -> Result<(Vec<u8>, usize), ApiError> {
     let mut parts = 0;
     if let Some(([_, len @ ..], message)) = body.split_first_chunk::<FRAME_HEADER_BYTES>() {
         let len = (u32::from_be_bytes(*len) as usize).min(message.len());
@@ -154,7 +154,7 @@ fn measure(mut body: Vec<u8>, message_type: &str) -> Result<(Vec<u8>, usize), Re
         body.truncate(FRAME_HEADER_BYTES + len);
     }
     if parts > MAX_JSON_VALUES {
-        return Err(Refusal::invalid(format!(
+        return Err(ApiError::invalid(format!(
             "the request has {parts} messages, strings and JSON values; it may have at most {MAX_JSON_VALUES}"
         )));
     }
@@ -168,9 +168,9 @@ fn counting_replies(response: Response, mut memory: RequestMemory) -> Response {
         .data_ref()
         .map(|data| memory.resize(data.len()))
     {
-        Some(Err(refusal)) => {
+        Some(Err(error)) => {
             let mut trailers = HeaderMap::new();
-            let _ = Status::from(refusal).add_header(&mut trailers);
+            let _ = Status::from(error).add_header(&mut trailers);
             Frame::trailers(trailers)
         }
         _ => frame,

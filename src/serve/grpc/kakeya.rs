@@ -23,8 +23,8 @@ fn done(summary: Summary, max_tokens: u32) -> GenerateDone {
     GenerateDone {
         stop_reason: stop_reason.into(),
         generated_token_count: summary.generated_tokens as u32,
-        prefill_duration_seconds: summary.to_first_token.as_secs_f64(),
-        total_duration_seconds: summary.in_all.as_secs_f64(),
+        prefill_duration_seconds: summary.time_to_first_token.as_secs_f64(),
+        total_duration_seconds: summary.total_time.as_secs_f64(),
     }
 }
 
@@ -82,17 +82,17 @@ impl RuntimeService for Service {
             .into_iter()
             .fold(sampling.max_tokens(max_tokens as usize), Sampling::seed);
         let session = self.session(session_id).await?;
-        let place = self.0.enqueue(1)?;
+        let permit = self.0.enqueue(1)?;
         let reply = session.generate(sampling).await.map_err(status)?;
         let responses = self
             .0
-            .relay(place, vec![reply])
+            .relay(permit, vec![reply])
             .into_stream()
             .map(move |(_, update)| {
                 let payload = match update {
                     Update::Piece(piece) => Payload::TokenId(piece.token),
                     Update::Done(summary) => Payload::Done(done(summary, max_tokens)),
-                    Update::Failed(refusal) => return Err(refusal.into()),
+                    Update::Failed(error) => return Err(error.into()),
                 };
                 Ok(GenerateResponse {
                     payload: Some(payload),

@@ -22,7 +22,7 @@ use super::intake::MAX_REQUEST_BYTES;
 use super::proto::actorlm::{admin_service_server, session_service_server, storage_service_server};
 use super::proto::kakeya::runtime_service_server;
 use super::snapshots::SnapshotFolder;
-use super::{Kind, Refusal, Shared, ill_health, random_id};
+use super::{ApiError, ErrorKind, ServerState, random_id, unhealthy_reason};
 use crate::{Admin, Error, Event, Events, Input, Session};
 
 const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"));
@@ -35,7 +35,7 @@ const SERVICES: [&str; 5] = [
 ];
 const RANDOM_DIGITS: usize = 32;
 const MAX_CLIENT_LABEL_CHARS: usize = 64;
-/// Of a health check or a reflection request, which names a service or a file.
+/// The longest message of a health check or a reflection request, which names a service or a file.
 const MAX_KEYLESS_MESSAGE_BYTES: usize = 4096;
 /// The state folder's health changes with no event.
 const HEALTH_PERIOD: Duration = Duration::from_secs(1);
@@ -44,18 +44,18 @@ type Answer<T> = Result<Response<T>, Status>;
 type Streamed<T> = Pin<Box<dyn futures_core::Stream<Item = Result<T, Status>> + Send>>;
 
 #[derive(Clone)]
-struct Service(Arc<Shared>);
+struct Service(Arc<ServerState>);
 
-fn answer<T, E: Into<Refusal>>(outcome: Result<T, E>) -> Answer<T> {
+fn answer<T, E: Into<ApiError>>(outcome: Result<T, E>) -> Answer<T> {
     outcome.map(Response::new).map_err(status)
 }
 
-fn status(failure: impl Into<Refusal>) -> Status {
+fn status(failure: impl Into<ApiError>) -> Status {
     failure.into().into()
 }
 
-pub(super) fn routes(shared: Arc<Shared>, health: HealthServer<impl Health>) -> Router {
-    let service = Service(shared.clone());
+pub(super) fn routes(server: Arc<ServerState>, health: HealthServer<impl Health>) -> Router {
+    let service = Service(server.clone());
     let runtime = runtime_service_server::RuntimeServiceServer::new(service.clone())
         .max_decoding_message_size(MAX_REQUEST_BYTES);
     let sessions = session_service_server::SessionServiceServer::new(service.clone())
@@ -78,7 +78,7 @@ pub(super) fn routes(shared: Arc<Shared>, health: HealthServer<impl Health>) -> 
         .add_service(reflection_v1.max_decoding_message_size(MAX_KEYLESS_MESSAGE_BYTES))
         .add_service(reflection_v1alpha.max_decoding_message_size(MAX_KEYLESS_MESSAGE_BYTES))
         .into_axum_router()
-        .layer(middleware::from_fn_with_state(shared, gate::gate))
+        .layer(middleware::from_fn_with_state(server, gate::gate))
         .with_state(())
 }
 
@@ -109,8 +109,8 @@ fn own_label(id: String) -> Result<String, Status> {
 
 fn lookup_status(failure: Error) -> Status {
     match failure {
-        Error::Closed | Error::UnknownSession(_) => status(Refusal::new(
-            Kind::NotFound,
+        Error::Closed | Error::UnknownSession(_) => status(ApiError::new(
+            ErrorKind::NotFound,
             "the session is unknown, closed or expired; create another",
         )),
         failure => status(failure),
@@ -129,14 +129,19 @@ impl Service {
         closed.map_err(lookup_status)
     }
 
-    fn snapshots(&self) -> Result<&Arc<SnapshotFolder>, Refusal> {
+    fn snapshots(&self) -> Result<&Arc<SnapshotFolder>, ApiError> {
         let folder = self.0.snapshots.as_ref();
-        folder.ok_or_else(|| Refusal::new(Kind::Unfit, "snapshots need a server with --state-dir"))
+        folder.ok_or_else(|| {
+            ApiError::new(
+                ErrorKind::FailedPrecondition,
+                "snapshots need a server with --state-dir",
+            )
+        })
     }
 
     async fn append(&self, id: String, input: Input) -> Result<u64, Status> {
         let session = self.session(id).await?;
-        let _place = self.0.enqueue(1)?;
+        let _permit = self.0.enqueue(1)?;
         let len = match input {
             Input::Tokens(tokens) if tokens.is_empty() => {
                 session.history().await.map(|history| history.len())
@@ -161,12 +166,12 @@ impl HealthWatch {
             admin: admin.clone(),
             reported: None,
         };
-        watch.look().await;
+        watch.update().await;
         watch
     }
 
-    async fn look(&mut self) {
-        let status = ill_health(&self.admin)
+    async fn update(&mut self) {
+        let status = unhealthy_reason(&self.admin)
             .await
             .map_or(ServingStatus::Serving, |_| ServingStatus::NotServing);
         if self.reported.replace(status) != Some(status) {
@@ -181,10 +186,10 @@ impl HealthWatch {
         let mut ticks = tokio::time::interval(HEALTH_PERIOD);
         loop {
             tokio::select! {
-                _ = ticks.tick() => self.look().await,
+                _ = ticks.tick() => self.update().await,
                 event = events.next() => match event {
                     None => return,
-                    Some(Event::Draining | Event::DeviceLost { .. } | Event::Resumed { session: None }) => self.look().await,
+                    Some(Event::Draining | Event::DeviceLost { .. } | Event::Resumed { session: None }) => self.update().await,
                     Some(_) => {}
                 },
             }

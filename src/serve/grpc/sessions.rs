@@ -6,7 +6,7 @@ use tonic::{Request, Response, Status};
 use super::{Answer, Service, Streamed, answer, convert, new_session_id, status};
 use crate::serve::proto::actorlm::session_service_server::SessionService;
 use crate::serve::proto::actorlm::*;
-use crate::serve::relay::Places;
+use crate::serve::relay::QueuePermits;
 use crate::{Error, Reply, Session};
 
 fn opened(session: Result<Session, Error>) -> Answer<Opened> {
@@ -20,10 +20,14 @@ fn sampling(given: Option<Sampling>) -> Result<crate::Sampling, Status> {
 }
 
 impl Service {
-    fn stream(&self, place: Places, reply: Result<Reply, Error>) -> Answer<Streamed<Output>> {
+    fn stream(
+        &self,
+        permit: QueuePermits,
+        reply: Result<Reply, Error>,
+    ) -> Answer<Streamed<Output>> {
         let updates = self
             .0
-            .relay(place, vec![reply.map_err(status)?])
+            .relay(permit, vec![reply.map_err(status)?])
             .into_stream();
         Ok(Response::new(Box::pin(updates.map(|(_, update)| {
             convert::output(update).map_err(status)
@@ -45,13 +49,13 @@ impl SessionService for Service {
     }
 
     async fn tokenize(&self, request: Request<TokenizeRequest>) -> Answer<TokenizeResponse> {
-        let _place = self.0.enqueue(1)?;
+        let _permit = self.0.enqueue(1)?;
         let tokens = self.0.runtime.tokenize_bounded(request.into_inner().text);
         answer(tokens.await.map(|token_ids| TokenizeResponse { token_ids }))
     }
 
     async fn detokenize(&self, request: Request<DetokenizeRequest>) -> Answer<DetokenizeResponse> {
-        let _place = self.0.enqueue(1)?;
+        let _permit = self.0.enqueue(1)?;
         let text = self
             .0
             .runtime
@@ -79,9 +83,9 @@ impl SessionService for Service {
     async fn complete(&self, request: Request<CompleteRequest>) -> Answer<Self::CompleteStream> {
         let request = request.into_inner();
         let session = self.session(request.session_id).await?;
-        let place = self.0.enqueue(1)?;
+        let permit = self.0.enqueue(1)?;
         self.stream(
-            place,
+            permit,
             session
                 .complete(convert::input(request.input)?, sampling(request.sampling)?)
                 .await,
@@ -91,14 +95,14 @@ impl SessionService for Service {
     async fn chat(&self, request: Request<ChatRequest>) -> Answer<Self::ChatStream> {
         let request = request.into_inner();
         let session = self.session(request.session_id).await?;
-        let place = self.0.enqueue(1)?;
+        let permit = self.0.enqueue(1)?;
         let messages = request
             .messages
             .into_iter()
             .map(convert::read_message)
             .collect::<Result<Vec<_>, _>>()?;
         self.stream(
-            place,
+            permit,
             session.chat(messages, sampling(request.sampling)?).await,
         )
     }
@@ -150,7 +154,7 @@ impl SessionService for Service {
         } = request.into_inner();
         let folder = self.snapshots()?;
         let session = self.session(session_id).await?;
-        let _place = self.0.enqueue(1)?;
+        let _permit = self.0.enqueue(1)?;
         let saved = folder.save(session, name, !without_kv).await;
         answer(saved.map(|()| SaveResponse {}))
     }
@@ -158,7 +162,7 @@ impl SessionService for Service {
     async fn load(&self, request: Request<LoadRequest>) -> Answer<Opened> {
         let LoadRequest { name, client_label } = request.into_inner();
         let path = self.snapshots()?.existing(&name)?;
-        let _place = self.0.enqueue(1)?;
+        let _permit = self.0.enqueue(1)?;
         opened(
             self.0
                 .runtime

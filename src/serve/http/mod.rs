@@ -1,40 +1,39 @@
-//! OpenAI's HTTP interface: the routes, and what stands at their door.
+//! The HTTP server: routes, authentication, health and metrics.
+//!
+//! A dialect, such as `openai`, parses a body into a `run::Job` and supplies a `run::ResponseWriter`.
 
-mod logprobs;
-mod request;
-mod response;
+mod openai;
 mod run;
 
 use std::sync::Arc;
 
 use axum::body::Body;
 use axum::extract::{Path, Request, State};
-use axum::http::{HeaderMap, StatusCode, header};
+use axum::http::{HeaderMap, header};
 use axum::middleware::{self, Next};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
 use axum::{Extension, Json, Router};
 use serde_json::{Value, json};
 
-use super::intake::{MAX_REQUEST_BYTES, holding};
-use super::peer::Peer;
-use super::{Kind, Refusal, Shared, ill_health};
-use request::{Endpoint, Job};
+use super::{ApiError, ErrorKind, ServerState, unhealthy_reason};
+use openai::Endpoint;
+pub use openai::check_request;
 
 struct App {
-    shared: Arc<Shared>,
+    server: Arc<ServerState>,
     started: i64,
 }
 
-pub(super) fn routes(shared: Arc<Shared>) -> Router {
+pub(super) fn routes(server: Arc<ServerState>) -> Router {
     let app = Arc::new(App {
-        shared,
+        server,
         started: chrono::Utc::now().timestamp(),
     });
     let generate = |endpoint| {
         post(
             move |State(app): State<Arc<App>>, Extension(peer), headers: HeaderMap, body: Body| {
-                generate(app, peer, endpoint, headers, body)
+                openai::generate(app.server.clone(), peer, endpoint, headers, body)
             },
         )
     };
@@ -52,35 +51,35 @@ pub(super) fn routes(shared: Arc<Shared>) -> Router {
             get(async |State(app): State<Arc<App>>, _: Path<String>| Json(app.model())),
         )
         .route("/metrics", get(metrics))
-        .route_layer(middleware::from_fn_with_state(app.clone(), admit))
+        .route_layer(middleware::from_fn_with_state(app.clone(), authenticate))
         .route("/health", get(health))
         .fallback(async || {
-            Refusal::new(
-                Kind::NotFound,
+            ApiError::new(
+                ErrorKind::NotFound,
                 "there is no such route; the base URL ends in /v1",
             )
         })
         .method_not_allowed_fallback(async || {
-            Refusal::new(Kind::WrongMethod, "this route takes another method")
+            ApiError::new(ErrorKind::WrongMethod, "this route takes another method")
         })
         .with_state(app)
 }
 
-async fn admit(
+async fn authenticate(
     State(app): State<Arc<App>>,
     request: Request,
     next: Next,
-) -> Result<Response, Refusal> {
-    let settings = &app.shared.settings;
+) -> Result<Response, ApiError> {
+    let settings = &app.server.settings;
     let headers = request.headers();
     // Any web page can make its visitor's browser post to a loopback address.
     if settings.api_key.is_none() && headers.contains_key(header::ORIGIN) {
-        return Err(Refusal::new(
-            Kind::Forbidden,
+        return Err(ApiError::new(
+            ErrorKind::Forbidden,
             "requests from web pages need a server with --api-key",
         ));
     }
-    settings.admit_client(
+    settings.authenticate_client(
         headers
             .get(header::AUTHORIZATION)
             .map(|value| value.as_bytes()),
@@ -88,18 +87,18 @@ async fn admit(
     Ok(next.run(request).await)
 }
 
-async fn health(State(app): State<Arc<App>>) -> Result<Json<Value>, Refusal> {
-    match ill_health(&app.shared.runtime.admin()).await {
+async fn health(State(app): State<Arc<App>>) -> Result<Json<Value>, ApiError> {
+    match unhealthy_reason(&app.server.runtime.admin()).await {
         None => Ok(Json(json!({ "status": "ok" }))),
-        Some(cause) => Err(Refusal::new(Kind::Unavailable, cause)),
+        Some(cause) => Err(ApiError::new(ErrorKind::Unavailable, cause)),
     }
 }
 
-async fn metrics(State(app): State<Arc<App>>) -> Result<impl IntoResponse, Refusal> {
-    let shared = &app.shared;
-    let text = shared
+async fn metrics(State(app): State<Arc<App>>) -> Result<impl IntoResponse, ApiError> {
+    let server = &app.server;
+    let text = server
         .metrics
-        .render(&shared.runtime.admin().stats().await?, shared);
+        .render(&server.runtime.admin().stats().await?, server);
     Ok((
         [(
             header::CONTENT_TYPE,
@@ -109,78 +108,40 @@ async fn metrics(State(app): State<Arc<App>>) -> Result<impl IntoResponse, Refus
     ))
 }
 
-async fn generate(
-    app: Arc<App>,
-    peer: Arc<Peer>,
-    endpoint: Endpoint,
-    headers: HeaderMap,
-    body: Body,
-) -> Result<Response, Refusal> {
-    let intake = &app.shared.intake;
-    let (body, mut memory) = intake.read(peer.clone(), body, MAX_REQUEST_BYTES).await?;
-    let work = peer.start_work()?;
-    let parsing = intake.run(body.len(), move || {
-        let fields = request::fields(&body).map_err(Refusal::invalid)?;
-        let heap_bytes = fields.heap_bytes().map_err(Refusal::invalid)?;
-        memory.resize(body.len() + heap_bytes)?;
-        let job = Job::parse(endpoint, fields).map_err(Refusal::invalid)?;
-        memory.resize(heap_bytes)?;
-        Ok((job, memory))
-    });
-    let (mut job, memory) = parsing.await?;
-    let named = ["x-session-id", "x-smg-routing-key"]
+/// The cache key that a gateway or a client has put in a header.
+fn cache_key_in(headers: &HeaderMap) -> Option<Vec<u8>> {
+    let values = ["x-session-id", "x-smg-routing-key"]
         .iter()
         .filter_map(|name| headers.get(*name));
-    job.key = named
+    values
         .map(|key| key.as_bytes().to_vec())
-        .chain(job.key)
-        .find(|key| !key.is_empty());
-    Ok(holding(run::run(&app.shared, job, memory).await?, work))
+        .find(|key| !key.is_empty())
 }
 
 impl App {
     fn model(&self) -> Value {
         json!({
-            "id": self.shared.settings.model_name,
+            "id": self.server.settings.model_name,
             "object": "model",
             "created": self.started,
             "owned_by": "actorlm",
-            "max_model_len": self.shared.runtime.max_context(),
+            "max_model_len": self.server.runtime.max_context(),
         })
     }
 }
 
-impl Refusal {
-    fn body(&self) -> Value {
-        let (code, status, _) = self.kind.describe();
-        let kind = match status {
-            StatusCode::TOO_MANY_REQUESTS => "rate_limit_error",
-            _ if status.is_server_error() => "server_error",
-            _ => "invalid_request_error",
-        };
-        json!({ "error": { "message": self.message, "type": kind, "param": null, "code": code } })
-    }
-}
-
-impl IntoResponse for Refusal {
+impl IntoResponse for ApiError {
     fn into_response(self) -> Response {
         let advice = match self.kind {
-            Kind::Exhausted | Kind::Unavailable => Some([(header::RETRY_AFTER, "1")]),
-            Kind::Unauthenticated => Some([(header::WWW_AUTHENTICATE, "Bearer")]),
+            ErrorKind::Exhausted | ErrorKind::Unavailable => Some([(header::RETRY_AFTER, "1")]),
+            ErrorKind::Unauthenticated => Some([(header::WWW_AUTHENTICATE, "Bearer")]),
             _ => None,
         };
-        (self.kind.describe().1, advice, Json(self.body())).into_response()
+        (
+            self.kind.http_status(),
+            advice,
+            Json(openai::error_body(&self)),
+        )
+            .into_response()
     }
-}
-
-/// Reads a body as both routes would, for fuzzing.
-#[doc(hidden)]
-pub fn check_request(body: &[u8]) -> bool {
-    [Endpoint::Chat, Endpoint::Completions]
-        .map(|endpoint| {
-            request::fields(body)
-                .and_then(|fields| Job::parse(endpoint, fields))
-                .is_ok()
-        })
-        .contains(&true)
 }

@@ -1,4 +1,5 @@
-//! Finds sessions for a request's choices, and answers with what they give.
+//! Runs a request, whatever its dialect: finds a session for each choice, starts the replies, and passes
+//! their updates to the dialect's [`ResponseWriter`].
 
 use std::convert::Infallible;
 use std::sync::Arc;
@@ -6,16 +7,53 @@ use std::sync::Arc;
 use axum::http::header;
 use axum::response::sse::{Event, KeepAlive, Sse};
 use axum::response::{IntoResponse, Response};
-use futures_util::{StreamExt, future, stream};
+use futures_util::{StreamExt, stream};
 
-use super::request::{Job, Prompt};
-use super::response::Writer;
 use crate::serve::intake::{RequestMemory, holding};
 use crate::serve::relay::{Update, Updates};
-use crate::serve::{Refusal, Shared};
-use crate::{Error, Reply, Runtime, Sampling, Session, SessionOptions};
+use crate::serve::{ApiError, ServerState};
+use crate::{Error, Input, Reply, Runtime, Sampling, Session, SessionOptions, Turn};
 
-/// A key is shown to operators if it can be. No gRPC session id begins like either form.
+#[derive(Clone)]
+pub(super) enum Prompt {
+    Chat(Turn),
+    Raw(Input),
+}
+
+/// A request whose values are in range. It has `n` choices for each prompt.
+pub(super) struct Job {
+    pub prompts: Vec<Prompt>,
+    pub n: usize,
+    pub sampling: Sampling,
+    pub seed: Option<u64>,
+    /// Names a long-lived session.
+    pub cache_key: Option<Vec<u8>>,
+}
+
+/// Writes the updates of a request's choices in one dialect's format.
+pub(super) trait ResponseWriter: Send + 'static {
+    fn is_streamed(&self) -> bool;
+
+    /// The memory that gathering this update and then writing it takes.
+    fn bytes_for(&self, update: &Update) -> usize;
+
+    /// Keeps an update for [`into_json`](Self::into_json).
+    fn gather(&mut self, choice: usize, update: Update) -> Result<(), ApiError>;
+
+    /// The body of a response that is not streamed.
+    fn into_json(self) -> String;
+
+    /// The server-sent events for one update. After an error, no further update is given.
+    fn events(&mut self, choice: usize, update: Update) -> Result<Vec<Event>, ApiError>;
+
+    /// Reports an error in a stream that has begun.
+    fn error_event(&self, error: &ApiError) -> Event;
+
+    /// Ends a stream, also after an error.
+    fn closing_event(&self) -> Option<Event>;
+}
+
+/// The label of a cache key's session. It shows the key if that is printable. No gRPC session id begins like either form.
 fn label(key: &[u8]) -> String {
     match str::from_utf8(key) {
         Ok(key) if key.len() <= 200 && !key.contains(char::is_control) => format!("http:{key}"),
@@ -81,8 +119,8 @@ async fn start_choices(
     Ok(replies)
 }
 
-async fn start_job(runtime: &Runtime, job: &Job) -> Result<Vec<Reply>, Refusal> {
-    let keyed = match &job.key {
+async fn start_job(runtime: &Runtime, job: &Job) -> Result<Vec<Reply>, ApiError> {
+    let keyed = match &job.cache_key {
         Some(key) => unless_taken(keyed(runtime, key).await)?,
         None => None,
     };
@@ -97,7 +135,7 @@ async fn start_job(runtime: &Runtime, job: &Job) -> Result<Vec<Reply>, Refusal> 
         let _ = keyed.session.close().await;
     }
     Err(match failure {
-        Error::TooManySessions { limit } if choices > limit => Refusal::invalid(format!(
+        Error::TooManySessions { limit } if choices > limit => ApiError::invalid(format!(
             "the request has {choices} choices and the server holds {limit} sessions; lower n or raise --max-sessions"
         )),
         failure => failure.into(),
@@ -105,61 +143,61 @@ async fn start_job(runtime: &Runtime, job: &Job) -> Result<Vec<Reply>, Refusal> 
 }
 
 pub(super) async fn run(
-    shared: &Arc<Shared>,
+    server: &Arc<ServerState>,
     job: Job,
+    writer: impl ResponseWriter,
     mut memory: RequestMemory,
-) -> Result<Response, Refusal> {
-    let places = shared.enqueue(job.prompts.len() * job.n)?;
-    let writer = Writer::new(shared.clone(), &job).await?;
-    let updates = shared.relay(places, start_job(&shared.runtime, &job).await?);
-    let is_streamed = job.wishes.stream;
-    // The sessions have what they need of it.
+) -> Result<Response, ApiError> {
+    let permits = server.enqueue(job.prompts.len() * job.n)?;
+    let updates = server.relay(permits, start_job(&server.runtime, &job).await?);
+    // The sessions hold the prompts now.
     drop(job);
     memory.resize(0)?;
-    match is_streamed {
+    match writer.is_streamed() {
         true => Ok(holding(streamed(writer, updates).await?, memory)),
-        false => whole(shared, writer, updates, memory).await,
+        false => whole(server, writer, updates, memory).await,
     }
 }
 
 async fn whole(
-    shared: &Shared,
-    mut writer: Writer,
+    server: &ServerState,
+    mut writer: impl ResponseWriter,
     mut updates: Updates,
     mut memory: RequestMemory,
-) -> Result<Response, Refusal> {
+) -> Result<Response, ApiError> {
     let mut bytes = 0;
     while let Some((index, update)) = updates.next().await {
         bytes += writer.bytes_for(&update);
         memory.resize(bytes)?;
         writer.gather(index, update)?;
     }
-    let json = shared.intake.run(bytes, || Ok(writer.whole())).await?;
+    let json = server.intake.run(bytes, || Ok(writer.into_json())).await?;
     let response = ([(header::CONTENT_TYPE, "application/json")], json).into_response();
     Ok(holding(response, memory))
 }
 
-async fn streamed(mut writer: Writer, mut updates: Updates) -> Result<Response, Refusal> {
+async fn streamed(writer: impl ResponseWriter, mut updates: Updates) -> Result<Response, ApiError> {
     // A failure before the first token can still be a status, which clients and gateways retry.
     let first = match updates.next().await {
-        Some((_, Update::Failed(refusal))) => return Err(refusal),
+        Some((_, Update::Failed(error))) => return Err(error),
         first => first,
     };
-    let updates = stream::iter(first).chain(updates.into_stream());
-    let chunks = updates.scan(false, move |has_failed, (index, update)| {
-        let chunks = (!*has_failed).then(|| {
-            writer
-                .chunks(index, update)
-                .inspect_err(|_| *has_failed = true)
-        });
-        future::ready(chunks.map(|chunks| {
-            stream::iter(chunks.unwrap_or_else(|refusal| vec![refusal.body().to_string()]))
-        }))
+    let updates = Box::pin(stream::iter(first).chain(updates.into_stream()));
+    // The state is `None` once the stream has been closed.
+    let batches = stream::unfold(Some((writer, updates)), |state| async {
+        let (mut writer, mut updates) = state?;
+        let mut last_events = Vec::new();
+        if let Some((choice, update)) = updates.next().await {
+            match writer.events(choice, update) {
+                Ok(events) => return Some((events, Some((writer, updates)))),
+                Err(error) => last_events.push(writer.error_event(&error)),
+            }
+        }
+        last_events.extend(writer.closing_event());
+        Some((last_events, None))
     });
-    let lines = chunks.flatten().chain(stream::iter(["[DONE]".into()]));
-    Ok(
-        Sse::new(lines.map(|line| Ok::<_, Infallible>(Event::default().data(line))))
-            .keep_alive(KeepAlive::default())
-            .into_response(),
-    )
+    let events = batches.flat_map(stream::iter).map(Ok::<_, Infallible>);
+    Ok(Sse::new(events)
+        .keep_alive(KeepAlive::default())
+        .into_response())
 }

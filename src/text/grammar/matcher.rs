@@ -3,21 +3,21 @@
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
-use actorlm_actors::{Guide, MemoryBudget, Reservation};
+use actorlm_actors::{GrammarMatcher, MemoryBudget, Reservation};
 use llguidance::api::{StopReason, TopLevelGrammar};
 use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
 use llguidance::{ParserFactory, TokenParser};
 use parking_lot::Mutex;
 
-use super::{Shape, refused};
+use super::{GrammarSpec, refused};
 use crate::Error;
-use crate::text::Text;
-use crate::workers::{Cancellation, QUICK_JOB, WorkerPool};
+use crate::runtime::workers::{Cancellation, QUICK_JOB, WorkerPool};
+use crate::text::TextProcessor;
 
 /// A grammar that is estimated to take longer to compile is refused.
 const MAX_COMPILE_TIME: Duration = Duration::from_secs(1);
 const ESTIMATE_NANOS_PER_BYTE: u64 = 200;
-/// Each takes a kilobyte or two, for as long as its reply lasts.
+/// A lexer state takes a kilobyte or two, for as long as its reply lasts.
 const MAX_LEXER_STATES: usize = 50_000;
 /// The memory of one grammar, and of all whose replies are in progress.
 const MAX_GRAMMAR_BYTES: usize = 128 << 20;
@@ -62,10 +62,10 @@ struct Matcher {
 }
 
 impl Matcher {
-    fn compile(text: &Text, shape: &Shape) -> Result<Self, Error> {
+    fn compile(text: &TextProcessor, spec: &GrammarSpec) -> Result<Self, Error> {
         let factory = text.grammars.factory.get_or_init(|| factory(text));
         let factory = factory.as_ref().map_err(Error::clone)?;
-        let lark = shape.lark(&text.dialect).map_err(refused)?;
+        let lark = spec.lark(&text.chat_format).map_err(refused)?;
         let source_bytes = lark.len();
         let mut parser = factory
             .create_parser(TopLevelGrammar::from_lark(lark))
@@ -80,10 +80,10 @@ impl Matcher {
         })
     }
 
-    fn next_mask(&mut self, text: &Text, drawn: Option<u32>) -> Result<Vec<u32>, Error> {
+    fn next_mask(&mut self, text: &TextProcessor, sampled: Option<u32>) -> Result<Vec<u32>, Error> {
         let started = Instant::now();
         let parser = &mut self.parser;
-        if let Some(token) = drawn {
+        if let Some(token) = sampled {
             let before = parser.parser.stats().all_items;
             parser.consume_token(token).map_err(refused)?;
             self.items += parser.parser.stats().all_items.saturating_sub(before);
@@ -120,27 +120,27 @@ impl Matcher {
     }
 }
 
-/// The vocabulary as llguidance needs it. Marks count as special, so that no text can hold one.
-fn factory(text: &Text) -> Result<ParserFactory, Error> {
-    let mut words = text.token_bytes()?.to_vec();
-    for (token, word) in (0..).zip(&mut words) {
-        if (text.dialect.mark(token).is_some() || text.end_tokens.contains(&token))
-            && word.first() != Some(&TokTrie::SPECIAL_TOKEN_MARKER)
+/// The vocabulary as llguidance needs it. Delimiters count as special, so that no text can hold one.
+fn factory(text: &TextProcessor) -> Result<ParserFactory, Error> {
+    let mut vocabulary = text.token_bytes()?.to_vec();
+    for (token, bytes) in (0..).zip(&mut vocabulary) {
+        if (text.chat_format.delimiter(token).is_some() || text.end_tokens.contains(&token))
+            && bytes.first() != Some(&TokTrie::SPECIAL_TOKEN_MARKER)
         {
-            word.insert(0, TokTrie::SPECIAL_TOKEN_MARKER);
+            bytes.insert(0, TokTrie::SPECIAL_TOKEN_MARKER);
         }
     }
     let ends: Vec<u32> = text
         .end_tokens
         .iter()
         .copied()
-        .filter(|&token| (token as usize) < words.len())
+        .filter(|&token| (token as usize) < vocabulary.len())
         .collect();
     let end = *ends
         .first()
         .ok_or_else(|| refused("the model has no end-of-sequence token"))?;
-    let trie =
-        TokTrie::from(&TokRxInfo::new(words.len() as u32, end), &words).with_eos_tokens(&ends);
+    let trie = TokTrie::from(&TokRxInfo::new(vocabulary.len() as u32, end), &vocabulary)
+        .with_eos_tokens(&ends);
     let mut factory =
         ParserFactory::new_simple(&(Arc::new(ApproximateTokEnv::new(trie)) as TokEnv))
             .map_err(refused)?;
@@ -150,13 +150,16 @@ fn factory(text: &Text) -> Result<ParserFactory, Error> {
     Ok(factory)
 }
 
-/// Compiles `shape`. A grammar that is too costly, or cannot even begin, is refused before the
+/// Compiles `spec`. A grammar that is too costly, or cannot even begin, is refused before the
 /// session is touched.
-pub(in crate::text) async fn guide(text: Arc<Text>, shape: Shape) -> Result<Guide, Error> {
+pub(in crate::text) async fn compile(
+    text: Arc<TextProcessor>,
+    spec: GrammarSpec,
+) -> Result<GrammarMatcher, Error> {
     let compilers = &text.grammars.compilers;
-    let shape = Arc::new(shape);
-    let measured = shape.clone();
-    let reading_time = Duration::from_nanos(ESTIMATE_NANOS_PER_BYTE * shape.source_bytes() as u64);
+    let spec = Arc::new(spec);
+    let measured = spec.clone();
+    let reading_time = Duration::from_nanos(ESTIMATE_NANOS_PER_BYTE * spec.source_bytes() as u64);
     let nanos = compilers
         .run(reading_time, move |_| {
             measured.compile_cost().map_err(refused)
@@ -169,7 +172,7 @@ pub(in crate::text) async fn guide(text: Arc<Text>, shape: Shape) -> Result<Guid
 
     let for_job = text.clone();
     let compile = move |cancellation: &Cancellation| {
-        let mut matcher = Matcher::compile(&for_job, &shape)?;
+        let mut matcher = Matcher::compile(&for_job, &spec)?;
         cancellation.check()?;
         let first_mask = matcher.next_mask(&for_job, None)?;
         Ok((matcher, first_mask))
@@ -178,7 +181,7 @@ pub(in crate::text) async fn guide(text: Arc<Text>, shape: Shape) -> Result<Guid
 
     let matcher = Arc::new(Mutex::new(matcher));
     let mut first_mask = Some(first_mask);
-    Ok(Box::new(move |drawn| {
+    Ok(Box::new(move |sampled| {
         let text = text.clone();
         let matcher = matcher.clone();
         let ready = first_mask.take();
@@ -189,7 +192,7 @@ pub(in crate::text) async fn guide(text: Arc<Text>, shape: Shape) -> Result<Guid
             // A mask for a large vocabulary often takes a whole quick job's time, and is not slow for that.
             let estimate = matcher.lock().mask_time.saturating_sub(QUICK_JOB);
             let for_job = text.clone();
-            let next_mask = move |_: &Cancellation| matcher.lock().next_mask(&for_job, drawn);
+            let next_mask = move |_: &Cancellation| matcher.lock().next_mask(&for_job, sampled);
             text.grammars.maskers.run(estimate, next_mask).await
         })
     }))

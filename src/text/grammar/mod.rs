@@ -1,4 +1,4 @@
-//! Holds a reply to a JSON schema, a regular expression or a tool call, with llguidance.
+//! Constrained decoding: holds a reply to a JSON schema, a regular expression or a tool call, with llguidance.
 
 mod divisor;
 mod keywords;
@@ -10,12 +10,12 @@ use std::sync::Arc;
 
 use serde_json::{Value, json};
 
-use super::dialect::{Calls, Dialect, Mark, Reasoning};
+use super::chat_format::{ChatFormat, Delimiter, Reasoning, ToolCallFormat};
 use super::gemma;
-use crate::counted::Counted;
-use crate::json::JsonSize;
+use crate::chat::counted::Counted;
+use crate::chat::json::JsonSize;
 use crate::{Error, Tool};
-pub(super) use matcher::{Grammars, guide};
+pub(super) use matcher::{Grammars, compile};
 use regex_cost::regex_cost;
 use schema_cost::schema_cost;
 
@@ -66,11 +66,17 @@ pub(crate) fn check_schema(schema: &Value) -> Result<(), Error> {
     check_size("the size of a schema", schema.to_string().len())
 }
 
-/// The replies that are allowed: text, if `text` is set, or calls of the `callable` tools.
-pub(super) struct Shape {
+/// Whether a reply may be text, and which.
+pub(super) enum TextRule {
+    Forbidden,
+    Any,
+    Matching(Format),
+}
+
+/// The replies that are allowed: text, or calls of the `callable` tools.
+pub(super) struct GrammarSpec {
     pub reasoning: Reasoning,
-    /// `Some(None)` is any text.
-    pub text: Option<Option<Format>>,
+    pub text: TextRule,
     /// The conversation's tools, and which of them may be called.
     pub offered: Counted<Vec<Tool>>,
     pub callable: Vec<usize>,
@@ -90,7 +96,7 @@ pub(super) fn json_rule(schema: &Value, is_answer: bool) -> String {
     format!("%json {schema}")
 }
 
-impl Shape {
+impl GrammarSpec {
     fn tools(&self) -> impl Iterator<Item = &Tool> {
         self.callable.iter().map(|&index| &self.offered[index])
     }
@@ -99,8 +105,8 @@ impl Shape {
     fn source_bytes(&self) -> usize {
         let mut size = self.offered.size();
         match &self.text {
-            Some(Some(Format::Json(schema))) => size += JsonSize::of(schema),
-            Some(Some(Format::Regex(pattern))) => size.text_bytes += pattern.len(),
+            TextRule::Matching(Format::Json(schema)) => size += JsonSize::of(schema),
+            TextRule::Matching(Format::Regex(pattern)) => size.text_bytes += pattern.len(),
             _ => {}
         }
         size.text_bytes + size.values
@@ -109,8 +115,10 @@ impl Shape {
     /// An estimate of the time to compile it, in nanoseconds.
     fn compile_cost(&self) -> Result<f64, String> {
         let mut cost = match &self.text {
-            Some(Some(Format::Json(schema))) => schema_cost(&keywords::for_response(schema)?)?,
-            Some(Some(Format::Regex(pattern))) => {
+            TextRule::Matching(Format::Json(schema)) => {
+                schema_cost(&keywords::for_response(schema)?)?
+            }
+            TextRule::Matching(Format::Regex(pattern)) => {
                 let pattern = llguidance::regex_to_lark(pattern, "");
                 keywords::check_regex(&pattern)?;
                 regex_cost(&pattern)
@@ -123,20 +131,23 @@ impl Shape {
         Ok(cost)
     }
 
-    fn lark(&self, dialect: &Dialect) -> Result<String, String> {
-        let mark = |mark| {
-            dialect
-                .token(mark)
+    fn lark(&self, chat_format: &ChatFormat) -> Result<String, String> {
+        let delimiter = |delimiter| {
+            chat_format
+                .token(delimiter)
                 .map_or(String::new(), |id| format!("<[{id}]>"))
         };
-        let thought = format!("TEXT? {} /\\n{{1,2}}/?", mark(Mark::ReasoningClose));
+        let thought = format!(
+            "TEXT? {} /\\n{{1,2}}/?",
+            delimiter(Delimiter::ReasoningClose)
+        );
         let opening = match self.reasoning {
             Reasoning::Open => thought,
-            Reasoning::Possible => format!("({} {thought})?", mark(Mark::ReasoningOpen)),
+            Reasoning::Possible => format!("({} {thought})?", delimiter(Delimiter::ReasoningOpen)),
             Reasoning::Excluded => String::new(),
         };
         let answers = [
-            self.text.as_ref().map(|_| "text"),
+            (!matches!(self.text, TextRule::Forbidden)).then_some("text"),
             self.callable.first().map(|_| "calls"),
         ];
         let mut lark = format!(
@@ -148,23 +159,23 @@ impl Shape {
                 .join(" | ")
         );
         match &self.text {
-            Some(Some(Format::Json(schema))) => {
+            TextRule::Matching(Format::Json(schema)) => {
                 lark += &format!(
                     "text: {}\n",
                     json_rule(&keywords::for_response(schema)?, true)
                 )
             }
-            Some(Some(Format::Regex(pattern))) => {
+            TextRule::Matching(Format::Regex(pattern)) => {
                 lark += &format!("text: /{}/\n", llguidance::regex_to_lark(pattern, ""))
             }
-            Some(None) if dialect.calls.is_bare() => lark += "text: /\\s*[^{\\s](?s:.)*/\n",
-            Some(None) => lark += "text: TEXT calls?\n",
-            None => {}
+            TextRule::Any if chat_format.calls.is_bare() => lark += "text: /\\s*[^{\\s](?s:.)*/\n",
+            TextRule::Any => lark += "text: TEXT calls?\n",
+            TextRule::Forbidden => {}
         }
         if !self.callable.is_empty() {
             lark += &self.call_rules(
-                dialect.calls,
-                [Mark::CallOpen, Mark::CallClose, Mark::Quote].map(mark),
+                chat_format.calls,
+                [Delimiter::CallOpen, Delimiter::CallClose, Delimiter::Quote].map(delimiter),
             )?;
         }
         Ok(lark)
@@ -172,30 +183,27 @@ impl Shape {
 
     fn call_rules(
         &self,
-        calls: Calls,
+        calls: ToolCallFormat,
         [open, close, quote]: [String; 3],
     ) -> Result<String, String> {
         let mut lark = String::new();
         let mut alternatives = Vec::new();
-        for (
-            index,
-            Tool {
+        for (index, tool) in self.tools().enumerate() {
+            let Tool {
                 name, parameters, ..
-            },
-        ) in self.tools().enumerate()
-        {
+            } = tool;
             let rule = format!("tool{index}");
             let (before, after) = match calls {
-                Calls::Gemma => (format!("call:{name}"), None),
-                Calls::Qwen => (
+                ToolCallFormat::Gemma => (format!("call:{name}"), None),
+                ToolCallFormat::Qwen => (
                     format!("\n{{\"name\": \"{name}\", \"arguments\": "),
                     Some("}\n"),
                 ),
-                Calls::Llama => (
+                ToolCallFormat::Llama => (
                     format!("{{\"name\": \"{name}\", \"parameters\": "),
                     Some("}"),
                 ),
-                Calls::Plain => (
+                ToolCallFormat::Plain => (
                     format!("{{\"name\": \"{name}\", \"arguments\": "),
                     Some("}"),
                 ),
@@ -206,17 +214,19 @@ impl Shape {
                 after.map_or(String::new(), |after| json!(after).to_string())
             ));
             lark += &match calls {
-                Calls::Gemma => gemma::Rules::of(&keywords::for_tool(parameters), &rule, &quote)?,
+                ToolCallFormat::Gemma => {
+                    gemma::Rules::of(&keywords::for_tool(parameters), &rule, &quote)?
+                }
                 _ => format!("{rule}: {}\n", json_rule(&as_arguments(parameters), false)),
             };
         }
         // Llama's template takes one call to a message.
         let more = match calls {
-            Calls::Gemma if self.several_calls => "call*",
-            Calls::Qwen | Calls::Plain if self.several_calls => "(\"\\n\" call)*",
+            ToolCallFormat::Gemma if self.several_calls => "call*",
+            ToolCallFormat::Qwen | ToolCallFormat::Plain if self.several_calls => "(\"\\n\" call)*",
             _ => "",
         };
-        if calls == Calls::Gemma {
+        if calls == ToolCallFormat::Gemma {
             lark += &gemma::any_value_rules(&quote);
         }
         Ok(lark

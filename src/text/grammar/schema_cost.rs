@@ -12,7 +12,7 @@ use serde_json::{Map, Value};
 
 use super::divisor::Divisor;
 use super::regex_cost::regex_cost;
-use crate::json::JsonSize;
+use crate::chat::json::JsonSize;
 
 /// The most levels of schemas, counting those that a `$ref` leads to.
 const MAX_REF_DEPTH: usize = 1024;

@@ -9,21 +9,21 @@
 // Order of summation: a score adds its slices in ascending order. Within a split, an online softmax
 // runs over ascending tiles; then `merge` folds the splits in ascending order. A tile or split that a
 // query cannot see leaves its sums exactly as they were. So it does not matter which queries share a
-// block, nor whether one block walks all splits or, for a decoding row, several blocks take them and
+// block, nor whether one block walks all splits or, for a decoding sequence, several blocks take them and
 // the last to finish merges.
 
 constexpr u32 SPLIT = 256;
-constexpr u32 PARTIAL_LEN = HEAD_DIM + 4;  // The sums, the peak, the total, and padding.
+constexpr u32 PARTIAL_LEN = HEAD_DIM + 4;  // The output sums, the row's maximum and sum, and padding.
 constexpr u32 PART_KEYS = TILE / PARTS, PART_DIMS = SLICE / PARTS;
 constexpr u32 TEAM = SLICES * PARTS;  // The warps that have the same queries.
-// The peak before any key. It is finite, so that the difference of two peaks is never NaN.
-constexpr float NO_PEAK = -1e30f;
+// A row's maximum before any key. It is finite, so that the difference of two maxima is never NaN.
+constexpr float NO_MAX = -1e30f;
 
-// Up to 64 consecutive tokens of one row.
+// Up to 64 consecutive tokens of one sequence.
 struct Span {
-    u32 token, count, position, row;
-    u32 partials;  // The row's first slot for partial results, or NONE to walk in one block.
-    u32 first_new;  // The row's first position in this step.
+    u32 token, count, position, sequence;
+    u32 partials;  // The sequence's first slot for partial results, or NONE to walk in one block.
+    u32 first_new;  // The sequence's first position in this step.
 };
 
 struct Attention {
@@ -32,7 +32,7 @@ struct Attention {
     const bf16* pages;  // [pages, slot_heads, (key, value)] of blocks
     const Span* spans;
     const u32* span_count;
-    const int* tables;  // [rows, groups, 2] of where each table would start and does, then the tables
+    const int* tables;  // [sequences, groups, 2] of where each table would start and does, then the tables
     float* partials;    // [slots, query_heads, PARTIAL_LEN]
     u32* arrivals;      // [spans, grid.y], zero between kernels
     u32 query_heads, kv_heads, slot_len, groups, group, window;
@@ -40,37 +40,37 @@ struct Attention {
     u32 sink, slot_heads, padding;
 };
 
-// A lane's share of two queries: rows lane / 4 and lane / 4 + 8 of the warp's sixteen. With one of the
-// HALVES, there are at most eight.
+// A lane's share of two queries: rows lane / 4 and lane / 4 + 8 of the warp's sixteen. If HALVES is 1,
+// the warp has at most eight queries, and only the first row is used.
 struct Sums {
     float out[PART_DIMS / 8][4];
-    float peak[2], total[2];
+    float row_max[2], row_sum[2];
 };
 
 DEVICE void clear(Sums& sums) {
     sums = {};
-    sums.peak[0] = sums.peak[1] = NO_PEAK;
+    sums.row_max[0] = sums.row_max[1] = NO_MAX;
 }
 
-DEVICE float weight(float score, float peak, float scale_log2) {
+DEVICE float weight(float score, float row_max, float scale_log2) {
     float result;
-    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"((score - peak) * scale_log2));
+    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"((score - row_max) * scale_log2));
     return result;
 }
 
-// Raises `peak` to cover `other`, and gives the factors for the sums under each.
-DEVICE float2 merge_peaks(float& peak, float other, float scale_log2) {
-    const float old = peak;
-    peak = fmaxf(old, other);
-    return make_float2(weight(old, peak, scale_log2), weight(other, peak, scale_log2));
+// Raises `row_max` to cover `other`, and gives the factors for the sums under each.
+DEVICE float2 merge_maxima(float& row_max, float other, float scale_log2) {
+    const float old = row_max;
+    row_max = fmaxf(old, other);
+    return make_float2(weight(old, row_max, scale_log2), weight(other, row_max, scale_log2));
 }
 
 DEVICE float merge(float sum, float other, float2 factors) {
     return fmaf(sum, factors.x, other * factors.y);
 }
 
-DEVICE u32 normalised(float first, float second, float total) {
-    const float inverse = __frcp_rn(total);
+DEVICE u32 normalized(float first, float second, float row_sum) {
+    const float inverse = __frcp_rn(row_sum);
     return pack(first * inverse, second * inverse);
 }
 
@@ -150,20 +150,20 @@ DEVICE void add_tile(const Walk& walk, const u32 (&queries)[SLICE / 16][4], u32 
                 if (key < oldest || key > last) scores[i / 2][2 * half + i % 2] = -INFINITY;
             }
         }
-        float peak = NO_PEAK;
+        float row_max = NO_MAX;
 #pragma unroll
-        for (u32 i = 0; i < TILE / 4; i++) peak = fmaxf(peak, scores[i / 2][2 * half + i % 2]);
+        for (u32 i = 0; i < TILE / 4; i++) row_max = fmaxf(row_max, scores[i / 2][2 * half + i % 2]);
         const float scale = walk.args.scale_log2;
-        const float shrink = merge_peaks(sums.peak[half], across_lanes<4>(peak, Max()), scale).x;
-        float total = 0.0f;
+        const float shrink = merge_maxima(sums.row_max[half], across_lanes<4>(row_max, Max()), scale).x;
+        float row_sum = 0.0f;
 #pragma unroll
         for (u32 i = 0; i < TILE / 8; i++) {
-            const float a = weight(scores[i][2 * half], sums.peak[half], scale);
-            const float b = weight(scores[i][2 * half + 1], sums.peak[half], scale);
+            const float a = weight(scores[i][2 * half], sums.row_max[half], scale);
+            const float b = weight(scores[i][2 * half + 1], sums.row_max[half], scale);
             weights[i / 2][i % 2 * 2 + half] = pack(a, b);
-            total += a + b;
+            row_sum += a + b;
         }
-        sums.total[half] = fmaf(sums.total[half], shrink, total);
+        sums.row_sum[half] = fmaf(sums.row_sum[half], shrink, row_sum);
 #pragma unroll
         for (u32 i = 0; i < PART_DIMS / 4; i++) sums.out[i / 2][2 * half + i % 2] *= shrink;
     }
@@ -215,7 +215,7 @@ DEVICE void walk_keys(const Walk& walk, bool is_sink, u32 begin, u32 end, Keep k
         commit_copies();
         if ((first + TILE) % SPLIT == 0 || first + TILE >= end) {
 #pragma unroll
-            for (u32 half = 0; half < HALVES; half++) sums.total[half] = across_lanes<4>(sums.total[half], Sum());
+            for (u32 half = 0; half < HALVES; half++) sums.row_sum[half] = across_lanes<4>(sums.row_sum[half], Sum());
             keep(sums);
             clear(sums);
         }
@@ -228,8 +228,8 @@ DEVICE void attend_alone(const Walk& walk) {
     auto keep = [&](const Sums& split) {
 #pragma unroll
         for (u32 half = 0; half < HALVES; half++) {
-            const float2 factors = merge_peaks(all.peak[half], split.peak[half], walk.args.scale_log2);
-            all.total[half] = merge(all.total[half], split.total[half], factors);
+            const float2 factors = merge_maxima(all.row_max[half], split.row_max[half], walk.args.scale_log2);
+            all.row_sum[half] = merge(all.row_sum[half], split.row_sum[half], factors);
 #pragma unroll
             for (u32 i = 0; i < PART_DIMS / 4; i++) {
                 float& sum = all.out[i / 2][2 * half + i % 2];
@@ -244,7 +244,7 @@ DEVICE void attend_alone(const Walk& walk) {
         const u32 half = i % 2;
         const float* pair = all.out[i / 2] + 2 * half;
         bf16* to = walk.args.out + walk.offsets[half] + walk.part + i / 2 * 8 + threadIdx.x % 4 * 2;
-        if (walk.live[half]) *(u32*)to = normalised(pair[0], pair[1], all.total[half]);
+        if (walk.live[half]) *(u32*)to = normalized(pair[0], pair[1], all.row_sum[half]);
     }
 }
 
@@ -252,20 +252,20 @@ DEVICE void attend_alone(const Walk& walk) {
 DEVICE void merge_partials(const Attention& args, const float* partials, u32 splits, u32 heads,
                            bf16* out) {
     for (u32 piece = threadIdx.x; piece < heads * (HEAD_DIM / 4); piece += THREADS) {
-        float peak = NO_PEAK, total = 0.0f;
+        float row_max = NO_MAX, row_sum = 0.0f;
         float4 sum = {};
 #pragma unroll 8
         for (u32 split = 0; split < splits; split++) {
             const u32 head = split * args.query_heads + piece / (HEAD_DIM / 4);
             const float* partial = partials + (u64)head * PARTIAL_LEN;
             const float4 other = __ldcg((const float4*)partial + piece % (HEAD_DIM / 4));
-            const float2 peak_and_total = __ldcg((const float2*)(partial + HEAD_DIM));
-            const float2 factors = merge_peaks(peak, peak_and_total.x, args.scale_log2);
-            total = merge(total, peak_and_total.y, factors);
+            const float2 max_and_sum = __ldcg((const float2*)(partial + HEAD_DIM));
+            const float2 factors = merge_maxima(row_max, max_and_sum.x, args.scale_log2);
+            row_sum = merge(row_sum, max_and_sum.y, factors);
             sum = make_float4(merge(sum.x, other.x, factors), merge(sum.y, other.y, factors),
                               merge(sum.z, other.z, factors), merge(sum.w, other.w, factors));
         }
-        ((uint2*)out)[piece] = make_uint2(normalised(sum.x, sum.y, total), normalised(sum.z, sum.w, total));
+        ((uint2*)out)[piece] = make_uint2(normalized(sum.x, sum.y, row_sum), normalized(sum.z, sum.w, row_sum));
     }
 }
 
@@ -288,7 +288,7 @@ DEVICE void attend_shared(const Walk& walk, const Span& span, u32 first_head, u3
                     const float* pair = sums.out[i] + 2 * half;
                     to[walk.part / 2 + i * 4 + threadIdx.x % 4] = make_float2(pair[0], pair[1]);
                 }
-                if (threadIdx.x % 4 == 0 && walk.part == 0) to[HEAD_DIM / 2] = make_float2(sums.peak[half], sums.total[half]);
+                if (threadIdx.x % 4 == 0 && walk.part == 0) to[HEAD_DIM / 2] = make_float2(sums.row_max[half], sums.row_sum[half]);
             }
         });
     }
@@ -303,7 +303,7 @@ DEVICE void attend_shared(const Walk& walk, const Span& span, u32 first_head, u3
     merge_partials(args, partials, splits, heads, args.out + offset);
 }
 
-// Grid: (blocks that share a decoding row's splits, kv_heads * blocks of queries in a span, spans).
+// Grid: (blocks that share a decoding sequence's splits, kv_heads * blocks of queries in a span, spans).
 extern "C" __global__ void __launch_bounds__(THREADS, PARTS > 1 ? 512 / THREADS : 1)
 attention(const __grid_constant__ Attention args) {
     extern __shared__ __align__(16) char stages[];
@@ -316,7 +316,7 @@ attention(const __grid_constant__ Attention args) {
     if (first_query >= end_query) return;
 
     Walk walk = {args};
-    const int* starts = args.tables + 2 * (span.row * args.groups + args.group + kv_head / args.slot_heads);
+    const int* starts = args.tables + 2 * (span.sequence * args.groups + args.group + kv_head / args.slot_heads);
     walk.keys = {(const char*)args.pages + kv_head % args.slot_heads * 2 * BLOCK_BYTES, args.tables + starts[0],
                  args.tables + starts[1], 2 * args.slot_len, WARPS == 1 ? span.first_new : 0};
     walk.shared = stages;

@@ -1,4 +1,4 @@
-// The barriers of Hopper's copy engine.
+// The mbarriers that Hopper's TMA signals.
 // A stage is `filled` by two requests and their bytes, and `drained` by a number of `departures` from it.
 
 #if __CUDA_ARCH__ >= 900

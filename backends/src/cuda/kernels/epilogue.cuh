@@ -1,4 +1,4 @@
-// What becomes of a linear's outputs. The fused kernel and the one that follows cuBLASLt both call
+// The epilogues of a linear. The fused kernel and the one that follows cuBLASLt both call
 // finish_pair, so they round at the same points.
 
 enum EpilogueKind : u32 { QKV, RESIDUAL, GATE, WIDE, NARROW };
@@ -7,7 +7,7 @@ struct Epilogue {
     void* out;            // [tokens, width]: f32 for RESIDUAL and WIDE, else bf16
     bf16* pages;          // QKV: [pages, slot_heads, (key, value), 16, head_dim]
     const u32* slots;     // QKV: [tokens, groups] from this group on, each page * 16 + offset
-    const float2* turns;  // QKV: [tokens, head_dim / 2] of (cos, sin)
+    const float2* cos_sin;  // QKV: [tokens, head_dim / 2] of (cos, sin)
     u32 kind, features, width;
     u32 kv_heads, head_dim, slot_len, groups, slot_heads;
     float2 activation;    // GATE: its coefficients
@@ -25,7 +25,7 @@ DEVICE Fetched fetch(const Epilogue& e, u32 token, u32 feature) {
         if (e.slot_heads < e.kv_heads && feature >= e.width) {
             group = (feature - e.width) / e.head_dim % e.kv_heads / e.slot_heads;
         }
-        return {e.turns[(token * e.head_dim + feature % e.head_dim) / 2], e.slots[token * e.groups + group]};
+        return {e.cos_sin[(token * e.head_dim + feature % e.head_dim) / 2], e.slots[token * e.groups + group]};
     }
     if (e.kind == RESIDUAL) return {*(float2*)((float*)e.out + (u64)token * e.width + feature)};
     return {};

@@ -1,7 +1,7 @@
 // A linear with its epilogue, for few tokens, where reading the weights is all that takes time.
 // With GROUPED, it runs all of a layer's experts at once.
 //
-// Tiling: a block has FEATURE_WARPS x TOKEN_WARPS summing warps, each with 16 features and
+// Tiling: a block has FEATURE_WARPS x TOKEN_WARPS consumer warps, each with 16 features and
 // TOKEN_TILES tiles of 8 tokens. Further warps only copy, as stages.cuh describes, and those that
 // copy weights start before the previous kernel has ended.
 //
@@ -27,27 +27,27 @@ DEVICE void add_columns(float (&sums)[TOKEN_TILES][4], u32 weights, u32 inputs, 
 extern "C" __global__ void __launch_bounds__(THREADS)
 linear(const bf16* weight, const bf16* input, Rows rows, u32 cols, Epilogue epilogue) {
     extern __shared__ __align__(16) char stages[];
-    Share share;
-    if (!take_share<FEATURES, TOKENS>(share, rows)) return;
-    const u32 first_feature = share.first_feature;
-    weight += (u64)share.expert * epilogue.features * cols;
-    auto out_row = [&](u32 token) { return output_row(share, token); };
+    BlockTile block_tile;
+    if (!take_block_tile<FEATURES, TOKENS>(block_tile, rows)) return;
+    const u32 first_feature = block_tile.first_feature;
+    weight += (u64)block_tile.expert * epilogue.features * cols;
+    auto out_row = [&](u32 token) { return output_row(block_tile, token); };
 #if GROUPED
-    auto in_row = [&](u32 token) { return input + (u64)input_row(share, rows, token) * cols; };
+    auto in_row = [&](u32 token) { return input + (u64)input_row(block_tile, rows, token) * cols; };
 #else
-    auto in_row = [&](u32 token) { return input + (u64)share.tokens * cols + (u64)token * cols; };
+    auto in_row = [&](u32 token) { return input + (u64)block_tile.tokens * cols + (u64)token * cols; };
 #endif
     open_stages();
     const u32 base = shared_address(stages);
-    if (threadIdx.x >= SUMMING + COPYING) {
+    if (threadIdx.x >= CONSUMERS + COPYING) {
         weight += (u64)first_feature * cols;
         stream_rows<FEATURES, true>(base, [&](u32 row) { return weight + (u64)row * cols; }, FEATURES, cols);
         return;
     }
     // Lines of absent tokens keep whatever they held: columns of an mma never mix.
-    const u32 live = live_tokens(share, rows);
+    const u32 live = live_tokens(block_tile, rows);
     await_inputs();
-    if (threadIdx.x >= SUMMING) {
+    if (threadIdx.x >= CONSUMERS) {
         stream_rows<TOKENS, false>(base + FEATURES * LINE_BYTES, in_row, live, cols);
         return;
     }

@@ -10,6 +10,7 @@ typedef unsigned short bf16;
 constexpr u32 PAGE_TOKENS = 16;
 constexpr u32 NONE = 0xffffffffu;
 constexpr u32 WHOLE_WARP = 0xffffffffu;
+#define offsetof(type, field) ((u64)__INTADDR__(&((type*)0)->field))
 #define INFINITY __int_as_float(0x7f800000)
 
 // The step's inputs, as inputs.rs writes them.
@@ -23,14 +24,14 @@ struct Penalties {
     float repetition, presence, frequency;
 };
 
-struct Adjustment {
+struct LogitAdjustment {
     u32 token, in_prompt, generated;
     float bias;
 };
 
-struct Draw {
+struct SampleRequest {
     u64 noise_key;
-    Adjustment* adjustments;  // In host memory.
+    LogitAdjustment* adjustments;  // In host memory.
     u32 adjustment_count;
     u32 token;
     u32 top_k, top_logprobs;
@@ -40,11 +41,11 @@ struct Draw {
 };
 
 // Some of one expert's tokens: `live` slots, listed from index `first` of the members.
-struct Tile {
+struct ExpertTile {
     u32 expert, first, live;
 };
 
-// The same as model/codec.rs's sizes.
+// The same as model/kv/quant.rs's sizes.
 DEVICE constexpr u32 scale_group(u32 bits) {
     return bits == 4 ? 32 : 64;
 }

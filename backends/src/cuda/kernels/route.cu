@@ -11,13 +11,13 @@ struct Route {
     const float* scores;  // [tokens, EXPERTS padded to 64]
     const float* scales;  // One for each expert, or null.
     const u32* count;
-    float* weights;  // [tokens, CHOSEN]. An index into this is a slot.
+    float* weights;  // [tokens, TOP_K]. An index into this is a slot.
     u32* members;    // [EXPERTS, max_tokens] of slots
     u32* tallies;    // One for each expert and one of ended blocks, zero between kernels.
-    Tile* tiles;     // The first's `live` counts the others.
+    ExpertTile* tiles;     // The first's `live` counts the others.
     const u32* earlier_experts;  // Or null. The experts that run here are added, in `experts`.
     u32* experts;
-    u32 max_tokens, tile_tokens, renormalises, padding;
+    u32 max_tokens, tile_tokens, renormalize, padding;
 };
 
 // Grid: (tokens).
@@ -41,11 +41,11 @@ extern "C" __global__ void __launch_bounds__(THREADS) route(const __grid_constan
     for (u32 other = 0; other < EXPERTS; other++) rank += keys[other] > key || (keys[other] == key && other < expert);
     if (is_real) sorted[rank] = score;
     __syncthreads();
-    if (is_real && rank < CHOSEN) {
-        const u32 slot = token * CHOSEN + rank;
+    if (is_real && rank < TOP_K) {
+        const u32 slot = token * TOP_K + rank;
         args.members[expert * args.max_tokens + atomicAdd(args.tallies + expert, 1)] = slot;
         float total = 0.0f;
-        for (u32 i = 0; i < (args.renormalises ? CHOSEN : EXPERTS); i++) total += __expf(sorted[i] - sorted[0]);
+        for (u32 i = 0; i < (args.renormalize ? TOP_K : EXPERTS); i++) total += __expf(sorted[i] - sorted[0]);
         args.weights[slot] = __expf(score - sorted[0]) / total * scale;
     }
     __threadfence();

@@ -1,7 +1,7 @@
 // Sampling, as sampling.rs defines it.
 //
-// Tiling: `summarise` reads each row of logits in chunks of 4,096, a block to a chunk. `draw` has
-// one block for each row, and reads the row again only if the draw is more than plain greedy.
+// Tiling: `summarize` reads each row of logits in chunks of 4,096, a block to a chunk. `sample_token` has
+// one block for each row, and reads the row again only if the request is not plain greedy.
 //
 // Order of summation: fixed trees within a chunk and across chunks. Top-k and top-p add integers,
 // so the order in which their atomics land does not matter.
@@ -15,7 +15,7 @@ constexpr float FORBIDDEN = -1e8f;
 struct Summary {
     u64 best;  // A rank.
     u64 digest;
-    float total;  // Of exp(logit - the chunk's best).
+    float sum_exp;  // Of exp(logit - the chunk's best).
     u32 padding;
 };
 
@@ -46,9 +46,9 @@ DEVICE float score_of(u64 rank) {
     return __uint_as_float(bits >> 31 ? bits & 0x7fffffffu : ~bits);
 }
 
-// logits: [draws, stride]. Grid: (chunks, draws).
+// logits: [samples, stride]. Grid: (chunks, samples).
 extern "C" __global__ void __launch_bounds__(CHUNK_THREADS)
-summarise(const float* logits, const u32* count, Summary* summaries, u32 vocab, u32 stride) {
+summarize(const float* logits, const u32* count, Summary* summaries, u32 vocab, u32 stride) {
     constexpr u32 EACH = CHUNK / CHUNK_THREADS;
     release_next_kernel();
     if (blockIdx.y >= *count) return;
@@ -68,11 +68,11 @@ summarise(const float* logits, const u32* count, Summary* summaries, u32 vocab, 
     }
     best = across_block<CHUNK_THREADS / 32>(best, Max());
     digest = across_block<CHUNK_THREADS / 32>(digest, Sum());
-    float total = 0.0f;
+    float sum_exp = 0.0f;
 #pragma unroll
-    for (u32 i = 0; i < EACH; i++) total += __expf(values[i] - score_of(best));
-    total = across_block<CHUNK_THREADS / 32>(total, Sum());
-    if (threadIdx.x == 0) summaries[blockIdx.y * gridDim.x + blockIdx.x] = {best, digest, total};
+    for (u32 i = 0; i < EACH; i++) sum_exp += __expf(values[i] - score_of(best));
+    sum_exp = across_block<CHUNK_THREADS / 32>(sum_exp, Sum());
+    if (threadIdx.x == 0) summaries[blockIdx.y * gridDim.x + blockIdx.x] = {best, digest, sum_exp};
 }
 
 // One row of scores. It is padded to a multiple of four.
@@ -173,17 +173,17 @@ static __device__ u32 cut(const Scores& scores, Gap gap, u32 limit, u32 count, f
 
 // Gumbel-max, in the form of a race: each token draws an exponential waiting time, and the one
 // with the most weight for its time wins.
-DEVICE u32 race(const Scores& scores, const Draw& draw, float best) {
-    const Gap gap = {best, fminf(1.0f / draw.temperature, 1e30f)};
+DEVICE u32 gumbel_max(const Scores& scores, const SampleRequest& sample, float best) {
+    const Gap gap = {best, fminf(1.0f / sample.temperature, 1e30f)};
     u32 limit = NONE;
-    if (draw.top_k && draw.top_k < scores.vocab) limit = cut(scores, gap, limit, draw.top_k, 0.0f);
-    if (draw.top_p < 1.0f) limit = cut(scores, gap, limit, 0, draw.top_p);
+    if (sample.top_k && sample.top_k < scores.vocab) limit = cut(scores, gap, limit, sample.top_k, 0.0f);
+    if (sample.top_p < 1.0f) limit = cut(scores, gap, limit, 0, sample.top_p);
     float lead = -1.0f;
     u32 leader = 0;
     scores.each([&](u32 token, float score) {
         const float weight = gap.weight(score);
-        if (gap.key(score) > limit || weight < draw.min_p) return;
-        const float noise = (float)(u32)(hash(draw.noise_key, token) >> 32);
+        if (gap.key(score) > limit || weight < sample.min_p) return;
+        const float noise = (float)(u32)(hash(sample.noise_key, token) >> 32);
         const float uniform = fminf((noise + 0.5f) * 0x1p-32f, 1.0f - 0x1p-23f);
         // The waiting time is at least `uniform`, which spares most tokens the logarithm.
         if (weight <= lead * uniform) return;
@@ -193,7 +193,7 @@ DEVICE u32 race(const Scores& scores, const Draw& draw, float best) {
     return token_of(across_block<WARPS>(rank(lead, leader), Max()));
 }
 
-DEVICE float penalised(float score, const Adjustment& entry, const Penalties& penalties) {
+DEVICE float penalised(float score, const LogitAdjustment& entry, const Penalties& penalties) {
     if (entry.in_prompt + entry.generated > 0) {
         score = score > 0.0f ? score / penalties.repetition : score * penalties.repetition;
     }
@@ -216,32 +216,32 @@ DEVICE void forbid(const Scores& scores, const u32* mask) {
 
 // Applies penalties, bias and the mask in place, and gives the best rank. Each entry's bias is replaced by
 // the raw logit; that of an `uncounted` token with no entry goes to `spare`.
-DEVICE u64 adjust(const Scores& scores, const Draw& draw, u32 uncounted, Adjustment& spare) {
+DEVICE u64 adjust(const Scores& scores, const SampleRequest& sample, u32 uncounted, LogitAdjustment& spare) {
     bool listed = false;
-    for (u32 i = threadIdx.x; i < draw.adjustment_count; i += THREADS) {
-        Adjustment entry = draw.adjustments[i];
+    for (u32 i = threadIdx.x; i < sample.adjustment_count; i += THREADS) {
+        LogitAdjustment entry = sample.adjustments[i];
         listed |= entry.token == uncounted;
         entry.generated += entry.token == uncounted;
         const float logit = scores.values[entry.token];
-        draw.adjustments[i].bias = logit;
-        scores.values[entry.token] = penalised(logit, entry, draw.penalties);
+        sample.adjustments[i].bias = logit;
+        scores.values[entry.token] = penalised(logit, entry, sample.penalties);
     }
     if (!__syncthreads_or(listed) && uncounted != NONE && threadIdx.x == 0) {
         spare = {uncounted, 0, 0, scores.values[uncounted]};
-        scores.values[uncounted] = penalised(spare.bias, {uncounted, 0, 1, 0.0f}, draw.penalties);
+        scores.values[uncounted] = penalised(spare.bias, {uncounted, 0, 1, 0.0f}, sample.penalties);
     }
     __syncthreads();
-    if (draw.mask) forbid(scores, draw.mask);
+    if (sample.mask) forbid(scores, sample.mask);
     return scores.best_below(~0ull);
 }
 
-// Grid: (draws). `outcomes` is host memory.
+// Grid: (samples). `outcomes` is host memory.
 extern "C" __global__ void __launch_bounds__(THREADS)
-draw(float* logits, const Summary* summaries, const Draw* draws, const Token* tokens,
+sample_token(float* logits, const Summary* summaries, const SampleRequest* samples, const Token* tokens,
      const u32* count, u32* last_sampled, Outcome* outcomes, u32 vocab, u32 stride) {
     if (blockIdx.x >= *count) return;
-    const Draw draw = draws[blockIdx.x];
-    const Token input = tokens[draw.token];
+    const SampleRequest sample = samples[blockIdx.x];
+    const Token input = tokens[sample.token];
     const Scores scores = {logits + (u64)blockIdx.x * stride, vocab};
     Outcome& outcome = outcomes[blockIdx.x];
     await_inputs();
@@ -250,42 +250,42 @@ draw(float* logits, const Summary* summaries, const Draw* draws, const Token* to
     const u32 chunks = (vocab + CHUNK - 1) / CHUNK;
     summaries += blockIdx.x * chunks;
     u64 best = 0, digest = 0;
-    float total = 0.0f;
+    float sum_exp = 0.0f;
     for (u32 chunk = threadIdx.x % 32; chunk < chunks; chunk += 32) best = max(best, summaries[chunk].best);
     best = across_lanes(best, Max());
-    const float peak = score_of(best);
+    const float max_logit = score_of(best);
     for (u32 chunk = threadIdx.x % 32; chunk < chunks; chunk += 32) {
         digest += summaries[chunk].digest;
-        total += summaries[chunk].total * __expf(score_of(summaries[chunk].best) - peak);
+        sum_exp += summaries[chunk].sum_exp * __expf(score_of(summaries[chunk].best) - max_logit);
     }
     digest = across_lanes(digest, Sum());
-    const float log_total = logf(across_lanes(total, Sum()));
-    if (!isfinite(peak + log_total)) {
+    const float log_sum_exp = logf(across_lanes(sum_exp, Sum()));
+    if (!isfinite(max_logit + log_sum_exp)) {
         if (threadIdx.x == 0) outcome.finite = last_sampled[input.stream] = 0;
         return;
     }
 
-    const u32 top_count = min(draw.top_logprobs, vocab);
+    const u32 top_count = min(sample.top_logprobs, vocab);
     u64 next = best;
     for (u32 i = 0; i < top_count; i++) {
-        if (threadIdx.x == 0) outcome.top[i] = {token_of(next), score_of(next) - peak - log_total};
+        if (threadIdx.x == 0) outcome.top[i] = {token_of(next), score_of(next) - max_logit - log_sum_exp};
         next = scores.best_below(next);
     }
 
-    const Penalties& p = draw.penalties;
+    const Penalties& p = sample.penalties;
     const bool counts = p.repetition != 1.0f || p.presence != 0.0f || p.frequency != 0.0f;
     const u32 uncounted = counts && input.id == NONE ? last_sampled[input.stream] : NONE;
-    const bool adjusted = draw.adjustment_count || uncounted != NONE || draw.mask;
-    Adjustment spare = {NONE};
-    if (adjusted) best = adjust(scores, draw, uncounted, spare);
-    const u32 chosen = draw.temperature > 0.0f ? race(scores, draw, score_of(best)) : token_of(best);
+    const bool adjusted = sample.adjustment_count || uncounted != NONE || sample.mask;
+    LogitAdjustment spare = {NONE};
+    if (adjusted) best = adjust(scores, sample, uncounted, spare);
+    const u32 chosen = sample.temperature > 0.0f ? gumbel_max(scores, sample, score_of(best)) : token_of(best);
 
     __shared__ float logit;
     if (threadIdx.x == 0) logit = spare.token == chosen ? spare.bias : scores.values[chosen];
     if (adjusted) {
         __syncthreads();
-        for (u32 i = threadIdx.x; i < draw.adjustment_count; i += THREADS) {
-            if (draw.adjustments[i].token == chosen) logit = draw.adjustments[i].bias;
+        for (u32 i = threadIdx.x; i < sample.adjustment_count; i += THREADS) {
+            if (sample.adjustments[i].token == chosen) logit = sample.adjustments[i].bias;
         }
         __syncthreads();
     }
@@ -294,6 +294,6 @@ draw(float* logits, const Summary* summaries, const Draw* draws, const Token* to
         outcome.digest = digest;
         outcome.finite = 1;
         outcome.top_count = top_count;
-        outcome.chosen = {chosen, logit - peak - log_total};
+        outcome.chosen = {chosen, logit - max_logit - log_sum_exp};
     }
 }

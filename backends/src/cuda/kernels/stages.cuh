@@ -1,15 +1,15 @@
 // How linear.cu's rows reach shared memory: chunks of CHUNK columns pass through STAGES buffers.
-// The copying warps call stream_rows, and the summing warps await_chunk and leave_chunk.
+// The producer warps call stream_rows, and the consumer warps await_chunk and leave_chunk.
 // `from` gives the address of a row.
 //
-// With BULK, which needs sm_90, the copy engine moves a row's chunk in one request. Without it,
+// With BULK, which needs sm_90, TMA moves a row's chunk in one request. Without it,
 // threads copy 16 bytes each, which is faster for short chunks.
 
 constexpr u32 FEATURES = 16 * FEATURE_WARPS;
 constexpr u32 TOKENS = 8 * TOKEN_TILES * TOKEN_WARPS;
-constexpr u32 SUMMING = 32 * FEATURE_WARPS * TOKEN_WARPS;
+constexpr u32 CONSUMERS = 32 * FEATURE_WARPS * TOKEN_WARPS;
 constexpr u32 COPYING = BULK ? 32 : 64;  // Threads for the weights, and as many for the inputs.
-constexpr u32 THREADS = SUMMING + 2 * COPYING;
+constexpr u32 THREADS = CONSUMERS + 2 * COPYING;
 constexpr u32 LINE_BYTES = 2 * CHUNK + 16;  // The padding spreads eight lines over all banks.
 constexpr u32 STAGE_BYTES = (FEATURES + TOKENS) * LINE_BYTES;
 
@@ -25,7 +25,7 @@ DEVICE u32 line_offset(u32 row) {
 __shared__ u64 filled[STAGES], drained[STAGES];
 
 DEVICE void open_stages() {
-    if (threadIdx.x < STAGES) open_barriers(filled + threadIdx.x, drained + threadIdx.x, SUMMING);
+    if (threadIdx.x < STAGES) open_barriers(filled + threadIdx.x, drained + threadIdx.x, CONSUMERS);
     __syncthreads();
 }
 
@@ -72,7 +72,7 @@ DEVICE void leave_chunk(u32) {}
 template <u32 ROWS, bool WEIGHTS, typename Row>
 DEVICE void stream_rows(u32 lines, Row from, u32 live, u32 cols) {
     constexpr u32 ACROSS = CHUNK / 8, DOWN = COPYING / ACROSS;
-    const u32 thread = (threadIdx.x - SUMMING) % COPYING, chunks = (cols + CHUNK - 1) / CHUNK;
+    const u32 thread = (threadIdx.x - CONSUMERS) % COPYING, chunks = (cols + CHUNK - 1) / CHUNK;
     for (u32 chunk = 0; chunk < chunks + STAGES - 1; chunk++) {
         if (chunk >= STAGES - 1) {
             await_copies<STAGES - 2>();

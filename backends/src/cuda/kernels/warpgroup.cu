@@ -1,6 +1,6 @@
-// A linear with its epilogue on Hopper's warpgroup instructions, fed by the tensor copy engine.
+// A linear with its epilogue on Hopper's wgmma, fed by TMA.
 //
-// Tiling: a block has FEATURES features and TOKENS tokens, with a summing warpgroup for every 64 of those. Chunks of
+// Tiling: a block has FEATURES features and TOKENS tokens, with a consumer warpgroup for every 64 of those. Chunks of
 // LINES x 64 columns pass through STAGES buffers. One more warp requests the weights, starting before the previous kernel
 // has ended, and another the inputs. The CLUSTER blocks of a cluster have the same tokens; each requests its share of
 // them for all. With GROUPED, it runs all of a layer's experts at once, and that warp gathers the inputs itself.
@@ -8,7 +8,7 @@
 // Order of summation: that of linear.cu.
 
 constexpr u32 LINE_COLS = 64, LINE_BYTES = 128, CHUNK = LINES * LINE_COLS;
-constexpr u32 SUMMING = (TOKENS + 63) / 64 * 128, THREADS = SUMMING + 64;
+constexpr u32 CONSUMERS = (TOKENS + 63) / 64 * 128, THREADS = CONSUMERS + 64;
 // The inputs come first, so that an instruction that has fewer than its 64 tokens reads on into the weights.
 // Rows of a product never mix.
 constexpr u32 INPUT_BYTES = TOKENS * LINE_BYTES, PANEL_BYTES = INPUT_BYTES + FEATURES * LINE_BYTES;
@@ -84,12 +84,12 @@ DEVICE void request_chunks(const TensorMap& map, u32 lines, u32 row, u32 chunks)
     }
 }
 
-// One warp copies the rows of an expert's tokens, swizzled as the copy engine would.
-DEVICE void gather_chunks(const bf16* input, const Share& share, const Rows& rows, u32 lines, u32 cols, u32 chunks) {
-    const u32 lane = threadIdx.x % 32, live = live_tokens(share, rows);
+// One warp copies the rows of an expert's tokens, swizzled as TMA would.
+DEVICE void gather_chunks(const bf16* input, const BlockTile& block_tile, const Rows& rows, u32 lines, u32 cols, u32 chunks) {
+    const u32 lane = threadIdx.x % 32, live = live_tokens(block_tile, rows);
     u32 starts[TOKENS / 4];  // In pieces of 16 bytes.
 #pragma unroll
-    for (u32 i = 0; i < TOKENS / 4; i++) starts[i] = input_row(share, rows, min(4 * i + lane / 8, live - 1)) * (cols / 8);
+    for (u32 i = 0; i < TOKENS / 4; i++) starts[i] = input_row(block_tile, rows, min(4 * i + lane / 8, live - 1)) * (cols / 8);
     for (u32 chunk = 0; chunk < chunks; chunk++) {
         const u32 stage = chunk % STAGES, barrier = shared_address(filled + stage), piece = chunk * 8 + lane % 8;
         const bool present = piece < cols / 8;
@@ -141,12 +141,12 @@ DEVICE void add_chunks(float (&sums)[PIECES][PIECE / 2], u32 base, u32 chunks) {
 }
 
 // The outputs pass through shared memory, so that a thread has eight neighbours.
-DEVICE void finish_block(const float (&sums)[PIECES][PIECE / 2], u32* pairs, const Epilogue& epilogue, const Share& share,
+DEVICE void finish_block(const float (&sums)[PIECES][PIECE / 2], u32* pairs, const Epilogue& epilogue, const BlockTile& block_tile,
                          u32 live) {
     constexpr u32 STRIDE = FEATURES / 2 + 4;
-    const u32 first_feature = share.first_feature;
-    auto meet_summing = [] { asm volatile("barrier.sync 1, %0;" :: "n"(SUMMING) : "memory"); };
-    meet_summing();
+    const u32 first_feature = block_tile.first_feature;
+    auto sync_consumers = [] { asm volatile("barrier.sync 1, %0;" :: "n"(CONSUMERS) : "memory"); };
+    sync_consumers();
 #pragma unroll
     for (u32 i = 0; i < FEATURES / 4; i++) {
         const u32 token = threadIdx.x / 32 * 16 + i % 2 * 8 + threadIdx.x % 32 / 4, pair = i / 2 * 4 + threadIdx.x % 4;
@@ -155,15 +155,15 @@ DEVICE void finish_block(const float (&sums)[PIECES][PIECE / 2], u32* pairs, con
         if (epilogue.kind != WIDE) {
             pairs[token * STRIDE + pair] = pack(two[0], two[1]);
         } else if (first_feature + 2 * pair < epilogue.features) {
-            finish_wide(epilogue, output_row(share, token), first_feature + 2 * pair, make_float2(two[0], two[1]));
+            finish_wide(epilogue, output_row(block_tile, token), first_feature + 2 * pair, make_float2(two[0], two[1]));
         }
     }
     if (epilogue.kind == WIDE) return;
-    meet_summing();
-    for (u32 i = threadIdx.x; i < live * (FEATURES / 8); i += SUMMING) {
+    sync_consumers();
+    for (u32 i = threadIdx.x; i < live * (FEATURES / 8); i += CONSUMERS) {
         const u32 token = i / (FEATURES / 8), feature = i % (FEATURES / 8) * 8;
         if (first_feature + feature >= epilogue.features) continue;
-        finish_eight(epilogue, output_row(share, token), first_feature + feature, *(const uint4*)(pairs + token * STRIDE + feature / 2));
+        finish_eight(epilogue, output_row(block_tile, token), first_feature + feature, *(const uint4*)(pairs + token * STRIDE + feature / 2));
     }
 }
 
@@ -181,36 +181,36 @@ __cluster_dims__(CLUSTER, 1, 1)
 #endif
 linear(const __grid_constant__ TensorMap weight, const __grid_constant__ Input input, Rows rows, u32 cols, Epilogue epilogue) {
     extern __shared__ __align__(16) char memory[];
-    Share share;
-    if (!take_share<FEATURES, TOKENS, true>(share, rows)) return;
+    BlockTile block_tile;
+    if (!take_block_tile<FEATURES, TOKENS, true>(block_tile, rows)) return;
     // The swizzle repeats every eight lines.
     const u32 skipped = -shared_address(memory) % (8 * LINE_BYTES), base = shared_address(memory) + skipped;
     const u32 chunks = (cols + CHUNK - 1) / CHUNK;
     // An expert's last tile may leave a warpgroup nothing to sum.
-    const u32 busy = GROUPED ? (live_tokens(share, rows) + 63) / 64 * 128 : SUMMING;
+    const u32 busy = GROUPED ? (live_tokens(block_tile, rows) + 63) / 64 * 128 : CONSUMERS;
     if (threadIdx.x < STAGES) open_barriers(filled + threadIdx.x, drained + threadIdx.x, CLUSTER * busy / 32);
     meet_cluster();
 
-    // The shuffle tells the compiler that a warp never parts here.
+    // The shuffle tells the compiler that the warp does not diverge here.
     const u32 first_thread = __shfl_sync(WHOLE_WARP, threadIdx.x, 0);
-    if (first_thread < SUMMING) {
-        const u32 live = min(live_tokens(share, rows), TOKENS);
+    if (first_thread < CONSUMERS) {
+        const u32 live = min(live_tokens(block_tile, rows), TOKENS);
         await_inputs();
         float sums[PIECES][PIECE / 2] = {};
         add_chunks(sums, base, first_thread < busy ? chunks : 0);
-        finish_block(sums, (u32*)(memory + skipped), epilogue, share, live);
-    } else if (threadIdx.x == SUMMING) {
-        request_chunks<true>(weight, base + INPUT_BYTES, share.expert * epilogue.features + share.first_feature, chunks);
-    } else if (first_thread == SUMMING + 32) {
+        finish_block(sums, (u32*)(memory + skipped), epilogue, block_tile, live);
+    } else if (threadIdx.x == CONSUMERS) {
+        request_chunks<true>(weight, base + INPUT_BYTES, block_tile.expert * epilogue.features + block_tile.first_feature, chunks);
+    } else if (first_thread == CONSUMERS + 32) {
 #if GROUPED
         await_inputs();
-        gather_chunks(input, share, rows, base, cols, chunks);
+        gather_chunks(input, block_tile, rows, base, cols, chunks);
 #else
         if (threadIdx.x == first_thread) {
             const u32 own = blockIdx.x % CLUSTER * (TOKENS / CLUSTER);
             asm volatile("prefetch.tensormap [%0];" :: "l"(&input));
             await_inputs();
-            request_chunks<false>(input, base + own * LINE_BYTES, share.tokens + own, chunks);
+            request_chunks<false>(input, base + own * LINE_BYTES, block_tile.tokens + own, chunks);
         }
 #endif
     }

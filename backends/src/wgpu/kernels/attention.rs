@@ -5,14 +5,14 @@
 //! several lanes that take turns at the tile's keys.
 //!
 //! Order of summation: a score is one chain over ascending dimensions. Each lane keeps a running
-//! softmax over its ascending keys, and the lanes are merged in ascending order. A key out of sight
-//! is never loaded: its place is taken by one in sight, with no weight.
+//! softmax over its ascending keys, and the lanes are merged in ascending order. A key outside the window
+//! is never loaded: its place is taken by one visible, with no weight.
 
 use cubecl::prelude::*;
 
-use super::pages::{Place, block_of, decode, page_of};
+use super::pages::{LayerKv, block_of, decode, page_of};
 use super::{Bindings, Packed, layout, token_field};
-use crate::Sight;
+use crate::AttentionWindow;
 
 const TILE: usize = 128;
 /// Far below any score, and finite, as Metal's fast arithmetic assumes.
@@ -21,8 +21,8 @@ const MASKED: f32 = -1e30;
 /// Bindings: the inputs, the queries, the attended values, the banks. Grid: (query heads, tokens).
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub(in crate::wgpu) struct Attention {
-    pub place: Place,
-    pub sight: Sight,
+    pub place: LayerKv,
+    pub window: AttentionWindow,
     /// The bits of the scores' scale.
     pub scale: u32,
 }
@@ -45,7 +45,7 @@ impl Attention {
     }
 }
 
-/// `position` if it is in sight, or else `last`.
+/// `position` if it is visible, or else `last`.
 #[cube]
 fn in_sight(position: usize, first: usize, last: usize, #[comptime] sink: usize) -> usize {
     select(
@@ -64,7 +64,7 @@ fn attend(
     #[comptime] spec: Attention,
 ) {
     let dim = comptime!(spec.place.heads.dim);
-    let sink = comptime!(spec.sight.sink());
+    let sink = comptime!(spec.window.sink());
     let runs = comptime!(dim / 8);
     let lanes = comptime!(TILE / runs);
     let lane_keys = comptime!(TILE.div_ceil(lanes));
@@ -74,8 +74,8 @@ fn attend(
     let own = (token * spec.place.heads.query + CUBE_POS_X as usize) * dim;
     let last = token_field(inputs, token, layout::POSITION) as usize;
     let mut first = 0usize;
-    if comptime!(spec.sight.0.is_some()) {
-        let behind = comptime!(spec.sight.0.map_or(0, |window| window.recent - 1));
+    if comptime!(spec.window.sliding().is_some()) {
+        let behind = comptime!(spec.window.sliding().map_or(0, |window| window.recent - 1));
         first = last - last.min(behind);
     }
 
@@ -90,8 +90,8 @@ fn attend(
     let mut scores = SharedMemory::<f32>::new(TILE);
     let mut pages = SharedMemory::<u32>::new(TILE);
     let lane = thread / runs;
-    let mut peak = f32::new(MASKED);
-    let mut total = 0.0f32;
+    let mut row_max = f32::new(MASKED);
+    let mut row_sum = 0.0f32;
     let mut sums = Array::<f32>::new(8usize);
     #[unroll]
     for index in 0..8usize {
@@ -132,18 +132,18 @@ fn attend(
         sync_cube();
 
         if lane < lanes {
-            let before = peak;
+            let before = row_max;
             #[unroll(is_short)]
             for turn in 0..lane_keys {
                 let key = lane + turn * lanes;
-                peak = peak.max(select(
+                row_max = row_max.max(select(
                     key < TILE,
                     scores[key.min(comptime!(TILE - 1))],
-                    peak,
+                    row_max,
                 ));
             }
-            let fade = (before - peak).exp();
-            total *= fade;
+            let fade = (before - row_max).exp();
+            row_sum *= fade;
             #[unroll]
             for index in 0..8usize {
                 sums[index] *= fade;
@@ -155,7 +155,7 @@ fn attend(
                 let position = in_sight(base + key, first, last, sink);
                 let weight = select(
                     position == base + wanted && wanted < TILE,
-                    (scores[key] - peak).exp(),
+                    (scores[key] - row_max).exp(),
                     0.0f32,
                 );
                 decode(
@@ -167,7 +167,7 @@ fn attend(
                     &mut eight,
                     spec.place,
                 );
-                total += weight;
+                row_sum += weight;
                 #[unroll]
                 for index in 0..8usize {
                     sums[index] = fma(weight, eight[index], sums[index]);
@@ -178,14 +178,14 @@ fn attend(
         base = (base + TILE).max(first / TILE * TILE);
     }
 
-    // `[lanes, head_dim]`. The scores' place now takes each lane's peak, and the pages' its total.
+    // `[lanes, head_dim]`. The buffer of scores is reused for each lane's maximum, and that of pages for its sum.
     let mut partials = SharedMemory::<f32>::new(comptime!(TILE * 8));
     #[unroll]
     for index in 0..8usize {
         partials[thread * 8 + index] = sums[index];
     }
-    scores[thread] = peak;
-    pages[thread] = u32::reinterpret(total);
+    scores[thread] = row_max;
+    pages[thread] = u32::reinterpret(row_sum);
     sync_cube();
     let mut dimension = thread;
     while dimension < dim {

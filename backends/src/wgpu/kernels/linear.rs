@@ -8,9 +8,9 @@
 
 use cubecl::prelude::*;
 
-use super::pages::{Place, Pool, block_of, page_of, store};
+use super::pages::{LayerKv, Pool, block_of, page_of, store};
 use super::weights::{RowFormat, load_run};
-use super::{Bindings, Floats, activate, layout, round, tile, token_field, wire};
+use super::{Bindings, Floats, abi, activate, layout, round, tile, token_field};
 use crate::PAGE_TOKENS;
 use crate::model::{Activation, Routing};
 
@@ -24,26 +24,26 @@ const LANE_STRIDE: usize = LANES + 1;
 
 /// One shard of a matrix's rows.
 ///
-/// Bindings: the inputs, the shard, the input register, the gain (unread without a norm), the output
-/// register, and for [`Output::Qkv`] the banks. Grid: (token tiles, row tiles).
+/// Bindings: the inputs, the shard, the input, the gain (unread without a norm), the output,
+/// and for [`Output::Qkv`] the banks. Grid: (token tiles, row tiles).
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub(in crate::wgpu) struct Linear {
     pub first_row: usize,
     pub shard_rows: usize,
-    /// Of the whole matrix without its padding, or of one expert.
+    /// The rows of the whole matrix without its padding, or of one expert.
     pub rows: usize,
     pub format: RowFormat,
     /// The bits of the norm's epsilon.
     pub norm: Option<u32>,
     pub output: Output,
-    /// Of the output register.
+    /// The stride of the output.
     pub width: usize,
-    /// With one, the experts' tiles take the place of the inputs, and the output has a row for each slot.
-    pub group: Option<Group>,
+    /// If this is set, the experts' tiles take the place of the inputs, and the output has a row for each slot.
+    pub group: Option<ExpertGroup>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub(in crate::wgpu) struct Group {
+pub(in crate::wgpu) struct ExpertGroup {
     pub routing: Routing,
     pub slots_per_input: usize,
 }
@@ -54,17 +54,17 @@ pub(in crate::wgpu) enum Output {
     Residual,
     Gate(Activation),
     Store,
-    /// Times its slot's weight.
+    /// Stores each row times its slot's routing weight.
     Weighted,
-    /// With the bits of a cap, if there is one.
+    /// Computes only the sampled tokens' rows. It holds the bits of the softcap, if there is one.
     Logits(Option<u32>),
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub(in crate::wgpu) struct Qkv {
-    pub place: Place,
-    /// Where this layer's rope begins among a token's turns.
-    pub turns: usize,
+    pub place: LayerKv,
+    /// Where this layer's rope begins among a token's `(cos, sin)` pairs.
+    pub cos_sin: usize,
 }
 
 impl Linear {
@@ -90,7 +90,7 @@ impl Linear {
     }
 
     pub(super) fn define(self, bindings: &mut Bindings) -> usize {
-        if self.format.is_coded() {
+        if self.format.is_quantized() {
             self.define_with::<Const<1>>(bindings)
         } else {
             self.define_with::<Const<4>>(bindings)
@@ -133,7 +133,7 @@ fn linear<N: Size>(
     banks: &mut Sequence<Array<u32>>,
     #[comptime] spec: Linear,
 ) {
-    let draws_only = comptime!(matches!(spec.output, Output::Logits(_)));
+    let sampled_only = comptime!(matches!(spec.output, Output::Logits(_)));
     let is_grouped = comptime!(spec.group.is_some());
     let is_normed = comptime!(spec.norm.is_some());
     let runs = comptime!(spec.format.cols / 8);
@@ -154,8 +154,8 @@ fn linear<N: Size>(
         }
     } else {
         first_feature += spec.first_row;
-        live = inputs[comptime!(if draws_only {
-            layout::DRAW_COUNT
+        live = inputs[comptime!(if sampled_only {
+            layout::SAMPLE_COUNT
         } else {
             layout::TOKEN_COUNT
         })] as usize
@@ -171,11 +171,11 @@ fn linear<N: Size>(
     #[unroll]
     for slot in 0..TILE_TOKENS {
         let mut token = (first + slot) as u32;
-        if draws_only {
+        if sampled_only {
             if slot < live {
-                token = inputs[inputs[layout::DRAWS] as usize
-                    + (first + slot) * wire::DRAW_WORDS
-                    + wire::TOKEN];
+                token = inputs[inputs[layout::SAMPLES] as usize
+                    + (first + slot) * abi::SAMPLE_WORDS
+                    + abi::TOKEN];
             }
         }
         if is_grouped {
@@ -326,7 +326,7 @@ fn finish(
         let mut x = even;
         let mut y = odd;
         if !is_value {
-            let turn = token_field(inputs, token, layout::TURNS) as usize + qkv.turns + within;
+            let turn = token_field(inputs, token, layout::COS_SIN) as usize + qkv.cos_sin + within;
             let cos = f32::reinterpret(inputs[turn]);
             let sin = f32::reinterpret(inputs[turn + 1]);
             x = even * cos - odd * sin;

@@ -1,7 +1,7 @@
 //! The CubeCL kernels, and their way to WGSL.
 //!
-//! Each is built for one shape of model, and the same build serves every batch, so no compiler can
-//! round a token differently for its company. They use no subgroup operation, no f16 and no f64.
+//! Each is built for one shape of model, and the same build serves every batch, so they are
+//! batch-invariant whatever a driver's compiler does. They use no subgroup operation, no f16 and no f64.
 //! bf16 values are packed in u32, and activations are f32.
 
 // CubeCL's macro expands to plain index loops and long argument lists, and knows few std methods.
@@ -13,16 +13,16 @@
     clippy::manual_is_multiple_of
 )]
 
+pub(super) mod abi;
 mod attention;
-mod heads;
+mod elementwise;
 mod linear;
 mod pages;
+mod qk_norm_rope;
 mod ranks;
 mod route;
-mod rows;
 mod sample;
 mod weights;
-pub(super) mod wire;
 
 use cubecl::ir::AddressType;
 use cubecl::prelude::*;
@@ -32,11 +32,11 @@ use cubecl::{Compiler, ExecutionMode};
 use crate::Error;
 use crate::model::{Activation, Routing};
 pub(super) use attention::Attention;
-pub(super) use heads::Heads;
-pub(super) use linear::{Group, Linear, Output, Qkv, TILE_ROWS, TILE_TOKENS};
-pub(super) use pages::{Place, Pool, Shuttle};
-pub(super) use route::{Choose, tile};
-pub(super) use rows::{Inject, Lookup, Merge};
+pub(super) use elementwise::{AddNorm, Lookup, PerLayerEmbedding};
+pub(super) use linear::{ExpertGroup, Linear, Output, Qkv, TILE_ROWS, TILE_TOKENS};
+pub(super) use pages::{LayerKv, PageCopy, Pool};
+pub(super) use qk_norm_rope::QkNormRope;
+pub(super) use route::{TopK, tile};
 pub(super) use sample::Sample;
 pub(super) use weights::RowFormat;
 
@@ -50,19 +50,19 @@ type Floats = Vector<f32, Const<4>>;
 /// Where things are in a step's inputs, which are one array of words.
 pub(super) mod layout {
     pub const TOKEN_COUNT: usize = 0;
-    pub const DRAW_COUNT: usize = 1;
-    /// Holds the place of the first draw's record.
-    pub const DRAWS: usize = 2;
+    pub const SAMPLE_COUNT: usize = 1;
+    /// Holds the place of the first sample's record.
+    pub const SAMPLES: usize = 2;
     /// The first token's record.
     pub const TOKENS: usize = 3;
 
     /// A token's record. `TABLES` holds the place of a list with two places for each layer group:
-    /// where its table would begin with no pages skipped, and where it does. `TURNS` holds that of its `(cos, sin)` pairs for every rope.
+    /// where its table would begin with no pages skipped, and where it does. `COS_SIN` holds that of its `(cos, sin)` pairs for every rope.
     pub const ID: usize = 0;
     pub const STREAM: usize = 1;
     pub const POSITION: usize = 2;
     pub const TABLES: usize = 3;
-    pub const TURNS: usize = 4;
+    pub const COS_SIN: usize = 4;
     pub const TOKEN_WORDS: usize = 5;
 
     /// As an id, it stands for the token last sampled for the stream.
@@ -131,15 +131,15 @@ fn round(value: f32) -> u32 {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub(super) enum Kernel {
     Embed(Lookup),
-    Inject(Inject),
-    Merge(Merge),
-    Heads(Heads),
-    Choose(Choose),
-    Gather(Routing),
+    PerLayerEmbedding(PerLayerEmbedding),
+    AddNorm(AddNorm),
+    QkNormRope(QkNormRope),
+    TopK(TopK),
+    SortByExpert(Routing),
     Linear(Linear),
     Attention(Attention),
     Sample(Sample),
-    Shuttle(Shuttle),
+    PageCopy(PageCopy),
 }
 
 pub(super) struct Shader {
@@ -199,15 +199,15 @@ impl Kernel {
         AddressType::U32.register(&mut bindings.builder.scope);
         let threads = match self {
             Self::Embed(table) => table.define_embed(&mut bindings),
-            Self::Inject(kernel) => kernel.define(&mut bindings),
-            Self::Merge(kernel) => kernel.define(&mut bindings),
-            Self::Heads(kernel) => kernel.define(&mut bindings),
-            Self::Choose(kernel) => kernel.define(&mut bindings),
-            Self::Gather(routing) => route::define_gather(routing, &mut bindings),
+            Self::PerLayerEmbedding(kernel) => kernel.define(&mut bindings),
+            Self::AddNorm(kernel) => kernel.define(&mut bindings),
+            Self::QkNormRope(kernel) => kernel.define(&mut bindings),
+            Self::TopK(kernel) => kernel.define(&mut bindings),
+            Self::SortByExpert(routing) => route::define_sort_by_expert(routing, &mut bindings),
             Self::Linear(kernel) => kernel.define(&mut bindings),
             Self::Attention(kernel) => kernel.define(&mut bindings),
             Self::Sample(kernel) => kernel.define(&mut bindings),
-            Self::Shuttle(kernel) => kernel.define(&mut bindings),
+            Self::PageCopy(kernel) => kernel.define(&mut bindings),
         };
         let Bindings { builder, writes } = bindings;
         let settings = KernelSettings::default()

@@ -6,7 +6,7 @@
 use cubecl::prelude::*;
 
 use super::{Bindings, Packed, layout, token_field, unpack};
-use crate::model::Heads;
+use crate::model::HeadShape;
 use crate::{KvDtype, PAGE_TOKENS};
 
 const THREADS: usize = 128;
@@ -21,8 +21,8 @@ pub(in crate::wgpu) struct Pool {
 
 /// Where one layer's KV is within its banks.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub(in crate::wgpu) struct Place {
-    pub heads: Heads,
+pub(in crate::wgpu) struct LayerKv {
+    pub heads: HeadShape,
     pub group: usize,
     pub slot_heads: usize,
     pub dtype: KvDtype,
@@ -36,7 +36,7 @@ pub(super) fn page_of(
     token: usize,
     head: usize,
     position: usize,
-    #[comptime] place: Place,
+    #[comptime] place: LayerKv,
 ) -> usize {
     let starts = token_field(inputs, token, layout::TABLES) as usize
         + 2 * (head / place.slot_heads + place.group);
@@ -47,7 +47,7 @@ pub(super) fn page_of(
 
 /// The offset in a slot of a head's keys or values.
 #[cube]
-pub(super) fn block_of(head: usize, is_value: bool, #[comptime] place: Place) -> usize {
+pub(super) fn block_of(head: usize, is_value: bool, #[comptime] place: LayerKv) -> usize {
     (head % place.slot_heads * 2 + select(is_value, 1usize, 0usize))
         * comptime!(place.dtype.block_bytes(place.heads.dim) / 2)
 }
@@ -70,7 +70,7 @@ pub(super) fn decode(
     position: usize,
     run: usize,
     out: &mut Array<f32>,
-    #[comptime] place: Place,
+    #[comptime] place: LayerKv,
 ) {
     let bits = comptime!(place.dtype.bits());
     let offset =
@@ -141,23 +141,23 @@ pub(super) fn store<T: CubePrimitive>(
     }
 }
 
-/// Copies one layer of some pages to or from a window, where each page's slots lie together.
+/// Copies one layer of some pages to or from a staging buffer, where each page's slots lie together.
 ///
-/// Bindings: the pages' ids, the layer's index, the window, the banks. Grid: (pages).
+/// Bindings: the pages' ids, the layer's index, the staging buffer, the banks. Grid: (pages).
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub(in crate::wgpu) struct Shuttle {
+pub(in crate::wgpu) struct PageCopy {
     pub pool: Pool,
     pub depth: usize,
     pub into_window: bool,
 }
 
-impl Shuttle {
+impl PageCopy {
     pub(super) fn define(self, bindings: &mut Bindings) -> usize {
         let pages = bindings.read();
         let layer = bindings.read();
         let window = bindings.array(self.into_window);
         let banks = bindings.banks(self.pool, !self.into_window);
-        shuttle::expand(
+        page_copy::expand(
             &mut bindings.builder.scope,
             pages,
             layer,
@@ -170,12 +170,12 @@ impl Shuttle {
 }
 
 #[cube]
-fn shuttle(
+fn page_copy(
     pages: &Array<u32>,
     layer: &Array<u32>,
     window: &mut Array<Packed>,
     banks: &mut Sequence<Array<Packed>>,
-    #[comptime] spec: Shuttle,
+    #[comptime] spec: PageCopy,
 ) {
     let page = pages[CUBE_POS_X as usize] as usize;
     let start =

@@ -1,14 +1,14 @@
 //! Chooses each token's experts, and cuts each expert's tokens into tiles for the linears. A slot is one
 //! of a token's experts.
 //!
-//! Tiling: a thread for each expert. To choose, a workgroup takes one token; one workgroup makes all tiles.
+//! Tiling: a thread for each expert. To pick the top k, a workgroup takes one token; one workgroup makes all tiles.
 //!
 //! Order of summation: the softmax adds its terms from the best down.
 
 use cubecl::prelude::*;
 
 use super::linear::TILE_TOKENS;
-use super::{Bindings, layout, ordered, wire};
+use super::{Bindings, abi, layout, ordered};
 use crate::model::{Routing, padded};
 
 /// The words of a tile. A first word before them all counts them.
@@ -22,37 +22,37 @@ pub(in crate::wgpu) mod tile {
 
 /// Gives each slot its expert and its weight.
 ///
-/// Bindings: the branch, the experts' own weights, the choices. Grid: (tokens).
+/// Bindings: the scores, the experts' own scales, the choices. Grid: (tokens).
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub(in crate::wgpu) struct Choose {
+pub(in crate::wgpu) struct TopK {
     pub routing: Routing,
     pub has_weights: bool,
 }
 
-impl Choose {
+impl TopK {
     pub(super) fn define(self, bindings: &mut Bindings) -> usize {
         let scores = bindings.read();
         let weights = bindings.read();
         let choices = bindings.write();
-        choose::expand(&mut bindings.builder.scope, scores, weights, choices, self);
-        self.routing.experts
+        top_k::expand(&mut bindings.builder.scope, scores, weights, choices, self);
+        self.routing.num_experts
     }
 }
 
 #[cube]
-fn choose(
+fn top_k(
     scores: &Array<f32>,
     weights: &Array<f32>,
     choices: &mut Array<u32>,
-    #[comptime] spec: Choose,
+    #[comptime] spec: TopK,
 ) {
     let routing = comptime!(spec.routing);
     let expert = UNIT_POS_X as usize;
-    let row = CUBE_POS_X as usize * comptime!(padded(routing.experts));
+    let row = CUBE_POS_X as usize * comptime!(padded(routing.num_experts));
     let score = scores[row + expert];
     // Ranking by bits gives every expert a place of its own, even among NaN.
     let mut rank = 0usize;
-    for other in 0..routing.experts {
+    for other in 0..routing.num_experts {
         let key = ordered(scores[row + other]);
         rank += select(
             key > ordered(score) || (key == ordered(score) && other < expert),
@@ -60,15 +60,15 @@ fn choose(
             0usize,
         );
     }
-    let mut sorted = SharedMemory::<f32>::new(routing.experts);
+    let mut sorted = SharedMemory::<f32>::new(routing.num_experts);
     sorted[rank] = score;
     sync_cube();
-    if rank < routing.chosen {
+    if rank < routing.top_k {
         let mut total = 0.0f32;
-        for index in 0..comptime!(if routing.renormalises {
-            routing.chosen
+        for index in 0..comptime!(if routing.renormalize {
+            routing.top_k
         } else {
-            routing.experts
+            routing.num_experts
         }) {
             total += (sorted[index] - sorted[0]).exp();
         }
@@ -76,19 +76,19 @@ fn choose(
         if comptime!(spec.has_weights) {
             weight *= weights[expert];
         }
-        let slot = CUBE_POS_X as usize * routing.chosen + rank;
+        let slot = CUBE_POS_X as usize * routing.top_k + rank;
         choices[2 * slot] = expert as u32;
         choices[2 * slot + 1] = u32::reinterpret(weight);
     }
 }
 
 /// Bindings: the inputs, the choices, the tiles, the outcomes. Grid: one workgroup.
-pub(super) fn define_gather(routing: Routing, bindings: &mut Bindings) -> usize {
+pub(super) fn define_sort_by_expert(routing: Routing, bindings: &mut Bindings) -> usize {
     let inputs = bindings.read();
     let choices = bindings.read();
     let tiles = bindings.write();
     let outcomes = bindings.write();
-    gather::expand(
+    sort_by_expert::expand(
         &mut bindings.builder.scope,
         inputs,
         choices,
@@ -96,11 +96,11 @@ pub(super) fn define_gather(routing: Routing, bindings: &mut Bindings) -> usize 
         outcomes,
         routing,
     );
-    routing.experts
+    routing.num_experts
 }
 
 #[cube]
-fn gather(
+fn sort_by_expert(
     inputs: &Array<u32>,
     choices: &Array<u32>,
     tiles: &mut Array<u32>,
@@ -108,12 +108,12 @@ fn gather(
     #[comptime] routing: Routing,
 ) {
     let expert = UNIT_POS_X as usize;
-    let slots = inputs[layout::TOKEN_COUNT] as usize * routing.chosen;
+    let slots = inputs[layout::TOKEN_COUNT] as usize * routing.top_k;
     let mut members = 0usize;
     for slot in 0..slots {
         members += select(choices[2 * slot] == UNIT_POS_X, 1usize, 0usize);
     }
-    let mut counts = SharedMemory::<u32>::new(routing.experts);
+    let mut counts = SharedMemory::<u32>::new(routing.num_experts);
     counts[expert] = ((members + comptime!(TILE_TOKENS - 1)) / TILE_TOKENS) as u32;
     sync_cube();
     let mut first = 0usize;
@@ -133,8 +133,8 @@ fn gather(
             done += 1;
         }
     }
-    if expert == comptime!(routing.experts - 1) {
+    if expert == comptime!(routing.num_experts - 1) {
         tiles[0] = first as u32 + counts[expert];
-        outcomes[wire::EXPERTS] += running;
+        outcomes[abi::EXPERTS] += running;
     }
 }

@@ -8,18 +8,18 @@
 use cubecl::prelude::*;
 
 use super::ranks::{Combine, across, join, rank, score_of, token_of};
-use super::{Bindings, MAX_THREADS, layout, token_field, token_id, wire};
+use super::{Bindings, MAX_THREADS, abi, layout, token_field, token_id};
 use crate::sampling::FORBIDDEN;
 use layout::NONE;
 
 const THREADS: usize = MAX_THREADS as usize;
-/// The loads that a thread keeps in flight in the passes that every draw makes.
-const TURNS: usize = 8;
+/// The loads that a thread keeps in flight in the passes that every sample makes.
+const COS_SIN: usize = 8;
 
 /// Bindings: the inputs, the logits, the adjustments, the last sampled tokens, the outcomes.
-/// Grid: (draws).
+/// Grid: (samples).
 ///
-/// Where a fed token must be counted, a draw's last adjustment is a spare, with the token `NONE`.
+/// Where a fed token must be counted, a sample's last adjustment is a spare, with the token `NONE`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub(in crate::wgpu) struct Sample {
     pub vocab_size: usize,
@@ -73,12 +73,12 @@ fn best_below(
     let mut first = UNIT_POS_X as usize;
     while first < spec.vocab_size {
         #[unroll]
-        for turn in 0..TURNS {
+        for turn in 0..COS_SIN {
             let token = (first + comptime!(turn * THREADS)).min(comptime!(spec.vocab_size - 1));
             let rank = rank(score_at(logits, token, spec), token);
             best = best.max(select(rank < ceiling, rank, 0u64));
         }
-        first += comptime!(TURNS * THREADS);
+        first += comptime!(COS_SIN * THREADS);
     }
     across(tree, best, Combine::Max)
 }
@@ -162,18 +162,18 @@ fn cut(
 /// Gumbel-max, in the form of a race: each token draws an exponential waiting time, and the one with
 /// the most weight for its time wins.
 #[cube]
-fn race(
+fn gumbel_max(
     inputs: &Array<u32>,
-    draw: usize,
+    sample: usize,
     logits: &Array<f32>,
     tree: &mut SharedMemory<u64>,
     best: f32,
     #[comptime] spec: Sample,
 ) -> u32 {
-    let coldness = 1.0 / f32::reinterpret(inputs[draw + wire::TEMPERATURE]).max(1e-30);
-    let top_k = inputs[draw + wire::TOP_K];
-    let top_p = f32::reinterpret(inputs[draw + wire::TOP_P]);
-    let min_p = f32::reinterpret(inputs[draw + wire::MIN_P]);
+    let coldness = 1.0 / f32::reinterpret(inputs[sample + abi::TEMPERATURE]).max(1e-30);
+    let top_k = inputs[sample + abi::TOP_K];
+    let top_p = f32::reinterpret(inputs[sample + abi::TOP_P]);
+    let min_p = f32::reinterpret(inputs[sample + abi::MIN_P]);
     let mut limit = NONE.runtime();
     for round in 0..2u32 {
         if select(
@@ -194,8 +194,8 @@ fn race(
         }
     }
     let key = join(
-        inputs[draw + comptime!(wire::NOISE_KEY + 1)],
-        inputs[draw + wire::NOISE_KEY],
+        inputs[sample + comptime!(abi::NOISE_KEY + 1)],
+        inputs[sample + abi::NOISE_KEY],
     );
     let mut lead = f32::new(-1.0f32);
     let mut leader = 0usize;
@@ -231,15 +231,15 @@ fn race(
 #[cube]
 fn adjust(
     inputs: &Array<u32>,
-    draw: usize,
+    sample: usize,
     logits: &mut Array<f32>,
     adjustments: &mut Array<u32>,
     tree: &mut SharedMemory<u64>,
     fed: u32,
     #[comptime] spec: Sample,
 ) {
-    let first = inputs[draw + wire::FIRST_ADJUSTMENT] as usize;
-    let end = first + inputs[draw + wire::ADJUSTMENTS] as usize;
+    let first = inputs[sample + abi::FIRST_ADJUSTMENT] as usize;
+    let end = first + inputs[sample + abi::ADJUSTMENTS] as usize;
     let mut is_listed = false;
     let mut entry = first + UNIT_POS_X as usize;
     while entry < end {
@@ -251,9 +251,9 @@ fn adjust(
         u64::cast_from(select(is_listed, 1u32, 0u32)),
         Combine::Max,
     ) == 0;
-    let repetition = f32::reinterpret(inputs[draw + wire::PENALTIES]);
-    let presence = f32::reinterpret(inputs[draw + comptime!(wire::PENALTIES + 1)]);
-    let frequency = f32::reinterpret(inputs[draw + comptime!(wire::PENALTIES + 2)]);
+    let repetition = f32::reinterpret(inputs[sample + abi::PENALTIES]);
+    let presence = f32::reinterpret(inputs[sample + comptime!(abi::PENALTIES + 1)]);
+    let frequency = f32::reinterpret(inputs[sample + comptime!(abi::PENALTIES + 2)]);
     entry = first + UNIT_POS_X as usize;
     while entry < end {
         if adjustments[entry * 4] == NONE && needs_spare {
@@ -301,34 +301,34 @@ fn sample(
     #[comptime] spec: Sample,
 ) {
     let thread = UNIT_POS_X as usize;
-    let draw = inputs[layout::DRAWS] as usize + CUBE_POS_X as usize * wire::DRAW_WORDS;
-    let outcome = CUBE_POS_X as usize * wire::OUTCOME_WORDS;
-    let input = inputs[draw + wire::TOKEN] as usize;
+    let sample = inputs[layout::SAMPLES] as usize + CUBE_POS_X as usize * abi::SAMPLE_WORDS;
+    let outcome = CUBE_POS_X as usize * abi::OUTCOME_WORDS;
+    let input = inputs[sample + abi::TOKEN] as usize;
     let mut tree = SharedMemory::<u64>::new(THREADS);
     let everything = u64::MAX.runtime();
 
     let mut best = best_below(logits, &mut tree, everything, spec);
-    let peak = score_of(best);
-    let mut total = 0.0f32;
+    let max_logit = score_of(best);
+    let mut sum_exp = 0.0f32;
     let mut digest = 0u64;
     let mut unsound = 0u32;
     let mut first = thread;
     while first < spec.vocab_size {
         #[unroll]
-        for turn in 0..TURNS {
+        for turn in 0..COS_SIN {
             let token = first + comptime!(turn * THREADS);
             let logit = score_at(logits, token.min(comptime!(spec.vocab_size - 1)), spec);
             let bits = u32::reinterpret(logit);
-            total += select(token < spec.vocab_size, (logit - peak).exp(), 0.0f32);
+            sum_exp += select(token < spec.vocab_size, (logit - max_logit).exp(), 0.0f32);
             digest += select(token < spec.vocab_size, mix(join(token as u32, bits)), 0u64);
             // By its bits, as fast arithmetic may assume that there is no NaN.
             unsound |= select((bits & 0x7f80_0000u32) == 0x7f80_0000u32, 1u32, 0u32);
         }
-        first += comptime!(TURNS * THREADS);
+        first += comptime!(COS_SIN * THREADS);
     }
-    let total = across(
+    let sum_exp = across(
         &mut tree,
-        u64::cast_from(u32::reinterpret(total)),
+        u64::cast_from(u32::reinterpret(sum_exp)),
         Combine::FloatSum,
     );
     let digest = across(&mut tree, digest, Combine::Sum);
@@ -337,21 +337,21 @@ fn sample(
     let mut chosen = 0u32;
     if is_finite {
         let mut next = best;
-        for index in 0..inputs[draw + wire::TOP_LOGPROBS] as usize {
+        for index in 0..inputs[sample + abi::TOP_LOGPROBS] as usize {
             if thread == 0 {
-                outcomes[outcome + wire::TOP + 2 * index] = token_of(next);
-                outcomes[outcome + wire::TOP + 2 * index + 1] = u32::reinterpret(score_of(next));
+                outcomes[outcome + abi::TOP + 2 * index] = token_of(next);
+                outcomes[outcome + abi::TOP + 2 * index + 1] = u32::reinterpret(score_of(next));
             }
             next = best_below(logits, &mut tree, next, spec);
         }
 
-        let first = inputs[draw + wire::FIRST_ADJUSTMENT] as usize;
-        let count = inputs[draw + wire::ADJUSTMENTS] as usize;
+        let first = inputs[sample + abi::FIRST_ADJUSTMENT] as usize;
+        let count = inputs[sample + abi::ADJUSTMENTS] as usize;
         if count > 0 {
             let is_fed = token_field(inputs, input, layout::ID) == NONE;
             adjust(
                 inputs,
-                draw,
+                sample,
                 logits,
                 adjustments,
                 &mut tree,
@@ -359,7 +359,7 @@ fn sample(
                 spec,
             );
         }
-        let mask = inputs[draw + wire::MASK];
+        let mask = inputs[sample + abi::MASK];
         if mask != NONE {
             forbid(logits, adjustments, mask as usize, spec);
         }
@@ -367,8 +367,8 @@ fn sample(
             best = best_below(logits, &mut tree, everything, spec);
         }
         chosen = token_of(best);
-        if f32::reinterpret(inputs[draw + wire::TEMPERATURE]) > 0.0 {
-            chosen = race(inputs, draw, logits, &mut tree, score_of(best), spec);
+        if f32::reinterpret(inputs[sample + abi::TEMPERATURE]) > 0.0 {
+            chosen = gumbel_max(inputs, sample, logits, &mut tree, score_of(best), spec);
         }
 
         let mut raw = 0u64;
@@ -388,16 +388,16 @@ fn sample(
             score_at(logits, chosen as usize, spec),
         );
         if thread == 0 {
-            outcomes[outcome + comptime!(wire::CHOSEN + 1)] = u32::reinterpret(logit);
+            outcomes[outcome + comptime!(abi::CHOSEN + 1)] = u32::reinterpret(logit);
         }
     }
     if thread == 0 {
         last_sampled[token_field(inputs, input, layout::STREAM) as usize] = chosen;
-        outcomes[outcome + wire::IS_FINITE] = select(is_finite, 1u32, 0u32);
-        outcomes[outcome + wire::DIGEST] = u32::cast_from(digest & 0xffff_ffffu64);
-        outcomes[outcome + comptime!(wire::DIGEST + 1)] = u32::cast_from(digest >> 32);
-        outcomes[outcome + wire::PEAK] = u32::reinterpret(peak);
-        outcomes[outcome + wire::TOTAL] = u32::cast_from(total);
-        outcomes[outcome + wire::CHOSEN] = chosen;
+        outcomes[outcome + abi::IS_FINITE] = select(is_finite, 1u32, 0u32);
+        outcomes[outcome + abi::DIGEST] = u32::cast_from(digest & 0xffff_ffffu64);
+        outcomes[outcome + comptime!(abi::DIGEST + 1)] = u32::cast_from(digest >> 32);
+        outcomes[outcome + abi::MAX_LOGIT] = u32::reinterpret(max_logit);
+        outcomes[outcome + abi::SUM_EXP] = u32::cast_from(sum_exp);
+        outcomes[outcome + abi::CHOSEN] = chosen;
     }
 }

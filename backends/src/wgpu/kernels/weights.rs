@@ -1,15 +1,15 @@
-//! Reads a shard of a matrix, whose rows are as `model/coding.rs` describes them, or else in bf16.
+//! Reads a shard of a matrix, whose rows are as `model/weights/format.rs` describes them, or else in bf16.
 
 use cubecl::prelude::*;
 
-use crate::model::{Coding, Matrix};
+use crate::model::{AffineQuant, Matrix, WeightFormat};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub(in crate::wgpu) struct RowFormat {
     pub cols: usize,
     words: usize,
-    /// With 16 bits for bf16.
-    coding: Coding,
+    /// bf16 is read as codes of 16 bits with no scales.
+    quant: AffineQuant,
 }
 
 impl RowFormat {
@@ -17,12 +17,18 @@ impl RowFormat {
         Self {
             cols: matrix.cols,
             words: matrix.row_words(),
-            coding: matrix.coding.unwrap_or(Coding { bits: 16, group: 1 }),
+            quant: match matrix.format {
+                WeightFormat::Bf16 => AffineQuant {
+                    bits: 16,
+                    group_size: 1,
+                },
+                WeightFormat::Affine(quant) => quant,
+            },
         }
     }
 
-    pub(super) fn is_coded(self) -> bool {
-        self.coding.bits < 16
+    pub(super) fn is_quantized(self) -> bool {
+        self.quant.bits < 16
     }
 }
 
@@ -43,13 +49,13 @@ pub(super) fn weight_at(
     col: usize,
     #[comptime] format: RowFormat,
 ) -> f32 {
-    let per_word = comptime!(format.coding.per_word());
+    let per_word = comptime!(format.quant.per_word());
     let start = row * format.words;
-    let code = (shard[start + col / per_word] >> (col % per_word * format.coding.bits) as u32)
-        & comptime!(format.coding.top());
-    if comptime!(format.is_coded()) {
-        let scale =
-            shard[start + comptime!(format.coding.words(format.cols)) + col / format.coding.group];
+    let code = (shard[start + col / per_word] >> (col % per_word * format.quant.bits) as u32)
+        & comptime!(format.quant.max_code());
+    if comptime!(format.is_quantized()) {
+        let scale = shard
+            [start + comptime!(format.quant.words(format.cols)) + col / format.quant.group_size];
         fma(
             f32::cast_from(code),
             widen_half(scale),
@@ -70,13 +76,13 @@ pub(super) fn load_run<N: Size>(
     #[comptime] at: usize,
     #[comptime] format: RowFormat,
 ) {
-    if comptime!(format.is_coded()) {
-        let bits = comptime!(format.coding.bits);
+    if comptime!(format.is_quantized()) {
+        let bits = comptime!(format.quant.bits);
         let start = row * format.words;
         let packed = u32::cast_from(
             shard[start
-                + comptime!(format.coding.words(format.cols))
-                + run / comptime!(format.coding.group / 8)],
+                + comptime!(format.quant.words(format.cols))
+                + run / comptime!(format.quant.group_size / 8)],
         );
         let scale = widen_half(packed);
         let bias = widen_half(packed >> 16);
@@ -86,7 +92,7 @@ pub(super) fn load_run<N: Size>(
             #[unroll]
             for index in 0..comptime!(32 / bits) {
                 let code =
-                    (word >> comptime!((index * bits) as u32)) & comptime!(format.coding.top());
+                    (word >> comptime!((index * bits) as u32)) & comptime!(format.quant.max_code());
                 to[comptime!(at + part * 32 / bits + index)] =
                     fma(f32::cast_from(code), scale, bias);
             }

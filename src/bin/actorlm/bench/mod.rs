@@ -59,7 +59,7 @@ pub struct Flags {
         hide_env_values = true
     )]
     api_key: Option<String>,
-    /// Make up the weights, so that the model needs only a config.json
+    /// Use random weights, so that the model needs only a config.json
     #[arg(long)]
     random_weights: bool,
     /// Print a line of JSON for each number of sessions

@@ -1,0 +1,69 @@
+//! The limits that the model and the KV pool put on a request.
+
+use actorlm_backends::Capacity;
+
+use crate::Error;
+use crate::memory::Footprint;
+
+pub(crate) struct Limits {
+    pub vocab_size: usize,
+    pub max_context: usize,
+    /// The longest history within the context whose KV fits the pool.
+    pub max_history: usize,
+    pub page_bytes: usize,
+    footprint: Footprint,
+}
+
+impl Limits {
+    pub fn new(capacity: &Capacity) -> Self {
+        let footprint = Footprint::new(capacity);
+        let mut fits = 0;
+        let mut too_long = capacity.max_context + 1;
+        while fits + 1 < too_long {
+            let middle = fits.midpoint(too_long);
+            if footprint.pages(middle) <= capacity.pages {
+                fits = middle;
+            } else {
+                too_long = middle;
+            }
+        }
+        Self {
+            vocab_size: capacity.vocab_size,
+            max_context: capacity.max_context,
+            max_history: fits,
+            page_bytes: capacity.kv.page_bytes(),
+            footprint,
+        }
+    }
+
+    /// The size of the saved KV of `tokens` positions.
+    pub fn saved_bytes(&self, tokens: usize) -> usize {
+        self.footprint.live_pages(tokens) * self.page_bytes
+    }
+
+    pub fn check_len(&self, got: usize) -> Result<(), Error> {
+        if got > self.max_context {
+            Err(Error::ContextOverflow {
+                got,
+                limit: self.max_context,
+            })
+        } else if got > self.max_history {
+            Err(Error::KvOverflow {
+                got,
+                limit: self.max_history,
+            })
+        } else {
+            Ok(())
+        }
+    }
+
+    pub fn check_tokens(&self, mut tokens: impl Iterator<Item = u32>) -> Result<(), Error> {
+        match tokens.find(|&token| token as usize >= self.vocab_size) {
+            Some(token) => Err(Error::UnknownToken {
+                token,
+                vocab_size: self.vocab_size,
+            }),
+            None => Ok(()),
+        }
+    }
+}

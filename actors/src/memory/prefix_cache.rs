@@ -1,0 +1,219 @@
+//! The prefix cache, and forks: how sessions come to share pages.
+//!
+//! A token's KV is a function of the tokens up to it. So a full page is named by a hash of its own tokens
+//! and of the hash before it, and equal hashes mean equal prefixes:
+//!
+//! ```text
+//! tokens   |  0..16  | 16..32  | 32..48  | 48..53
+//! hashes     h0 ────►  h1 ────►  h2        (not full, so never shared)
+//! index      (h0, group) → page   (h1, group) → page   ...
+//! ```
+//!
+//! [`KvCache::match_prefix`] looks a prompt's hashes up when its ticket is admitted, and
+//! [`KvCache::insert_prefix`] adds pages after each step. `allocator.rs` evicts them.
+
+use actorlm_backends::{PAGE_TOKENS, PageId};
+
+use super::{KvCache, PageHash, PoolState};
+
+impl PoolState {
+    /// The page with this content, on the device if it is there.
+    fn find(&self, hash: PageHash, group: usize) -> Option<PageId> {
+        self.allocators
+            .iter()
+            .find_map(|allocator| allocator.find(&(hash, group as u16)))
+    }
+}
+
+impl KvCache {
+    /// A second cache with the same pages. Whichever writes to a shared page first copies it.
+    pub fn fork(&self) -> Self {
+        let mut fork = Self::new(self.pool.clone());
+        fork.page_hashes = self.page_hashes.clone();
+        fork.cache_salt = self.cache_salt;
+        fork.inserted_pages = self.inserted_pages;
+        fork.deduplicated_pages = self.deduplicated_pages;
+        fork.update(|fork, pool| {
+            fork.tables = self.tables.clone();
+            fork.len = self.len;
+            for &page in fork.tables.iter().flat_map(|table| &table.pages) {
+                pool.allocator_of(page).retain(page);
+            }
+        });
+        fork
+    }
+
+    /// Hashes the full pages of `tokens`. A salted cache needs hashes only to find its own sliding windows again.
+    fn hash_pages(&mut self, tokens: &[u32]) {
+        if self.cache_salt.is_some()
+            && self
+                .tables
+                .iter()
+                .all(|table| table.window.sliding().is_none())
+        {
+            return;
+        }
+        let root = u128::from(self.cache_salt.unwrap_or(0)).to_le_bytes();
+        for page in tokens
+            .as_chunks::<PAGE_TOKENS>()
+            .0
+            .iter()
+            .skip(self.page_hashes.len())
+        {
+            let mut hasher = blake3::Hasher::new_keyed(&self.pool.secret);
+            hasher.update(self.page_hashes.last().unwrap_or(&root));
+            hasher.update(page.map(u32::to_le_bytes).as_flattened());
+            let mut hash = PageHash::default();
+            hasher.finalize_xof().fill(&mut hash);
+            self.page_hashes.push(hash);
+        }
+    }
+
+    /// Inserts the pages that `computed` fills into the prefix cache. Later steps may be in flight.
+    pub fn insert_prefix(&mut self, computed: &[u32]) {
+        self.hash_pages(computed);
+        let full = self.page_hashes.len().min(computed.len() / PAGE_TOKENS);
+        if self.inserted_pages < full {
+            self.update(|cache, pool| cache.insert_pages(cache.inserted_pages..full, false, pool));
+        }
+    }
+
+    /// Releases spare pages, and swaps each page for an equal one that was in the prefix cache first. No step may be in flight.
+    pub fn deduplicate(&mut self) {
+        self.update(|cache, pool| {
+            pool.release(cache.spare.drain(..));
+            cache.deduplicate_from(cache.deduplicated_pages, pool);
+        });
+    }
+
+    pub(super) fn deduplicate_from(&mut self, first: usize, pool: &mut PoolState) {
+        self.deduplicated_pages = self.page_hashes.len().min(self.len / PAGE_TOKENS);
+        self.insert_pages(first..self.deduplicated_pages, true, pool);
+    }
+
+    fn insert_pages(
+        &mut self,
+        indices: std::ops::Range<usize>,
+        deduplicates: bool,
+        pool: &mut PoolState,
+    ) {
+        for (group, table) in self.tables.iter_mut().enumerate() {
+            for (index, page) in table
+                .indexed_from(indices.start)
+                .take_while(|(index, _)| *index < indices.end)
+            {
+                let allocator = pool.allocator_of(*page);
+                let duplicate = allocator.insert(*page, (self.page_hashes[index], group as u16));
+                if deduplicates && duplicate != *page {
+                    allocator.retain(duplicate);
+                    allocator.release(std::mem::replace(page, duplicate));
+                }
+            }
+        }
+        self.inserted_pages = indices.end;
+    }
+
+    /// Marks the released sliding-window pages around `position` as recently used, so that they are evicted last.
+    pub fn refresh_windows(&mut self, position: usize) {
+        // When a chat turn is rendered again, it differs from the history a little before its reply.
+        const MARGIN: usize = 2 * PAGE_TOKENS;
+        let end = self.page_hashes.len().min(position.div_ceil(PAGE_TOKENS));
+        self.pool.update(|pool| {
+            for (group, table) in self.tables.iter().enumerate() {
+                let sink_pages = table.window.sink_pages();
+                for index in sink_pages
+                    + table
+                        .window
+                        .skippable_pages(position.saturating_sub(MARGIN))
+                    ..end.min(sink_pages + table.skipped)
+                {
+                    if let Some(page) = pool.find(self.page_hashes[index], group) {
+                        pool.allocator_of(page).retain(page);
+                        pool.allocator_of(page).release(page);
+                    }
+                }
+            }
+        });
+    }
+
+    /// Drops all KV after a failure, and takes it out of the prefix cache, as it may have caused the failure.
+    pub fn discard(&mut self) {
+        self.update(|cache, pool| {
+            for &page in cache.tables.iter().flat_map(|table| &table.pages) {
+                pool.allocator_of(page).remove_from_index(page);
+            }
+        });
+        self.clear();
+    }
+
+    /// Takes the pages of the longest prefix of `tokens` that the prefix cache has. Returns how many positions that gains.
+    pub fn match_prefix(&mut self, tokens: &[u32]) -> usize {
+        self.hash_pages(tokens);
+        let before = self.len;
+        let own = self.len / PAGE_TOKENS;
+        if self.page_hashes.len() <= own {
+            return 0;
+        }
+        self.update(|cache, pool| {
+            let Some(end) = cache.longest_match(pool) else {
+                return;
+            };
+            for (group, table) in cache.tables.iter_mut().enumerate() {
+                let page = |index: usize| match index < own {
+                    true => table.view().page_of(index * PAGE_TOKENS),
+                    false => pool
+                        .find(cache.page_hashes[index], group)
+                        .expect("it was found just now"),
+                };
+                let pages: Vec<_> = table
+                    .window
+                    .live_pages(end * PAGE_TOKENS)
+                    .map(page)
+                    .collect();
+                for &page in &pages {
+                    pool.allocator_of(page).retain(page);
+                }
+                pool.release(std::mem::replace(&mut table.pages, pages).into_iter());
+                table.skipped = table.window.skippable_pages(end * PAGE_TOKENS);
+            }
+            cache.len = end * PAGE_TOKENS;
+        });
+        self.len - before
+    }
+
+    /// The length in pages of the longest prefix, past the cache's own KV, for which every layer group has the pages of its window.
+    fn longest_match(&self, pool: &PoolState) -> Option<usize> {
+        // For each group, where the latest unbroken run of pages begins.
+        let mut runs: Vec<_> = self
+            .tables
+            .iter()
+            .map(|table| table.window.sink_pages() + table.skipped)
+            .collect();
+        let mut furthest = None;
+        for (end, hash) in self.missing_pages() {
+            let mut is_whole = true;
+            for (group, (table, run)) in self.tables.iter().zip(&mut runs).enumerate() {
+                if pool.find(hash, group).is_none() {
+                    if table.window.sliding().is_none()
+                        || end / PAGE_TOKENS <= table.window.sink_pages()
+                    {
+                        return furthest;
+                    }
+                    *run = end / PAGE_TOKENS;
+                }
+                is_whole &= *run <= table.window.sink_pages() + table.window.skippable_pages(end);
+            }
+            if is_whole {
+                furthest = Some(end / PAGE_TOKENS);
+            }
+        }
+        furthest
+    }
+
+    /// The hash of each full page that the cache has yet to compute, with the position at which the page ends.
+    pub fn missing_pages(&self) -> impl Iterator<Item = (usize, PageHash)> {
+        let ends = (1..).map(|count| count * PAGE_TOKENS);
+        ends.zip(self.page_hashes.iter().copied())
+            .skip(self.len / PAGE_TOKENS)
+    }
+}

@@ -1,0 +1,334 @@
+//! A ticket in the running set: what it has in flight, what it could compute next, and what becomes of its sampled tokens.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::Instant;
+
+use actorlm_backends::{Dispatch, Input, LogitAdjustment, SampleRequest, SampledToken, Sequence};
+
+use super::batching::{Candidate, Rank};
+use crate::draft::{Draft, DraftRequest, DraftThreshold};
+use crate::protocol::{SessionMessage, Task, Ticket, TicketState};
+use crate::shared::SharedState;
+use crate::{Error, FinishReason};
+
+/// A ticket's next step is queued before its last has ended. The host then lacks only the one token
+/// that the device feeds to that step.
+const MAX_STEPS_IN_FLIGHT: usize = 2;
+/// Each step adds this, divided by the session's priority, to a ticket's pass.
+const STRIDE: u64 = 1 << 20;
+/// After every so many tokens, a generation refreshes the cached sliding window at the end of its
+/// prompt, which the next turn may need.
+const REFRESH_TOKENS: usize = 64;
+
+pub(super) struct RunningTicket {
+    pub ticket: Box<Ticket>,
+    steps_in_flight: usize,
+    samples_in_flight: usize,
+    /// Its virtual time in stride scheduling.
+    pub pass: u64,
+    /// If set, the ticket waits for each step to end, as a draft needs the whole history.
+    pub wants_draft: bool,
+    /// The grammar's mask for the latest step that it began.
+    mask: Option<Arc<[u32]>>,
+    draft: Option<DraftInFlight>,
+}
+
+/// A draft that a step is verifying.
+struct DraftInFlight {
+    /// The history's last token, and then the draft.
+    input: Vec<u32>,
+    /// The adjustments after each token of the draft, if they change.
+    adjustments: Vec<Vec<LogitAdjustment>>,
+    expected_accepted: f32,
+}
+
+/// The positions that one step computes for a ticket, and how many tokens it samples.
+#[derive(Clone, Copy)]
+pub(super) struct Chunk {
+    pub start: usize,
+    pub end: usize,
+    pub samples: usize,
+}
+
+impl RunningTicket {
+    pub fn new(ticket: Box<Ticket>, pass: u64) -> Self {
+        Self {
+            ticket,
+            steps_in_flight: 0,
+            samples_in_flight: 0,
+            pass,
+            wants_draft: false,
+            mask: None,
+            draft: None,
+        }
+    }
+
+    /// The tokens that it must compute before it can sample, or before its append is done.
+    fn uncomputed_tokens(&self) -> usize {
+        self.ticket.target_len() + self.samples_in_flight - self.ticket.lease.cache.len()
+    }
+
+    /// Whether it must see the end of its step in flight before its next draft can be made.
+    pub fn waits_to_draft(&self) -> bool {
+        self.wants_draft && self.steps_in_flight > 0
+    }
+
+    /// What it would ask of a drafter, if its generation can take a draft at all.
+    pub fn draft_request(&self, threshold: DraftThreshold) -> Option<DraftRequest<'_>> {
+        let ticket = &self.ticket;
+        let decoding = ticket.decoding().filter(|decoding| !decoding.has_grammar)?;
+        let room = ticket
+            .max_len()?
+            .saturating_sub(ticket.tokens.len())
+            .min(ticket.credit());
+        let is_unlimited =
+            !ticket.has_no_work_left() && ticket.session.policy().token_rate.is_none();
+        (is_unlimited && room > 1 && self.uncomputed_tokens() == 1).then(|| DraftRequest {
+            ticket: ticket.id,
+            history: &ticket.tokens,
+            params: &decoding.params,
+            max_tokens: decoding.acceptance.longest_draft().min(room - 1),
+            threshold: decoding.acceptance.adjust(threshold),
+        })
+    }
+
+    fn can_step(&self, shared: &SharedState) -> bool {
+        let ticket = &self.ticket;
+        // With no sample in flight it always takes one more, as only a token can end a generation.
+        let is_at_limit = |max_len| {
+            self.samples_in_flight > 0 && ticket.tokens.len() + self.samples_in_flight >= max_len
+        };
+        matches!(ticket.state, TicketState::Running)
+            && self.steps_in_flight < MAX_STEPS_IN_FLIGHT
+            && !self.waits_to_draft()
+            && !ticket.has_no_work_left()
+            && ticket
+                .block_reason(shared, self.samples_in_flight)
+                .is_none()
+            && !ticket.max_len().is_some_and(is_at_limit)
+    }
+
+    pub fn candidate(&self, shared: &SharedState, dispatch: Dispatch) -> Option<Candidate> {
+        if !self.can_step(shared) {
+            return None;
+        }
+        let ticket = &self.ticket;
+        // A prefix that other tickets wait for goes first, as if it were a short prompt of its own.
+        let awaited_position = ticket.control.awaited_position.load(Ordering::Relaxed);
+        let tokens = match awaited_position.saturating_sub(ticket.lease.cache.len()) {
+            0 => self.uncomputed_tokens(),
+            awaited => awaited.min(self.uncomputed_tokens()),
+        };
+        let queued_steps = match dispatch {
+            Dispatch::Streams => self.steps_in_flight,
+            Dispatch::Batched | Dispatch::Serial => 0,
+        };
+        Some(Candidate {
+            ticket: ticket.id,
+            tokens,
+            priority: ticket.session.policy().priority,
+            rank: Rank {
+                queued_steps,
+                pass: self.pass,
+            },
+        })
+    }
+
+    /// Whether it has left the device and cannot go on without the scheduler.
+    pub fn should_leave(&self, shared: &SharedState) -> bool {
+        self.steps_in_flight == 0 && !self.can_step(shared)
+    }
+
+    /// Allocates the pages for a step of `tokens` tokens, and for `draft` if there are enough. If the pool
+    /// has too few for the tokens, the ticket goes back to waiting.
+    ///
+    /// `global_pass` is the furthest pass that has been served. No ticket starts behind it, so none can
+    /// save up turns while every ticket fits the step.
+    pub fn begin_step(
+        &mut self,
+        tokens: usize,
+        draft: Option<Draft>,
+        global_pass: u64,
+    ) -> Option<Chunk> {
+        let reaches_the_end = tokens == self.uncomputed_tokens();
+        let ticket = &mut *self.ticket;
+        let start = ticket.lease.cache.len();
+        if !ticket.lease.cache.grow(tokens) {
+            ticket.state = TicketState::Waiting;
+            return None;
+        }
+        let mut samples = 0;
+        if let Task::Generate(decoding) = &ticket.task {
+            samples = usize::from(reaches_the_end);
+            self.mask = ticket
+                .control
+                .mask
+                .lock()
+                .as_ref()
+                .map(|mask| mask.bits.clone());
+            if let Some(draft) = draft
+                && !draft.tokens.is_empty()
+                && ticket.lease.cache.grow(draft.tokens.len())
+            {
+                samples += draft.tokens.len();
+                self.draft = Some(DraftInFlight {
+                    input: [&ticket.tokens[start..], &draft.tokens].concat(),
+                    adjustments: decoding.counts.after_each(&draft.tokens),
+                    expected_accepted: draft.expected_accepted,
+                });
+            }
+        }
+        if start < ticket.prompt_len && ticket.control.taken() == 0 {
+            let prompt_tokens = tokens.min(ticket.prompt_len - start);
+            ticket
+                .control
+                .computed_tokens
+                .fetch_add(prompt_tokens, Ordering::Relaxed);
+        }
+        let mut scheduling = ticket.session.scheduling.lock();
+        if samples > 0 {
+            scheduling.count_sample(Instant::now());
+        }
+        self.steps_in_flight += 1;
+        self.samples_in_flight += samples;
+        self.pass = self.pass.max(global_pass) + STRIDE / u64::from(scheduling.policy.priority);
+        Some(Chunk {
+            start,
+            end: ticket.lease.cache.len(),
+            samples,
+        })
+    }
+
+    pub fn sequence(&self, chunk: Chunk) -> Sequence<'_> {
+        let ticket = &self.ticket;
+        let input = match (&self.draft, ticket.tokens.get(chunk.start..chunk.end)) {
+            (Some(draft), _) => Input::Tokens(&draft.input),
+            (None, Some(tokens)) => Input::Tokens(tokens),
+            (None, None) => Input::LastSampled,
+        };
+        Sequence {
+            stream: ticket.stream(),
+            start: chunk.start,
+            input,
+            tables: ticket.lease.cache.page_tables(),
+            samples: (0..chunk.samples)
+                .map(|index| self.sample_request(index))
+                .collect(),
+        }
+    }
+
+    /// How to sample after `index` tokens of the draft.
+    fn sample_request(&self, index: usize) -> SampleRequest<'_> {
+        let decoding = self.ticket.decoding().expect("only generations sample");
+        if self.ticket.has_failed() {
+            // The result is thrown away, so it needs no memory for adjustments or a mask.
+            return SampleRequest {
+                params: &decoding.params,
+                adjustments: &[],
+                mask: None,
+            };
+        }
+        let after_draft = self
+            .draft
+            .as_ref()
+            .and_then(|draft| draft.adjustments.get(index.checked_sub(1)?));
+        SampleRequest {
+            params: &decoding.params,
+            adjustments: after_draft.map_or(decoding.counts.adjustments(), Vec::as_slice),
+            mask: self.mask.as_deref(),
+        }
+    }
+
+    /// Handles the end of its oldest step in flight. Returns how many draft tokens were accepted.
+    pub fn end_step(&mut self, mut chunk: Chunk, sampled: &[Option<SampledToken>]) -> usize {
+        self.steps_in_flight -= 1;
+        self.samples_in_flight -= chunk.samples;
+        let draft = self.draft.take();
+        let accepted = self.accept_tokens(
+            sampled,
+            draft.as_ref().map_or(&[], |draft| &draft.input[1..]),
+        );
+
+        let ticket = &mut *self.ticket;
+        if draft.is_some() {
+            chunk.end = chunk.start + 1 + accepted;
+            ticket.lease.cache.shrink(chunk.end);
+        }
+        if let Task::Generate(decoding) = &mut ticket.task {
+            match draft {
+                Some(draft) => decoding
+                    .acceptance
+                    .record_draft(draft.expected_accepted, accepted),
+                None => decoding.acceptance.record_plain_step(),
+            }
+        }
+        let is_over = ticket.has_no_work_left();
+        if !ticket.has_failed() {
+            ticket
+                .lease
+                .cache
+                .insert_prefix(&ticket.tokens[..chunk.end]);
+        }
+        // What was computed past the end of a generation is rolled back, which needs the window before it.
+        if !is_over {
+            ticket.lease.cache.slide(chunk.end);
+        }
+        if chunk.end > ticket.prompt_len
+            && (is_over || chunk.end / REFRESH_TOKENS > chunk.start / REFRESH_TOKENS)
+        {
+            ticket.lease.cache.refresh_windows(ticket.prompt_len);
+        }
+        accepted
+    }
+
+    /// Verifies a draft, which may be empty. A draft token is accepted only if it equals the token that
+    /// was sampled at its position, so speculation never changes the output. Every sampled token up to
+    /// and including the first mismatch is emitted. Returns how many draft tokens were accepted.
+    fn accept_tokens(&mut self, sampled: &[Option<SampledToken>], draft: &[u32]) -> usize {
+        for (index, sampled) in sampled.iter().enumerate() {
+            let Some(sampled) = sampled else {
+                self.ticket.finish(Err(Error::NonFiniteLogits));
+                return index;
+            };
+            self.emit(sampled.clone());
+            if draft.get(index) != Some(&sampled.chosen.token) || self.ticket.has_no_work_left() {
+                return index;
+            }
+        }
+        // Nothing was sampled, as in a chunk of a prefill.
+        0
+    }
+
+    /// Sends a token to the session's actor, unless it lies past the end of the generation.
+    fn emit(&mut self, sampled: SampledToken) {
+        let ticket = &mut *self.ticket;
+        let token = sampled.chosen.token;
+        let was_over = ticket.has_no_work_left();
+        let max_len = ticket.max_len();
+        ticket.tokens.push(token);
+        let Task::Generate(decoding) = &mut ticket.task else {
+            unreachable!("only generations sample");
+        };
+        if was_over {
+            return;
+        }
+        decoding.counts.add_generated(token);
+        let finish_reason = if decoding.end_tokens.contains(&token) {
+            Some(FinishReason::EndOfSequence)
+        } else if Some(ticket.tokens.len()) >= max_len {
+            Some(FinishReason::Length)
+        } else {
+            None
+        };
+        if finish_reason.is_some() {
+            ticket.finish(Ok(None));
+        }
+        // If the actor is gone, it has cancelled the ticket.
+        let _ = ticket.owner.cast(SessionMessage::Sampled {
+            ticket: ticket.id,
+            sampled,
+            finish_reason,
+        });
+    }
+}

@@ -1,0 +1,122 @@
+//! One forward pass, described in ids and counts.
+
+use crate::{PAGE_TOKENS, SampleRequest};
+
+/// A page of KV, on the device or in host memory.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub struct PageId(pub u32);
+
+/// One of a back end's command streams. Each remembers the last token sampled for it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub struct StreamId(pub u32);
+
+/// The scratch space that one step in flight borrows; an index into [`crate::Capacity::workspaces`].
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct WorkspaceId(pub usize);
+
+/// How sessions' steps reach the device. All modes give the same bits.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Dispatch {
+    /// One forward pass for all ready sessions.
+    Batched,
+    /// One session's step at a time, on that session's stream, round-robin.
+    Serial,
+    /// Each session's steps on its own stream, several at once.
+    Streams,
+}
+
+impl std::fmt::Display for Dispatch {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        serde::Serialize::serialize(self, f)
+    }
+}
+
+/// The sequences of one forward pass. Outside [`Dispatch::Batched`] there is exactly one.
+#[derive(Debug)]
+pub struct Step<'a> {
+    /// The scratch space to use, which no other step in flight may hold.
+    pub workspace: WorkspaceId,
+    /// Which stream runs the step, and what it waits for.
+    pub dispatch: Dispatch,
+    /// At most one for each stream.
+    pub sequences: Vec<Sequence<'a>>,
+}
+
+/// One session's part of a step: a chunk of its prompt, one token to decode, or a token and a draft to verify.
+#[derive(Debug)]
+pub struct Sequence<'a> {
+    /// The session's stream.
+    pub stream: StreamId,
+    /// The position of the first input token. All earlier positions are computed or in flight.
+    pub start: usize,
+    /// The tokens to compute.
+    pub input: Input<'a>,
+    /// One page table for each layer group, covering every position that the sequence reads or writes.
+    pub tables: Vec<PageTable<'a>>,
+    /// How to sample after each of the last so many input tokens. After a sequence with several, the
+    /// stream's [`Input::LastSampled`] is undefined.
+    pub samples: Vec<SampleRequest<'a>>,
+}
+
+impl Sequence<'_> {
+    /// How many of [`crate::WorkspaceSize::sequences`] it takes.
+    pub fn width(&self) -> usize {
+        self.samples.len().max(1)
+    }
+
+    /// How many tokens the sequence computes.
+    pub fn token_count(&self) -> usize {
+        match self.input {
+            Input::Tokens(tokens) => tokens.len(),
+            Input::LastSampled => 1,
+        }
+    }
+
+    /// The position after the last input token.
+    pub fn end(&self) -> usize {
+        self.start + self.token_count()
+    }
+}
+
+/// What a sequence computes.
+#[derive(Debug, Clone, Copy)]
+pub enum Input<'a> {
+    /// Known tokens; at least one.
+    Tokens(&'a [u32]),
+    /// The token that the previous step samples for this stream, which the host has not seen yet.
+    LastSampled,
+}
+
+/// One layer group's page table. A sliding layer may have freed a run of pages after its sinks.
+#[derive(Debug, Clone, Copy)]
+pub struct PageTable<'a> {
+    /// How many pages come before that run.
+    pub sink_pages: usize,
+    /// How many pages have been freed.
+    pub skipped: usize,
+    /// The pages that remain, in the order of their positions.
+    pub pages: &'a [PageId],
+}
+
+impl<'a> PageTable<'a> {
+    /// The index into [`Self::pages`] of the page that holds `position`.
+    pub(crate) fn index_of(&self, position: usize) -> usize {
+        let index = position / PAGE_TOKENS;
+        if index < self.sink_pages {
+            index
+        } else {
+            index - self.skipped
+        }
+    }
+
+    /// The page that holds `position`.
+    pub fn page_of(&self, position: usize) -> PageId {
+        self.pages[self.index_of(position)]
+    }
+
+    /// The pages that hold positions before `end`.
+    pub(crate) fn pages_before(&self, end: usize) -> &'a [PageId] {
+        &self.pages[..end.div_ceil(PAGE_TOKENS) - self.skipped]
+    }
+}

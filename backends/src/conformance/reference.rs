@@ -1,0 +1,295 @@
+//! The reference implementation: each of a program's operations in plain burn and f32, with no fusion and no pages.
+
+use burn_flex::Flex;
+use burn_tensor::activation::{log_softmax, silu, softmax};
+use burn_tensor::{Int, Tensor, TensorData, s};
+
+use crate::model::kv_quant::{Scale, hadamard};
+use crate::model::*;
+use crate::threads::Threads;
+
+/// `[tokens, width]`, or `[rows, cols]` for a weight.
+type Matrix = Tensor<Flex, 2>;
+
+fn matrix(values: Vec<f32>, rows: usize) -> Matrix {
+    let shape = [rows, values.len() / rows];
+    Tensor::from_data(TensorData::new(values, shape), &Default::default())
+}
+
+fn values(matrix: &Matrix) -> Vec<f32> {
+    matrix.to_data().into_vec().unwrap()
+}
+
+struct Reference<'a> {
+    program: &'a Program,
+    weights: Vec<Matrix>,
+    /// Each `[1, len]`.
+    vectors: Vec<Matrix>,
+}
+
+/// The log-probabilities after each token, as `[tokens, vocab_size]`.
+pub(super) fn logprobs(model: &Model, tokens: &[u32]) -> Vec<f32> {
+    let threads = Threads::start(Some(1)).unwrap();
+    let weights = model.load_matrices(
+        &threads.pool,
+        &|_, _| (),
+        &mut Default::default(),
+        |shape, stored| {
+            let decode = |row: &[u32]| -> Vec<f32> {
+                match shape.format {
+                    WeightFormat::Affine(quant) => quant.decode(row, shape.cols).collect(),
+                    WeightFormat::Bf16 => bytemuck::cast_slice::<_, half::bf16>(row)
+                        .iter()
+                        .map(|&value| value.into())
+                        .collect(),
+                }
+            };
+            Ok(matrix(
+                stored
+                    .chunks(shape.row_words())
+                    .take(shape.rows())
+                    .flat_map(decode)
+                    .collect(),
+                shape.rows(),
+            ))
+        },
+    );
+    let vectors = model
+        .load_vectors()
+        .unwrap()
+        .into_iter()
+        .map(|vector| matrix(vector, 1));
+    let reference = Reference {
+        program: &model.program,
+        weights: weights.unwrap(),
+        vectors: vectors.collect(),
+    };
+    values(&log_softmax(reference.logits(tokens), 1))
+}
+
+fn firsts(pairs: &Matrix) -> Matrix {
+    pairs.clone().slice(s![.., 0..;2])
+}
+
+fn seconds(pairs: &Matrix) -> Matrix {
+    pairs.clone().slice(s![.., 1..;2])
+}
+
+fn unit(values: Matrix, eps: f32) -> Matrix {
+    values.clone() / (values.square().mean_dim(1) + eps).sqrt()
+}
+
+fn activate(activation: Activation, x: Matrix) -> Matrix {
+    let inner = (x.clone() + x.clone().square() * x.clone() * 0.044_715)
+        * (2.0 / std::f32::consts::PI).sqrt();
+    match activation {
+        Activation::Silu => silu(x),
+        Activation::Gelu => x * 0.5 * (inner.tanh() + 1.0),
+    }
+}
+
+fn gated(activation: Activation, gate_up: &Matrix) -> Matrix {
+    activate(activation, firsts(gate_up)) * seconds(gate_up)
+}
+
+impl Reference<'_> {
+    fn vector(&self, id: VectorId) -> Matrix {
+        self.vectors[id.0].clone()
+    }
+
+    fn norm(&self, norm: Norm, values: Matrix) -> Matrix {
+        unit(values, norm.eps) * self.vector(norm.gain)
+    }
+
+    fn logits(&self, tokens: &[u32]) -> Matrix {
+        let ids = TensorData::new(tokens.iter().map(|&id| id as i32).collect(), [tokens.len()]);
+        let rows = |table: MatrixId| {
+            self.weights[table.0].clone().select(
+                0,
+                Tensor::<Flex, 1, Int>::from_data(ids.clone(), &Default::default()),
+            )
+        };
+        let mut results: Vec<Matrix> = Vec::new();
+        // For each layer, its key heads and then its value heads.
+        let mut kv_caches = vec![Vec::new(); self.program.layers.len()];
+        for op in self.program.ops() {
+            let value = |id: ValueId| results[id.0].clone();
+            results.push(match *op {
+                Op::Embedding { table, scale } => rows(table) * scale,
+                Op::RmsNorm { input, norm } => self.norm(norm, value(input)),
+                Op::Linear { input, weight } => {
+                    value(input).matmul(self.weights[weight.0].clone().transpose())
+                }
+                Op::GatedActivation {
+                    gate_up,
+                    activation,
+                } => gated(activation, &value(gate_up)),
+                Op::Add { left, right } => value(left) + value(right),
+                Op::Scale { input, factor } => value(input) * self.vector(factor),
+                Op::QkNormRope { qkv, layer } => {
+                    let mut heads = self.heads(layer, &value(qkv));
+                    kv_caches[layer.0] = heads.split_off(self.program.attention(layer).heads.query);
+                    Tensor::cat(heads, 1)
+                }
+                Op::Attention { queries, layer } => match &self.program.layers[layer.0] {
+                    Layer::Attention(attention) => {
+                        attend(attention, value(queries), &kv_caches[layer.0])
+                    }
+                    Layer::SharedKvAttention { attention, source } => {
+                        attend(attention, value(queries), &kv_caches[source.0])
+                    }
+                },
+                Op::Route { scores, moe } => self.route(&self.program.moes[moe.0], value(scores)),
+                Op::Experts { input, routes, moe } => {
+                    self.experts(&self.program.moes[moe.0], &value(input), &value(routes))
+                }
+                Op::PerLayerEmbedding(op) => {
+                    let columns = |all: Matrix| all.narrow(1, op.first_column, op.width);
+                    let input = self.norm(op.norm, columns(value(op.projected)))
+                        + columns(rows(op.table)) * op.scale;
+                    activate(op.activation, value(op.gate)) * input
+                }
+                // The reference gives logits after every token.
+                Op::SelectSampled { input } => value(input),
+                Op::Softcap { input, cap } => (value(input) / cap).tanh() * cap,
+            });
+        }
+        results.pop().unwrap()
+    }
+
+    /// A layer's queries, keys and values, head by head, as attention sees them.
+    fn heads(&self, layer: LayerId, all: &Matrix) -> Vec<Matrix> {
+        let attention = self.program.attention(layer);
+        let dtype = self.program.kv.dtype;
+        let tokens = all.dims()[0];
+        let heads = attention.heads;
+        let mut cos_sin = Vec::new();
+        for position in 0..tokens {
+            self.program.ropes[attention.rope].extend_cos_sin(position, &mut cos_sin);
+        }
+        let cos_sin = matrix(cos_sin, tokens);
+        let all = attention
+            .bias
+            .map_or(all.clone(), |bias| all.clone() + self.vector(bias));
+        let head = |index: usize| {
+            let is_query = index < heads.query;
+            let is_value = index >= heads.query + heads.kv;
+            let mut head = all.clone().narrow(1, index * heads.dim, heads.dim);
+            match attention.norm {
+                Some(norm) if !is_value => {
+                    head = unit(head, norm.eps)
+                        * self.vector(norm.gain).narrow(
+                            1,
+                            usize::from(!is_query) * heads.dim,
+                            heads.dim,
+                        )
+                }
+                Some(norm) if attention.norms_values => head = unit(head, norm.eps),
+                _ => {}
+            }
+            if !is_value {
+                let x = firsts(&head);
+                let y = seconds(&head);
+                let cos = firsts(&cos_sin);
+                let sin = seconds(&cos_sin);
+                let pairs = vec![
+                    x.clone() * cos.clone() - y.clone() * sin.clone(),
+                    y * cos + x * sin,
+                ];
+                head = Tensor::stack::<3>(pairs, 2).reshape([tokens, heads.dim]);
+            }
+            let mut head = values(&head);
+            if dtype != KvDtype::Bf16 && !is_value {
+                hadamard(&mut head);
+            }
+            if dtype != KvDtype::Bf16 && !is_query {
+                let stored = head.chunks(dtype.group()).flat_map(|group| {
+                    let (scale, codes) = Scale::quantize(dtype, group);
+                    codes.map(move |code| {
+                        f32::from(code) * scale.step.to_f32() + scale.lowest.to_f32()
+                    })
+                });
+                head = stored.collect();
+            }
+            matrix(head, tokens)
+        };
+        (0..self.program.layers[layer.0].projected_heads())
+            .map(head)
+            .collect()
+    }
+
+    /// Each expert's weight for each token, which is zero outside the top k.
+    fn route(&self, moe: &Moe, scores: Matrix) -> Matrix {
+        let routing = moe.routing;
+        let tokens = scores.dims()[0];
+        let mut weights = values(&softmax(scores, 1));
+        for weights in weights.chunks_mut(routing.num_experts) {
+            let mut sorted = weights.to_vec();
+            sorted.sort_by(|a, b| b.total_cmp(a));
+            let top = &sorted[..routing.top_k];
+            let sum = if routing.renormalize {
+                top.iter().sum()
+            } else {
+                1.0
+            };
+            for weight in weights {
+                *weight = if *weight < top[routing.top_k - 1] {
+                    0.0
+                } else {
+                    *weight / sum
+                };
+            }
+        }
+        match moe.expert_scales {
+            Some(scales) => matrix(weights, tokens) * self.vector(scales),
+            None => matrix(weights, tokens),
+        }
+    }
+
+    /// Runs every expert on every token.
+    fn experts(&self, moe: &Moe, input: &Matrix, weights: &Matrix) -> Matrix {
+        let num_experts = moe.routing.num_experts;
+        let outputs = (0..num_experts).map(|expert| {
+            let own = |all: MatrixId| {
+                self.weights[all.0]
+                    .clone()
+                    .chunk(num_experts, 0)
+                    .remove(expert)
+                    .transpose()
+            };
+            let gate_up = input.clone().matmul(own(moe.gate_up));
+            gated(moe.activation, &gate_up).matmul(own(moe.down))
+                * weights.clone().narrow(1, expert, 1)
+        });
+        outputs.reduce(|sum, output| sum + output).unwrap()
+    }
+}
+
+fn attend(attention: &Attention, queries: Matrix, kv_cache: &[Matrix]) -> Matrix {
+    let heads = attention.heads;
+    let tokens = queries.dims()[0];
+    let queries = queries.chunk(heads.query, 1);
+    let window = attention.window.sliding().unwrap_or(KvWindow {
+        sink: usize::MAX,
+        recent: 0,
+    });
+    let mask = (0..tokens * tokens).map(|index| {
+        let query = index / tokens;
+        let key = index % tokens;
+        if key <= query && (key < window.sink || query - key < window.recent) {
+            0.0
+        } else {
+            f32::NEG_INFINITY
+        }
+    });
+    let mask = matrix(mask.collect(), tokens);
+    let outs = (0..heads.query).map(|query| {
+        let key = query / heads.group();
+        let scores = queries[query]
+            .clone()
+            .matmul(kv_cache[key].clone().transpose())
+            * attention.scale;
+        softmax(scores + mask.clone(), 1).matmul(kv_cache[key + heads.kv].clone())
+    });
+    Tensor::cat(outs.collect(), 1)
+}

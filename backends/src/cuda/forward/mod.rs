@@ -1,0 +1,231 @@
+//! Turns a plan into kernel launches on one stream. Nothing here waits for the device.
+
+mod attention;
+mod elementwise;
+mod experts;
+
+use super::TARGET;
+use super::abi::{self, EpilogueKind};
+use super::driver::{Address, Buffer, Chip, Stream};
+use super::gemm::{Call, GemmShape, Gemms, Operands};
+use super::inputs::{GraphKey, SECTIONS, Section};
+use super::jit::{Kernels, Phase, SUMMARY_CHUNK};
+use super::workspace::Scratch;
+use crate::model::{Rows, ValueId, VectorId};
+use crate::plan::{Epilogue, FusedOp, Linear, Plan};
+use crate::{Error, Program};
+
+/// What all steps share.
+pub(super) struct LoadedModel {
+    pub program: Program,
+    pub plan: Plan,
+    pub chip: Chip,
+    pub kernels: Kernels,
+    pub gemms: Gemms,
+    pub matrices: Vec<Buffer>,
+    pub vectors: Buffer,
+    /// Where each vector begins in `vectors`, in bytes.
+    pub vector_offsets: Vec<u64>,
+    /// The frequencies of each RoPE.
+    pub frequencies: Vec<Buffer>,
+    pub kv_buffers: Vec<Buffer>,
+    /// One token for each stream.
+    pub last_sampled: Buffer,
+}
+
+/// One step's launches. Their safety rests on what [`Pass::new`] demands.
+pub(super) struct Pass<'a> {
+    loaded: &'a LoadedModel,
+    scratch: &'a Scratch,
+    stream: &'a Stream,
+    sizes: GraphKey,
+}
+
+impl<'a> Pass<'a> {
+    /// # Safety
+    /// `scratch` must be for `loaded`'s plan. Whenever the launches run, its inputs must hold a
+    /// validated step of these sizes, and both must stay allocated until the launches end.
+    pub unsafe fn new(
+        loaded: &'a LoadedModel,
+        scratch: &'a Scratch,
+        stream: &'a Stream,
+        sizes: GraphKey,
+    ) -> Self {
+        Self {
+            loaded,
+            scratch,
+            stream,
+            sizes,
+        }
+    }
+
+    pub fn launch(&self) -> Result<(), Error> {
+        self.stage_inputs()?;
+        let mut has_cos_sin = false;
+        for op in &self.loaded.plan.ops {
+            match *op {
+                FusedOp::Embedding {
+                    table,
+                    scale,
+                    output,
+                } => self.embedding(table, scale, output)?,
+                FusedOp::Normalize { input, output } => self.normalize(input, output)?,
+                FusedOp::Linear(ref linear) => self.linear(linear)?,
+                FusedOp::QkNormRope {
+                    qkv,
+                    layer,
+                    queries,
+                } => self.qk_norm_rope(qkv, layer, queries)?,
+                FusedOp::Attention {
+                    queries,
+                    layer,
+                    output,
+                } => {
+                    self.attention(queries, layer, output, Phase::Prefill)?;
+                    self.attention(queries, layer, output, Phase::Decode)?;
+                }
+                FusedOp::Route {
+                    scores,
+                    moe,
+                    routes,
+                } => self.route(scores, moe, routes)?,
+                FusedOp::Experts(ref experts) => self.experts(experts)?,
+                FusedOp::AddNorm(ref add) => self.add_norm(add)?,
+                FusedOp::PerLayerEmbedding { ref op, output } => {
+                    self.per_layer_embedding(op, output)?
+                }
+                FusedOp::Softcap { cap, output, .. } => self.softcap(cap, output)?,
+            }
+            // A program's first operation has no operands, so it is an embedding. That kernel waits for the staged inputs.
+            if !has_cos_sin {
+                self.rope_cos_sin()?;
+                has_cos_sin = true;
+            }
+        }
+        self.sample()
+    }
+
+    fn stage_inputs(&self) -> Result<(), Error> {
+        let inputs = &self.scratch.inputs;
+        let host = inputs.host.address();
+        let lengths = inputs.lengths.address();
+        // SAFETY: these are the arguments of `stage`, and both buffers have the same sections.
+        unsafe {
+            self.loaded.kernels.stage.launch(
+                self.stream,
+                [4, SECTIONS, 1],
+                &[&host, &inputs.device.address, &lengths, &inputs.starts],
+            )
+        }
+    }
+
+    fn address(&self, value: ValueId) -> Address {
+        self.scratch.buffers[self.loaded.plan.value(value).buffer.0].address
+    }
+
+    fn stride(&self, value: ValueId) -> usize {
+        self.loaded.plan.value(value).stride
+    }
+
+    /// The rows that a value has in this step, padded.
+    fn padded_rows(&self, value: ValueId) -> usize {
+        match self.loaded.plan.value(value).rows {
+            Rows::Tokens => self.sizes.tokens,
+            Rows::Sampled => self.sizes.samples,
+        }
+    }
+
+    /// Where kernels find how many of those rows are live.
+    fn row_count(&self, value: ValueId) -> Address {
+        self.scratch
+            .inputs
+            .count(match self.loaded.plan.value(value).rows {
+                Rows::Tokens => Section::Tokens,
+                Rows::Sampled => Section::Samples,
+            })
+    }
+
+    /// The address of a vector, or null.
+    fn vector(&self, vector: Option<VectorId>) -> Address {
+        vector.map_or(0, |vector| {
+            self.loaded.vectors.address + self.loaded.vector_offsets[vector.0]
+        })
+    }
+
+    fn linear(&self, linear: &Linear) -> Result<(), Error> {
+        let loaded = self.loaded;
+        let shape = GemmShape::of(&loaded.program, linear, self.padded_rows(linear.output));
+        if shape.tokens == 0 {
+            return Ok(());
+        }
+        let features = loaded.program.matrices[linear.weight.0].rows();
+        let plain = |kind| {
+            abi::Epilogue::new(
+                kind,
+                self.address(linear.output),
+                features,
+                self.stride(linear.output),
+            )
+        };
+        let epilogue = match linear.epilogue {
+            Epilogue::Store { softcap: None } => plain(EpilogueKind::Wide),
+            Epilogue::Store { softcap: Some(_) } => return Err(TARGET.decline(linear)),
+            Epilogue::AddResidual { .. } => plain(EpilogueKind::Residual),
+            Epilogue::Gate(activation) => abi::Epilogue {
+                activation: activation.coefficients(),
+                ..plain(EpilogueKind::Gate)
+            },
+            Epilogue::Qkv { layer } => self.qkv_epilogue(layer, linear.output),
+        };
+        let call = Call {
+            shape,
+            operands: Operands {
+                weight: loaded.matrices[linear.weight.0].address,
+                input: self.address(linear.input.value),
+                out: self.scratch.gemm_output.address,
+            },
+            count: self.row_count(linear.output),
+            epilogue,
+        };
+        // SAFETY: see `new`.
+        unsafe { loaded.gemms.launch(&loaded.kernels, self.stream, &call) }
+    }
+
+    fn sample(&self) -> Result<(), Error> {
+        let loaded = self.loaded;
+        let scratch = self.scratch;
+        let rows = self.sizes.samples;
+        if rows == 0 {
+            return Ok(());
+        }
+        let logits = self.address(loaded.plan.logits);
+        let stride = self.stride(loaded.plan.logits) as u32;
+        let count = self.row_count(loaded.plan.logits);
+        let vocab = loaded.program.vocab_size as u32;
+        let chunks = loaded.program.vocab_size.div_ceil(SUMMARY_CHUNK);
+        let summaries = scratch.summaries.address;
+        // SAFETY: these are the arguments of `summarize` and `sample_token`; see `new`.
+        unsafe {
+            loaded.kernels.summarize.launch(
+                self.stream,
+                [chunks, rows, 1],
+                &[&logits, &count, &summaries, &vocab, &stride],
+            )?;
+            loaded.kernels.sample_token.launch(
+                self.stream,
+                [rows, 1, 1],
+                &[
+                    &logits,
+                    &summaries,
+                    &scratch.inputs.address(Section::Samples),
+                    &scratch.inputs.address(Section::Tokens),
+                    &count,
+                    &loaded.last_sampled.address,
+                    &scratch.outcomes.address(),
+                    &vocab,
+                    &stride,
+                ],
+            )
+        }
+    }
+}

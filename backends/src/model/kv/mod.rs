@@ -1,0 +1,9 @@
+//! The KV cache on a device: what is kept of it, how it is quantised, and how it lies in pages.
+
+mod layout;
+mod policy;
+pub(crate) mod quant;
+
+pub(crate) use layout::{KeyOrder, KvSite};
+pub use layout::{KvLayout, PAGE_TOKENS};
+pub use policy::{AttentionWindow, KvDtype, KvWindow};

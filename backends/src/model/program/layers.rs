@@ -1,0 +1,76 @@
+//! The layers that carry state from one token to the next.
+
+use super::{LayerId, Norm, VectorId};
+use crate::AttentionWindow;
+
+#[derive(Debug, Clone, Copy)]
+pub(crate) enum Layer {
+    /// Attention over a KV cache of its own.
+    Attention(Attention),
+    /// Attention that projects only queries, and reads the KV cache of the earlier layer `source`.
+    SharedKvAttention {
+        attention: Attention,
+        source: LayerId,
+    },
+}
+
+impl Layer {
+    pub fn attention(&self) -> &Attention {
+        match self {
+            Self::Attention(attention) | Self::SharedKvAttention { attention, .. } => attention,
+        }
+    }
+
+    pub fn attention_mut(&mut self) -> &mut Attention {
+        match self {
+            Self::Attention(attention) | Self::SharedKvAttention { attention, .. } => attention,
+        }
+    }
+
+    /// The heads in the layer's projection: its queries', then any keys' and values'.
+    pub fn projected_heads(&self) -> usize {
+        match self {
+            Self::Attention(Attention { heads, .. }) => heads.query + 2 * heads.kv,
+            Self::SharedKvAttention { attention, .. } => attention.heads.query,
+        }
+    }
+}
+
+/// One layer's attention. Every field may differ from layer to layer.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Attention {
+    pub heads: HeadShape,
+    pub window: AttentionWindow,
+    /// The factor on the scores before the softmax.
+    pub scale: f32,
+    /// An index into [`super::Program::ropes`].
+    pub rope: usize,
+    /// Added to the projected heads before anything else.
+    pub bias: Option<VectorId>,
+    /// Applied to each query and key head before RoPE. Its gain holds the queries' and then the keys'.
+    pub norm: Option<Norm>,
+    /// Whether value heads are normalised too, with no gain.
+    pub norms_values: bool,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) struct HeadShape {
+    pub query: usize,
+    pub kv: usize,
+    pub dim: usize,
+}
+
+impl HeadShape {
+    pub fn query_width(self) -> usize {
+        self.query * self.dim
+    }
+
+    pub fn kv_width(self) -> usize {
+        self.kv * self.dim
+    }
+
+    /// How many query heads share one KV head, as in grouped-query attention.
+    pub fn group(self) -> usize {
+        self.query / self.kv
+    }
+}

@@ -1,0 +1,169 @@
+//! The operations that a model's forward pass is made of.
+//!
+//! Each names its operands and gives one new value. None is a kernel: [`crate::plan`] fuses them into
+//! the operations that a back end runs.
+
+/// The result of the operation with this index in a program.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) struct ValueId(pub usize);
+
+/// One of a program's weight matrices.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) struct MatrixId(pub usize);
+
+/// One of a program's f32 vectors: a norm's gain, a bias or a scale.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) struct VectorId(pub usize);
+
+/// One of a program's [`super::Layer`]s.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) struct LayerId(pub usize);
+
+/// One of a program's [`Moe`] blocks.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) struct MoeId(pub usize);
+
+#[derive(Debug, Clone, Copy)]
+pub(crate) enum Op {
+    /// `table[token] * scale`
+    Embedding {
+        table: MatrixId,
+        scale: f32,
+    },
+    /// `input / sqrt(mean(input²) + eps) * gain`
+    RmsNorm {
+        input: ValueId,
+        norm: Norm,
+    },
+    /// `input × weightᵀ`
+    Linear {
+        input: ValueId,
+        weight: MatrixId,
+    },
+    /// `activation(gate) * up`, where gate and up are the even and the odd columns of `gate_up`.
+    GatedActivation {
+        gate_up: ValueId,
+        activation: Activation,
+    },
+    /// `left + right`
+    Add {
+        left: ValueId,
+        right: ValueId,
+    },
+    /// `input * factor`, where the vector has one value.
+    Scale {
+        input: ValueId,
+        factor: VectorId,
+    },
+    /// Applies the layer's bias, head norms and RoPE to its projected heads. It stores the keys and
+    /// values in the layer's KV cache, and gives the queries.
+    QkNormRope {
+        qkv: ValueId,
+        layer: LayerId,
+    },
+    /// Causal attention from `queries` over the layer's KV cache.
+    Attention {
+        queries: ValueId,
+        layer: LayerId,
+    },
+    /// Picks each token's top-k experts and their weights from a softmax over `scores`. Ties go to the lowest expert.
+    Route {
+        scores: ValueId,
+        moe: MoeId,
+    },
+    /// Runs each token's experts, and sums their weighted outputs from the best down.
+    Experts {
+        input: ValueId,
+        routes: ValueId,
+        moe: MoeId,
+    },
+    PerLayerEmbedding(PerLayerEmbedding),
+    /// The rows of the tokens after which the step samples.
+    SelectSampled {
+        input: ValueId,
+    },
+    /// `cap * tanh(input / cap)`
+    Softcap {
+        input: ValueId,
+        cap: f32,
+    },
+}
+
+impl Op {
+    pub fn inputs(&self) -> Vec<ValueId> {
+        match *self {
+            Self::Embedding { .. } => vec![],
+            Self::RmsNorm { input, .. }
+            | Self::Linear { input, .. }
+            | Self::Scale { input, .. }
+            | Self::SelectSampled { input }
+            | Self::Softcap { input, .. } => vec![input],
+            Self::GatedActivation { gate_up, .. } => vec![gate_up],
+            Self::Add { left, right } => vec![left, right],
+            Self::QkNormRope { qkv, .. } => vec![qkv],
+            Self::Attention { queries, .. } => vec![queries],
+            Self::Route { scores, .. } => vec![scores],
+            Self::Experts { input, routes, .. } => vec![input, routes],
+            Self::PerLayerEmbedding(op) => vec![op.gate, op.projected],
+        }
+    }
+}
+
+/// The parameters of an RMS norm.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(crate) struct Norm {
+    pub gain: VectorId,
+    pub eps: f32,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) enum Activation {
+    Silu,
+    /// GELU with the tanh approximation.
+    Gelu,
+}
+
+impl Activation {
+    /// Kernels compute both as `x * sigmoid(a x + b x³)`. These are `a` and `b`.
+    pub fn coefficients(self) -> [f32; 2] {
+        const GELU: f32 = std::f32::consts::FRAC_2_SQRT_PI * std::f32::consts::SQRT_2;
+        match self {
+            Self::Silu => [1.0, 0.0],
+            Self::Gelu => [GELU, GELU * 0.044_715],
+        }
+    }
+}
+
+/// A mixture of experts, each of which is a gated MLP.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Moe {
+    pub routing: Routing,
+    /// Both matrices hold one expert's rows after another's, with no padding between them.
+    pub gate_up: MatrixId,
+    pub down: MatrixId,
+    pub activation: Activation,
+    /// A further factor on each expert's routing weight.
+    pub expert_scales: Option<VectorId>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) struct Routing {
+    pub num_experts: usize,
+    pub top_k: usize,
+    /// Whether the softmax is over the top k scores alone.
+    pub renormalize: bool,
+}
+
+/// Gemma 4's per-layer input: `activation(gate) * (norm(projected[columns]) + table[token, columns] * scale)`,
+/// where the columns are the `width` from `first_column` on.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct PerLayerEmbedding {
+    pub gate: ValueId,
+    pub projected: ValueId,
+    pub table: MatrixId,
+    pub first_column: usize,
+    pub width: usize,
+    pub activation: Activation,
+    pub norm: Norm,
+    pub scale: f32,
+}

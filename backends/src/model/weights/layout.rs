@@ -1,0 +1,113 @@
+//! How the matrices and vectors of a program are made of a checkpoint's tensors.
+
+use super::WeightFormat;
+
+/// A weight matrix `[rows, cols]`, stacked from tensors of the checkpoint.
+#[derive(Debug, Clone)]
+pub(crate) struct Matrix {
+    pub cols: usize,
+    pub parts: Vec<MatrixPart>,
+    pub format: WeightFormat,
+    /// Quantisation at load time leaves each weight at least this many bits.
+    pub min_bits: usize,
+}
+
+/// Some rows of a [`Matrix`], ordered so that what an epilogue combines lies side by side.
+#[derive(Debug, Clone)]
+pub(crate) struct MatrixPart {
+    /// The rows of several tensors are interleaved.
+    pub names: Vec<String>,
+    /// The shape of each tensor, without its columns.
+    pub shape: Vec<usize>,
+    /// Within each run of this many rows, row `i` of the first half and of the second become
+    /// neighbours. Queries and keys are reordered alike, which leaves their dot products as they were.
+    pub paired: Option<usize>,
+}
+
+/// Where `index` goes when the two halves of each run are interleaved.
+pub(in crate::model) fn pair_up(index: usize, run: Option<usize>) -> usize {
+    run.map_or(index, |run| {
+        index - index % run + index % (run / 2) * 2 + index % run / (run / 2)
+    })
+}
+
+impl MatrixPart {
+    pub fn new(names: impl Into<Vec<String>>, shape: impl Into<Vec<usize>>) -> Self {
+        Self {
+            names: names.into(),
+            shape: shape.into(),
+            paired: None,
+        }
+    }
+
+    pub fn paired(self, run: usize) -> Self {
+        Self {
+            paired: Some(run),
+            ..self
+        }
+    }
+
+    pub fn rows_per_tensor(&self) -> usize {
+        self.shape.iter().product()
+    }
+
+    /// Where `row` of the `tensor`th tensor goes within this part.
+    pub fn row_index(&self, tensor: usize, row: usize) -> usize {
+        pair_up(row, self.paired) * self.names.len() + tensor
+    }
+}
+
+/// Loaded matrices are padded with zero rows to a multiple of this, so tiles are always whole.
+pub(crate) const ROW_MULTIPLE: usize = 64;
+
+pub(crate) fn padded(rows: usize) -> usize {
+    rows.next_multiple_of(ROW_MULTIPLE)
+}
+
+impl Matrix {
+    pub fn rows(&self) -> usize {
+        self.parts
+            .iter()
+            .map(|part| part.names.len() * part.rows_per_tensor())
+            .sum()
+    }
+
+    pub fn padded_rows(&self) -> usize {
+        padded(self.rows())
+    }
+
+    /// The 32-bit words of one loaded row.
+    pub fn row_words(&self) -> usize {
+        self.format.row_words(self.cols)
+    }
+}
+
+/// One tensor's share of a vector, which is loaded as `(stored + offset) * scale` in f32.
+#[derive(Debug, Clone)]
+pub(crate) struct VectorPart {
+    pub name: String,
+    pub len: usize,
+    pub offset: f32,
+    pub scale: f32,
+    /// As in [`MatrixPart`].
+    pub paired: Option<usize>,
+}
+
+impl VectorPart {
+    pub fn new(name: String, len: usize) -> Self {
+        Self {
+            name,
+            len,
+            offset: 0.0,
+            scale: 1.0,
+            paired: None,
+        }
+    }
+
+    pub fn paired(self, run: usize) -> Self {
+        Self {
+            paired: Some(run),
+            ..self
+        }
+    }
+}

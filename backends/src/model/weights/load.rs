@@ -1,0 +1,134 @@
+//! Builds the matrices and vectors that a program names, one at a time.
+
+use half::bf16;
+use rayon::prelude::*;
+
+use super::layout::pair_up;
+use super::random::{RandomInit, random_gain};
+use super::{Matrix, VectorPart, WeightFormat};
+use crate::Error;
+use crate::model::checkpoint::{Checkpoint, StoredTensor};
+use crate::model::{Model, WeightsDigest};
+
+#[derive(Debug)]
+pub(in crate::model) enum Source {
+    Checkpoint(Checkpoint),
+    Random,
+}
+
+impl Model {
+    /// Adds each matrix to `digest` and hands it to `keep` as `[padded_rows, row_words]`. Reports
+    /// bytes done and in all.
+    pub(crate) fn load_matrices<T>(
+        &self,
+        threads: &rayon::ThreadPool,
+        progress: &dyn Fn(u64, u64),
+        digest: &mut WeightsDigest,
+        mut keep: impl FnMut(&Matrix, Vec<u32>) -> Result<T, Error>,
+    ) -> Result<Vec<T>, Error> {
+        let total = self.program.weight_bytes();
+        let mut done = 0;
+        let matrices = self.program.matrices.iter().enumerate();
+        let load = |(index, matrix): (usize, &Matrix)| {
+            let mut values = bytemuck::zeroed_vec(matrix.padded_rows() * matrix.row_words());
+            let live = &mut values[..matrix.rows() * matrix.row_words()];
+            threads.install(|| match &self.source {
+                Source::Checkpoint(checkpoint) => {
+                    read_matrix(checkpoint, matrix, live)?;
+                    digest.add_matrix(live);
+                    Ok::<_, Error>(())
+                }
+                Source::Random => {
+                    RandomInit::new(index, matrix).fill(matrix, live);
+                    Ok(())
+                }
+            })?;
+            done += size_of_val(values.as_slice()) as u64;
+            let kept = keep(matrix, values)?;
+            progress(done, total);
+            Ok(kept)
+        };
+        matrices.map(load).collect()
+    }
+
+    /// If the weights are random, how to generate each matrix.
+    #[cfg(feature = "cuda")]
+    pub(crate) fn random_inits(&self) -> Option<Vec<RandomInit>> {
+        let matrices = self.program.matrices.iter().enumerate();
+        let inits = matrices.map(|(index, matrix)| RandomInit::new(index, matrix));
+        matches!(self.source, Source::Random).then(|| inits.collect())
+    }
+
+    pub(crate) fn load_vectors(&self) -> Result<Vec<Vec<f32>>, Error> {
+        let mut count = 0;
+        let mut load =
+            |part: &VectorPart| {
+                let mut stored = vec![0.0; part.len];
+                match &self.source {
+                    Source::Checkpoint(checkpoint) => checkpoint
+                        .tensor(&part.name, part.len)?
+                        .read(0, &mut stored, |value| value + part.offset),
+                    Source::Random => stored.fill_with(|| {
+                        count += 1;
+                        random_gain(count - 1)
+                    }),
+                }
+                let mut placed = vec![0.0; part.len];
+                for (index, value) in stored.into_iter().enumerate() {
+                    placed[pair_up(index, part.paired)] = value * part.scale;
+                }
+                Ok(placed)
+            };
+        let vectors = self.program.vectors.iter();
+        vectors
+            .map(|parts| {
+                Ok(parts
+                    .iter()
+                    .map(&mut load)
+                    .collect::<Result<Vec<_>, Error>>()?
+                    .concat())
+            })
+            .collect()
+    }
+}
+
+fn read_matrix(checkpoint: &Checkpoint, matrix: &Matrix, out: &mut [u32]) -> Result<(), Error> {
+    let mut out_rows = out.chunks_mut(matrix.row_words());
+    for part in &matrix.parts {
+        let names = &part.names;
+        let rows = part.rows_per_tensor();
+        let tensors = names
+            .iter()
+            .map(|name| checkpoint.tensor(name, matrix.cols));
+        let tensors = tensors.collect::<Result<Vec<_>, _>>()?;
+        let mut origins = vec![(0, 0); names.len() * rows];
+        for tensor in 0..names.len() {
+            for row in 0..rows {
+                origins[part.row_index(tensor, row)] = (tensor, row);
+            }
+        }
+        let work: Vec<_> = origins.into_iter().zip(out_rows.by_ref()).collect();
+        work.into_par_iter().for_each_init(
+            || vec![0.0; matrix.cols],
+            |values, ((tensor, row), out)| {
+                let start = row * matrix.cols;
+                match (&tensors[tensor], matrix.format) {
+                    (StoredTensor::Quantized(quantized), WeightFormat::Affine(to))
+                        if quantized.quant.bits <= to.bits
+                            && quantized.quant.group_size >= to.group_size =>
+                    {
+                        quantized.copy(start, matrix.cols, to, out)
+                    }
+                    (tensor, WeightFormat::Affine(quant)) => {
+                        tensor.read(start, values, |value| value);
+                        quant.encode(values, out);
+                    }
+                    (tensor, WeightFormat::Bf16) => {
+                        tensor.read(start, bytemuck::cast_slice_mut(out), bf16::from_f32)
+                    }
+                }
+            },
+        );
+    }
+    Ok(())
+}

@@ -1,0 +1,68 @@
+//! Random weights that are the same on every run, for benchmarks and tests.
+
+use half::bf16;
+use rayon::prelude::*;
+
+use super::{AffineQuant, Matrix, WeightFormat, pack_scale};
+use crate::sampling::hash;
+
+/// A matrix's values are uniform within `±bound`, from the random sequence `key`.
+#[derive(Clone, Copy)]
+pub(crate) struct RandomInit {
+    pub key: u64,
+    pub bound: f32,
+}
+
+impl RandomInit {
+    pub fn new(index: usize, matrix: &Matrix) -> Self {
+        Self {
+            key: hash(0, index as u64),
+            bound: (3.0 / matrix.cols as f32).sqrt(),
+        }
+    }
+
+    pub fn fill(self, matrix: &Matrix, out: &mut [u32]) {
+        match matrix.format {
+            WeightFormat::Bf16 => self.fill_bf16(bytemuck::cast_slice_mut(out)),
+            WeightFormat::Affine(quant) => self.fill_affine(matrix, quant, out),
+        }
+    }
+
+    /// `cuda/kernels/random.cu` generates the same values.
+    fn fill_bf16(self, out: &mut [bf16]) {
+        let fours = out.as_chunks_mut::<4>().0.par_iter_mut().enumerate();
+        fours.with_min_len(4096).for_each(|(index, four)| {
+            let bits = hash(self.key, index as u64);
+            *four = [0, 16, 32, 48]
+                .map(|shift| bf16::from_f32(self.bound * signed_unit(bits >> shift)));
+        });
+    }
+
+    /// Uses random codes, with scales of either sign that differ from group to group.
+    fn fill_affine(self, matrix: &Matrix, quant: AffineQuant, out: &mut [u32]) {
+        let code_words = quant.words(matrix.cols);
+        let rows = out.par_chunks_mut(matrix.row_words()).enumerate();
+        rows.for_each(|(index, row)| {
+            let key = hash(self.key, index as u64);
+            for (at, word) in row.iter_mut().enumerate() {
+                let bits = hash(key, at as u64);
+                *word = if at < code_words {
+                    bits as u32
+                } else {
+                    let edge = (self.bound * (1.0 + 0.25 * signed_unit(bits)))
+                        .copysign(signed_unit(bits >> 16));
+                    pack_scale(-2.0 * edge / quant.max_code() as f32, edge)
+                };
+            }
+        });
+    }
+}
+
+/// The value at `index` among all of a model's vectors. It is near 1, as a norm's gain is.
+pub(super) fn random_gain(index: u64) -> f32 {
+    1.0 + 0.25 * signed_unit(hash(u64::MAX, index))
+}
+
+fn signed_unit(bits: u64) -> f32 {
+    f32::from(bits as i16) / 32768.0
+}

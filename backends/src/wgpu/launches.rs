@@ -1,0 +1,383 @@
+//! Turns a plan into the list of kernels of one forward pass, with their buffers. It needs no device.
+
+use super::kernels::{self, ExpertGroup, Kernel, LayerKv, Lookup, Output, Pool, Qkv};
+use super::launch::{Launch, Operand};
+use super::limits::Limits;
+use crate::Error;
+use crate::model::*;
+use crate::plan::{AddNorm, Epilogue, Experts, FusedOp, Linear, LinearInput, Plan, Target};
+
+pub(super) const TARGET: Target = Target {
+    name: "wgpu",
+    norm_into_linear: true,
+    norms_per_add: 0,
+    softcap_into_linear: true,
+};
+
+/// Every binding needs a buffer, so one that a kernel does not read gets the step's inputs.
+const UNUSED: Operand = Operand::Inputs;
+
+fn vector(id: Option<VectorId>) -> Operand {
+    id.map_or(UNUSED, Operand::Vector)
+}
+
+fn gain(norm: Option<Norm>) -> Operand {
+    vector(norm.map(|norm| norm.gain))
+}
+
+fn eps(norm: Option<Norm>) -> Option<u32> {
+    norm.map(|norm| norm.eps.to_bits())
+}
+
+pub(super) struct Launches {
+    /// The kernels up to the logits.
+    pub forward: Vec<Launch>,
+    pub sample: Kernel,
+    /// The kernels that copy pages into the transfer window, and out of it.
+    pub page_copies: [Kernel; 2],
+}
+
+impl Launches {
+    pub fn new(program: &Program, plan: &Plan, limits: Limits, pool: Pool) -> Result<Self, Error> {
+        let mut builder = Builder {
+            program,
+            plan,
+            limits,
+            pool,
+            launches: Vec::new(),
+        };
+        for op in &plan.ops {
+            builder.add(op)?;
+        }
+        Ok(Self {
+            forward: builder.launches,
+            sample: Kernel::Sample(kernels::Sample {
+                vocab_size: program.vocab_size,
+                width: plan.value(plan.logits).stride,
+            }),
+            page_copies: [true, false].map(|into_window| {
+                Kernel::PageCopy(kernels::PageCopy {
+                    pool,
+                    depth: program.kv.depth,
+                    into_window,
+                })
+            }),
+        })
+    }
+}
+
+struct Builder<'a> {
+    program: &'a Program,
+    plan: &'a Plan,
+    limits: Limits,
+    pool: Pool,
+    launches: Vec<Launch>,
+}
+
+/// One matrix product, which takes a launch for each shard of its matrix.
+struct Gemm {
+    input: LinearInput,
+    weight: MatrixId,
+    epilogue: Output,
+    output: ValueId,
+    /// The routes and the grouping, if the matrix holds experts.
+    experts: Option<(ValueId, ExpertGroup)>,
+    /// The KV banks, if the epilogue stores KV.
+    banks: Option<Operand>,
+}
+
+impl Builder<'_> {
+    fn push(&mut self, kernel: Kernel, operands: impl Into<Vec<Operand>>) {
+        self.launches.push(Launch {
+            kernel,
+            operands: operands.into(),
+        });
+    }
+
+    fn scratch(&self, value: ValueId) -> Operand {
+        Operand::Scratch(self.plan.value(value).buffer)
+    }
+
+    fn expert_tiles(&self, routes: ValueId) -> Operand {
+        Operand::ExpertTiles(self.plan.value(routes).buffer)
+    }
+
+    fn banks(&self, layer: LayerId) -> Operand {
+        Operand::Banks(self.program.kv.sites[layer.0].buffer)
+    }
+
+    fn add(&mut self, op: &FusedOp) -> Result<(), Error> {
+        match *op {
+            FusedOp::Embedding {
+                table,
+                scale,
+                output,
+            } => {
+                for (shard, lookup) in self.lookups(table, scale)? {
+                    self.push(
+                        Kernel::Embed(lookup),
+                        [
+                            Operand::Inputs,
+                            Operand::LastSampled,
+                            shard,
+                            self.scratch(output),
+                        ],
+                    );
+                }
+            }
+            FusedOp::Linear(linear) => self.linear(linear)?,
+            FusedOp::QkNormRope {
+                qkv,
+                layer,
+                queries,
+            } => self.qk_norm_rope(qkv, layer, queries),
+            FusedOp::Attention {
+                queries,
+                layer,
+                output,
+            } => {
+                let attention = self.program.attention(layer);
+                let kernel = kernels::Attention {
+                    place: self.qkv(layer).place,
+                    window: attention.window,
+                    scale: attention.scale.to_bits(),
+                };
+                self.push(
+                    Kernel::Attention(kernel),
+                    [
+                        Operand::Inputs,
+                        self.scratch(queries),
+                        self.scratch(output),
+                        self.banks(layer),
+                    ],
+                );
+            }
+            FusedOp::Route {
+                scores,
+                moe,
+                routes,
+            } => self.route(scores, moe, routes),
+            FusedOp::Experts(experts) => self.experts(experts)?,
+            FusedOp::AddNorm(ref add) => self.add_norm(add),
+            FusedOp::PerLayerEmbedding { op, output } => self.per_layer_embedding(op, output)?,
+            FusedOp::Normalize { .. } | FusedOp::Softcap { .. } => return Err(TARGET.decline(op)),
+        }
+        Ok(())
+    }
+
+    /// Each shard of an embedding table, and the rows that it holds.
+    fn lookups(&self, table: MatrixId, scale: f32) -> Result<Vec<(Operand, Lookup)>, Error> {
+        let matrix = &self.program.matrices[table.0];
+        let mut lookups = Vec::new();
+        for (shard, rows) in self.limits.shards(matrix)?.into_iter().enumerate() {
+            let lookup = Lookup {
+                first_row: rows.start,
+                rows: rows.len(),
+                format: kernels::RowFormat::of(matrix),
+                scale: scale.to_bits(),
+            };
+            lookups.push((Operand::Shard(table, shard), lookup));
+        }
+        Ok(lookups)
+    }
+
+    fn per_layer_embedding(&mut self, op: PerLayerEmbedding, output: ValueId) -> Result<(), Error> {
+        for (shard, table) in self.lookups(op.table, op.scale)? {
+            let kernel = kernels::PerLayerEmbedding {
+                table,
+                first_column: op.first_column,
+                width: op.width,
+                activation: op.activation,
+                eps: op.norm.eps.to_bits(),
+            };
+            let operands = [
+                Operand::Inputs,
+                Operand::LastSampled,
+                shard,
+                self.scratch(op.projected),
+                self.scratch(op.gate),
+                gain(Some(op.norm)),
+                self.scratch(output),
+            ];
+            self.push(Kernel::PerLayerEmbedding(kernel), operands);
+        }
+        Ok(())
+    }
+
+    fn qkv(&self, layer: LayerId) -> Qkv {
+        let attention = self.program.attention(layer);
+        let site = self.program.kv.sites[layer.0];
+        let earlier_ropes = self.program.ropes[..attention.rope].iter();
+        Qkv {
+            place: LayerKv {
+                heads: attention.heads,
+                group: site.group,
+                slot_heads: site.slot_heads,
+                dtype: self.program.kv.dtype,
+                pool: self.pool,
+            },
+            cos_sin: earlier_ropes.map(|rope| 2 * rope.frequencies.len()).sum(),
+        }
+    }
+
+    fn qk_norm_rope(&mut self, qkv: ValueId, layer: LayerId, queries: ValueId) {
+        let attention = self.program.attention(layer);
+        let kernel = kernels::QkNormRope {
+            qkv: self.qkv(layer),
+            count: self.program.layers[layer.0].projected_heads(),
+            has_bias: attention.bias.is_some(),
+            norm: eps(attention.norm),
+            norms_values: attention.norms_values,
+        };
+        let operands = [
+            Operand::Inputs,
+            self.scratch(qkv),
+            vector(attention.bias),
+            gain(attention.norm),
+            self.scratch(queries),
+            self.banks(layer),
+        ];
+        self.push(Kernel::QkNormRope(kernel), operands);
+    }
+
+    fn linear(&mut self, linear: Linear) -> Result<(), Error> {
+        let mut banks = None;
+        let epilogue = match linear.epilogue {
+            Epilogue::Store { softcap } if linear.input.select_sampled => {
+                Output::Logits(softcap.map(f32::to_bits))
+            }
+            Epilogue::Store { softcap: None } => Output::Store,
+            Epilogue::Store { softcap: Some(_) } => return Err(TARGET.decline(&linear)),
+            Epilogue::AddResidual { .. } => Output::Residual,
+            Epilogue::Gate(activation) => Output::Gate(activation),
+            Epilogue::Qkv { layer } => {
+                banks = Some(self.banks(layer));
+                Output::Qkv(self.qkv(layer))
+            }
+        };
+        self.gemm(Gemm {
+            input: linear.input,
+            weight: linear.weight,
+            epilogue,
+            output: linear.output,
+            experts: None,
+            banks,
+        })
+    }
+
+    fn gemm(&mut self, gemm: Gemm) -> Result<(), Error> {
+        let matrix = &self.program.matrices[gemm.weight.0];
+        let mut rows = matrix.rows();
+        let mut token_list = Operand::Inputs;
+        if let Some((routes, group)) = gemm.experts {
+            rows /= group.routing.num_experts;
+            token_list = self.expert_tiles(routes);
+        }
+        for (shard, range) in self.limits.shards(matrix)?.into_iter().enumerate() {
+            let kernel = kernels::Linear {
+                first_row: range.start,
+                shard_rows: range.len(),
+                rows,
+                format: kernels::RowFormat::of(matrix),
+                norm: eps(gemm.input.norm),
+                output: gemm.epilogue,
+                width: self.plan.value(gemm.output).stride,
+                group: gemm.experts.map(|(_, group)| group),
+            };
+            let mut operands = vec![
+                token_list,
+                Operand::Shard(gemm.weight, shard),
+                self.scratch(gemm.input.value),
+                gain(gemm.input.norm),
+                self.scratch(gemm.output),
+            ];
+            operands.extend(gemm.banks);
+            self.push(Kernel::Linear(kernel), operands);
+        }
+        Ok(())
+    }
+
+    fn route(&mut self, scores: ValueId, moe: MoeId, routes: ValueId) {
+        let Moe {
+            routing,
+            expert_scales,
+            ..
+        } = self.program.moes[moe.0];
+        let top_k = kernels::TopK {
+            routing,
+            has_weights: expert_scales.is_some(),
+        };
+        self.push(
+            Kernel::TopK(top_k),
+            [
+                self.scratch(scores),
+                vector(expert_scales),
+                self.scratch(routes),
+            ],
+        );
+        self.push(
+            Kernel::SortByExpert(routing),
+            [
+                Operand::Inputs,
+                self.scratch(routes),
+                self.expert_tiles(routes),
+                Operand::Outcomes,
+            ],
+        );
+    }
+
+    fn experts(&mut self, op: Experts) -> Result<(), Error> {
+        let moe = self.program.moes[op.moe.0];
+        let grouped = |slots_per_input| {
+            Some((
+                op.routes,
+                ExpertGroup {
+                    routing: moe.routing,
+                    slots_per_input,
+                },
+            ))
+        };
+        self.gemm(Gemm {
+            input: op.input,
+            weight: moe.gate_up,
+            epilogue: Output::Gate(moe.activation),
+            output: op.intermediate,
+            experts: grouped(moe.routing.top_k),
+            banks: None,
+        })?;
+        self.gemm(Gemm {
+            input: LinearInput::unchanged(op.intermediate),
+            weight: moe.down,
+            epilogue: Output::Weighted,
+            output: op.output,
+            experts: grouped(1),
+            banks: None,
+        })
+    }
+
+    fn add_norm(&mut self, add: &AddNorm) {
+        let kernel = kernels::AddNorm {
+            hidden: self.plan.value(add.output).stride,
+            has_dense: add.dense.is_some(),
+            top_k: add
+                .routed
+                .map_or(0, |routed| self.program.moes[routed.moe.0].routing.top_k),
+            term_norms: add
+                .term_norms
+                .map(|norms| norms.map(|norm| norm.eps.to_bits())),
+            norm: eps(add.norm),
+            is_scaled: add.scale.is_some(),
+        };
+        let operands = [
+            add.dense.map_or(UNUSED, |dense| self.scratch(dense)),
+            add.routed
+                .map_or(UNUSED, |routed| self.scratch(routed.expert_outputs)),
+            gain(add.term_norms.map(|[dense, _]| dense)),
+            gain(add.term_norms.map(|[_, routed]| routed)),
+            gain(add.norm),
+            vector(add.scale),
+            self.scratch(add.output),
+        ];
+        self.push(Kernel::AddNorm(kernel), operands);
+    }
+}

@@ -1,0 +1,189 @@
+//! The buffers that one step in flight borrows, with the forward pass bound to them.
+
+use std::collections::HashMap;
+
+use super::inputs::{Inputs, read_outcome};
+use super::kernels::abi::{EXPERTS, OUTCOME_WORDS};
+use super::kernels::tile;
+use super::launch::{Operand, most_tiles};
+use super::load::LoadedModel;
+use super::memory::{Buffer, Readback};
+use super::pipelines::Bound;
+use crate::backend::Batch;
+use crate::plan::{BufferId, Layout, Plan};
+use crate::{Error, FinishedStep, Program, WorkspaceId, WorkspaceSize};
+
+const FIRST_ADJUSTMENT_BYTES: usize = 64 << 10;
+
+pub(super) struct Workspace {
+    /// One for each launch of the forward pass.
+    forward: Vec<Bound>,
+    sample: Bound,
+    buffers: HashMap<Operand, Buffer>,
+    /// Logit adjustments and masks. It grows as needed, as few steps have many.
+    adjustments: Buffer,
+    readback: Readback,
+    /// For each sample of the step in flight, how many of the likeliest tokens it reports.
+    top_counts: Vec<usize>,
+}
+
+/// Each of a workspace's buffers, with its size in bytes.
+pub(super) fn buffer_sizes(
+    program: &Program,
+    plan: &Plan,
+    size: WorkspaceSize,
+    max_context: usize,
+) -> Vec<(Operand, usize)> {
+    let mut words = vec![
+        (
+            Operand::Inputs,
+            Inputs::max_words(program, size, max_context),
+        ),
+        (Operand::Outcomes, size.sequences * OUTCOME_WORDS),
+    ];
+    for (index, buffer) in plan.buffers.iter().enumerate() {
+        let id = BufferId(index);
+        if let Layout::Routes(routing) = buffer.layout {
+            words.push((Operand::Scratch(id), 2 * size.tokens() * routing.top_k));
+            words.push((
+                Operand::ExpertTiles(id),
+                1 + most_tiles(routing, size.tokens()) * tile::WORDS,
+            ));
+        } else {
+            words.push((Operand::Scratch(id), buffer.len(size, |rows| rows)));
+        }
+    }
+    words
+        .into_iter()
+        .map(|(operand, words)| (operand, 4 * words))
+        .collect()
+}
+
+fn bind_sample(
+    loaded: &mut LoadedModel,
+    buffers: &HashMap<Operand, Buffer>,
+    adjustments: &Buffer,
+) -> Result<Bound, Error> {
+    let logits = Operand::Scratch(loaded.plan.value(loaded.plan.logits).buffer);
+    let bindings = [
+        &buffers[&Operand::Inputs],
+        &buffers[&logits],
+        adjustments,
+        &loaded.last_sampled,
+        &buffers[&Operand::Outcomes],
+    ];
+    loaded
+        .pipelines
+        .bind(&loaded.allocator.gpu, loaded.launches.sample, bindings)
+}
+
+impl Workspace {
+    pub fn new(
+        loaded: &mut LoadedModel,
+        size: WorkspaceSize,
+        max_context: usize,
+    ) -> Result<Self, Error> {
+        let allocator = &loaded.allocator;
+        let mut buffers = HashMap::new();
+        for (operand, bytes) in buffer_sizes(&loaded.program, &loaded.plan, size, max_context) {
+            buffers.insert(operand, allocator.reserve(bytes)?);
+        }
+        let mut forward = Vec::new();
+        for launch in &loaded.launches.forward {
+            let bindings = launch.operands.iter().flat_map(|operand| match *operand {
+                Operand::Inputs
+                | Operand::Outcomes
+                | Operand::Scratch(_)
+                | Operand::ExpertTiles(_) => std::slice::from_ref(&buffers[operand]),
+                Operand::Shard(matrix, shard) => {
+                    std::slice::from_ref(&loaded.matrices[matrix.0][shard])
+                }
+                Operand::Vector(vector) => std::slice::from_ref(&loaded.vectors[vector.0]),
+                Operand::LastSampled => std::slice::from_ref(&loaded.last_sampled),
+                Operand::Banks(buffer) => &loaded.kv_banks[buffer],
+            });
+            forward.push(
+                loaded
+                    .pipelines
+                    .bind(&allocator.gpu, launch.kernel, bindings)?,
+            );
+        }
+        let adjustments = allocator.reserve(FIRST_ADJUSTMENT_BYTES)?;
+        Ok(Self {
+            readback: Readback::new(&allocator.gpu, buffers[&Operand::Outcomes].bytes)?,
+            sample: bind_sample(loaded, &buffers, &adjustments)?,
+            forward,
+            buffers,
+            adjustments,
+            top_counts: Vec::new(),
+        })
+    }
+
+    /// Records a step on an encoder of its own, and submits that. The workspace must be free.
+    pub fn submit(&mut self, loaded: &mut LoadedModel, batch: &Batch<'_>) -> Result<(), Error> {
+        let Inputs { words, adjustments } = Inputs::new(&loaded.program, batch);
+        let adjustments: &[u8] = bytemuck::cast_slice(&adjustments);
+        let tokens = batch.tokens.len();
+        let samples = batch.samples.len();
+        if adjustments.len() > self.adjustments.bytes {
+            let larger = loaded.allocator.reserve(
+                adjustments
+                    .len()
+                    .next_power_of_two()
+                    .min(loaded.limits.binding_bytes),
+            )?;
+            self.sample = bind_sample(loaded, &self.buffers, &larger)?;
+            self.adjustments = larger;
+        }
+        self.top_counts = batch
+            .samples
+            .iter()
+            .map(|sample| sample.params.top_logprobs)
+            .collect();
+        let gpu = &loaded.allocator.gpu;
+        gpu.guard(|| {
+            gpu.queue.write_buffer(
+                &self.buffers[&Operand::Inputs].raw,
+                0,
+                bytemuck::cast_slice(&words),
+            );
+            if !adjustments.is_empty() {
+                gpu.queue
+                    .write_buffer(&self.adjustments.raw, 0, adjustments);
+            }
+            let mut encoder = gpu.device.create_command_encoder(&Default::default());
+            let outcomes = &self.buffers[&Operand::Outcomes];
+            encoder.clear_buffer(&outcomes.raw, 4 * EXPERTS as u64, Some(4));
+            let mut pass = encoder.begin_compute_pass(&Default::default());
+            for (bound, launch) in self.forward.iter().zip(&loaded.launches.forward) {
+                bound.dispatch(&mut pass, launch.grid(tokens, samples));
+            }
+            self.sample.dispatch(&mut pass, [samples, 1]);
+            drop(pass);
+            self.readback
+                .submit(gpu, encoder, outcomes, 4 * samples.max(1) * OUTCOME_WORDS);
+            Ok(())
+        })
+        .map_err(Error::into_fatal)
+    }
+
+    /// Waits for the step in flight. `id` is this workspace's.
+    pub fn collect(
+        &mut self,
+        id: WorkspaceId,
+        loaded: &LoadedModel,
+    ) -> Result<FinishedStep, Error> {
+        let finished = self.readback.take(&loaded.allocator.gpu, true, |bytes| {
+            let words: Vec<u32> = bytemuck::pod_collect_to_vec(bytes);
+            let outcomes = words.chunks(OUTCOME_WORDS).zip(&self.top_counts);
+            FinishedStep {
+                workspace: id,
+                sampled: outcomes
+                    .map(|(words, &top_count)| read_outcome(words, top_count))
+                    .collect(),
+                experts: words[EXPERTS] as usize,
+            }
+        });
+        Ok(finished?.expect("it waited"))
+    }
+}

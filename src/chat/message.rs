@@ -1,0 +1,87 @@
+//! Chat messages.
+
+use serde::{Deserialize, Serialize};
+
+use crate::wire::message::WireMessage;
+use crate::{Piece, ToolCall};
+
+/// Who a message is from.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Role {
+    /// Standing instructions.
+    #[serde(alias = "developer")]
+    System,
+    /// The person or program that the model talks to.
+    User,
+    /// The model.
+    Assistant,
+    /// A tool that the model has called.
+    Tool,
+}
+
+/// One message. Its strings are always plain text, even where they spell a special token. Its JSON is OpenAI's.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(try_from = "WireMessage", into = "WireMessage")]
+#[non_exhaustive]
+pub struct Message {
+    /// Who it is from.
+    pub role: Role,
+    /// What it says.
+    pub content: String,
+    /// What the model thought before it answered.
+    pub reasoning: String,
+    /// The tools that the model calls.
+    pub tool_calls: Vec<ToolCall>,
+    /// The call that a tool answers.
+    pub tool_call_id: Option<String>,
+}
+
+impl Message {
+    /// A message with only a content.
+    pub fn new(role: Role, content: impl Into<String>) -> Self {
+        Self {
+            role,
+            content: content.into(),
+            reasoning: String::new(),
+            tool_calls: Vec::new(),
+            tool_call_id: None,
+        }
+    }
+
+    /// A message of standing instructions.
+    pub fn system(content: impl Into<String>) -> Self {
+        Self::new(Role::System, content)
+    }
+
+    /// A message to the model.
+    pub fn user(content: impl Into<String>) -> Self {
+        Self::new(Role::User, content)
+    }
+
+    /// A message from the model.
+    pub fn assistant(content: impl Into<String>) -> Self {
+        Self::new(Role::Assistant, content)
+    }
+
+    /// The result of `call`.
+    pub fn tool_result(call: &ToolCall, content: impl Into<String>) -> Self {
+        Self {
+            tool_call_id: Some(call.id.clone()),
+            ..Self::new(Role::Tool, content)
+        }
+    }
+
+    /// Adds a piece of the model's reply.
+    pub fn push(&mut self, piece: &Piece) {
+        self.content.push_str(&piece.text);
+        self.reasoning.push_str(&piece.reasoning);
+        self.tool_calls.extend_from_slice(&piece.tool_calls);
+    }
+
+    /// Whether it adds nothing. A tool's empty result still answers a call, so it is never blank.
+    pub(crate) fn is_blank(&self) -> bool {
+        self.role != Role::Tool && self.content.trim().is_empty() && self.tool_calls.is_empty()
+    }
+}

@@ -1,0 +1,16 @@
+//! Conversations in memory: messages, tools, and the pieces of a reply.
+//!
+//! These types know no format. A message has three, which can change apart from each other: what clients
+//! send (`wire`), what a chat template reads (`text::variables`), and what is stored (`storage::records`).
+
+pub(crate) mod conversation;
+pub(crate) mod counted;
+pub(crate) mod json;
+mod message;
+mod piece;
+pub(crate) mod tools;
+
+pub use conversation::Turn;
+pub use message::{Message, Role};
+pub use piece::{Piece, ToolCall};
+pub use tools::{Tool, ToolChoice};

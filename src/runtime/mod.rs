@@ -1,0 +1,186 @@
+//! A runtime: the handle on one loaded model, its settings, its start-up and its admin calls.
+
+mod admin;
+pub(crate) mod builder;
+mod start;
+pub(crate) mod workers;
+
+use std::path::Path;
+use std::sync::Arc;
+
+use actorlm_actors::{Engine, MemoryBudget, SessionInit};
+use tokio::sync::Semaphore;
+
+use crate::session::data::SessionData;
+use crate::storage::StateFolder;
+use crate::text::{PreviousPrompt, TextProcessor, check_text_len};
+use crate::{Error, Session, SessionOptions};
+pub use admin::Admin;
+pub use builder::{Progress, RuntimeBuilder, Speculation};
+
+/// A snapshot's KV passes through memory whole, so only this many are saved or loaded at once.
+const CONCURRENT_SNAPSHOTS: usize = 2;
+/// The most tokens that are counted or decoded in one call, unless the context is longer.
+const MAX_UNTRUSTED_TOKENS: usize = 1 << 18;
+
+/// One model on one device, with the supervisor that runs its sessions.
+///
+/// It is cheap to clone. When it and every [`Session`], [`Reply`](crate::Reply) and [`Admin`] made
+/// from it have been dropped, its threads end and its memory is freed. A process can have several.
+#[derive(Clone)]
+pub struct Runtime {
+    pub(crate) engine: Engine,
+    /// `None` with random weights.
+    pub(crate) text: Option<Arc<TextProcessor>>,
+    /// Tells this model from others.
+    pub(crate) fingerprint: Arc<str>,
+    pub(crate) state: Option<Arc<StateFolder>>,
+    pub(crate) history_budget: Arc<MemoryBudget>,
+    pub(crate) snapshots: Arc<Semaphore>,
+}
+
+impl Runtime {
+    /// Begins the settings for `model`: a folder, or else an id on the Hugging Face Hub.
+    pub fn builder(model: impl AsRef<Path>) -> RuntimeBuilder {
+        RuntimeBuilder::new(model.as_ref())
+    }
+
+    pub(crate) fn new(
+        engine: Engine,
+        text: Option<TextProcessor>,
+        fingerprint: String,
+        state: Option<Arc<StateFolder>>,
+        history_budget: Arc<MemoryBudget>,
+    ) -> Self {
+        Self {
+            engine,
+            text: text.map(Arc::new),
+            fingerprint: fingerprint.into(),
+            state,
+            history_budget,
+            snapshots: Arc::new(Semaphore::new(CONCURRENT_SNAPSHOTS)),
+        }
+    }
+
+    /// Spawns an empty session.
+    pub async fn spawn(&self) -> Result<Session, Error> {
+        self.spawn_with(SessionOptions::default()).await
+    }
+
+    /// Spawns a session with a label, a system prompt, tools or template arguments.
+    pub async fn spawn_with(&self, options: SessionOptions) -> Result<Session, Error> {
+        let label = options.label.clone();
+        let is_evictable = options.is_evictable;
+        let conversation = options.into_conversation();
+        self.check_conversation(&conversation)?;
+        let reservation = self.reserve_session(&conversation, 0).await?;
+        let data = SessionData::new(conversation, reservation);
+        let init = SessionInit {
+            is_evictable,
+            ..data.into_init(label, Vec::new())
+        };
+        self.establish(self.engine.spawn(init).await?).await
+    }
+
+    /// A handle for admin messages.
+    pub fn admin(&self) -> Admin {
+        Admin(self.clone())
+    }
+
+    /// Token ids are below this.
+    pub fn vocab_size(&self) -> usize {
+        self.engine.vocab_size()
+    }
+
+    /// The longest history that a session can have.
+    pub fn max_context(&self) -> usize {
+        self.engine.max_context()
+    }
+
+    /// The token ids of `text`, with no beginning-of-sequence token added. This runs on the caller's
+    /// thread, for as long as the text takes.
+    pub fn tokenize(&self, text: &str) -> Result<Vec<u32>, Error> {
+        self.text()?.encode(text)
+    }
+
+    /// The text of `tokens`, leaving out special ones.
+    pub fn detokenize(&self, tokens: &[u32]) -> Result<String, Error> {
+        self.engine.check_tokens(tokens)?;
+        self.text()?.decode(tokens)
+    }
+
+    /// [`tokenize`](Self::tokenize) for a text from someone else. It runs on the runtime's workers, stops
+    /// if it is dropped, and refuses a text that is too long for a prompt or has far more than 262,144
+    /// tokens and the context.
+    pub async fn tokenize_bounded(&self, text: String) -> Result<Vec<u32>, Error> {
+        check_text_len(text.len(), self.max_context())?;
+        let limit = self.max_context().max(MAX_UNTRUSTED_TOKENS);
+        let encoded = self
+            .text()?
+            .encode_raw(text, false, PreviousPrompt::default(), limit);
+        Ok(encoded.await?.0)
+    }
+
+    /// [`detokenize`](Self::detokenize) for tokens from someone else. It runs on the workers, and takes up to 262,144 tokens or the context.
+    pub async fn detokenize_bounded(&self, tokens: Vec<u32>) -> Result<String, Error> {
+        let limit = self.max_context().max(MAX_UNTRUSTED_TOKENS);
+        if tokens.len() > limit {
+            return Err(Error::invalid(
+                "the number of tokens",
+                tokens.len(),
+                format!("at most {limit}"),
+            ));
+        }
+        self.engine.check_tokens(&tokens)?;
+        self.text()?.decode_on_worker(tokens).await
+    }
+
+    /// The bytes that a token stands for, which may be part of a character. A special token gives its spelling.
+    /// The first call builds a table of the whole vocabulary, so make it off the async threads.
+    pub fn token_bytes(&self, token: u32) -> Result<&[u8], Error> {
+        self.engine.check_tokens(&[token])?;
+        self.text()?.spelling(token)
+    }
+
+    /// Ends every session now, and returns when the device's memory is free. Calls on any handle
+    /// then fail with [`Error::ShutDown`]. A state folder keeps its sessions, and can be opened again.
+    pub async fn shutdown(&self) {
+        self.engine.shutdown().await;
+        if let Some(state) = self.state.clone() {
+            let _ = blocking(move || {
+                state.close();
+                Ok::<_, Error>(())
+            })
+            .await;
+        }
+    }
+
+    pub(crate) fn text(&self) -> Result<&Arc<TextProcessor>, Error> {
+        let cause = "a model with random weights has no tokenizer; use token ids";
+        self.text.as_ref().ok_or_else(|| Error::Text(cause.into()))
+    }
+}
+
+impl std::fmt::Debug for Runtime {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Runtime").finish_non_exhaustive()
+    }
+}
+
+/// Runs slow work off the async threads.
+pub(crate) async fn blocking<T, E>(
+    work: impl FnOnce() -> Result<T, E> + Send + 'static,
+) -> Result<T, Error>
+where
+    T: Send + 'static,
+    E: Into<Error> + Send + 'static,
+{
+    match tokio::task::spawn_blocking(work)
+        .await
+        .map_err(tokio::task::JoinError::try_into_panic)
+    {
+        Ok(result) => result.map_err(Into::into),
+        Err(Ok(panic)) => std::panic::resume_unwind(panic),
+        Err(Err(_cancelled)) => Err(Error::ShutDown),
+    }
+}

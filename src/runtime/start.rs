@@ -1,0 +1,239 @@
+//! Starts a runtime: finds the model, checks the settings against it, loads it and starts the engine.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use actorlm_actors::{Drafting, Engine, MemoryBudget, SessionStore, Settings};
+use actorlm_backends::{DeviceChoice, LoadOptions, Model, PAGE_TOKENS, refuse_format};
+
+use super::blocking;
+use crate::storage::StateFolder;
+use crate::text::TextProcessor;
+use crate::{Error, ModelError, Progress, Runtime, RuntimeBuilder, Speculation};
+
+/// A draft model's KV comes on top of the budget: this share of one that was given, or else these bytes.
+const DRAFT_KV_SHARE: u64 = 8;
+const DRAFT_KV_BYTES: u64 = 1 << 30;
+/// By default, sessions' tokens and conversations may take this fraction of the host's memory.
+const HISTORY_SHARE: u64 = 8;
+
+/// Models whose files have been found, and which suit the settings.
+struct Opened {
+    choice: DeviceChoice,
+    model: Model,
+    text: Option<TextProcessor>,
+    draft: Option<Model>,
+}
+
+impl RuntimeBuilder {
+    /// Fetches the model if need be, and checks the settings against it without loading its weights.
+    pub async fn check(&self) -> Result<(), Error> {
+        self.open_model().await.map(drop)
+    }
+
+    async fn open_model(&self) -> Result<Opened, Error> {
+        for (name, value, most) in [
+            ("max_sessions", Some(self.max_sessions), 1 << 24),
+            ("prefill_chunk", self.prefill_chunk, 1 << 15),
+            ("threads", self.threads, 1 << 10),
+        ] {
+            if let Some(value) = value {
+                check_count(name, value, most)?;
+            }
+        }
+        let device = self.device;
+        let choice = blocking(move || actorlm_backends::choose(device)).await?;
+        let (mut model, text) = self.read(&self.model).await?;
+        model.set_kv_policy(self.kv_dtype, self.kv_window)?;
+        if let Some(tokens) = self.max_context {
+            check_count("max_context", tokens, model.max_context())?;
+        }
+        let mut draft = None;
+        if let Speculation::Model(name) = &self.speculation {
+            let (draft_model, draft_text) = self.read(name).await?;
+            if text
+                .as_ref()
+                .zip(draft_text)
+                .is_some_and(|(text, draft_text)| !text.agrees_with(&draft_text))
+            {
+                return Err(Error::invalid(
+                    "the draft model",
+                    name,
+                    "one with the same vocabulary as the model",
+                ));
+            }
+            draft = Some(draft_model);
+        }
+        Ok(Opened {
+            choice,
+            model,
+            text,
+            draft,
+        })
+    }
+
+    async fn read(&self, name: &Path) -> Result<(Model, Option<TextProcessor>), Error> {
+        let folder = self.find_model(name).await?;
+        let random_weights = self.random_weights;
+        let weights = self.weights;
+        blocking(move || -> Result<_, Error> {
+            let mut model = if random_weights {
+                Model::with_random_weights(&folder)?
+            } else {
+                Model::open(&folder)?
+            };
+            model.quantize_weights(weights);
+            let text = (!random_weights)
+                .then(|| TextProcessor::open(&folder, model.vocab_size()))
+                .transpose()?;
+            Ok((model, text))
+        })
+        .await
+    }
+
+    /// Fetches the model if need be, loads it, and starts the supervisor.
+    pub async fn start(self) -> Result<Runtime, Error> {
+        let Opened {
+            choice: DeviceChoice { device, reason },
+            model,
+            text,
+            draft,
+        } = self.open_model().await?;
+        let (fingerprint, model) =
+            blocking(move || model.fingerprint().map(|fingerprint| (fingerprint, model))).await?;
+        let max_context = self.max_context.unwrap_or(model.max_context());
+
+        let folder = self.state_dir;
+        let model_fingerprint = fingerprint.clone();
+        let vocab_size = model.vocab_size();
+        let opened = blocking(move || {
+            folder
+                .map(|folder| StateFolder::open(&folder, &model_fingerprint, vocab_size))
+                .transpose()
+        });
+        let (state, stored_sessions) = opened.await?.unzip();
+        let state = state.map(Arc::new);
+        let history_bytes = self
+            .history_budget
+            .unwrap_or_else(|| actorlm_backends::host_memory_bytes() / HISTORY_SHARE);
+        let history_budget = MemoryBudget::new(history_bytes as usize);
+        let options = LoadOptions {
+            kv_budget: self.kv_budget,
+            host_budget: self.host_budget,
+            max_context,
+            max_sessions: self.max_sessions,
+            prefill_chunk: self.prefill_chunk,
+            threads: self.threads,
+        };
+        let settings = Settings {
+            device_reason: reason,
+            dispatch: self.dispatch,
+            max_sessions: self.max_sessions,
+            prefix_sharing: self.prefix_sharing,
+            park_after: self.park_after,
+            expire_after: self.expire_after,
+            allow_faults: self.allow_faults,
+            parent: self.parent,
+            store: state
+                .as_ref()
+                .map(|state| state.queue() as Arc<dyn SessionStore>),
+            stored_sessions: stored_sessions.unwrap_or_default(),
+            history_budget: history_budget.clone(),
+        };
+        let open = move || {
+            let progress = |done, total| (self.on_progress)(Progress::Load { done, total });
+            // The draft model comes first, as the model's default budget takes what is left.
+            let drafting = match draft {
+                Some(draft) => Drafting::Model {
+                    backend: actorlm_backends::open(
+                        device,
+                        &draft,
+                        &draft_options(&draft, options),
+                        &progress,
+                    )?,
+                    is_timed: self.times_drafts,
+                },
+                None if self.speculation == Speculation::Ngram => Drafting::Ngram,
+                None => Drafting::Off,
+            };
+            Ok((
+                actorlm_backends::open(device, &model, &options, &progress)?,
+                drafting,
+            ))
+        };
+        let engine = Engine::start(settings, open).await?;
+        Ok(Runtime::new(
+            engine,
+            text,
+            fingerprint,
+            state,
+            history_budget,
+        ))
+    }
+
+    async fn find_model(&self, name: &Path) -> Result<PathBuf, Error> {
+        if name.is_dir() {
+            return Ok(name.into());
+        }
+        // This catches both a GGUF file and a hub repository of them.
+        if name.to_string_lossy().to_lowercase().ends_with("gguf") {
+            return Err(refuse_format("GGUF").into());
+        }
+        let not_found = |advice: &str| {
+            Error::from(ModelError::NotFound {
+                name: name.into(),
+                cure: advice.into(),
+            })
+        };
+        if name.exists() {
+            return Err(not_found(
+                "it is a file; give the folder that holds config.json",
+            ));
+        }
+        let Some(id) = name.to_str().and_then(hub_id) else {
+            return Err(not_found(
+                "give a folder, or a hub id such as HuggingFaceTB/SmolLM2-135M-Instruct",
+            ));
+        };
+        #[cfg(feature = "hub")]
+        return crate::hub::fetch(id, self.random_weights, &self.on_progress).await;
+        #[cfg(not(feature = "hub"))]
+        Err(not_found(&format!(
+            "give a folder, or build with the `hub` feature to download {}/{}",
+            id.0, id.1
+        )))
+    }
+}
+
+fn draft_options(draft: &Model, options: LoadOptions) -> LoadOptions {
+    let least = draft.kv_bytes_per_token() * PAGE_TOKENS as u64;
+    LoadOptions {
+        kv_budget: Some(
+            options
+                .kv_budget
+                .map_or(DRAFT_KV_BYTES, |bytes| bytes / DRAFT_KV_SHARE)
+                .max(least),
+        ),
+        host_budget: Some(0),
+        max_context: options.max_context.min(draft.max_context()),
+        ..options
+    }
+}
+
+/// The owner and the name, if `text` has the form of a hub id.
+fn hub_id(text: &str) -> Option<(&str, &str)> {
+    let is_name = |part: &str| {
+        let allowed = |c: char| c.is_ascii_alphanumeric() || "-_.".contains(c);
+        part.starts_with(|c: char| c.is_ascii_alphanumeric()) && part.chars().all(allowed)
+    };
+    text.split_once('/')
+        .filter(|(owner, name)| is_name(owner) && is_name(name))
+}
+
+fn check_count(name: &'static str, value: usize, most: usize) -> Result<(), Error> {
+    if (1..=most).contains(&value) {
+        Ok(())
+    } else {
+        Err(Error::invalid(name, value, format!("from 1 to {most}")))
+    }
+}

@@ -1,0 +1,265 @@
+//! Writes replies as OpenAI's objects, whole or in chunks.
+
+use std::sync::Arc;
+
+use axum::response::sse::Event;
+use serde::Serialize;
+use serde_json::{Map, Value, json};
+
+use super::logprobs::Logprobs;
+use super::request::{Endpoint, ResponseOptions};
+use crate::serve::http::run::{Job, ResponseWriter};
+use crate::serve::relay::{Summary, Update};
+use crate::serve::{ApiError, ErrorKind, ServerState, random_id};
+use crate::{FinishReason, Message, Piece};
+
+/// About what one log-probability takes as JSON.
+const BYTES_PER_LOGPROB: usize = 96;
+
+#[derive(Serialize)]
+struct Envelope<'a> {
+    id: &'a str,
+    object: &'static str,
+    created: i64,
+    model: &'a str,
+    choices: Vec<WrittenChoice>,
+    usage: Value,
+}
+
+#[derive(Serialize)]
+struct WrittenChoice {
+    index: usize,
+    #[serde(flatten)]
+    body: Body,
+    logprobs: Option<Logprobs>,
+    finish_reason: Option<&'static str>,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "lowercase")]
+enum Body {
+    Text(String),
+    Delta(Value),
+    Message(Value),
+}
+
+pub(super) struct OpenAiWriter {
+    server: Arc<ServerState>,
+    options: ResponseOptions,
+    id: String,
+    created: i64,
+    n: usize,
+    choices: Vec<Choice>,
+}
+
+#[derive(Default)]
+struct Choice {
+    /// The pieces that have not been written yet.
+    pieces: Vec<Piece>,
+    has_begun: bool,
+    calls_written: usize,
+    chars_written: usize,
+    summary: Option<Summary>,
+}
+
+impl ResponseWriter for OpenAiWriter {
+    fn is_streamed(&self) -> bool {
+        self.options.stream
+    }
+
+    fn bytes_for(&self, update: &Update) -> usize {
+        let Update::Piece(piece) = update else {
+            return 0;
+        };
+        let logprobs = usize::from(self.options.logprobs) + piece.top_logprobs.len();
+        size_of::<Piece>()
+            + 3 * (piece.text.len() + piece.reasoning.len())
+            + BYTES_PER_LOGPROB * logprobs
+    }
+
+    fn gather(&mut self, index: usize, update: Update) -> Result<(), ApiError> {
+        match update {
+            Update::Piece(piece) => self.choices[index].pieces.push(piece),
+            // No finish reason of OpenAI's says that a reply is incomplete through no fault of its own.
+            Update::Done(Summary {
+                finish_reason: FinishReason::Cancelled,
+                ..
+            }) => {
+                return Err(ApiError::new(
+                    ErrorKind::Cancelled,
+                    "an admin or a shutdown cancelled the reply; send the request again",
+                ));
+            }
+            Update::Done(summary) => self.choices[index].summary = Some(summary),
+            Update::Failed(error) => return Err(error),
+        }
+        Ok(())
+    }
+
+    fn into_json(mut self) -> String {
+        let choices = (0..self.choices.len())
+            .map(|index| self.choice(index))
+            .collect();
+        self.envelope(choices, self.usage())
+    }
+
+    fn events(&mut self, index: usize, update: Update) -> Result<Vec<Event>, ApiError> {
+        self.gather(index, update)?;
+        let choice = self.choice(index);
+        let mut chunks = vec![self.envelope(vec![choice], Value::Null)];
+        if self.options.include_usage && self.choices.iter().all(|choice| choice.summary.is_some())
+        {
+            chunks.push(self.envelope(Vec::new(), self.usage()));
+        }
+        Ok(chunks
+            .into_iter()
+            .map(|chunk| Event::default().data(chunk))
+            .collect())
+    }
+
+    fn error_event(&self, error: &ApiError) -> Event {
+        Event::default().data(super::error_body(error).to_string())
+    }
+
+    fn closing_event(&self) -> Option<Event> {
+        Some(Event::default().data("[DONE]"))
+    }
+}
+
+impl OpenAiWriter {
+    pub async fn new(
+        server: Arc<ServerState>,
+        job: &Job,
+        options: ResponseOptions,
+    ) -> Result<Self, ApiError> {
+        if options.logprobs {
+            let runtime = server.runtime.clone();
+            let build_table = || crate::runtime::blocking(move || runtime.token_bytes(0).map(drop));
+            server.token_table.get_or_try_init(build_table).await?;
+        }
+        let prefix = if options.endpoint == Endpoint::Chat {
+            "chatcmpl"
+        } else {
+            "cmpl"
+        };
+        Ok(Self {
+            id: format!("{prefix}-{}", random_id()?),
+            created: chrono::Utc::now().timestamp(),
+            choices: (0..job.n * job.prompts.len())
+                .map(|_| Choice::default())
+                .collect(),
+            n: job.n,
+            options,
+            server,
+        })
+    }
+
+    fn envelope(&self, choices: Vec<WrittenChoice>, usage: Value) -> String {
+        let object = match (self.options.endpoint, self.options.stream) {
+            (Endpoint::Chat, true) => "chat.completion.chunk",
+            (Endpoint::Chat, false) => "chat.completion",
+            (Endpoint::Completions, _) => "text_completion",
+        };
+        let envelope = Envelope {
+            id: &self.id,
+            object,
+            created: self.created,
+            model: &self.server.settings.model_name,
+            choices,
+            usage,
+        };
+        serde_json::to_string(&envelope).expect("its keys are strings")
+    }
+
+    /// A prompt counts once, however many choices follow it.
+    fn usage(&self) -> Value {
+        let sum = |step: usize, count: fn(Summary) -> usize| -> usize {
+            self.choices
+                .iter()
+                .step_by(step)
+                .filter_map(|choice| choice.summary)
+                .map(count)
+                .sum()
+        };
+        let prompt = sum(self.n, |summary| summary.prompt_tokens);
+        let completion = sum(1, |summary| summary.generated_tokens);
+        json!({
+            "prompt_tokens": prompt,
+            "completion_tokens": completion,
+            "total_tokens": prompt + completion,
+            "prompt_tokens_details": { "cached_tokens": sum(self.n, |summary| summary.cached_tokens) },
+        })
+    }
+
+    /// What a choice has gained since it was last written.
+    fn choice(&mut self, index: usize) -> WrittenChoice {
+        let choice = &mut self.choices[index];
+        let pieces = std::mem::take(&mut choice.pieces);
+        let mut message = Message::assistant("");
+        for piece in &pieces {
+            message.push(piece);
+        }
+        let logprobs = (self.options.logprobs && !pieces.is_empty()).then(|| Logprobs {
+            runtime: self.server.runtime.clone(),
+            endpoint: self.options.endpoint,
+            pieces,
+            text_offset: choice.chars_written,
+        });
+        choice.chars_written += message.content.chars().count();
+        let body = match (self.options.endpoint, self.options.stream) {
+            (Endpoint::Completions, _) => Body::Text(message.content),
+            (Endpoint::Chat, true) => Body::Delta(choice.message(message, true)),
+            (Endpoint::Chat, false) => Body::Message(choice.message(message, false)),
+        };
+        let finish_reason = choice.summary.map(|summary| match summary.finish_reason {
+            FinishReason::Length => "length",
+            _ if choice.calls_written > 0 => "tool_calls",
+            _ => "stop",
+        });
+        WrittenChoice {
+            index,
+            body,
+            logprobs,
+            finish_reason,
+        }
+    }
+}
+
+impl Choice {
+    fn message(&mut self, message: Message, is_delta: bool) -> Value {
+        let mut fields = Map::new();
+        if !self.has_begun {
+            self.has_begun = true;
+            fields.insert("role".into(), "assistant".into());
+            fields.insert(
+                "content".into(),
+                (is_delta || message.tool_calls.is_empty())
+                    .then_some("")
+                    .into(),
+            );
+        }
+        for (key, text) in [
+            ("content", message.content),
+            ("reasoning_content", message.reasoning),
+        ] {
+            if !text.is_empty() {
+                fields.insert(key.into(), text.into());
+            }
+        }
+        let mut calls = Vec::new();
+        for call in message.tool_calls {
+            let function =
+                json!({ "name": call.name, "arguments": Value::from(call.arguments).to_string() });
+            let mut call = json!({ "id": call.id, "type": "function", "function": function });
+            if is_delta {
+                call["index"] = self.calls_written.into();
+            }
+            self.calls_written += 1;
+            calls.push(call);
+        }
+        if !calls.is_empty() {
+            fields.insert("tool_calls".into(), calls.into());
+        }
+        fields.into()
+    }
+}

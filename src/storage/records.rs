@@ -1,0 +1,255 @@
+//! A conversation as snapshots and the state folder store it, in JSON.
+//!
+//! Users keep these files, so a field here is never renamed or removed. The records borrow from a
+//! conversation when they are written, and own their contents when they are read.
+
+use std::borrow::Cow;
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+
+use crate::chat::conversation::{Conversation, TurnMark};
+use crate::chat::counted::Counted;
+use crate::{Message, Role, Tool, ToolCall};
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct ConversationRecord<'a> {
+    messages: Vec<MessageRecord<'a>>,
+    template_arguments: Cow<'a, Map<String, Value>>,
+    #[serde(default)]
+    tools: Vec<Function<ToolRecord<'a>>>,
+    #[serde(default)]
+    end_tokens: Option<Vec<u32>>,
+    turns: Vec<TurnRecord>,
+}
+
+/// The parts of a conversation that seldom change.
+#[derive(Serialize, Deserialize)]
+pub(super) struct SetupRecord<'a> {
+    template_arguments: Cow<'a, Map<String, Value>>,
+    tools: Vec<Function<ToolRecord<'a>>>,
+    end_tokens: Option<Vec<u32>>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct MessageRecord<'a> {
+    role: RoleRecord,
+    content: Cow<'a, str>,
+    #[serde(default, skip_serializing_if = "str::is_empty")]
+    reasoning_content: Cow<'a, str>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    tool_calls: Vec<ToolCallRecord<'a>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    tool_call_id: Option<Cow<'a, str>>,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum RoleRecord {
+    System,
+    User,
+    Assistant,
+    Tool,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Function<T> {
+    function: T,
+}
+
+#[derive(Serialize, Deserialize)]
+struct ToolCallRecord<'a> {
+    id: Cow<'a, str>,
+    function: InvocationRecord<'a>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct InvocationRecord<'a> {
+    name: Cow<'a, str>,
+    arguments: Cow<'a, Map<String, Value>>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct ToolRecord<'a> {
+    name: Cow<'a, str>,
+    description: Cow<'a, str>,
+    parameters: Cow<'a, Value>,
+    #[serde(default)]
+    strict: bool,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct TurnRecord {
+    first_message: usize,
+    history_tokens: usize,
+}
+
+impl<'a> From<&'a Conversation> for ConversationRecord<'a> {
+    fn from(conversation: &'a Conversation) -> Self {
+        let setup = SetupRecord::of(conversation);
+        Self {
+            messages: conversation.messages.iter().map(Into::into).collect(),
+            template_arguments: setup.template_arguments,
+            tools: setup.tools,
+            end_tokens: setup.end_tokens,
+            turns: conversation.turns.iter().map(Into::into).collect(),
+        }
+    }
+}
+
+impl From<ConversationRecord<'_>> for Conversation {
+    fn from(record: ConversationRecord<'_>) -> Self {
+        let mut conversation = Self {
+            messages: record.messages.into_iter().map(Into::into).collect(),
+            turns: record.turns.into_iter().map(Into::into).collect(),
+            ..Self::default()
+        };
+        let setup = SetupRecord {
+            template_arguments: record.template_arguments,
+            tools: record.tools,
+            end_tokens: record.end_tokens,
+        };
+        setup.apply_to(&mut conversation);
+        conversation
+    }
+}
+
+impl<'a> SetupRecord<'a> {
+    pub fn of(conversation: &'a Conversation) -> Self {
+        let tools = conversation.tools.iter().map(|tool| Function {
+            function: ToolRecord {
+                name: Cow::Borrowed(&tool.name),
+                description: Cow::Borrowed(&tool.description),
+                parameters: Cow::Borrowed(&tool.parameters),
+                strict: tool.strict,
+            },
+        });
+        Self {
+            template_arguments: Cow::Borrowed(&conversation.template_arguments),
+            tools: tools.collect(),
+            end_tokens: conversation.end_tokens.clone(),
+        }
+    }
+
+    pub fn apply_to(self, conversation: &mut Conversation) {
+        let tools = self.tools.into_iter().map(|Function { function }| {
+            Tool::new(
+                function.name,
+                function.description,
+                function.parameters.into_owned(),
+            )
+            .strict(function.strict)
+        });
+        conversation.tools = Counted::new(tools.collect());
+        conversation.template_arguments = Counted::new(self.template_arguments.into_owned());
+        conversation.end_tokens = self.end_tokens;
+    }
+}
+
+impl<'a> From<&'a Counted<Message>> for MessageRecord<'a> {
+    fn from(message: &'a Counted<Message>) -> Self {
+        let tool_calls = message.tool_calls.iter().map(|call| ToolCallRecord {
+            id: Cow::Borrowed(&call.id),
+            function: InvocationRecord {
+                name: Cow::Borrowed(&call.name),
+                arguments: Cow::Borrowed(&call.arguments),
+            },
+        });
+        Self {
+            role: match message.role {
+                Role::System => RoleRecord::System,
+                Role::User => RoleRecord::User,
+                Role::Assistant => RoleRecord::Assistant,
+                Role::Tool => RoleRecord::Tool,
+            },
+            content: Cow::Borrowed(&message.content),
+            reasoning_content: Cow::Borrowed(&message.reasoning),
+            tool_calls: tool_calls.collect(),
+            tool_call_id: message.tool_call_id.as_deref().map(Cow::Borrowed),
+        }
+    }
+}
+
+impl From<MessageRecord<'_>> for Counted<Message> {
+    fn from(record: MessageRecord<'_>) -> Self {
+        let tool_calls = record.tool_calls.into_iter().map(|call| {
+            ToolCall::new(
+                call.id,
+                call.function.name,
+                call.function.arguments.into_owned(),
+            )
+        });
+        Self::new(Message {
+            role: match record.role {
+                RoleRecord::System => Role::System,
+                RoleRecord::User => Role::User,
+                RoleRecord::Assistant => Role::Assistant,
+                RoleRecord::Tool => Role::Tool,
+            },
+            content: record.content.into_owned(),
+            reasoning: record.reasoning_content.into_owned(),
+            tool_calls: tool_calls.collect(),
+            tool_call_id: record.tool_call_id.map(Cow::into_owned),
+        })
+    }
+}
+
+impl From<&TurnMark> for TurnRecord {
+    fn from(turn: &TurnMark) -> Self {
+        Self {
+            first_message: turn.first_message,
+            history_tokens: turn.history_tokens,
+        }
+    }
+}
+
+impl From<TurnRecord> for TurnMark {
+    fn from(record: TurnRecord) -> Self {
+        Self {
+            first_message: record.first_message,
+            history_tokens: record.history_tokens,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn every_field_that_version_1_wrote_is_read_and_written_again() {
+        let call = json!({ "id": "c1", "type": "function", "function": { "name": "add", "arguments": { "b": 1, "a": 2 } } });
+        let stored = json!({
+            "messages": [
+                { "role": "system", "content": "Be brief." },
+                { "role": "assistant", "content": "", "reasoning_content": "Hm.", "tool_calls": [call] },
+                { "role": "tool", "content": "3", "tool_call_id": "c1" },
+            ],
+            "template_arguments": { "date": "today" },
+            "tools": [{ "type": "function", "function": { "name": "add", "description": "Adds.", "parameters": {}, "strict": true } }],
+            "end_tokens": [7],
+            "turns": [{ "first_message": 1, "history_tokens": 40 }],
+        });
+        let read = |json: String| {
+            Conversation::from(serde_json::from_str::<ConversationRecord>(&json).unwrap())
+        };
+        let first = read(stored.to_string());
+        let second = read(serde_json::to_string(&ConversationRecord::from(&first)).unwrap());
+        for conversation in [first, second] {
+            let messages = Vec::from_iter(conversation.messages.iter().map(|message| &**message));
+            assert_eq!(json!(messages).to_string(), stored["messages"].to_string());
+            assert_eq!(json!(*conversation.tools), stored["tools"]);
+            assert_eq!(conversation.template_arguments["date"], "today");
+            assert_eq!(conversation.end_tokens, Some(vec![7]));
+            assert_eq!(
+                conversation.turns,
+                [TurnMark {
+                    first_message: 1,
+                    history_tokens: 40
+                }]
+            );
+        }
+    }
+}
