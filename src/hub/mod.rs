@@ -1,14 +1,26 @@
-//! Fetches a model into the Hugging Face cache, which other tools share.
+//! Downloads a model into the Hugging Face cache, which other tools share.
+
+mod cache;
+mod checksum;
+mod client;
 
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use actorlm_backends::{Model, SHARD_INDEX, weight_files};
-use hf_hub::progress::{DownloadEvent, ProgressEvent, ProgressHandler};
-use hf_hub::{HFClient, HFError};
 
 use crate::runtime::builder::OnProgress;
 use crate::{Error, Progress};
+use cache::ModelCache;
+use client::{HubClient, HubError};
+
+const CONFIG: &str = "config.json";
+const OPTIONAL_FILES: [&str; 4] = [
+    "generation_config.json",
+    "tokenizer_config.json",
+    "chat_template.jinja",
+    SHARD_INDEX,
+];
 
 /// The folder of the model `owner/name`. If all of it is cached, the network is not used.
 pub(crate) async fn fetch(
@@ -16,74 +28,59 @@ pub(crate) async fn fetch(
     config_only: bool,
     on_progress: &OnProgress,
 ) -> Result<PathBuf, Error> {
-    let failed = |cause: HFError| {
-        let cure = match cause {
-            HFError::AuthRequired { .. } | HFError::Forbidden { .. } => {
-                "check the name, and for a gated model accept its terms and set HF_TOKEN"
-            }
-            HFError::RepoNotFound { .. } => "check the name",
-            HFError::EntryNotFound { .. } => {
-                "check the name; the model needs safetensors weights and a tokenizer.json"
-            }
-            _ => "check the network and the disk, or give a local folder",
-        };
-        Error::Download(format!(
-            "{owner}/{name} is not a folder, and downloading it failed: {cause}; {cure}"
-        ))
-    };
-    let repository = HFClient::new().map_err(failed)?.model(owner, name);
-    let folder_of = |file: PathBuf| {
-        file.parent()
-            .expect("a cached file has a folder")
-            .to_owned()
-    };
-    let cached = repository
-        .download_file()
-        .filename("config.json")
-        .local_files_only(true)
-        .send()
-        .await;
-    if let Some(folder) = cached
-        .ok()
-        .map(folder_of)
-        .filter(|folder| config_only || is_whole(folder))
+    let cache = ModelCache::from_environment(owner, name);
+    if let Some(folder) = cache.main_snapshot()
+        && folder.join(CONFIG).exists()
+        && (config_only || is_complete(&folder))
     {
         return Ok(folder);
     }
-
-    let download = async |file: &str, revision: &str| {
-        let report = Report {
-            file: file.to_owned(),
-            on_progress: on_progress.clone(),
+    let failed = |cause: HubError| {
+        let advice = match cause {
+            HubError::Denied(_) => {
+                "check the name, and for a gated model accept its terms and set HF_TOKEN".into()
+            }
+            HubError::NotFound(_) => {
+                "check the name; the model needs safetensors weights and a tokenizer.json".into()
+            }
+            HubError::Disk(_) => format!(
+                "check that {} is writable and has room",
+                cache.folder().display()
+            ),
+            _ => "check the network and the HF_ variables, or give a local folder".to_owned(),
         };
-        repository
-            .download_file()
-            .filename(file)
-            .revision(revision)
-            .progress(report)
-            .send()
-            .await
+        Error::Download(format!(
+            "{owner}/{name} is not a folder, and downloading it failed: {cause}; {advice}"
+        ))
     };
-    let folder = download("config.json", "main")
-        .await
-        .map(folder_of)
-        .map_err(failed)?;
-    // Refuses an unsupported model before its gigabytes come.
+    let client = HubClient::from_environment(owner, name).map_err(failed)?;
+    // Returns the commit that the file is from.
+    let download = async |file: &str, revision: &str| -> Result<String, HubError> {
+        let remote = client.find(file, revision).await?;
+        if let Some(mut blob) = cache.start_blob(&remote.etag, remote.size).await? {
+            let report = |done, total| on_progress(Progress::Download { file, done, total });
+            client.download(&remote, &mut blob, report).await?;
+            blob.finish().await?;
+        }
+        cache.link(&remote.commit, file, &remote.etag)?;
+        Ok(remote.commit)
+    };
+
+    // Every other file comes from the same commit as this one.
+    let commit = download(CONFIG, "main").await.map_err(failed)?;
+    cache
+        .set_main(&commit)
+        .map_err(|cause| failed(cause.into()))?;
+    let folder = cache.snapshot(&commit);
+    // This refuses an unsupported model before its weights are downloaded.
     Model::with_random_weights(&folder)?;
     if config_only {
         return Ok(folder);
     }
-    // The folder is named after the commit, and the rest must come from the same one.
-    let commit = folder.file_name().unwrap_or_default().to_string_lossy();
     // These come first, so that a folder with the required files has whichever of them exist.
-    for optional in [
-        "generation_config.json",
-        "tokenizer_config.json",
-        "chat_template.jinja",
-        SHARD_INDEX,
-    ] {
-        match download(optional, &commit).await {
-            Ok(_) | Err(HFError::EntryNotFound { .. }) => {}
+    for file in OPTIONAL_FILES {
+        match download(file, &commit).await {
+            Ok(_) | Err(HubError::NotFound(_)) => {}
             Err(cause) => return Err(failed(cause)),
         }
     }
@@ -99,38 +96,10 @@ fn required_files(folder: &Path) -> Result<BTreeSet<String>, Error> {
     Ok(files)
 }
 
-fn is_whole(folder: &Path) -> bool {
-    required_files(folder).is_ok_and(|files| files.iter().all(|file| folder.join(file).exists()))
-}
-
-struct Report {
-    file: String,
-    on_progress: OnProgress,
-}
-
-impl ProgressHandler for Report {
-    fn on_progress(&self, event: &ProgressEvent) {
-        let report = |done, total| {
-            (self.on_progress)(Progress::Download {
-                file: &self.file,
-                done,
-                total,
-            })
-        };
-        match event {
-            ProgressEvent::Download(DownloadEvent::Progress { files }) => {
-                files
-                    .iter()
-                    .for_each(|file| report(file.bytes_completed, file.total_bytes));
-            }
-            ProgressEvent::Download(DownloadEvent::AggregateProgress {
-                bytes_completed,
-                total_bytes,
-                ..
-            }) => {
-                report(*bytes_completed, *total_bytes);
-            }
-            _ => {}
-        }
-    }
+fn is_complete(folder: &Path) -> bool {
+    let has_lost_its_blob =
+        |file: &&str| folder.join(file).is_symlink() && !folder.join(file).exists();
+    !OPTIONAL_FILES.iter().any(has_lost_its_blob)
+        && required_files(folder)
+            .is_ok_and(|files| files.iter().all(|file| folder.join(file).exists()))
 }

@@ -42,6 +42,8 @@ mod exact;
 mod families;
 mod fixtures;
 mod history;
+#[cfg(all(feature = "cli", feature = "hub"))]
+mod hub;
 mod persistence;
 mod quantised;
 mod reference;

@@ -1,0 +1,223 @@
+//! Downloads from a local server that answers as the Hugging Face Hub does.
+//!
+//! The hub redirects a small file to another of its own paths, and a large one to storage on another host.
+
+use std::io::{BufRead, BufReader, Write};
+use std::net::{TcpListener, TcpStream};
+use std::path::Path;
+use std::sync::{Arc, Mutex};
+
+use crate::command::{Ran, command, run};
+use crate::fixtures::TINY;
+
+const COMMIT: &str = "0123456789abcdef0123456789abcdef01234567";
+const WEIGHTS: &str = "model.safetensors";
+
+#[derive(Clone, Copy, PartialEq)]
+enum Behaviour {
+    Sound,
+    /// Storage breaks each connection after a third of the file.
+    Flaky,
+    Gated,
+    CommitWithPath,
+    /// Storage flips a bit.
+    Corrupt,
+}
+
+struct Request {
+    method: String,
+    path: String,
+    has_token: bool,
+    offset: usize,
+}
+
+struct Hub {
+    endpoint: String,
+    requests: Arc<Mutex<Vec<Request>>>,
+}
+
+fn read_request(socket: &TcpStream) -> Request {
+    let lines = BufReader::new(socket).lines().map(Result::unwrap);
+    let lines = Vec::from_iter(lines.take_while(|line| !line.is_empty()));
+    let words = Vec::from_iter(lines[0].split(' '));
+    let range = lines
+        .iter()
+        .find_map(|line| line.strip_prefix("range: bytes=")?.strip_suffix('-'));
+    Request {
+        method: words[0].into(),
+        path: words[1].into(),
+        has_token: lines
+            .iter()
+            .any(|line| line == "authorization: Bearer secret"),
+        offset: range.map_or(0, |offset| offset.parse().unwrap()),
+    }
+}
+
+fn sha256(bytes: &[u8]) -> String {
+    let digest = aws_lc_rs::digest::digest(&aws_lc_rs::digest::SHA256, bytes);
+    digest
+        .as_ref()
+        .iter()
+        .map(|byte| format!("{byte:02x}"))
+        .collect()
+}
+
+/// The status with any headers, and the body.
+fn answer(request: &Request, behaviour: Behaviour, storage: &str) -> (String, Vec<u8>) {
+    let file = request.path.rsplit('/').next().unwrap();
+    let Ok(mut bytes) = std::fs::read(Path::new(TINY).join(file)) else {
+        return ("404 Not Found".into(), Vec::new());
+    };
+    let etag = sha256(&bytes);
+    let mut commit = format!("x-repo-commit: {COMMIT}");
+    match behaviour {
+        Behaviour::Gated => return ("401 Unauthorized".into(), Vec::new()),
+        Behaviour::CommitWithPath => commit = "x-repo-commit: ../../escaped".into(),
+        Behaviour::Corrupt if file == WEIGHTS => *bytes.last_mut().unwrap() ^= 1,
+        _ => {}
+    }
+    let head = match (request.path.contains("/resolve/"), file) {
+        (true, WEIGHTS) => format!(
+            "302 Found\r\nlocation: {storage}/storage/{file}\r\n{commit}\r\nx-linked-etag: \"{etag}\"\r\nx-linked-size: {}",
+            bytes.len()
+        ),
+        (true, _) => format!("307 Temporary Redirect\r\nlocation: /api/resolve-cache/{file}"),
+        (false, _) if request.offset > 0 => {
+            return ("206 Partial Content".into(), bytes[request.offset..].into());
+        }
+        (false, _) => return (format!("200 OK\r\n{commit}\r\netag: W/\"{etag}\""), bytes),
+    };
+    (head, Vec::new())
+}
+
+impl Hub {
+    fn start(behaviour: Behaviour) -> Self {
+        let listeners = [(); 2].map(|()| TcpListener::bind("127.0.0.1:0").unwrap());
+        let [endpoint, storage] = listeners
+            .each_ref()
+            .map(|listener| format!("http://{}", listener.local_addr().unwrap()));
+        let requests = Arc::new(Mutex::new(Vec::new()));
+        let third = std::fs::metadata(Path::new(TINY).join(WEIGHTS))
+            .unwrap()
+            .len() as usize
+            / 3
+            + 1;
+        for listener in listeners {
+            let requests = requests.clone();
+            let storage = storage.clone();
+            std::thread::spawn(move || {
+                for mut socket in listener.incoming().map(Result::unwrap) {
+                    let request = read_request(&socket);
+                    let (head, mut body) = answer(&request, behaviour, &storage);
+                    let head = format!(
+                        "HTTP/1.1 {head}\r\nconnection: close\r\ncontent-length: {}\r\n\r\n",
+                        body.len()
+                    );
+                    if request.method == "HEAD" {
+                        body.clear();
+                    } else if behaviour == Behaviour::Flaky && request.path.starts_with("/storage")
+                    {
+                        body.truncate(third);
+                    }
+                    requests.lock().unwrap().push(request);
+                    let _ = socket.write_all(&[head.as_bytes(), &body].concat());
+                }
+            });
+        }
+        Self { endpoint, requests }
+    }
+
+    fn chat(&self, home: &Path) -> Ran {
+        let mut chat = command("owner/tiny", &["chat", "Hi", "--regex", "yes"]);
+        chat.env("HF_ENDPOINT", &self.endpoint)
+            .env("HF_HOME", home)
+            .env("HF_TOKEN", "secret")
+            .env("NO_PROXY", "*");
+        run(
+            chat.env_remove("HF_HUB_CACHE")
+                .env_remove("HF_HUB_DISABLE_IMPLICIT_TOKEN"),
+            b"",
+        )
+    }
+}
+
+#[test]
+fn a_download_resumes_keeps_the_token_from_storage_and_then_works_offline() {
+    let hub = Hub::start(Behaviour::Flaky);
+    let home = tempfile::tempdir().unwrap();
+    let ran = hub.chat(home.path());
+    assert_eq!(ran.out.trim(), "yes", "{}", ran.err);
+    let snapshot = home
+        .path()
+        .join("hub/models--owner--tiny/snapshots")
+        .join(COMMIT);
+    assert!(
+        std::fs::read(snapshot.join(WEIGHTS)).unwrap()
+            == std::fs::read(Path::new(TINY).join(WEIGHTS)).unwrap()
+    );
+
+    let requests = std::mem::take(&mut *hub.requests.lock().unwrap());
+    let (to_storage, to_hub): (Vec<_>, Vec<_>) = requests
+        .iter()
+        .partition(|request| request.path.starts_with("/storage"));
+    assert_eq!(to_storage.len(), 3);
+    assert!(to_storage.iter().all(|request| !request.has_token));
+    assert!(to_hub.iter().all(|request| request.has_token));
+
+    assert_eq!(hub.chat(home.path()).out.trim(), "yes");
+    assert!(hub.requests.lock().unwrap().is_empty());
+}
+
+#[test]
+fn two_processes_download_each_file_once() {
+    let hub = Hub::start(Behaviour::Sound);
+    let home = tempfile::tempdir().unwrap();
+    std::thread::scope(|scope| {
+        for _ in 0..2 {
+            scope.spawn(|| assert_eq!(hub.chat(home.path()).out.trim(), "yes"));
+        }
+    });
+    let requests = hub.requests.lock().unwrap();
+    assert_eq!(
+        requests
+            .iter()
+            .filter(|request| request.path.starts_with("/storage"))
+            .count(),
+        1
+    );
+}
+
+#[test]
+fn a_gated_model_and_a_path_in_a_commit_are_refused() {
+    for (behaviour, words) in [
+        (Behaviour::Gated, "set HF_TOKEN"),
+        (Behaviour::CommitWithPath, "no valid commit and ETag"),
+    ] {
+        let home = tempfile::tempdir().unwrap();
+        let ran = Hub::start(behaviour).chat(home.path());
+        assert!(ran.err.contains(words), "{}", ran.err);
+        assert_eq!(std::fs::read_dir(home.path()).unwrap().count(), 0);
+    }
+}
+
+#[test]
+fn wrong_bytes_are_never_kept_and_a_damaged_cache_is_mended() {
+    let home = tempfile::tempdir().unwrap();
+    let ran = Hub::start(Behaviour::Corrupt).chat(home.path());
+    assert!(
+        ran.err
+            .contains("model.safetensors does not have the length and the hash"),
+        "{}",
+        ran.err
+    );
+
+    let blob = |file: &str| {
+        let etag = sha256(&std::fs::read(Path::new(TINY).join(file)).unwrap());
+        home.path().join("hub/models--owner--tiny/blobs").join(etag)
+    };
+    std::fs::write(blob(WEIGHTS).with_extension("incomplete"), [0; 1000]).unwrap();
+    let hub = Hub::start(Behaviour::Sound);
+    assert_eq!(hub.chat(home.path()).out.trim(), "yes");
+    std::fs::remove_file(blob("tokenizer_config.json")).unwrap();
+    assert_eq!(hub.chat(home.path()).out.trim(), "yes");
+}
