@@ -101,8 +101,12 @@ async fn an_unsupported_config_is_refused_by_name() {
     for (changes, words) in [
         (json!({ "model_type": "mamba" }), ["model_type", "mamba"]),
         (
-            json!({ "rope_parameters": { "rope_type": "yarn" } }),
-            ["rope_type", "yarn"],
+            json!({ "rope_parameters": { "rope_type": "longrope" } }),
+            ["rope_type", "longrope"],
+        ),
+        (
+            json!({ "partial_rotary_factor": 0.05 }),
+            ["partial_rotary_factor", "even"],
         ),
         (
             json!({ "rope_scaling": { "type": "dynamic" } }),

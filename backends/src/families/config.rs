@@ -1,16 +1,15 @@
 //! Reads values from a `config.json`, in each of the spellings that transformers has written.
 
-use std::f32::consts::TAU;
 use std::fmt::Debug;
 
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
 use crate::Error;
-use crate::model::{AttentionWindow, HeadShape, MAX_HEAD_DIM, Rope, WIDTH_MULTIPLE};
+use crate::model::{AttentionWindow, HeadShape, MAX_HEAD_DIM, WIDTH_MULTIPLE};
 
 /// Far above any real model, and low enough that no product of sizes overflows.
-const MAX_SIZE: usize = 1 << 24;
+pub(super) const MAX_SIZE: usize = 1 << 24;
 const MAX_HEADS: usize = 1024;
 
 #[derive(Clone)]
@@ -43,6 +42,12 @@ impl Config {
             Some(tied) => text.with_overrides(serde_json::json!({ "tie_word_embeddings": tied })),
             None => text,
         })
+    }
+
+    /// The object under `key`, unless it is absent or empty.
+    pub fn section(&self, key: &str) -> Result<Option<Self>, Error> {
+        let values: Option<Map<String, Value>> = self.get(key)?;
+        Ok(values.filter(|values| !values.is_empty()).map(Self))
     }
 
     pub fn has(&self, key: &str) -> bool {
@@ -184,82 +189,9 @@ impl Config {
         };
         (0..count).map(window).collect()
     }
-
-    /// The rope of `rope_parameters`, or of the older `rope_theta` with `rope_scaling`. Where each type
-    /// of layer has its own, `window` says which to read.
-    pub fn rope(&self, head_dim: usize, window: Option<AttentionWindow>) -> Result<Rope, Error> {
-        let mut nested = Self(self.get("rope_parameters")?.unwrap_or_default());
-        if let Some(window) = window.filter(|_| !nested.0.is_empty()) {
-            nested = Self(nested.require(layer_type(window != AttentionWindow::Full))?);
-        } else if let Some(key) = [true, false]
-            .map(layer_type)
-            .into_iter()
-            .find(|key| nested.has(key))
-        {
-            return Err(refusal(
-                "rope_parameters",
-                format!("{key} is not implemented for this model_type"),
-            ));
-        }
-        let nested = self.get("rope_scaling")?.map_or(nested, Self);
-        self.expect("partial_rotary_factor", 1.0)?;
-        let outer_theta = self.positive("rope_theta", Some(10_000.0))?;
-        let mut rope = Rope::new(head_dim, nested.positive("rope_theta", Some(outer_theta))?);
-
-        let kind: Option<String> = nested.get("rope_type")?.or(nested.get("type")?);
-        let number = |key| nested.positive(key, None).map(|value| value as f32);
-        if kind.as_deref() != Some("proportional") {
-            nested.expect("partial_rotary_factor", 1.0)?;
-        }
-        match kind.as_deref().unwrap_or("default") {
-            "default" => {}
-            "proportional" => {
-                let turning = (nested.positive("partial_rotary_factor", Some(1.0))?
-                    * head_dim as f64
-                    / 2.0) as usize;
-                let factor = nested.positive("factor", Some(1.0))? as f32;
-                for (pair, frequency) in rope.frequencies.iter_mut().enumerate() {
-                    *frequency = if pair < turning {
-                        *frequency / factor
-                    } else {
-                        0.0
-                    };
-                }
-            }
-            "linear" => {
-                let factor = number("factor")?;
-                for frequency in &mut rope.frequencies {
-                    *frequency /= factor;
-                }
-            }
-            "llama3" => {
-                let factor = number("factor")?;
-                let context = number("original_max_position_embeddings")?;
-                let low = number("low_freq_factor")?;
-                let high = number("high_freq_factor")?;
-                if high < low {
-                    return Err(refusal("high_freq_factor", "it is below low_freq_factor"));
-                }
-                // Pairs that turn often within the original context keep their speed, pairs that
-                // turn seldom slow down by the factor, and those between are blended.
-                for frequency in &mut rope.frequencies {
-                    let rotations = context * *frequency / TAU;
-                    let kept = ((rotations - low) / (high - low)).clamp(0.0, 1.0);
-                    *frequency *= kept + (1.0 - kept) / factor;
-                }
-            }
-            other => {
-                let cause = format!(
-                    "{other:?} is not implemented, only default, linear, llama3 and proportional"
-                );
-                return Err(refusal("rope_type", cause));
-            }
-        }
-        Ok(rope)
-    }
 }
 
-fn layer_type(slides: bool) -> &'static str {
+pub(super) fn layer_type(slides: bool) -> &'static str {
     if slides {
         "sliding_attention"
     } else {

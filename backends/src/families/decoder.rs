@@ -40,7 +40,7 @@ impl DecoderConfig {
         Ok(Self {
             hidden_size: config.size("hidden_size", None, WIDTH_MULTIPLE)?,
             vocab_size: config.size("vocab_size", None, 1)?,
-            max_context: config.size("max_position_embeddings", Some(2048), 1)?,
+            max_context: config.max_context()?,
             num_layers: config.count("num_hidden_layers", MAX_LAYERS)?,
             activation,
             eps: config.positive("rms_norm_eps", Some(1e-6))? as f32,
@@ -89,7 +89,8 @@ impl AttentionConfig {
     /// Full attention with the config's heads and RoPE.
     pub fn read(config: &Config) -> Result<Self, Error> {
         let heads = config.heads()?;
-        Ok(Self::new(heads, config.rope(heads.dim, None)?))
+        let rope = config.rope(heads.dim, None)?;
+        Ok(Self::new(heads, rope))
     }
 }
 
@@ -247,7 +248,7 @@ impl Scope<'_> {
         let projections = projections(config);
         let layer = self.attention_layer(config, &projections);
         let parts = projections.iter().map(|projection| MatrixPart {
-            paired: projection.rotated_head_dim,
+            pairing: projection.pairing,
             ..MatrixPart::new(
                 [self.weight_name(&format!("self_attn.{}_proj", projection.letter))],
                 [projection.width],
@@ -272,28 +273,23 @@ impl Scope<'_> {
         for &Projection {
             letter,
             width,
-            rotated_head_dim,
+            pairing,
         } in projections
         {
             let bias = VectorPart::new(
                 self.tensor_name(&format!("self_attn.{letter}_proj.bias")),
                 width,
             );
-            biases.push(VectorPart {
-                paired: rotated_head_dim,
-                ..bias
-            });
-            if let Some(dim) = rotated_head_dim {
-                gains.push(
-                    self.gain(&format!("self_attn.{letter}_norm"), dim)
-                        .paired(dim),
-                );
+            biases.push(VectorPart { pairing, ..bias });
+            if pairing.is_some() {
+                let gain = self.gain(&format!("self_attn.{letter}_norm"), config.heads.dim);
+                gains.push(VectorPart { pairing, ..gain });
             }
         }
         let mut attention = Attention {
             heads: config.heads,
             window: config.window,
-            scale: config.scale,
+            scale: config.scale * config.rope.score_scale,
             rope: self.program.rope(&config.rope),
             bias: None,
             norm: None,
@@ -356,8 +352,8 @@ impl Scope<'_> {
 struct Projection {
     letter: char,
     width: usize,
-    /// The head size, if RoPE applies to the projection.
-    rotated_head_dim: Option<usize>,
+    /// How its rows are reordered, if RoPE applies to it.
+    pairing: Option<Pairing>,
 }
 
 fn projections(config: &AttentionConfig) -> Vec<Projection> {
@@ -365,7 +361,10 @@ fn projections(config: &AttentionConfig) -> Vec<Projection> {
     let queries = Projection {
         letter: 'q',
         width: heads.query_width(),
-        rotated_head_dim: Some(heads.dim),
+        pairing: Some(Pairing {
+            paired: config.rope.rotary_dim,
+            ..Pairing::halves(heads.dim)
+        }),
     };
     if config.kv_source.is_some() {
         return vec![queries];
@@ -378,7 +377,7 @@ fn projections(config: &AttentionConfig) -> Vec<Projection> {
     let values = Projection {
         letter: if config.keys_are_values { 'k' } else { 'v' },
         width: heads.kv_width(),
-        rotated_head_dim: None,
+        pairing: None,
     };
     vec![queries, keys, values]
 }

@@ -6,6 +6,7 @@ mod gemma3;
 mod gemma4;
 pub(crate) mod llama;
 mod qwen;
+mod rope;
 
 use std::path::Path;
 

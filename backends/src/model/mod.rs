@@ -23,8 +23,8 @@ pub(crate) use weights::RandomInit;
 use weights::Source;
 pub use weights::Weights;
 pub(crate) use weights::{
-    AffineQuant, Matrix, MatrixPart, ROW_MULTIPLE, VectorPart, WeightFormat, pack_scale, padded,
-    unpack_scale,
+    AffineQuant, Matrix, MatrixPart, Pairing, ROW_MULTIPLE, VectorPart, WeightFormat, pack_scale,
+    padded, unpack_scale,
 };
 
 /// A model whose configuration and files have been checked, ready to load onto a device.

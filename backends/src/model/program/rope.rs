@@ -3,14 +3,28 @@
 /// The angle that each pair of a head turns by, per position.
 #[derive(Debug, Clone, PartialEq)]
 pub(crate) struct Rope {
+    /// One for each pair of the head, and zero for a pair that does not turn.
     pub frequencies: Vec<f32>,
+    /// A checkpoint pairs each of the first half of this many dimensions with one of the second half.
+    pub rotary_dim: usize,
+    /// YaRN lengthens queries and keys, which comes to this factor on the attention scores.
+    pub score_scale: f32,
 }
 
 impl Rope {
     pub fn new(head_dim: usize, theta: f64) -> Self {
-        let frequency = |pair: usize| theta.powf(-2.0 * pair as f64 / head_dim as f64) as f32;
+        Self::partial(head_dim, head_dim, theta)
+    }
+
+    /// Only the first `rotary_dim` dimensions of a head turn.
+    pub fn partial(head_dim: usize, rotary_dim: usize, theta: f64) -> Self {
+        let frequency = |pair: usize| theta.powf(-2.0 * pair as f64 / rotary_dim as f64) as f32;
+        let mut frequencies: Vec<f32> = (0..rotary_dim / 2).map(frequency).collect();
+        frequencies.resize(head_dim / 2, 0.0);
         Self {
-            frequencies: (0..head_dim / 2).map(frequency).collect(),
+            frequencies,
+            rotary_dim,
+            score_scale: 1.0,
         }
     }
 

@@ -19,16 +19,41 @@ pub(crate) struct MatrixPart {
     pub names: Vec<String>,
     /// The shape of each tensor, without its columns.
     pub shape: Vec<usize>,
-    /// Within each run of this many rows, row `i` of the first half and of the second become
-    /// neighbours. Queries and keys are reordered alike, which leaves their dot products as they were.
-    pub paired: Option<usize>,
+    pub pairing: Option<Pairing>,
 }
 
-/// Where `index` goes when the two halves of each run are interleaved.
-pub(in crate::model) fn pair_up(index: usize, run: Option<usize>) -> usize {
-    run.map_or(index, |run| {
-        index - index % run + index % (run / 2) * 2 + index % run / (run / 2)
-    })
+/// Makes neighbours of the rows that a checkpoint keeps half a run apart: gates and their ups, or the two
+/// dimensions that RoPE turns together. Queries and keys are reordered alike, which leaves their dot products as they were.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Pairing {
+    pub run: usize,
+    /// So many rows at the start of each run are paired, and the rest stay in place.
+    pub paired: usize,
+    /// Rows from this one on stay in place too.
+    pub end: usize,
+}
+
+impl Pairing {
+    /// Interleaves the two halves of each run.
+    pub fn halves(run: usize) -> Self {
+        Self {
+            run,
+            paired: run,
+            end: usize::MAX,
+        }
+    }
+}
+
+/// Where the row at `index` goes.
+pub(in crate::model) fn pair_up(index: usize, pairing: Option<Pairing>) -> usize {
+    match pairing {
+        Some(Pairing { run, paired, end }) if index < end && index % run < paired => {
+            let within = index % run;
+            let half = paired / 2;
+            index - within + within % half * 2 + within / half
+        }
+        _ => index,
+    }
 }
 
 impl MatrixPart {
@@ -36,13 +61,14 @@ impl MatrixPart {
         Self {
             names: names.into(),
             shape: shape.into(),
-            paired: None,
+            pairing: None,
         }
     }
 
+    /// Interleaves the two halves of each run of so many rows.
     pub fn paired(self, run: usize) -> Self {
         Self {
-            paired: Some(run),
+            pairing: Some(Pairing::halves(run)),
             ..self
         }
     }
@@ -53,7 +79,7 @@ impl MatrixPart {
 
     /// Where `row` of the `tensor`th tensor goes within this part.
     pub fn row_index(&self, tensor: usize, row: usize) -> usize {
-        pair_up(row, self.paired) * self.names.len() + tensor
+        pair_up(row, self.pairing) * self.names.len() + tensor
     }
 }
 
@@ -89,8 +115,7 @@ pub(crate) struct VectorPart {
     pub len: usize,
     pub offset: f32,
     pub scale: f32,
-    /// As in [`MatrixPart`].
-    pub paired: Option<usize>,
+    pub pairing: Option<Pairing>,
 }
 
 impl VectorPart {
@@ -100,14 +125,7 @@ impl VectorPart {
             len,
             offset: 0.0,
             scale: 1.0,
-            paired: None,
-        }
-    }
-
-    pub fn paired(self, run: usize) -> Self {
-        Self {
-            paired: Some(run),
-            ..self
+            pairing: None,
         }
     }
 }

@@ -75,7 +75,7 @@ impl Model {
                 }
                 let mut placed = vec![0.0; part.len];
                 for (index, value) in stored.into_iter().enumerate() {
-                    placed[pair_up(index, part.paired)] = value * part.scale;
+                    placed[pair_up(index, part.pairing)] = value * part.scale;
                 }
                 Ok(placed)
             };

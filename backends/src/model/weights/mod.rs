@@ -7,7 +7,7 @@ mod random;
 
 pub use format::Weights;
 pub(crate) use format::{AffineQuant, WeightFormat, pack_scale, unpack_scale};
-pub(crate) use layout::{Matrix, MatrixPart, ROW_MULTIPLE, VectorPart, padded};
+pub(crate) use layout::{Matrix, MatrixPart, Pairing, ROW_MULTIPLE, VectorPart, padded};
 pub(super) use load::Source;
 #[cfg(feature = "cuda")]
 pub(crate) use random::RandomInit;
