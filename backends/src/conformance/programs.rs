@@ -3,7 +3,8 @@
 use serde_json::{Value, json};
 
 use super::OPTIONS;
-use crate::families::decoder::{AttentionConfig, DecoderConfig};
+use crate::families::attention::AttentionConfig;
+use crate::families::decoder::DecoderConfig;
 use crate::families::llama::{self, LlamaConfig, LlamaLayerConfig};
 use crate::families::{Config, program};
 use crate::model::{HeadShape, Rope};

@@ -138,6 +138,14 @@ impl Config {
             .map(AttentionWindow::last)
     }
 
+    /// The window of a model whose layers all slide if it has a `sliding_window`.
+    pub fn optional_window(&self) -> Result<AttentionWindow, Error> {
+        match self.has("sliding_window") {
+            true => self.sliding_window(),
+            false => Ok(AttentionWindow::Full),
+        }
+    }
+
     pub fn heads(&self) -> Result<HeadShape, Error> {
         let query = self.count("num_attention_heads", MAX_HEADS)?;
         let kv = self.size("num_key_value_heads", Some(query), 1)?;

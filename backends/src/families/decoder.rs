@@ -54,46 +54,6 @@ impl DecoderConfig {
     }
 }
 
-/// One layer's attention, as a family describes it.
-#[derive(Clone)]
-pub(crate) struct AttentionConfig {
-    pub heads: HeadShape,
-    pub window: AttentionWindow,
-    pub scale: f32,
-    pub rope: Rope,
-    pub has_qkv_bias: bool,
-    pub has_qk_norm: bool,
-    pub norms_values: bool,
-    /// Values are projected with the keys' weights.
-    pub keys_are_values: bool,
-    /// The index of an earlier layer, whose KV cache this one reads.
-    pub kv_source: Option<usize>,
-}
-
-impl AttentionConfig {
-    /// Full attention with the usual scale.
-    pub fn new(heads: HeadShape, rope: Rope) -> Self {
-        Self {
-            heads,
-            window: AttentionWindow::Full,
-            scale: 1.0 / (heads.dim as f32).sqrt(),
-            rope,
-            has_qkv_bias: false,
-            has_qk_norm: false,
-            norms_values: false,
-            keys_are_values: false,
-            kv_source: None,
-        }
-    }
-
-    /// Full attention with the config's heads and RoPE.
-    pub fn read(config: &Config) -> Result<Self, Error> {
-        let heads = config.heads()?;
-        let rope = config.rope(heads.dim, None)?;
-        Ok(Self::new(heads, rope))
-    }
-}
-
 #[derive(Clone, Copy)]
 pub(crate) struct MoeConfig {
     pub routing: Routing,
@@ -206,7 +166,7 @@ impl Scope<'_> {
         self.program.vector([part])
     }
 
-    fn gain(&self, module: &str, len: usize) -> VectorPart {
+    pub fn gain(&self, module: &str, len: usize) -> VectorPart {
         VectorPart {
             offset: self.config.gain_offset,
             ..VectorPart::new(self.weight_name(module), len)
@@ -242,77 +202,6 @@ impl Scope<'_> {
         self.program.push(Op::RmsNorm { input, norm })
     }
 
-    /// `o_proj(attention(rope(q_proj(x)), rope(k_proj(x)), v_proj(x)))`
-    pub fn self_attention(&mut self, config: &AttentionConfig, input: ValueId) -> ValueId {
-        let hidden_size = self.config.hidden_size;
-        let projections = projections(config);
-        let layer = self.attention_layer(config, &projections);
-        let parts = projections.iter().map(|projection| MatrixPart {
-            pairing: projection.pairing,
-            ..MatrixPart::new(
-                [self.weight_name(&format!("self_attn.{}_proj", projection.letter))],
-                [projection.width],
-            )
-        });
-        let weight = self.program.matrix(parts.collect(), hidden_size);
-
-        let qkv = self.program.push(Op::Linear { input, weight });
-        let queries = self.program.push(Op::QkNormRope { qkv, layer });
-        let attended = self.program.push(Op::Attention { queries, layer });
-        self.linear(
-            "self_attn.o_proj",
-            config.heads.query_width(),
-            hidden_size,
-            attended,
-        )
-    }
-
-    fn attention_layer(&mut self, config: &AttentionConfig, projections: &[Projection]) -> LayerId {
-        let mut biases = Vec::new();
-        let mut gains = Vec::new();
-        for &Projection {
-            letter,
-            width,
-            pairing,
-        } in projections
-        {
-            let bias = VectorPart::new(
-                self.tensor_name(&format!("self_attn.{letter}_proj.bias")),
-                width,
-            );
-            biases.push(VectorPart { pairing, ..bias });
-            if pairing.is_some() {
-                let gain = self.gain(&format!("self_attn.{letter}_norm"), config.heads.dim);
-                gains.push(VectorPart { pairing, ..gain });
-            }
-        }
-        let mut attention = Attention {
-            heads: config.heads,
-            window: config.window,
-            scale: config.scale * config.rope.score_scale,
-            rope: self.program.rope(&config.rope),
-            bias: None,
-            norm: None,
-            norms_values: config.norms_values,
-        };
-        if config.has_qkv_bias {
-            attention.bias = Some(self.program.vector(biases));
-        }
-        if config.has_qk_norm {
-            attention.norm = Some(Norm {
-                gain: self.program.vector(gains),
-                eps: self.config.eps,
-            });
-        }
-        self.program.layer(match config.kv_source {
-            None => Layer::Attention(attention),
-            Some(source) => Layer::SharedKvAttention {
-                attention,
-                source: LayerId(source),
-            },
-        })
-    }
-
     /// The interleaved rows of the gate and up projections of `module`.
     pub fn gate_up(&self, module: &str, intermediate_size: usize) -> MatrixPart {
         let names =
@@ -322,20 +211,42 @@ impl Scope<'_> {
 
     /// `down_proj(activation(gate_proj(x)) * up_proj(x))`
     pub fn mlp(&mut self, intermediate_size: usize, input: ValueId) -> ValueId {
+        let gate_up = self.gate_up("mlp", intermediate_size);
+        self.gated_mlp(gate_up, "mlp.down_proj", intermediate_size, input)
+    }
+
+    /// An MLP whose module `gate_up` holds the gate's rows and then the up projection's.
+    pub fn fused_mlp(
+        &mut self,
+        gate_up: &str,
+        down: &str,
+        intermediate_size: usize,
+        input: ValueId,
+    ) -> ValueId {
+        let rows = 2 * intermediate_size;
+        let gate_up = MatrixPart::new([self.weight_name(gate_up)], [rows]).paired(rows);
+        self.gated_mlp(gate_up, down, intermediate_size, input)
+    }
+
+    fn gated_mlp(
+        &mut self,
+        gate_up: MatrixPart,
+        down: &str,
+        intermediate_size: usize,
+        input: ValueId,
+    ) -> ValueId {
         let DecoderConfig {
             hidden_size,
             activation,
             ..
         } = self.config;
-        let weight = self
-            .program
-            .matrix(vec![self.gate_up("mlp", intermediate_size)], hidden_size);
+        let weight = self.program.matrix(vec![gate_up], hidden_size);
         let gate_up = self.program.push(Op::Linear { input, weight });
         let gated = self.program.push(Op::GatedActivation {
             gate_up,
             activation,
         });
-        self.linear("mlp.down_proj", intermediate_size, hidden_size, gated)
+        self.linear(down, intermediate_size, hidden_size, gated)
     }
 
     /// The scores of a mixture's experts.
@@ -345,39 +256,4 @@ impl Scope<'_> {
         self.program.require_bits(weight, 8);
         self.program.push(Op::Linear { input, weight })
     }
-}
-
-/// One of the projections that are stacked into a layer's QKV matrix.
-#[derive(Clone, Copy)]
-struct Projection {
-    letter: char,
-    width: usize,
-    /// How its rows are reordered, if RoPE applies to it.
-    pairing: Option<Pairing>,
-}
-
-fn projections(config: &AttentionConfig) -> Vec<Projection> {
-    let heads = config.heads;
-    let queries = Projection {
-        letter: 'q',
-        width: heads.query_width(),
-        pairing: Some(Pairing {
-            paired: config.rope.rotary_dim,
-            ..Pairing::halves(heads.dim)
-        }),
-    };
-    if config.kv_source.is_some() {
-        return vec![queries];
-    }
-    let keys = Projection {
-        letter: 'k',
-        width: heads.kv_width(),
-        ..queries
-    };
-    let values = Projection {
-        letter: if config.keys_are_values { 'k' } else { 'v' },
-        width: heads.kv_width(),
-        pairing: None,
-    };
-    vec![queries, keys, values]
 }

@@ -2,8 +2,9 @@
 
 use serde_json::json;
 
+use super::attention::AttentionConfig;
 use super::config::Config;
-use super::decoder::{AttentionConfig, Decoder, DecoderConfig};
+use super::decoder::{Decoder, DecoderConfig};
 use crate::Error;
 use crate::model::{AttentionWindow, Program};
 

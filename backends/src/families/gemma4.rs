@@ -6,8 +6,9 @@ use std::f32::consts::FRAC_1_SQRT_2;
 
 use serde_json::{Map, Value, json};
 
+use super::attention::AttentionConfig;
 use super::config::{Config, refusal};
-use super::decoder::{AttentionConfig, Decoder, DecoderConfig, MoeConfig, Scope};
+use super::decoder::{Decoder, DecoderConfig, MoeConfig, Scope};
 use crate::Error;
 use crate::model::*;
 

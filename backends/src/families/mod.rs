@@ -1,10 +1,12 @@
 //! Model families. Each turns its `config.json` into a [`Program`] and knows nothing of devices.
 
+pub(crate) mod attention;
 mod config;
 pub(crate) mod decoder;
 mod gemma3;
 mod gemma4;
 pub(crate) mod llama;
+mod phi3;
 mod qwen;
 mod rope;
 
@@ -19,6 +21,7 @@ type Family = fn(Config) -> Result<Program, Error>;
 const FAMILIES: &[(&str, Family)] = &[
     ("llama", llama::llama),
     ("mistral", llama::mistral),
+    ("phi3", phi3::program),
     ("qwen2", qwen::qwen2),
     ("qwen3", qwen::qwen3),
     ("qwen3_moe", qwen::qwen3_moe),

@@ -3,8 +3,9 @@
 
 use serde_json::json;
 
+use super::attention::AttentionConfig;
 use super::config::Config;
-use super::decoder::{AttentionConfig, Decoder, DecoderConfig, MoeConfig, Scope};
+use super::decoder::{Decoder, DecoderConfig, MoeConfig, Scope};
 use super::llama::{self, LlamaConfig, LlamaLayerConfig};
 use crate::Error;
 use crate::model::{AttentionWindow, MatrixPart, Moe, Op, Program, ValueId};

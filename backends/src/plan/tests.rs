@@ -4,7 +4,8 @@ use std::collections::HashMap;
 
 use super::*;
 use crate::conformance::{mixed_program, quantized_programs, varied_programs};
-use crate::families::decoder::{AttentionConfig, Decoder, DecoderConfig, Scope};
+use crate::families::attention::AttentionConfig;
+use crate::families::decoder::{Decoder, DecoderConfig, Scope};
 use crate::model::{Activation, HeadShape, Rope};
 
 const FUSED_NORMS: Target = Target {

@@ -1,0 +1,179 @@
+//! A decoder layer's self-attention, with the tensor names that transformers uses.
+
+use super::config::Config;
+use super::decoder::Scope;
+use crate::Error;
+use crate::model::*;
+
+/// One layer's attention, as a family describes it.
+#[derive(Clone)]
+pub(crate) struct AttentionConfig {
+    pub heads: HeadShape,
+    pub window: AttentionWindow,
+    pub scale: f32,
+    pub rope: Rope,
+    /// One tensor, `qkv_proj`, holds all three projections.
+    pub has_fused_qkv: bool,
+    pub has_qkv_bias: bool,
+    pub has_qk_norm: bool,
+    pub norms_values: bool,
+    /// Values are projected with the keys' weights.
+    pub keys_are_values: bool,
+    /// The index of an earlier layer, whose KV cache this one reads.
+    pub kv_source: Option<usize>,
+}
+
+impl AttentionConfig {
+    /// Full attention with the usual scale.
+    pub fn new(heads: HeadShape, rope: Rope) -> Self {
+        Self {
+            heads,
+            window: AttentionWindow::Full,
+            scale: 1.0 / (heads.dim as f32).sqrt(),
+            rope,
+            has_fused_qkv: false,
+            has_qkv_bias: false,
+            has_qk_norm: false,
+            norms_values: false,
+            keys_are_values: false,
+            kv_source: None,
+        }
+    }
+
+    /// Full attention with the config's heads and RoPE.
+    pub fn read(config: &Config) -> Result<Self, Error> {
+        let heads = config.heads()?;
+        let rope = config.rope(heads.dim, None)?;
+        Ok(Self::new(heads, rope))
+    }
+}
+
+impl Scope<'_> {
+    /// `o_proj(attention(rope(q_proj(x)), rope(k_proj(x)), v_proj(x)))`
+    pub fn self_attention(&mut self, config: &AttentionConfig, input: ValueId) -> ValueId {
+        let hidden_size = self.config.hidden_size;
+        let projections = projections(config);
+        let layer = self.attention_layer(config, &projections);
+        let parts = match config.has_fused_qkv {
+            true => vec![self.fused_qkv(&projections)],
+            false => projections
+                .iter()
+                .map(|projection| self.projection(projection))
+                .collect(),
+        };
+        let weight = self.program.matrix(parts, hidden_size);
+
+        let qkv = self.program.push(Op::Linear { input, weight });
+        let queries = self.program.push(Op::QkNormRope { qkv, layer });
+        let attended = self.program.push(Op::Attention { queries, layer });
+        self.linear(
+            "self_attn.o_proj",
+            config.heads.query_width(),
+            hidden_size,
+            attended,
+        )
+    }
+
+    fn projection(&self, projection: &Projection) -> MatrixPart {
+        let name = self.weight_name(&format!("self_attn.{}_proj", projection.letter));
+        MatrixPart {
+            pairing: projection.pairing,
+            ..MatrixPart::new([name], [projection.width])
+        }
+    }
+
+    fn fused_qkv(&self, projections: &[Projection]) -> MatrixPart {
+        let rows: usize = projections.iter().map(|projection| projection.width).sum();
+        let rotated = projections
+            .iter()
+            .filter(|projection| projection.pairing.is_some());
+        let end = rotated.map(|projection| projection.width).sum();
+        MatrixPart {
+            pairing: projections[0]
+                .pairing
+                .map(|pairing| Pairing { end, ..pairing }),
+            ..MatrixPart::new([self.weight_name("self_attn.qkv_proj")], [rows])
+        }
+    }
+
+    fn attention_layer(&mut self, config: &AttentionConfig, projections: &[Projection]) -> LayerId {
+        let mut biases = Vec::new();
+        let mut gains = Vec::new();
+        for &Projection {
+            letter,
+            width,
+            pairing,
+        } in projections
+        {
+            let bias = VectorPart::new(
+                self.tensor_name(&format!("self_attn.{letter}_proj.bias")),
+                width,
+            );
+            biases.push(VectorPart { pairing, ..bias });
+            if pairing.is_some() {
+                let gain = self.gain(&format!("self_attn.{letter}_norm"), config.heads.dim);
+                gains.push(VectorPart { pairing, ..gain });
+            }
+        }
+        let mut attention = Attention {
+            heads: config.heads,
+            window: config.window,
+            scale: config.scale * config.rope.score_scale,
+            rope: self.program.rope(&config.rope),
+            bias: None,
+            norm: None,
+            norms_values: config.norms_values,
+        };
+        if config.has_qkv_bias {
+            attention.bias = Some(self.program.vector(biases));
+        }
+        if config.has_qk_norm {
+            attention.norm = Some(Norm {
+                gain: self.program.vector(gains),
+                eps: self.config.eps,
+            });
+        }
+        self.program.layer(match config.kv_source {
+            None => Layer::Attention(attention),
+            Some(source) => Layer::SharedKvAttention {
+                attention,
+                source: LayerId(source),
+            },
+        })
+    }
+}
+
+/// One of the projections that are stacked into a layer's QKV matrix.
+#[derive(Clone, Copy)]
+struct Projection {
+    letter: char,
+    width: usize,
+    /// How its rows are reordered, if RoPE applies to it.
+    pairing: Option<Pairing>,
+}
+
+fn projections(config: &AttentionConfig) -> Vec<Projection> {
+    let heads = config.heads;
+    let queries = Projection {
+        letter: 'q',
+        width: heads.query_width(),
+        pairing: Some(Pairing {
+            paired: config.rope.rotary_dim,
+            ..Pairing::halves(heads.dim)
+        }),
+    };
+    if config.kv_source.is_some() {
+        return vec![queries];
+    }
+    let keys = Projection {
+        letter: 'k',
+        width: heads.kv_width(),
+        ..queries
+    };
+    let values = Projection {
+        letter: if config.keys_are_values { 'k' } else { 'v' },
+        width: heads.kv_width(),
+        pairing: None,
+    };
+    vec![queries, keys, values]
+}
