@@ -18,6 +18,8 @@ pub(crate) struct DecoderConfig {
     /// What is added to the stored gain of every norm.
     pub gain_offset: f32,
     pub ties_embeddings: bool,
+    /// A factor on the logits, which is folded into the final norm's gain.
+    pub logit_scale: f32,
     pub logit_softcap: Option<f32>,
 }
 
@@ -46,6 +48,7 @@ impl DecoderConfig {
             eps: config.positive("rms_norm_eps", Some(1e-6))? as f32,
             gain_offset: 0.0,
             ties_embeddings: config.is_set("tie_word_embeddings")?,
+            logit_scale: 1.0,
             logit_softcap: match config.has("final_logit_softcapping") {
                 true => Some(config.positive("final_logit_softcapping", None)? as f32),
                 false => None,
@@ -65,6 +68,7 @@ impl MoeConfig {
         config: &Config,
         num_experts_key: &str,
         top_k_key: &str,
+        intermediate_size_key: &str,
         renormalize: bool,
     ) -> Result<Self, Error> {
         // Experts lie one after another in a matrix, so each needs whole tiles of rows.
@@ -77,7 +81,7 @@ impl MoeConfig {
                 top_k,
                 renormalize,
             },
-            intermediate_size: config.size("moe_intermediate_size", None, ROW_MULTIPLE / 2)?,
+            intermediate_size: config.size(intermediate_size_key, None, ROW_MULTIPLE / 2)?,
         })
     }
 }
@@ -125,7 +129,12 @@ impl Decoder {
     pub fn lm_head(mut self, x: ValueId) -> Result<Program, Error> {
         let config = self.config;
         let sampled = self.program.push(Op::SelectSampled { input: x });
-        let input = self.scope("model.").rms_norm("norm", sampled);
+        let mut model = self.scope("model.");
+        let gain = VectorPart {
+            scale: config.logit_scale,
+            ..model.gain("norm", config.hidden_size)
+        };
+        let input = model.rms_norm_with(gain, sampled);
         let weight = match config.ties_embeddings {
             true => self.embedding,
             false => self
@@ -247,6 +256,24 @@ impl Scope<'_> {
             activation,
         });
         self.linear(down, intermediate_size, hidden_size, gated)
+    }
+
+    /// Experts that are stacked in two tensors. Each has its gate's rows and then its up projection's in `gate_up`.
+    pub fn stacked_experts(&mut self, gate_up: &str, down: &str, config: MoeConfig) -> Moe {
+        let hidden_size = self.config.hidden_size;
+        let num_experts = config.routing.num_experts;
+        let gate_up_rows = 2 * config.intermediate_size;
+        let gate_up = MatrixPart::new([self.tensor_name(gate_up)], [num_experts, gate_up_rows]);
+        let down = MatrixPart::new([self.tensor_name(down)], [num_experts, hidden_size]);
+        Moe {
+            routing: config.routing,
+            gate_up: self
+                .program
+                .matrix(vec![gate_up.paired(gate_up_rows)], hidden_size),
+            down: self.program.matrix(vec![down], config.intermediate_size),
+            activation: self.config.activation,
+            expert_scales: None,
+        }
     }
 
     /// The scores of a mixture's experts.

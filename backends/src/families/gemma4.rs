@@ -99,26 +99,8 @@ fn mlp_beside_experts(
 }
 
 fn expert_weights(layer: &mut Scope<'_>, config: MoeConfig) -> MoeId {
-    let hidden_size = layer.config.hidden_size;
-    let num_experts = config.routing.num_experts;
-    let gate_up_rows = 2 * config.intermediate_size;
-    let gate_up = MatrixPart::new(
-        [layer.tensor_name("experts.gate_up_proj")],
-        [num_experts, gate_up_rows],
-    );
-    let down = MatrixPart::new(
-        [layer.tensor_name("experts.down_proj")],
-        [num_experts, hidden_size],
-    );
-    let moe = Moe {
-        routing: config.routing,
-        gate_up: layer
-            .program
-            .matrix(vec![gate_up.paired(gate_up_rows)], hidden_size),
-        down: layer.program.matrix(vec![down], config.intermediate_size),
-        activation: layer.config.activation,
-        expert_scales: Some(layer.vector("router.per_expert_scale", num_experts)),
-    };
+    let mut moe = layer.stacked_experts("experts.gate_up_proj", "experts.down_proj", config);
+    moe.expert_scales = Some(layer.vector("router.per_expert_scale", config.routing.num_experts));
     layer.program.moe(moe)
 }
 
@@ -200,6 +182,7 @@ pub(super) fn program(config: Config) -> Result<Program, Error> {
                 &config,
                 "num_experts",
                 "top_k_experts",
+                "moe_intermediate_size",
                 true,
             )?),
             false => None,

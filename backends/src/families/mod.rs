@@ -5,6 +5,7 @@ mod config;
 pub(crate) mod decoder;
 mod gemma3;
 mod gemma4;
+mod granite;
 pub(crate) mod llama;
 mod phi3;
 mod qwen;
@@ -21,6 +22,9 @@ type Family = fn(Config) -> Result<Program, Error>;
 const FAMILIES: &[(&str, Family)] = &[
     ("llama", llama::llama),
     ("mistral", llama::mistral),
+    ("granite", granite::dense),
+    ("granitemoe", granite::moe),
+    ("granitemoehybrid", granite::hybrid),
     ("phi3", phi3::program),
     ("qwen2", qwen::qwen2),
     ("qwen3", qwen::qwen3),

@@ -141,6 +141,7 @@ pub(super) fn qwen3_moe(config: Config) -> Result<Program, Error> {
         &config,
         num_experts_key,
         "num_experts_per_tok",
+        "moe_intermediate_size",
         config.is_set("norm_topk_prob")?,
     )?;
     let dense_layers: Vec<usize> = config.get("mlp_only_layers")?.unwrap_or_default();

@@ -103,6 +103,7 @@ fn plan_with(block: fn(&mut Scope<'_>, ValueId) -> ValueId) -> Result<Plan, Erro
         eps: 1e-6,
         gain_offset: 0.0,
         ties_embeddings: true,
+        logit_scale: 1.0,
         logit_softcap: None,
     };
     let mut decoder = Decoder::new(config);

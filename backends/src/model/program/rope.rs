@@ -16,6 +16,11 @@ impl Rope {
         Self::partial(head_dim, head_dim, theta)
     }
 
+    /// For a layer without position embeddings (NoPE).
+    pub fn none(head_dim: usize) -> Self {
+        Self::partial(head_dim, 0, 1.0)
+    }
+
     /// Only the first `rotary_dim` dimensions of a head turn.
     pub fn partial(head_dim: usize, rotary_dim: usize, theta: f64) -> Self {
         let frequency = |pair: usize| theta.powf(-2.0 * pair as f64 / rotary_dim as f64) as f32;
