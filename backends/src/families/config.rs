@@ -11,6 +11,7 @@ use crate::model::{AttentionWindow, HeadShape, MAX_HEAD_DIM, WIDTH_MULTIPLE};
 /// Far above any real model, and low enough that no product of sizes overflows.
 pub(super) const MAX_SIZE: usize = 1 << 24;
 const MAX_HEADS: usize = 1024;
+const MAX_LAYERS: usize = 1024;
 
 #[derive(Clone)]
 pub(crate) struct Config(Map<String, Value>);
@@ -127,6 +128,10 @@ impl Config {
         } else {
             Ok(())
         }
+    }
+
+    pub fn num_layers(&self) -> Result<usize, Error> {
+        self.count("num_hidden_layers", MAX_LAYERS)
     }
 
     pub fn intermediate_size(&self) -> Result<usize, Error> {

@@ -4,8 +4,6 @@ use super::config::{Config, refusal};
 use crate::Error;
 use crate::model::*;
 
-const MAX_LAYERS: usize = 1024;
-
 /// What every family's config has.
 #[derive(Clone, Copy)]
 pub(crate) struct DecoderConfig {
@@ -43,7 +41,7 @@ impl DecoderConfig {
             hidden_size: config.size("hidden_size", None, WIDTH_MULTIPLE)?,
             vocab_size: config.size("vocab_size", None, 1)?,
             max_context: config.max_context()?,
-            num_layers: config.count("num_hidden_layers", MAX_LAYERS)?,
+            num_layers: config.num_layers()?,
             activation,
             eps: config.positive("rms_norm_eps", Some(1e-6))? as f32,
             gain_offset: 0.0,

@@ -36,7 +36,12 @@ pub(crate) fn forward(config: &LlamaConfig) -> Result<Program, Error> {
 }
 
 pub(super) fn llama(config: Config) -> Result<Program, Error> {
-    forward(&read(&config, AttentionWindow::Full)?)
+    let windows = vec![AttentionWindow::Full; config.num_layers()?];
+    forward(&LlamaConfig::read(
+        &config,
+        &AttentionConfig::read(&config)?,
+        windows,
+    )?)
 }
 
 pub(super) fn mistral(config: Config) -> Result<Program, Error> {
@@ -46,25 +51,33 @@ pub(super) fn mistral(config: Config) -> Result<Program, Error> {
         "max_position_embeddings": 131_072,
     }));
     config.expect_absent("layer_types")?;
-    let window = match config.has("sliding_window") {
-        true => config.sliding_window()?,
-        false => AttentionWindow::Full,
-    };
-    forward(&read(&config, window)?)
+    let windows = vec![config.optional_window()?; config.num_layers()?];
+    forward(&LlamaConfig::read(
+        &config,
+        &AttentionConfig::read(&config)?,
+        windows,
+    )?)
 }
 
-fn read(config: &Config, window: AttentionWindow) -> Result<LlamaConfig, Error> {
-    config.expect("rope_interleaved", false)?;
-    let decoder = DecoderConfig::read(config, "hidden_act")?;
-    let layer = LlamaLayerConfig {
-        attention: AttentionConfig {
-            window,
-            ..AttentionConfig::read(config)?
-        },
-        intermediate_size: config.intermediate_size()?,
-    };
-    Ok(LlamaConfig {
-        decoder,
-        layers: vec![layer; decoder.num_layers],
-    })
+impl LlamaConfig {
+    /// Reads what Llama's relatives share. Each layer gets `attention`, with a window of its own.
+    pub(super) fn read(
+        config: &Config,
+        attention: &AttentionConfig,
+        windows: Vec<AttentionWindow>,
+    ) -> Result<Self, Error> {
+        config.expect("rope_interleaved", false)?;
+        let intermediate_size = config.intermediate_size()?;
+        let layers = windows.into_iter().map(|window| LlamaLayerConfig {
+            attention: AttentionConfig {
+                window,
+                ..attention.clone()
+            },
+            intermediate_size,
+        });
+        Ok(Self {
+            decoder: DecoderConfig::read(config, "hidden_act")?,
+            layers: layers.collect(),
+        })
+    }
 }

@@ -10,6 +10,7 @@ pub(crate) mod llama;
 mod phi3;
 mod qwen;
 mod rope;
+mod smollm3;
 
 use std::path::Path;
 
@@ -25,6 +26,7 @@ const FAMILIES: &[(&str, Family)] = &[
     ("granite", granite::dense),
     ("granitemoe", granite::moe),
     ("granitemoehybrid", granite::hybrid),
+    ("smollm3", smollm3::program),
     ("phi3", phi3::program),
     ("qwen2", qwen::qwen2),
     ("qwen3", qwen::qwen3),

@@ -6,7 +6,7 @@ use serde_json::json;
 use super::attention::AttentionConfig;
 use super::config::Config;
 use super::decoder::{Decoder, DecoderConfig, MoeConfig, Scope};
-use super::llama::{self, LlamaConfig, LlamaLayerConfig};
+use super::llama::{self, LlamaConfig};
 use crate::Error;
 use crate::model::{AttentionWindow, MatrixPart, Moe, Op, Program, ValueId};
 
@@ -99,24 +99,12 @@ pub(super) fn qwen3(config: Config) -> Result<Program, Error> {
 }
 
 fn read_dense(config: &Config, attention: &AttentionConfig) -> Result<LlamaConfig, Error> {
-    let decoder = DecoderConfig::read(config, "hidden_act")?;
     let first_sliding_layer = match has_sliding_layers(config)? {
         true => config.require("max_window_layers")?,
         false => usize::MAX,
     };
-    let windows = config.windows(decoder.num_layers, |layer| layer >= first_sliding_layer)?;
-    let intermediate_size = config.intermediate_size()?;
-    let layers = windows.into_iter().map(|window| LlamaLayerConfig {
-        attention: AttentionConfig {
-            window,
-            ..attention.clone()
-        },
-        intermediate_size,
-    });
-    Ok(LlamaConfig {
-        decoder,
-        layers: layers.collect(),
-    })
+    let windows = config.windows(config.num_layers()?, |layer| layer >= first_sliding_layer)?;
+    LlamaConfig::read(config, attention, windows)
 }
 
 pub(super) fn qwen3_moe(config: Config) -> Result<Program, Error> {
