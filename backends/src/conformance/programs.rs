@@ -7,7 +7,7 @@ use crate::families::attention::AttentionConfig;
 use crate::families::decoder::DecoderConfig;
 use crate::families::llama::{self, LlamaConfig, LlamaLayerConfig};
 use crate::families::{Config, program};
-use crate::model::{HeadShape, Rope};
+use crate::model::{HeadShape, QueryScaling, Rope};
 use crate::{AttentionWindow, KvDtype, Program, Weights};
 
 fn config(values: Value) -> Config {
@@ -111,6 +111,12 @@ pub(crate) fn varied_programs() -> [(String, Program); 4] {
         program
             .set_kv_policy(dtype, window.map(|window| window.parse().unwrap()))
             .unwrap();
+        if values["model_type"] == "qwen2" {
+            program.layers[0].attention_mut().query_scaling = Some(QueryScaling {
+                beta: 0.3,
+                period: 20,
+            });
+        }
         (
             format!("{} in {dtype} with {window:?}", values["model_type"]),
             with_mild_scores(program),

@@ -198,6 +198,10 @@ impl Reference<'_> {
                 ];
                 head = Tensor::stack::<3>(pairs, 2).reshape([tokens, heads.dim]);
             }
+            if let Some(scaling) = attention.query_scaling.filter(|_| is_query) {
+                let factors = (0..tokens).map(|position| scaling.at(position));
+                head = head * matrix(factors.collect(), tokens);
+            }
             let mut head = values(&head);
             if dtype != KvDtype::Bf16 && !is_value {
                 hadamard(&mut head);

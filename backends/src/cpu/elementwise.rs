@@ -90,6 +90,12 @@ impl Pass<'_> {
                     }
                 }
                 if is_query {
+                    if let Some(scaling) = attention.query_scaling {
+                        let factor = scaling.at(pass.batch.tokens[token].position);
+                        for value in head.iter_mut() {
+                            *value *= factor;
+                        }
+                    }
                     queries[index * heads.dim..][..heads.dim].copy_from_slice(head);
                 } else {
                     let line = pages.line(pass.batch, token, index - heads.query);

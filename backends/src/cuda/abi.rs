@@ -130,10 +130,13 @@ pub(super) struct QkNormRope {
     pub bias: Address,
     pub gains: Address,
     pub count: Address,
+    pub tokens: Address,
     pub stride: u32,
     pub heads: u32,
     pub norms_values: u32,
     pub eps: f32,
+    pub query_beta: f32,
+    pub query_period: u32,
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -271,7 +274,7 @@ struct_layouts! {
         queries, out, pages, spans, span_count, tables, partials, arrivals, query_heads, kv_heads,
         slot_len, groups, group, window, scale_log2, sink, slot_heads, padding
     }
-    QkNormRope { projected, bias, gains, count, stride, heads, norms_values, eps }
+    QkNormRope { projected, bias, gains, count, tokens, stride, heads, norms_values, eps, query_beta, query_period }
     Norm { gain, eps, padding }
     AddNorm {
         residual, dense, routed, weights, scale, count, dense_norm, routed_norm, sum_norm, next,

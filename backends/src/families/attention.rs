@@ -12,6 +12,7 @@ pub(crate) struct AttentionConfig {
     pub window: AttentionWindow,
     pub scale: f32,
     pub rope: Rope,
+    pub query_scaling: Option<QueryScaling>,
     /// One tensor, `qkv_proj`, holds all three projections.
     pub has_fused_qkv: bool,
     pub has_qkv_bias: bool,
@@ -31,6 +32,7 @@ impl AttentionConfig {
             window: AttentionWindow::Full,
             scale: 1.0 / (heads.dim as f32).sqrt(),
             rope,
+            query_scaling: None,
             has_fused_qkv: false,
             has_qkv_bias: false,
             has_qk_norm: false,
@@ -120,6 +122,7 @@ impl Scope<'_> {
             window: config.window,
             scale: config.scale * config.rope.score_scale,
             rope: self.program.rope(&config.rope),
+            query_scaling: config.query_scaling,
             bias: None,
             norm: None,
             norms_values: config.norms_values,

@@ -1,6 +1,4 @@
-//! Llama 2 and 3, SmolLM2 and Mistral. Qwen's dense models have the same forward pass.
-
-use serde_json::json;
+//! Llama 2 and 3, and SmolLM2. Mistral, SmolLM3 and Qwen's dense models have the same forward pass.
 
 use super::attention::AttentionConfig;
 use super::config::Config;
@@ -37,21 +35,6 @@ pub(crate) fn forward(config: &LlamaConfig) -> Result<Program, Error> {
 
 pub(super) fn llama(config: Config) -> Result<Program, Error> {
     let windows = vec![AttentionWindow::Full; config.num_layers()?];
-    forward(&LlamaConfig::read(
-        &config,
-        &AttentionConfig::read(&config)?,
-        windows,
-    )?)
-}
-
-pub(super) fn mistral(config: Config) -> Result<Program, Error> {
-    let config = config.with_defaults(json!({
-        "sliding_window": 4096,
-        "num_key_value_heads": 8,
-        "max_position_embeddings": 131_072,
-    }));
-    config.expect_absent("layer_types")?;
-    let windows = vec![config.optional_window()?; config.num_layers()?];
     forward(&LlamaConfig::read(
         &config,
         &AttentionConfig::read(&config)?,

@@ -7,6 +7,7 @@ mod gemma3;
 mod gemma4;
 mod granite;
 pub(crate) mod llama;
+mod mistral;
 mod phi3;
 mod qwen;
 mod rope;
@@ -22,7 +23,10 @@ type Family = fn(Config) -> Result<Program, Error>;
 
 const FAMILIES: &[(&str, Family)] = &[
     ("llama", llama::llama),
-    ("mistral", llama::mistral),
+    ("mistral", mistral::mistral),
+    ("ministral", mistral::mistral),
+    ("ministral3", mistral::ministral3),
+    ("mistral3", mistral::mistral3),
     ("granite", granite::dense),
     ("granitemoe", granite::moe),
     ("granitemoehybrid", granite::hybrid),

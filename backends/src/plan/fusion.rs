@@ -166,6 +166,7 @@ impl Matcher<'_> {
                 self.program.kv.dtype == KvDtype::Bf16
                     && attention.bias.is_none()
                     && attention.norm.is_none()
+                    && attention.query_scaling.is_none()
             }
             Layer::SharedKvAttention { .. } => false,
         }

@@ -228,6 +228,10 @@ impl Builder<'_> {
             has_bias: attention.bias.is_some(),
             norm: eps(attention.norm),
             norms_values: attention.norms_values,
+            query_beta: attention
+                .query_scaling
+                .map_or(0, |scaling| scaling.beta.to_bits()),
+            query_period: attention.query_scaling.map_or(0, |scaling| scaling.period),
         };
         let operands = [
             Operand::Inputs,

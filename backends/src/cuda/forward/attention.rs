@@ -66,10 +66,15 @@ impl Pass<'_> {
             bias: self.vector(attention.bias),
             gains: self.vector(attention.norm.map(|norm| norm.gain)),
             count: self.row_count(qkv),
+            tokens: self.scratch.inputs.address(Section::Tokens),
             stride: self.stride(qkv) as u32,
             heads: heads as u32,
             norms_values: attention.norms_values.into(),
             eps: attention.norm.map_or(0.0, |norm| norm.eps),
+            query_beta: attention.query_scaling.map_or(0.0, |scaling| scaling.beta),
+            query_period: attention
+                .query_scaling
+                .map_or(0, |scaling| scaling.period as u32),
         };
         let kernel = self
             .loaded

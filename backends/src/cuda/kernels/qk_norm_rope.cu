@@ -12,8 +12,11 @@ struct QkNormRope {
     const float* bias;       // Null if there is none, like the gains of queries and then keys.
     const float* gains;
     const u32* count;
+    const Token* tokens;
     u32 stride, heads, norms_values;
     float eps;
+    float query_beta;  // See QueryScaling. The period is 0 if there is none.
+    u32 query_period;
 };
 
 // Multiplies a warp's 64 values by the orthonormal Hadamard matrix.
@@ -73,7 +76,10 @@ extern "C" __global__ void __launch_bounds__(32 * HEADS_IN_BLOCK) qk_norm_rope(Q
         squares += fmaf(pairs[run].x, pairs[run].x, pairs[run].y * pairs[run].y);
     }
     const bool is_normed = args.gains && (!is_value || args.norms_values);
-    const float scale = is_normed ? rsqrtf(across_lanes(squares, Sum()) / HEAD_DIM + args.eps) : 1.0f;
+    float scale = is_normed ? rsqrtf(across_lanes(squares, Sum()) / HEAD_DIM + args.eps) : 1.0f;
+    if (is_query && args.query_period) {
+        scale *= fmaf(args.query_beta, logf((float)(1 + args.tokens[token].position / args.query_period)), 1.0f);
+    }
 
     char* block = (char*)(e.pages + (u64)(slot / PAGE_TOKENS) * e.slot_len);
     block += (kv_head % e.slot_heads * 2 + is_value) * block_bytes(HEAD_DIM, BITS);

@@ -45,12 +45,27 @@ pub(crate) struct Attention {
     pub scale: f32,
     /// An index into [`super::Program::ropes`].
     pub rope: usize,
+    /// Applied to queries together with RoPE.
+    pub query_scaling: Option<QueryScaling>,
     /// Added to the projected heads before anything else.
     pub bias: Option<VectorId>,
     /// Applied to each query and key head before RoPE. Its gain holds the queries' and then the keys'.
     pub norm: Option<Norm>,
     /// Whether value heads are normalised too, with no gain.
     pub norms_values: bool,
+}
+
+/// Llama 4's attention temperature: queries are multiplied by `1 + beta * ln(1 + floor(position / period))`.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct QueryScaling {
+    pub beta: f32,
+    pub period: usize,
+}
+
+impl QueryScaling {
+    pub fn at(self, position: usize) -> f32 {
+        1.0 + self.beta * ((1 + position / self.period) as f32).ln()
+    }
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]

@@ -24,6 +24,9 @@ pub(in crate::wgpu) struct QkNormRope {
     /// The bits of the norm's epsilon.
     pub norm: Option<u32>,
     pub norms_values: bool,
+    /// The bits of a [`crate::model::QueryScaling`]'s beta, and its period, which is 0 if there is none.
+    pub query_beta: u32,
+    pub query_period: usize,
 }
 
 impl QkNormRope {
@@ -108,6 +111,13 @@ fn qk_norm_rope(
         let turned = x * cos - y * sin;
         y = y * cos + x * sin;
         x = turned;
+    }
+    if comptime!(spec.query_period > 0) {
+        let periods = token_field(inputs, token, layout::POSITION) as usize / spec.query_period;
+        let growth = f32::cast_from(periods + 1).ln() * comptime!(f32::from_bits(spec.query_beta));
+        let factor = select(is_query, 1.0 + growth, 1.0f32);
+        x *= factor;
+        y *= factor;
     }
     if comptime!(place.dtype != KvDtype::Bf16) {
         share(&mut all, x, y);
