@@ -161,6 +161,14 @@ impl PerLayerInputs {
     }
 }
 
+/// Gemma 4 12B's text model, which has neither experts nor per-layer inputs.
+pub(super) fn unified(config: Config) -> Result<Program, Error> {
+    let config = config
+        .with_defaults(json!({ "sliding_window": 1024, "max_position_embeddings": 262_144 }))
+        .with_overrides(json!({ "hidden_size_per_layer_input": 0, "enable_moe_block": false }));
+    program(config)
+}
+
 pub(super) fn program(config: Config) -> Result<Program, Error> {
     let config = super::gemma3::with_gemma_defaults(config).with_defaults(json!({
         "vocab_size": 262_144,

@@ -39,6 +39,10 @@ const FAMILIES: &[(&str, Family)] = &[
     ("gemma3", |config| gemma3::program(config.text_model()?)),
     ("gemma4_text", gemma4::program),
     ("gemma4", |config| gemma4::program(config.text_model()?)),
+    ("gemma4_unified_text", gemma4::unified),
+    ("gemma4_unified", |config| {
+        gemma4::unified(config.text_model()?)
+    }),
 ];
 
 /// The program for the model in `folder`.
