@@ -36,7 +36,7 @@ pub use error::Error;
 use model::Program;
 pub use model::{
     AttentionWindow, KvDtype, KvLayout, KvWindow, Model, PAGE_TOKENS, SHARD_INDEX, Weights,
-    read_json, read_text, refuse_format, weight_files,
+    read_json, read_text, refuse_format, shards_like, weight_files,
 };
 pub use sampling::{
     LogitAdjustment, Logprob, MAX_TOP_LOGPROBS, Penalties, SampleRequest, SampledToken,

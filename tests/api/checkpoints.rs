@@ -46,6 +46,23 @@ async fn tied_embeddings_give_the_same_logits_with_and_without_lm_head() {
 }
 
 #[tokio::test]
+async fn a_head_that_differs_is_used_though_the_config_ties_it() {
+    let untied = "tests/fixtures/tiny-f16";
+    let model = Altered::of(untied).set("config.json", json!({ "tie_word_embeddings": true }));
+    assert_eq!(answer(&model).await, answer(untied).await);
+}
+
+#[tokio::test]
+async fn a_stale_index_gives_way_to_the_shards_that_are_there() {
+    let index = json!({ "weight_map": { "lm_head.weight": "model-00001-of-00009.safetensors" } });
+    let model = Altered::of(SHARDED).set("model.safetensors.index.json", index);
+    assert_eq!(answer(&model).await, answer(SHARDED).await);
+    let last = "model-00002-of-00002.safetensors";
+    fs::remove_file(model.file(last)).unwrap();
+    assert_refused(&model, &[last]).await;
+}
+
+#[tokio::test]
 async fn both_spellings_of_a_config_give_the_same_logits() {
     for model in [TINY, SHARDED] {
         let mut config = read_json(format!("{model}/config.json"));
@@ -100,6 +117,18 @@ async fn files_saved_on_windows_give_the_same_chat() {
 async fn an_unsupported_config_is_refused_by_name() {
     for (changes, words) in [
         (json!({ "model_type": "mamba" }), ["model_type", "mamba"]),
+        (
+            json!({ "model_type": "mamba", "quantization_config": { "quant_method": "bitsandbytes" } }),
+            ["model_type", "mamba"],
+        ),
+        (
+            json!({ "model_type": "granitemoehybrid", "layer_types": ["attention", "mamba"] }),
+            ["layer_types", "mamba"],
+        ),
+        (
+            json!({ "model_type": "phi3", "rope_scaling": { "type": "su", "long_factor": [1.0] } }),
+            ["rope_scaling", "LongRoPE"],
+        ),
         (
             json!({ "rope_parameters": { "rope_type": "longrope" } }),
             ["rope_type", "longrope"],

@@ -45,21 +45,21 @@ const FAMILIES: &[(&str, Family)] = &[
     }),
 ];
 
-/// The program for the model in `folder`.
-pub(crate) fn read_program(folder: &Path) -> Result<Program, Error> {
-    program(Config::new(read_json(&folder.join("config.json"))?))
+pub(crate) fn read_config(folder: &Path) -> Result<Config, Error> {
+    read_json(&folder.join("config.json")).map(Config::new)
 }
 
 pub(crate) fn program(config: Config) -> Result<Program, Error> {
+    // The type comes first, as advice about its quantisation would not help with an unknown one.
+    let model_type: String = config.require("model_type")?;
+    let Some((_, family)) = FAMILIES.iter().find(|(name, _)| *name == model_type) else {
+        return Err(Error::Unsupported(format!(
+            "the model_type {model_type:?} is not implemented; use a model of one of these: {}",
+            Vec::from_iter(FAMILIES.iter().map(|(name, _)| *name)).join(", ")
+        )));
+    };
     for key in ["quantization", "quantization_config"] {
         check_quantization(key, &config.get(key)?.unwrap_or_default())?;
     }
-    let model_type: String = config.require("model_type")?;
-    match FAMILIES.iter().find(|(name, _)| *name == model_type) {
-        Some((_, family)) => family(config),
-        None => Err(Error::Unsupported(format!(
-            "the model_type {model_type:?} is not implemented; use a model of one of these: {}",
-            Vec::from_iter(FAMILIES.iter().map(|(name, _)| *name)).join(", ")
-        ))),
-    }
+    family(config)
 }

@@ -4,8 +4,8 @@ use half::bf16;
 use rayon::prelude::*;
 use twox_hash::XxHash3_128;
 
-use super::Model;
 use super::weights::Source;
+use super::{LM_HEAD, Model};
 use crate::Error;
 
 /// Of each tensor, this many evenly spaced runs of up to this many values are read.
@@ -37,6 +37,8 @@ impl Model {
     /// Users' snapshots and state folders hold it, so its definition must never change.
     pub fn fingerprint(&self) -> Result<String, Error> {
         let mut tensors: Vec<_> = self.program.tensors().collect();
+        // Release 0.1.0 ignored such a head, and the sessions that it stored must still open.
+        tensors.retain(|(name, _)| !(self.has_undeclared_head && *name == LM_HEAD));
         tensors.sort();
         let mut hasher = blake3::Hasher::new();
         for (name, shape) in tensors {

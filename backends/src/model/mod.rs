@@ -13,7 +13,7 @@ use serde::de::DeserializeOwned;
 use crate::{Error, families};
 use checkpoint::Checkpoint;
 pub(crate) use checkpoint::check_quantization;
-pub use checkpoint::{SHARD_INDEX, refuse_format, weight_files};
+pub use checkpoint::{SHARD_INDEX, refuse_format, shards_like, weight_files};
 pub(crate) use identity::WeightsDigest;
 pub use kv::{AttentionWindow, KvDtype, KvLayout, KvWindow, PAGE_TOKENS};
 pub(crate) use kv::{KeyOrder, KvSite, quant as kv_quant};
@@ -27,11 +27,15 @@ pub(crate) use weights::{
     padded, unpack_scale,
 };
 
+const LM_HEAD: &str = "lm_head.weight";
+
 /// A model whose configuration and files have been checked, ready to load onto a device.
 #[derive(Debug)]
 pub struct Model {
     pub(crate) program: Program,
     source: Source,
+    /// The checkpoint has a head of its own, though the config ties it to the embeddings.
+    has_undeclared_head: bool,
 }
 
 impl Model {
@@ -49,8 +53,17 @@ impl Model {
         {
             return Err(refuse_format("GGUF"));
         }
-        let mut program = families::read_program(folder)?;
+        let config = families::read_config(folder)?;
+        let mut program = families::program(config.clone())?;
         let checkpoint = Checkpoint::open(folder)?;
+        // As in transformers, a head that differs from the embeddings is used even if the config ties the two.
+        let has_undeclared_head = program.tensors().all(|(name, _)| name != LM_HEAD)
+            && checkpoint.differ(LM_HEAD, "model.embed_tokens.weight")?;
+        if has_undeclared_head {
+            program = families::program(
+                config.with_overrides(serde_json::json!({ "tie_word_embeddings": false })),
+            )?;
+        }
         program.find_stacked_experts(|name| checkpoint.has(name));
         for (name, shape) in program.tensors() {
             checkpoint.check(name, &shape)?;
@@ -65,12 +78,13 @@ impl Model {
         Ok(Self {
             program,
             source: Source::Checkpoint(checkpoint),
+            has_undeclared_head,
         })
     }
 
     /// Reads `config.json` alone, and uses random weights that are the same on every run.
     pub fn with_random_weights(folder: &Path) -> Result<Self, Error> {
-        families::read_program(folder).map(Self::random)
+        families::program(families::read_config(folder)?).map(Self::random)
     }
 
     /// Token ids are below this.
@@ -102,6 +116,7 @@ impl Model {
         Self {
             program,
             source: Source::Random,
+            has_undeclared_head: false,
         }
     }
 }

@@ -1,9 +1,10 @@
 //! Reads tensors from a folder of safetensors files, sharded or not.
 
+mod files;
 mod mlx;
 mod tensor;
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::HashMap;
 use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -11,8 +12,9 @@ use std::sync::Arc;
 use memmap2::{Mmap, MmapOptions};
 use safetensors::{Dtype, SafeTensors};
 
-use super::{AffineQuant, read_json};
+use super::AffineQuant;
 use crate::Error;
+pub use files::{SHARD_INDEX, shards_like, weight_files};
 pub(crate) use mlx::check_quantization;
 pub use mlx::refuse_format;
 pub(super) use tensor::StoredTensor;
@@ -41,34 +43,6 @@ struct Shard {
     file: File,
 }
 
-#[derive(serde::Deserialize)]
-struct Index {
-    weight_map: HashMap<String, String>,
-}
-
-/// The file that lists the shards of a sharded checkpoint.
-pub const SHARD_INDEX: &str = "model.safetensors.index.json";
-
-/// The names of the safetensors files that `folder` should hold.
-pub fn weight_files(folder: &Path) -> Result<BTreeSet<String>, Error> {
-    let index = folder.join(SHARD_INDEX);
-    let single = "model.safetensors";
-    if !index.exists() || folder.join(single).exists() {
-        return Ok(BTreeSet::from([single.to_owned()]));
-    }
-    let files: BTreeSet<_> = read_json::<Index>(&index)?
-        .weight_map
-        .into_values()
-        .collect();
-    match files
-        .iter()
-        .find(|name| Path::new(name).file_name() != Some(name.as_ref()))
-    {
-        Some(name) => Err(Error::file(&index, format!("{name:?} is not a file name"))),
-        None => Ok(files),
-    }
-}
-
 impl Checkpoint {
     pub fn open(folder: &Path) -> Result<Self, Error> {
         let mut entries = HashMap::new();
@@ -83,6 +57,13 @@ impl Checkpoint {
 
     pub fn has(&self, name: &str) -> bool {
         self.entries.contains_key(name)
+    }
+
+    /// Whether both tensors are there, and are not stored as the same bytes.
+    pub fn differ(&self, name: &str, other: &str) -> Result<bool, Error> {
+        Ok(self.has(name)
+            && self.has(other)
+            && self.map(name)?.bytes[..] != self.map(other)?.bytes[..])
     }
 
     /// The names of a quantised tensor's scales and biases.
