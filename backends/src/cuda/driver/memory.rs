@@ -33,6 +33,28 @@ pub(in crate::cuda) struct Buffer {
     _owners: Box<dyn Any>,
 }
 
+/// Memory straight from the driver, for a table that is larger than burn allows.
+struct DriverAllocation(Address);
+
+impl DriverAllocation {
+    fn buffer(bytes: usize) -> Result<Buffer, Error> {
+        // SAFETY: the thread is in the context, and the memory is freed once, on drop.
+        let address = unsafe { result::malloc_sync(bytes) }?;
+        Ok(Buffer {
+            address,
+            bytes,
+            _owners: Box::new(Self(address)),
+        })
+    }
+}
+
+impl Drop for DriverAllocation {
+    fn drop(&mut self) {
+        // SAFETY: the address came from `malloc_sync`. The call waits for any work that still uses it.
+        let _ = unsafe { result::free_sync(self.0) };
+    }
+}
+
 impl Allocator {
     pub fn new(index: usize) -> Result<Self, Error> {
         let context = Context::enter(index)?;
@@ -46,7 +68,7 @@ impl Allocator {
         })
     }
 
-    /// The most bytes that one buffer can have.
+    /// The most bytes that burn gives one buffer, which is a quarter of the card.
     pub fn max_bytes(&self) -> usize {
         self.client.properties().memory.max_page_size as usize
     }
@@ -54,13 +76,15 @@ impl Allocator {
     /// A buffer of undefined contents.
     pub fn reserve(&self, bytes: usize) -> Result<Buffer, Error> {
         // burn panics when it runs out.
-        let room = self.context.free_bytes()?.min(self.max_bytes() as u64);
-        if bytes as u64 > room {
+        if bytes as u64 > self.context.free_bytes()? {
             return Err(Error::Memory(format!(
                 "the GPU has no room for a buffer of {} MiB; free some of its memory, or lower \
                  --prefill-chunk or --kv-budget",
                 bytes >> 20
             )));
+        }
+        if bytes > self.max_bytes() {
+            return DriverAllocation::buffer(bytes);
         }
         // Persistent memory is sized exactly, where pooled memory comes in pages of gigabytes.
         let device = &self.device;
@@ -120,5 +144,24 @@ impl Allocator {
 impl Drop for Allocator {
     fn drop(&mut self) {
         let _ = self.trim();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    #[ignore = "needs an NVIDIA GPU"]
+    fn a_buffer_can_take_more_than_a_quarter_of_the_card() {
+        crate::cuda::probe(0).unwrap();
+        let allocator = Allocator::new(0).unwrap();
+        let bytes = allocator.max_bytes() + (1 << 20);
+        let buffer = allocator.reserve(bytes).unwrap();
+        allocator.fill(&buffer, 7).unwrap();
+        let mut last = [0_u8];
+        // SAFETY: the buffer has this byte.
+        unsafe { result::memcpy_dtoh_sync(&mut last, buffer.address + bytes as u64 - 1) }.unwrap();
+        assert_eq!(last, [7]);
     }
 }
