@@ -140,10 +140,62 @@ impl LoadOptions {
         Ok((self.pool_pages(program, room)?, host_pages))
     }
 
+    /// Splits what a GPU has left between its KV and parked KV, and gives the first's bytes and the second's pages.
+    ///
+    /// Where the GPU shares the host's memory, parking frees nothing. The host budget is then 0 by default, and
+    /// one that is given comes out of `room`.
+    #[cfg(any(test, feature = "cuda", feature = "wgpu"))]
+    pub(crate) fn split_room(
+        &self,
+        program: &Program,
+        room: u64,
+        ram: Ram,
+        shares_ram: bool,
+    ) -> Result<(u64, usize), Error> {
+        match (shares_ram, self.host_budget) {
+            (false, _) => Ok((room, self.host_pages(program, ram)?)),
+            (true, None) => Ok((room, 0)),
+            (true, Some(bytes)) => Ok((
+                Self::room_beside_host(room, bytes)?,
+                self.host_pages(program, ram)?,
+            )),
+        }
+    }
+
     /// What parked KV leaves of `room`, in a memory that it shares with the device.
-    pub(crate) fn room_beside_host(room: u64, host_bytes: u64) -> Result<u64, Error> {
+    fn room_beside_host(room: u64, host_bytes: u64) -> Result<u64, Error> {
         room.checked_sub(host_bytes).ok_or_else(|| {
             Error::Memory("the host budget leaves no memory for KV; lower --host-budget".into())
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_gpu_that_shares_the_hosts_memory_has_one_budget() {
+        let program = crate::conformance::mixed_program();
+        let split = |host_budget, shares_ram| {
+            let options = LoadOptions {
+                kv_budget: None,
+                host_budget,
+                max_context: 4096,
+                max_sessions: 4096,
+                prefill_chunk: None,
+                threads: None,
+            };
+            let ram = Ram {
+                total: 8 << 30,
+                available: 8 << 30,
+            };
+            options.split_room(&program, 4 << 30, ram, shares_ram)
+        };
+        let pages = (1 << 30) / program.kv.page_bytes();
+        assert_eq!(split(Some(1 << 30), false).unwrap(), (4 << 30, pages));
+        assert_eq!(split(Some(1 << 30), true).unwrap(), (3 << 30, pages));
+        assert_eq!(split(None, true).unwrap(), (4 << 30, 0));
+        assert!(split(Some(5 << 30), true).is_err());
     }
 }

@@ -111,7 +111,7 @@ impl CudaBackend {
             program,
             options.pool_pages(program, program.room_beside_weights(context.free_bytes()?)?)?,
         );
-        let host_pages = options.host_pages(program, Ram::now())?;
+        options.host_pages(program, Ram::now())?;
         let widest = WorkspaceSize {
             sequences: MAX_SEQUENCES,
             prefill_tokens: options.prefill_chunk.unwrap_or(PREFILL_TOKENS),
@@ -166,6 +166,8 @@ impl CudaBackend {
         let room = context
             .free_bytes()?
             .saturating_sub(streams as u64 * STREAM_BYTES);
+        let (room, host_pages) =
+            options.split_room(program, room, Ram::now(), context.is_integrated)?;
         let pages = options.pool_pages(
             program,
             room.min((most_pages * program.kv.page_bytes()) as u64),

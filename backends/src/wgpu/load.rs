@@ -79,15 +79,7 @@ pub(super) fn budget(
             .unwrap_or(ram.available)
             .saturating_sub(scratch_bytes),
     )?;
-    let (room, host_pages) = match (own_bytes, options.host_budget) {
-        (Some(_), _) => (room, options.host_pages(program, ram)?),
-        // In one memory, parking frees nothing. What is asked for it is taken from the room for KV.
-        (None, None) => (room, 0),
-        (None, Some(bytes)) => (
-            LoadOptions::room_beside_host(room, bytes)?,
-            options.host_pages(program, ram)?,
-        ),
-    };
+    let (room, host_pages) = options.split_room(program, room, ram, own_bytes.is_none())?;
     // The pool is taken whole at the start, and wgpu cannot tell what other programs use.
     let room = if options.kv_budget.is_some() {
         room

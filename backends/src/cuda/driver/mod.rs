@@ -12,6 +12,7 @@ use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUresult};
 use cudarc::driver::{DriverError, result};
 
 use crate::Error;
+use crate::budget::Ram;
 pub(super) use memory::{Allocator, Buffer};
 
 /// An address in device memory, or in mapped host memory.
@@ -64,6 +65,8 @@ pub(in crate::cuda) struct Context {
     device: sys::CUdevice,
     pub chip: Chip,
     pub name: String,
+    /// Whether the GPU shares the host's memory, as on a Jetson or a DGX Spark.
+    pub is_integrated: bool,
     thread_bound: PhantomData<*const ()>,
 }
 
@@ -72,18 +75,27 @@ impl Context {
         let device = result::device::get(index as i32)?;
         let chip = Chip::of(device)?;
         let name = result::device::get_name(device)?;
+        // SAFETY: `device` came from the driver.
+        let is_integrated = unsafe {
+            result::device::get_attribute(device, Attribute::CU_DEVICE_ATTRIBUTE_INTEGRATED)
+        }? != 0;
         // SAFETY: `device` came from the driver, and the context stays retained until drop.
         unsafe { result::ctx::set_current(result::primary_ctx::retain(device)?)? };
         Ok(Self {
             device,
             chip,
             name,
+            is_integrated,
             thread_bound: PhantomData,
         })
     }
 
     pub fn free_bytes(&self) -> Result<u64, Error> {
-        Ok(result::mem_get_info()?.0 as u64)
+        // For shared memory the driver knows neither of the page cache, which can be reclaimed, nor of a control group.
+        match self.is_integrated {
+            true => Ok(Ram::now().available),
+            false => Ok(result::mem_get_info()?.0 as u64),
+        }
     }
 }
 
