@@ -17,7 +17,7 @@ use crate::{
 #[derive(Debug, Clone, clap::Args)]
 #[command(next_help_heading = "Model")]
 pub struct ModelFlags {
-    /// A Hugging Face Hub id, or a folder
+    /// A folder, or a Hugging Face Hub id, which may end in @REVISION
     #[arg(long, default_value = "HuggingFaceTB/SmolLM2-135M-Instruct")]
     pub model: PathBuf,
     /// auto, cpu, cuda[:N] or wgpu

@@ -1,9 +1,10 @@
 //! One model's part of the Hugging Face cache, in the layout and with the locks of `huggingface_hub`:
 //!
 //! ```text
-//! models--OWNER--NAME/refs/main              the commit that the main branch was last seen at
+//! models--OWNER--NAME/refs/REVISION          the commit that a branch or a tag was last seen at
 //! models--OWNER--NAME/blobs/ETAG             a file's contents, or ETAG.incomplete during its download
 //! models--OWNER--NAME/snapshots/COMMIT/FILE  a link to its blob
+//! models--OWNER--NAME/.no_exist/COMMIT/FILE  an empty file, if the commit has no such file
 //! .locks/models--OWNER--NAME/ETAG.lock       locked by the process that downloads the blob
 //! ```
 
@@ -17,6 +18,7 @@ use tokio::io::AsyncWriteExt;
 use super::checksum::matches_etag;
 
 const LOCK_POLL_INTERVAL: Duration = Duration::from_millis(200);
+const COMMIT_DIGITS: usize = 40;
 
 pub(super) struct ModelCache {
     folder: PathBuf,
@@ -60,6 +62,11 @@ fn incomplete(blob: &Path) -> PathBuf {
     blob.with_extension("incomplete")
 }
 
+fn write_with_folders(path: &Path, text: &str) -> io::Result<()> {
+    fs::create_dir_all(path.parent().expect("it is inside the cache"))?;
+    fs::write(path, text)
+}
+
 impl ModelCache {
     pub fn from_environment(owner: &str, name: &str) -> Self {
         let root = variable("HF_HUB_CACHE").or_else(|| variable("HUGGINGFACE_HUB_CACHE"));
@@ -79,15 +86,34 @@ impl ModelCache {
         self.folder.join("snapshots").join(commit)
     }
 
-    pub fn main_snapshot(&self) -> Option<PathBuf> {
-        let commit = fs::read_to_string(self.folder.join("refs/main")).ok()?;
-        is_hash(commit.trim()).then(|| self.snapshot(commit.trim()))
+    /// The commit that `revision` is, or was last seen at.
+    pub fn commit_of(&self, revision: &str) -> Option<String> {
+        if revision.len() == COMMIT_DIGITS && revision.bytes().all(|byte| byte.is_ascii_hexdigit())
+        {
+            return Some(revision.into());
+        }
+        let commit = fs::read_to_string(self.folder.join("refs").join(revision)).ok()?;
+        is_hash(commit.trim()).then(|| commit.trim().into())
     }
 
-    pub fn set_main(&self, commit: &str) -> io::Result<()> {
-        let refs = self.folder.join("refs");
-        fs::create_dir_all(&refs)?;
-        fs::write(refs.join("main"), commit)
+    pub fn set_commit(&self, revision: &str, commit: &str) -> io::Result<()> {
+        if revision == commit {
+            return Ok(());
+        }
+        write_with_folders(&self.folder.join("refs").join(revision), commit)
+    }
+
+    fn missing_marker(&self, commit: &str, file: &str) -> PathBuf {
+        self.folder.join(".no_exist").join(commit).join(file)
+    }
+
+    pub fn mark_missing(&self, commit: &str, file: &str) -> io::Result<()> {
+        write_with_folders(&self.missing_marker(commit, file), "")
+    }
+
+    /// Whether the file is cached, or is known not to exist.
+    pub fn is_settled(&self, commit: &str, file: &str) -> bool {
+        self.snapshot(commit).join(file).exists() || self.missing_marker(commit, file).exists()
     }
 
     /// `None` if the blob is there, perhaps after waiting for another process to download it.

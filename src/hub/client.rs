@@ -16,6 +16,7 @@ const DEFAULT_TIMEOUT_SECONDS: u64 = 30;
 const MAX_UNSIZED_BYTES: u64 = 64 << 30;
 /// The longest `Retry-After` that is waited out.
 const MAX_RETRY_AFTER: Duration = Duration::from_secs(30);
+const MAX_LISTING_BYTES: usize = 8 << 20;
 const MAX_REDIRECTS: usize = 10;
 /// A request fails when this many attempts in a row have brought no new byte.
 const MAX_ATTEMPTS: u32 = 4;
@@ -60,8 +61,9 @@ pub(super) struct RemoteFile {
 
 pub(super) struct HubClient {
     http: Client,
-    /// The model's URL, up to the revision.
     base: Url,
+    owner: String,
+    name: String,
     token: Option<String>,
 }
 
@@ -90,10 +92,7 @@ async fn pause_or_give_up(failure: HubError, failed_attempts: u32) -> Result<(),
 impl HubClient {
     pub fn from_environment(owner: &str, name: &str) -> Result<Self, HubError> {
         let endpoint = variable("HF_ENDPOINT").unwrap_or_else(|| DEFAULT_ENDPOINT.into());
-        let base = Url::parse(&format!(
-            "{}/{owner}/{name}/resolve",
-            endpoint.trim_end_matches('/')
-        ));
+        let base = Url::parse(&endpoint);
         let base = base
             .ok()
             .filter(|url| ["http", "https"].contains(&url.scheme()));
@@ -116,14 +115,64 @@ impl HubClient {
             .read_timeout(timeout)
             .redirect(redirect::Policy::none())
             .build()?;
-        Ok(Self { http, base, token })
+        Ok(Self {
+            http,
+            base,
+            owner: owner.into(),
+            name: name.into(),
+            token,
+        })
+    }
+
+    fn url(&self, segments: &[&str]) -> Url {
+        let mut url = self.base.clone();
+        url.path_segments_mut()
+            .expect("an HTTP URL has a path")
+            .pop_if_empty()
+            .extend(segments);
+        url
+    }
+
+    fn file_url(&self, file: &str, revision: &str) -> Url {
+        self.url(&[&self.owner, &self.name, "resolve", revision, file])
+    }
+
+    /// The names of the files in a commit.
+    pub async fn list_files(&self, commit: &str) -> Result<Vec<String>, HubError> {
+        #[derive(serde::Deserialize)]
+        struct Listing {
+            siblings: Vec<Sibling>,
+        }
+        #[derive(serde::Deserialize)]
+        struct Sibling {
+            rfilename: String,
+        }
+        let url = self.url(&["api", "models", &self.owner, &self.name, "revision", commit]);
+        let mut response = self.send(Method::GET, url, "list of files", 0).await?;
+        let mut body = Vec::new();
+        while let Some(chunk) = response.chunk().await? {
+            body.extend_from_slice(&chunk);
+            if body.len() > MAX_LISTING_BYTES {
+                return Err(HubError::Other("the list of files is too long".into()));
+            }
+        }
+        let listing: Listing =
+            serde_json::from_slice(&body).map_err(|cause| HubError::Other(cause.to_string()))?;
+        Ok(listing
+            .siblings
+            .into_iter()
+            .map(|file| file.rfilename)
+            .collect())
     }
 
     /// Finds which commit and which contents `file` has at `revision`.
     pub async fn find(&self, file: &str, revision: &str) -> Result<RemoteFile, HubError> {
         let mut failed_attempts = 0;
         let response = loop {
-            match self.send(Method::HEAD, file, revision, 0).await {
+            match self
+                .send(Method::HEAD, self.file_url(file, revision), file, 0)
+                .await
+            {
                 Ok(response) => break response,
                 Err(failure) => {
                     failed_attempts += 1;
@@ -191,7 +240,12 @@ impl HubClient {
         }
         let name = &remote.name;
         let mut response = match self
-            .send(Method::GET, name, &remote.commit, blob.len())
+            .send(
+                Method::GET,
+                self.file_url(name, &remote.commit),
+                name,
+                blob.len(),
+            )
             .await
         {
             Err(HubError::NotFound(_)) => {
@@ -228,14 +282,10 @@ impl HubClient {
     async fn send(
         &self,
         method: Method,
+        mut url: Url,
         file: &str,
-        revision: &str,
         offset: u64,
     ) -> Result<Response, HubError> {
-        let mut url = self.base.clone();
-        url.path_segments_mut()
-            .expect("an HTTP URL has a path")
-            .extend([revision, file]);
         for _ in 0..=MAX_REDIRECTS {
             let mut request = self.http.request(method.clone(), url.clone());
             if let Some(token) = &self.token

@@ -4,102 +4,166 @@ mod cache;
 mod checksum;
 mod client;
 
-use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
-use actorlm_backends::{Model, SHARD_INDEX, weight_files};
+use actorlm_backends::{Model, SHARD_INDEX, shards_like, weight_files};
 
 use crate::runtime::builder::OnProgress;
+use crate::runtime::hub_id::HubId;
 use crate::{Error, Progress};
-use cache::ModelCache;
+use cache::{ModelCache, variable};
 use client::{HubClient, HubError};
 
 const CONFIG: &str = "config.json";
-const OPTIONAL_FILES: [&str; 4] = [
+const TOKENIZER: &str = "tokenizer.json";
+const OPTIONAL_FILES: [&str; 5] = [
     "generation_config.json",
     "tokenizer_config.json",
     "chat_template.jinja",
+    "chat_template.json",
     SHARD_INDEX,
 ];
 
-/// The folder of the model `owner/name`. If all of it is cached, the network is not used.
+/// The folder of a model. If all of it is cached, the network is not used.
 pub(crate) async fn fetch(
-    (owner, name): (&str, &str),
+    id: HubId<'_>,
     config_only: bool,
     on_progress: &OnProgress,
 ) -> Result<PathBuf, Error> {
-    let cache = ModelCache::from_environment(owner, name);
-    if let Some(folder) = cache.main_snapshot()
-        && folder.join(CONFIG).exists()
-        && (config_only || is_complete(&folder))
-    {
-        return Ok(folder);
-    }
-    let failed = |cause: HubError| {
-        let advice = match cause {
-            HubError::Denied(_) => {
-                "check the name, and for a gated model accept its terms and set HF_TOKEN".into()
-            }
-            HubError::NotFound(_) => {
-                "check the name; the model needs safetensors weights and a tokenizer.json".into()
-            }
-            HubError::Disk(_) => format!(
-                "check that {} is writable and has room",
-                cache.folder().display()
-            ),
-            _ => "check the network and the HF_ variables, or give a local folder".to_owned(),
-        };
-        Error::Download(format!(
-            "{owner}/{name} is not a folder, and downloading it failed: {cause}; {advice}"
-        ))
+    let cache = ModelCache::from_environment(id.owner, id.name);
+    let has_required_files = |commit: &String| {
+        let folder = cache.snapshot(commit);
+        folder.join(CONFIG).exists() && (config_only || has_tokenizer_and_weights(&folder))
     };
-    let client = HubClient::from_environment(owner, name).map_err(failed)?;
-    // Returns the commit that the file is from.
-    let download = async |file: &str, revision: &str| -> Result<String, HubError> {
-        let remote = client.find(file, revision).await?;
-        if let Some(mut blob) = cache.start_blob(&remote.etag, remote.size).await? {
-            let report = |done, total| on_progress(Progress::Download { file, done, total });
-            client.download(&remote, &mut blob, report).await?;
-            blob.finish().await?;
+    let usable = cache.commit_of(id.revision).filter(has_required_files);
+    if let Some(commit) = &usable {
+        let is_settled = |file: &&str| cache.is_settled(commit, file);
+        if config_only || is_offline() || OPTIONAL_FILES.iter().all(is_settled) {
+            return Ok(cache.snapshot(commit));
         }
-        cache.link(&remote.commit, file, &remote.etag)?;
-        Ok(remote.commit)
+    } else if is_offline() {
+        return Err(Error::Download(format!(
+            "{id} is not a folder, HF_HUB_OFFLINE is set, and {} does not hold all of it; unset the variable",
+            cache.folder().display()
+        )));
+    }
+
+    let failed = |cause| explain(id, &cache, cause);
+    let downloader = Downloader {
+        client: HubClient::from_environment(id.owner, id.name).map_err(failed)?,
+        cache: &cache,
+        on_progress,
     };
+    if let Some(commit) = usable {
+        // Another tool has fetched only some files. As in huggingface_hub, those serve if the hub is out of reach.
+        if let Err(cause) = downloader.optional_files(&commit).await {
+            tracing::warn!(
+                "the cached copy of {id} may lack its chat template, and the hub could not be asked: {cause}"
+            );
+        }
+        return Ok(cache.snapshot(&commit));
+    }
 
     // Every other file comes from the same commit as this one.
-    let commit = download(CONFIG, "main").await.map_err(failed)?;
+    let commit = downloader.file(CONFIG, id.revision).await.map_err(failed)?;
     cache
-        .set_main(&commit)
+        .set_commit(id.revision, &commit)
         .map_err(|cause| failed(cause.into()))?;
     let folder = cache.snapshot(&commit);
-    // This refuses an unsupported model before its weights are downloaded.
+    // What could refuse the model comes before its weights.
     Model::with_random_weights(&folder)?;
-    if config_only {
-        return Ok(folder);
-    }
-    // These come first, so that a folder with the required files has whichever of them exist.
-    for file in OPTIONAL_FILES {
-        match download(file, &commit).await {
-            Ok(_) | Err(HubError::NotFound(_)) => {}
-            Err(cause) => return Err(failed(cause)),
-        }
-    }
-    for file in required_files(&folder)? {
-        download(&file, &commit).await.map_err(failed)?;
+    if !config_only {
+        downloader.file(TOKENIZER, &commit).await.map_err(failed)?;
+        downloader.optional_files(&commit).await.map_err(failed)?;
+        downloader
+            .weights(weight_files(&folder)?, &commit)
+            .await
+            .map_err(failed)?;
     }
     Ok(folder)
 }
 
-fn required_files(folder: &Path) -> Result<BTreeSet<String>, Error> {
-    let mut files = weight_files(folder)?;
-    files.insert("tokenizer.json".into());
-    Ok(files)
+fn is_offline() -> bool {
+    let value = variable("HF_HUB_OFFLINE").or_else(|| variable("TRANSFORMERS_OFFLINE"));
+    value.is_some_and(|value| ["1", "ON", "YES", "TRUE"].contains(&value.to_uppercase().as_str()))
 }
 
-fn is_complete(folder: &Path) -> bool {
-    let has_lost_its_blob =
-        |file: &&str| folder.join(file).is_symlink() && !folder.join(file).exists();
-    !OPTIONAL_FILES.iter().any(has_lost_its_blob)
-        && required_files(folder)
-            .is_ok_and(|files| files.iter().all(|file| folder.join(file).exists()))
+fn has_tokenizer_and_weights(folder: &Path) -> bool {
+    let exists = |file: &str| folder.join(file).exists();
+    exists(TOKENIZER)
+        && weight_files(folder).is_ok_and(|files| files.iter().all(|file| exists(file)))
+}
+
+fn explain(id: HubId<'_>, cache: &ModelCache, cause: HubError) -> Error {
+    let advice = match &cause {
+        HubError::Denied(_) => {
+            "check the name, and for a gated model accept its terms and set HF_TOKEN".into()
+        }
+        HubError::NotFound(file) if file == CONFIG => "check the name and the revision".into(),
+        HubError::NotFound(_) => {
+            "use a copy of the model that has safetensors weights and a tokenizer.json".into()
+        }
+        HubError::Disk(_) => format!(
+            "check that {} is writable and has room",
+            cache.folder().display()
+        ),
+        _ => "check the network and the HF_ variables, or give a local folder".to_owned(),
+    };
+    Error::Download(format!(
+        "{id} is not a folder, and downloading it failed: {cause}; {advice}"
+    ))
+}
+
+struct Downloader<'a> {
+    client: HubClient,
+    cache: &'a ModelCache,
+    on_progress: &'a OnProgress,
+}
+
+impl Downloader<'_> {
+    /// Returns the commit that the file is from.
+    async fn file(&self, file: &str, revision: &str) -> Result<String, HubError> {
+        let remote = self.client.find(file, revision).await?;
+        if let Some(mut blob) = self.cache.start_blob(&remote.etag, remote.size).await? {
+            let report = |done, total| (self.on_progress)(Progress::Download { file, done, total });
+            self.client.download(&remote, &mut blob, report).await?;
+            blob.finish().await?;
+        }
+        self.cache.link(&remote.commit, file, &remote.etag)?;
+        Ok(remote.commit)
+    }
+
+    async fn optional_files(&self, commit: &str) -> Result<(), HubError> {
+        for file in OPTIONAL_FILES {
+            if self.cache.is_settled(commit, file) {
+                continue;
+            }
+            match self.file(file, commit).await {
+                Ok(_) => {}
+                Err(HubError::NotFound(_)) => self.cache.mark_missing(commit, file)?,
+                Err(cause) => return Err(cause),
+            }
+        }
+        Ok(())
+    }
+
+    /// Downloads the `listed` files, or if the index is stale, the weights that the repository does have.
+    async fn weights(
+        &self,
+        listed: impl IntoIterator<Item = String>,
+        commit: &str,
+    ) -> Result<(), HubError> {
+        let mut files = Vec::from_iter(listed);
+        if let Some(first) = files.first()
+            && let Err(missing @ HubError::NotFound(_)) = self.client.find(first, commit).await
+        {
+            let present = self.client.list_files(commit).await.unwrap_or_default();
+            let shards = present.iter().find_map(|name| shards_like(name));
+            files = Vec::from_iter(shards.ok_or(missing)?);
+        }
+        for file in files {
+            self.file(&file, commit).await?;
+        }
+        Ok(())
+    }
 }

@@ -2,6 +2,7 @@
 
 mod admin;
 pub(crate) mod builder;
+pub(crate) mod hub_id;
 mod start;
 pub(crate) mod workers;
 
@@ -40,7 +41,7 @@ pub struct Runtime {
 }
 
 impl Runtime {
-    /// Begins the settings for `model`: a folder, or else an id on the Hugging Face Hub.
+    /// Begins the settings for `model`: a folder, or else an id on the Hugging Face Hub, which may end in `@REVISION`.
     pub fn builder(model: impl AsRef<Path>) -> RuntimeBuilder {
         RuntimeBuilder::new(model.as_ref())
     }

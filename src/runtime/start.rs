@@ -7,6 +7,7 @@ use actorlm_actors::{Drafting, Engine, MemoryBudget, SessionStore, Settings};
 use actorlm_backends::{DeviceChoice, LoadOptions, Model, PAGE_TOKENS, refuse_format};
 
 use super::blocking;
+use super::hub_id::HubId;
 use crate::storage::StateFolder;
 use crate::text::TextProcessor;
 use crate::{Error, ModelError, Progress, Runtime, RuntimeBuilder, Speculation};
@@ -190,7 +191,7 @@ impl RuntimeBuilder {
                 "it is a file; give the folder that holds config.json",
             ));
         }
-        let Some(id) = name.to_str().and_then(hub_id) else {
+        let Some(id) = name.to_str().and_then(HubId::parse) else {
             return Err(not_found(
                 "give a folder, or a hub id such as HuggingFaceTB/SmolLM2-135M-Instruct",
             ));
@@ -199,8 +200,7 @@ impl RuntimeBuilder {
         return crate::hub::fetch(id, self.random_weights, &self.on_progress).await;
         #[cfg(not(feature = "hub"))]
         Err(not_found(&format!(
-            "give a folder, or build with the `hub` feature to download {}/{}",
-            id.0, id.1
+            "give a folder, or build with the `hub` feature to download {id}"
         )))
     }
 }
@@ -218,16 +218,6 @@ fn draft_options(draft: &Model, options: LoadOptions) -> LoadOptions {
         max_context: options.max_context.min(draft.max_context()),
         ..options
     }
-}
-
-/// The owner and the name, if `text` has the form of a hub id.
-fn hub_id(text: &str) -> Option<(&str, &str)> {
-    let is_name = |part: &str| {
-        let allowed = |c: char| c.is_ascii_alphanumeric() || "-_.".contains(c);
-        part.starts_with(|c: char| c.is_ascii_alphanumeric()) && part.chars().all(allowed)
-    };
-    text.split_once('/')
-        .filter(|(owner, name)| is_name(owner) && is_name(name))
 }
 
 fn check_count(name: &'static str, value: usize, most: usize) -> Result<(), Error> {

@@ -22,6 +22,9 @@ enum Behaviour {
     CommitWithPath,
     /// Storage flips a bit.
     Corrupt,
+    /// The index names a shard that does not exist, beside the single file.
+    StaleIndex,
+    NoTokenizer,
 }
 
 struct Request {
@@ -65,7 +68,18 @@ fn sha256(bytes: &[u8]) -> String {
 /// The status with any headers, and the body.
 fn answer(request: &Request, behaviour: Behaviour, storage: &str) -> (String, Vec<u8>) {
     let file = request.path.rsplit('/').next().unwrap();
-    let Ok(mut bytes) = std::fs::read(Path::new(TINY).join(file)) else {
+    let stored = match (behaviour, file) {
+        (Behaviour::StaleIndex, "model.safetensors.index.json") => {
+            Some(br#"{"weight_map": {"a": "model-00001-of-00002.safetensors"}}"#.to_vec())
+        }
+        (Behaviour::StaleIndex, COMMIT) => Some(
+            br#"{"siblings": [{"rfilename": "README.md"}, {"rfilename": "model.safetensors"}]}"#
+                .to_vec(),
+        ),
+        (Behaviour::NoTokenizer, "tokenizer.json") => None,
+        _ => std::fs::read(Path::new(TINY).join(file)).ok(),
+    };
+    let Some(mut bytes) = stored else {
         return ("404 Not Found".into(), Vec::new());
     };
     let etag = sha256(&bytes);
@@ -127,9 +141,19 @@ impl Hub {
         Self { endpoint, requests }
     }
 
+    fn take_paths(&self) -> Vec<String> {
+        let requests = std::mem::take(&mut *self.requests.lock().unwrap());
+        requests.into_iter().map(|request| request.path).collect()
+    }
+
     fn chat(&self, home: &Path) -> Ran {
-        let mut chat = command("owner/tiny", &["chat", "Hi", "--regex", "yes"]);
-        chat.env("HF_ENDPOINT", &self.endpoint)
+        self.chat_with("owner/tiny", home, "0")
+    }
+
+    fn chat_with(&self, model: &str, home: &Path, offline: &str) -> Ran {
+        let mut chat = command(model, &["chat", "Hi", "--regex", "yes"]);
+        chat.env("HF_HUB_OFFLINE", offline)
+            .env("HF_ENDPOINT", &self.endpoint)
             .env("HF_HOME", home)
             .env("HF_TOKEN", "secret")
             .env("NO_PROXY", "*");
@@ -220,4 +244,66 @@ fn wrong_bytes_are_never_kept_and_a_damaged_cache_is_mended() {
     assert_eq!(hub.chat(home.path()).out.trim(), "yes");
     std::fs::remove_file(blob("tokenizer_config.json")).unwrap();
     assert_eq!(hub.chat(home.path()).out.trim(), "yes");
+}
+
+#[test]
+fn a_revision_is_fetched_and_then_found_offline_by_its_name_or_commit() {
+    let hub = Hub::start(Behaviour::Sound);
+    let home = tempfile::tempdir().unwrap();
+    let model = "owner/tiny@refs/pr/3";
+    assert!(
+        hub.chat_with(model, home.path(), "1")
+            .err
+            .contains("HF_HUB_OFFLINE")
+    );
+    assert!(hub.take_paths().is_empty());
+
+    assert_eq!(hub.chat_with(model, home.path(), "0").out.trim(), "yes");
+    assert_eq!(
+        hub.take_paths()[0],
+        "/owner/tiny/resolve/refs%2Fpr%2F3/config.json"
+    );
+    for model in [model, &format!("owner/tiny@{COMMIT}")] {
+        assert_eq!(hub.chat_with(model, home.path(), "true").out.trim(), "yes");
+    }
+    assert!(
+        hub.chat_with("owner/tiny", home.path(), "1")
+            .err
+            .contains("HF_HUB_OFFLINE")
+    );
+    assert!(hub.take_paths().is_empty());
+}
+
+#[test]
+fn a_cache_without_the_template_is_completed() {
+    let hub = Hub::start(Behaviour::Sound);
+    let home = tempfile::tempdir().unwrap();
+    hub.chat(home.path());
+    let snapshot = home
+        .path()
+        .join("hub/models--owner--tiny/snapshots")
+        .join(COMMIT);
+    std::fs::remove_file(snapshot.join("tokenizer_config.json")).unwrap();
+    hub.take_paths();
+    assert_eq!(hub.chat(home.path()).out.trim(), "yes");
+    assert!(
+        hub.take_paths()
+            .iter()
+            .all(|path| path.ends_with("tokenizer_config.json"))
+    );
+}
+
+#[test]
+fn a_stale_index_is_passed_over_and_a_missing_tokenizer_is_found_before_the_weights() {
+    let home = tempfile::tempdir().unwrap();
+    let hub = Hub::start(Behaviour::NoTokenizer);
+    assert!(
+        hub.chat(home.path())
+            .err
+            .contains("the hub has no tokenizer.json")
+    );
+    assert!(hub.take_paths().iter().all(|path| !path.ends_with(WEIGHTS)));
+
+    let ran = Hub::start(Behaviour::StaleIndex).chat(home.path());
+    assert_eq!(ran.out.trim(), "yes", "{}", ran.err);
 }
