@@ -23,7 +23,7 @@ fn with_policy(
 }
 
 /// One session decodes alone. Others reach the same histories in every other way.
-async fn check_exact(policy: RuntimeBuilder, len: usize) {
+pub async fn check_exact(policy: RuntimeBuilder, len: usize) {
     let runtime = policy
         .prefill_chunk(37)
         .dispatch(Dispatch::Batched)
@@ -82,6 +82,10 @@ async fn no_family_or_policy_lets_a_bit_change(device: Device) {
         ("qwen2", KvDtype::Int8, None),
         ("qwen3", KvDtype::Bf16, None),
         ("qwen3-moe", KvDtype::Bf16, None),
+        ("granite-hybrid", KvDtype::Bf16, None),
+        ("ministral3", KvDtype::Int8, None),
+        ("phi3", KvDtype::Bf16, None),
+        ("smollm3", KvDtype::Bf16, None),
     ];
     for (family, dtype, window) in cases.into_iter().take(sized(device, cases.len(), 2)) {
         println!("{family} in {dtype} with {window:?}");

@@ -45,6 +45,8 @@ mod history;
 #[cfg(all(feature = "cli", feature = "hub"))]
 mod hub;
 mod persistence;
+#[cfg(feature = "hub")]
+mod published;
 mod quantised;
 mod reference;
 mod refusals;

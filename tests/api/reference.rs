@@ -21,7 +21,7 @@ struct Probe {
 }
 
 /// The mean and the worst.
-type Errors = (f32, f32);
+pub type Errors = (f32, f32);
 
 fn mean_and_worst(errors: &[f32]) -> Errors {
     (
@@ -31,7 +31,7 @@ fn mean_and_worst(errors: &[f32]) -> Errors {
 }
 
 /// Gives our errors against float32, and those of transformers in bfloat16.
-async fn check(builder: RuntimeBuilder, name: &str, device: Device) -> [Errors; 2] {
+pub async fn check(builder: RuntimeBuilder, name: &str, device: Device) -> [Errors; 2] {
     let reference: Reference =
         serde_json::from_value(read_json(format!("tests/reference/{name}.json"))).unwrap();
     let runtime = builder.start().await.unwrap();
@@ -80,13 +80,13 @@ async fn check(builder: RuntimeBuilder, name: &str, device: Device) -> [Errors; 
     [ours, theirs]
 }
 
-fn assert_as_close([ours, theirs]: [Errors; 2]) {
+pub fn assert_as_close([ours, theirs]: [Errors; 2]) {
     assert!(ours.0 <= theirs.0 && ours.1 <= theirs.1);
 }
 
 /// Over this many models and devices, the worst of a few hundred errors is too much a matter of chance
 /// to be asked to win every time.
-fn assert_as_close_on_average([ours, theirs]: [Errors; 2]) {
+pub fn assert_as_close_on_average([ours, theirs]: [Errors; 2]) {
     assert!(ours.0 <= theirs.0 && ours.1 <= 2.0 * theirs.1);
 }
 
@@ -113,6 +113,14 @@ async fn so_is_every_other_family(device: Device) {
         "gemma4-dense",
         "gemma4-moe",
         "gemma4-small",
+        "gemma4-unified",
+        "granite",
+        "granite-moe",
+        "granite-hybrid",
+        "ministral",
+        "ministral3",
+        "phi3",
+        "smollm3",
     ] {
         assert_as_close_on_average(
             check(

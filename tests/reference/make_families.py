@@ -5,6 +5,7 @@ shows, and every window is far shorter than the reference texts.
 """
 
 import shutil
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -81,6 +82,13 @@ def models() -> dict[str, Any]:
         hidden_size_per_layer_input=16,
         vocab_size_per_layer_input=333,
     )
+    unified = hf.Gemma4UnifiedTextConfig(
+        **SHAPE,
+        layer_types=[SLIDING, FULL],
+        sliding_window=100,
+        global_head_dim=128,
+        attention_k_eq_v=True,
+    )
     qwen_experts = {**SHAPE, **EXPERTS, "num_hidden_layers": 3, "mlp_only_layers": [1]}
     return {
         "mistral": hf.MistralForCausalLM(hf.MistralConfig(**SHAPE, sliding_window=70)),
@@ -97,6 +105,64 @@ def models() -> dict[str, Any]:
             hf.Gemma4Config(text_config=with_experts, vision_config=tower)
         ),
         "gemma4-small": hf.Gemma4ForCausalLM(small),
+        **granites(),
+        **relatives_of_llama(),
+        "gemma4-unified": hf.Gemma4UnifiedForConditionalGeneration(
+            hf.Gemma4UnifiedConfig(text_config=unified, vision_config=None, audio_config=None)
+        ),
+    }
+
+
+def granites() -> dict[str, Any]:
+    """Granite's three types. The epsilon is large, so that scaling it wrongly shows."""
+    shape = {key: value for key, value in SHAPE.items() if key != "head_dim"}
+    shape |= {
+        "hidden_size": 64,
+        "intermediate_size": 32,
+        "embedding_multiplier": 3.0,
+        "residual_multiplier": 0.3,
+        "attention_multiplier": 0.1,
+        "logits_scaling": 1.5,
+        "rms_norm_eps": 0.05,
+        "tie_word_embeddings": True,
+    }
+    experts = {"num_local_experts": 4, "num_experts_per_tok": 2}
+    hybrid = hf.GraniteMoeHybridConfig(
+        **shape, **experts, layer_types=[FULL] * 2, shared_intermediate_size=48
+    )
+    return {
+        "granite": hf.GraniteForCausalLM(hf.GraniteConfig(**shape)),
+        "granite-moe": hf.GraniteMoeForCausalLM(hf.GraniteMoeConfig(**shape, **experts)),
+        "granite-hybrid": hf.GraniteMoeHybridForCausalLM(hybrid),
+    }
+
+
+def relatives_of_llama() -> dict[str, Any]:
+    """Between them they have YaRN, partial rotary, layers without RoPE and scaled queries."""
+    yarn = {
+        "rope_type": "yarn",
+        "rope_theta": 1000.0,
+        "factor": 16.0,
+        "original_max_position_embeddings": 128,
+    }
+    scaled = {**yarn, "mscale": 1.0, "mscale_all_dim": 0.5, "llama_4_scaling_beta": 0.3}
+    ministral3 = hf.Ministral3Config(**SHAPE, rope_parameters=scaled)
+    pixtral = hf.PixtralVisionConfig(**TOWER, head_dim=16, image_size=8, patch_size=2)
+    partial = {"rope_type": "default", "rope_theta": 1000.0, "partial_rotary_factor": 0.75}
+    phi3 = hf.Phi3Config(**SHAPE, rope_parameters=partial, sliding_window=80, pad_token_id=0)
+    ministral = hf.MinistralConfig(
+        **SHAPE, layer_types=[FULL, SLIDING], sliding_window=60, rope_parameters=yarn
+    )
+    smollm3 = hf.SmolLM3Config(**SHAPE, no_rope_layer_interval=2, pad_token_id=0)
+    return {
+        "smollm3": hf.SmolLM3ForCausalLM(smollm3),
+        "phi3": hf.Phi3ForCausalLM(phi3),
+        "ministral": hf.MinistralForCausalLM(ministral),
+        "ministral3": hf.Mistral3ForConditionalGeneration(
+            hf.Mistral3Config(
+                text_config=ministral3, vision_config=pixtral, tie_word_embeddings=False
+            )
+        ),
     }
 
 
@@ -117,9 +183,11 @@ def randomise(family: str, model: Any) -> None:
 
 
 def main() -> None:
-    """Write every checkpoint."""
+    """Write the checkpoints of the families that the arguments name, or all."""
     torch.manual_seed(0)
     for family, model in models().items():
+        if sys.argv[1:] and family not in sys.argv[1:]:
+            continue
         folder = FIXTURES / f"tiny-{family}"
         shutil.rmtree(folder, ignore_errors=True)
         randomise(family, model)

@@ -5,15 +5,28 @@ log-probabilities in float32 and in bfloat16. Also the ids of a two-turn convers
 """
 
 import json
+import sys
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from torch.overrides import TorchFunctionMode
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoTokenizer,
+)
 
 HERE = Path(__file__).resolve().parent
 FIXTURES = HERE.parent / "fixtures"
 HUB_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PUBLISHED = {
+    "smollm2-135m": HUB_MODEL,
+    "granite-4.0-350m": "ibm-granite/granite-4.0-350m",
+    "granite-3.1-1b-a400m": "ibm-granite/granite-3.1-1b-a400m-instruct",
+    "smollm3-3b": "HuggingFaceTB/SmolLM3-3B",
+}
 WINDOWED = "tiny-gemma4-moe"
 VOCAB_SIZE = 333
 TOP = 5
@@ -46,11 +59,25 @@ def window_masks(length: int, dtype: torch.dtype) -> dict[str, torch.Tensor]:
     }
 
 
+class Float32Sums(TorchFunctionMode):
+    """Sums a bfloat16 linear in float32 and rounds once, as GPUs do. It is far faster on a CPU."""
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if function is torch.nn.functional.linear and args[0].dtype == torch.bfloat16:
+            wide = [None if arg is None else arg.float() for arg in args]
+            return function(*wide).bfloat16()
+        return function(*args, **(kwargs or {}))
+
+
 def logprobs(
     source: str, dtype: torch.dtype, tokens: list[int], windowed: bool
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Log-probabilities as [tokens, vocabulary], and which tokens had a close choice of experts."""
-    model = AutoModelForCausalLM.from_pretrained(source, dtype=dtype)
+    is_mistral3 = AutoConfig.from_pretrained(source).model_type == "mistral3"
+    loader = AutoModelForImageTextToText if is_mistral3 else AutoModelForCausalLM
+    model = loader.from_pretrained(source, dtype=dtype, experts_implementation="eager")
     close = torch.zeros(len(tokens), dtype=torch.bool)
 
     def note_close_choices(router: Any, _: Any, output: tuple[torch.Tensor, ...]) -> None:
@@ -59,10 +86,11 @@ def logprobs(
         close.logical_or_(ranked[:, -2] - ranked[:, -1] < CLOSE)
 
     for module in model.modules():
-        if type(module).__name__.endswith("Router"):
+        # With dozens of layers nearly every token has a close choice, and one swap matters little.
+        if type(module).__name__.endswith("Router") and source not in PUBLISHED.values():
             module.register_forward_hook(note_close_choices)
     masks = window_masks(len(tokens), dtype) if windowed else None
-    with torch.no_grad():
+    with torch.no_grad(), Float32Sums():
         logits = model(torch.tensor([tokens]), attention_mask=masks, use_cache=False).logits
     return logits[0].float().log_softmax(-1), close
 
@@ -85,10 +113,17 @@ def record(source: str, tokens: list[int], windowed: bool = False) -> dict[str, 
                 "bfloat16": [round(value, 6) for value in rounded[length - 1, ids].tolist()],
             }
         )
+    conversation = CONVERSATION
+    if "SmolLM3" in source:
+        # This switch keeps today's date out of the prompt.
+        conversation = [
+            {"role": "system", "content": "Be brief./system_override"},
+            *CONVERSATION[1:],
+        ]
     chat = AutoTokenizer.from_pretrained(source).apply_chat_template(
-        CONVERSATION, add_generation_prompt=True, return_dict=False
+        conversation, add_generation_prompt=True, return_dict=False
     )
-    return {"tokens": tokens, "probes": probes, "conversation": CONVERSATION, "chat_ids": chat}
+    return {"tokens": tokens, "probes": probes, "conversation": conversation, "chat_ids": chat}
 
 
 def write(name: str, reference: dict[str, Any]) -> None:
@@ -97,15 +132,20 @@ def write(name: str, reference: dict[str, Any]) -> None:
 
 
 def main() -> None:
-    """Record every tiny checkpoint, then the default model."""
+    """Record the models that the arguments name, or all."""
+    wanted = sys.argv[1:]
     torch.manual_seed(0)
     for folder in sorted(FIXTURES.glob("tiny-*")):
         tokens = torch.randint(VOCAB_SIZE, (600,)).tolist()
+        if wanted and folder.name not in wanted:
+            continue
         write(folder.name, record(str(folder), tokens))
         if folder.name == WINDOWED:
             write(f"{WINDOWED}-windowed", record(str(folder), tokens, windowed=True))
-    tokens = AutoTokenizer.from_pretrained(HUB_MODEL).encode(PASSAGE * 5)[:600]
-    write("smollm2-135m", record(HUB_MODEL, tokens))
+    for name, model in PUBLISHED.items():
+        if not wanted or name in wanted:
+            tokens = AutoTokenizer.from_pretrained(model).encode(PASSAGE * 5)[:600]
+            write(name, record(model, tokens))
 
 
 if __name__ == "__main__":
