@@ -45,7 +45,7 @@ pub use actorlm_actors::{
 pub use actorlm_backends::{
     Device, Dispatch, Error as ModelError, KvDtype, KvWindow, Logprob, Weights,
 };
-pub use chat::{Message, Piece, Role, Tool, ToolCall, ToolChoice, Turn};
+pub use chat::{Message, Piece, Role, Tool, ToolCall, ToolCallDelta, ToolChoice, Turn};
 /// The version of ractor whose types this crate uses.
 pub use ractor;
 pub use runtime::{Admin, Progress, Runtime, RuntimeBuilder, Speculation};

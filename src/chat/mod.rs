@@ -6,11 +6,12 @@
 pub(crate) mod conversation;
 pub(crate) mod counted;
 pub(crate) mod json;
+pub(crate) mod json_scanner;
 mod message;
 mod piece;
 pub(crate) mod tools;
 
 pub use conversation::Turn;
 pub use message::{Message, Role};
-pub use piece::{Piece, ToolCall};
+pub use piece::{Piece, ToolCall, ToolCallDelta};
 pub use tools::{Tool, ToolChoice};

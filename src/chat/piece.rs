@@ -16,6 +16,8 @@ pub struct Piece {
     pub reasoning: String,
     /// The tool calls that this token completes, which are kept out of `text`.
     pub tool_calls: Vec<ToolCall>,
+    /// What this token adds to calls while they are being written, for showing them early.
+    pub tool_call_deltas: Vec<ToolCallDelta>,
     /// The token's id.
     pub token: u32,
     /// Its log-probability under the model, before penalties, bias and temperature.
@@ -34,6 +36,7 @@ impl Piece {
             text: String::new(),
             reasoning: String::new(),
             tool_calls: Vec::new(),
+            tool_call_deltas: Vec::new(),
             token: sampled.chosen.token,
             logprob: sampled.chosen.logprob,
             top_logprobs: sampled.top,
@@ -41,6 +44,19 @@ impl Piece {
             finish_reason,
         }
     }
+}
+
+/// More of a call that the model is writing. If the reply is cut short or the arguments turn out not to be
+/// JSON, no [`ToolCall`] with this id follows.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct ToolCallDelta {
+    /// The id that the call will have.
+    pub id: String,
+    /// The tool's name, in a call's first delta.
+    pub name: Option<String>,
+    /// The next part of the arguments' JSON.
+    pub arguments: String,
 }
 
 /// A model's request to run a tool.

@@ -10,7 +10,7 @@ use crate::text::check_schema;
 use crate::wire::tool::WireTool;
 
 const MAX_TOOLS: usize = 128;
-const MAX_NAME_BYTES: usize = 64;
+pub(crate) const MAX_NAME_BYTES: usize = 128;
 
 /// A function that the model may call. Its JSON is OpenAI's.
 ///
@@ -34,7 +34,7 @@ const MAX_NAME_BYTES: usize = 64;
 #[serde(from = "WireTool", into = "WireTool")]
 #[non_exhaustive]
 pub struct Tool {
-    /// Up to 64 letters, digits, `_`, `-` and `.`.
+    /// Up to 128 letters, digits and any of `_-./:`.
     pub name: String,
     /// What it does, for the model to read.
     pub description: String,
@@ -97,10 +97,10 @@ pub(crate) fn check_tools(tools: &[Tool]) -> Result<(), Error> {
     {
         let is_plain = name
             .chars()
-            .all(|c| c.is_ascii_alphanumeric() || "_-.".contains(c));
+            .all(|c| c.is_ascii_alphanumeric() || "_-./:".contains(c));
         if !is_plain || !(1..=MAX_NAME_BYTES).contains(&name.len()) || !names.insert(name) {
             let allowed =
-                format!("its own, and 1 to {MAX_NAME_BYTES} letters, digits, `_`, `-` and `.`");
+                format!("its own, and 1 to {MAX_NAME_BYTES} letters, digits and any of `_-./:`");
             return Err(Error::invalid(
                 "a tool's name",
                 &name[..name.floor_char_boundary(2 * MAX_NAME_BYTES)],

@@ -5,10 +5,10 @@ use std::sync::Arc;
 use actorlm_backends::SampledToken;
 
 use super::TextProcessor;
-use super::reply_parser::{Call, ParsedDelta, ReplyParser};
+use super::reply_parser::{CallUpdate, ParsedDelta, ReplyParser};
 use super::stop::{StopMatcher, StopString};
 use crate::storage::token_bytes;
-use crate::{Error, FinishReason, Piece, ToolCall};
+use crate::{Error, FinishReason, Piece, ToolCall, ToolCallDelta};
 
 /// Enough of a prompt to tell how the next token joins it.
 const CONTEXT_TOKENS: usize = 4;
@@ -26,6 +26,8 @@ pub(super) struct Detokenizer {
     /// A raw reply runs on from its prompt, so its first token is decoded after the prompt's last ones and
     /// keeps the space that joins them.
     needs_context: bool,
+    /// The id of the call that is being written.
+    call_id: String,
 }
 
 impl Detokenizer {
@@ -39,6 +41,7 @@ impl Detokenizer {
             decoder: IncrementalDecoder::default(),
             stop_matcher: StopMatcher::new(stops),
             needs_context: parser.is_none(),
+            call_id: String::new(),
             parser,
         }
     }
@@ -60,22 +63,67 @@ impl Detokenizer {
         let token =
             (finish_reason != Some(FinishReason::EndOfSequence)).then_some(sampled.chosen.token);
         let is_last = finish_reason.is_some();
-        let parts = self.parse(token, is_last)?;
+        let parts = self.parse(token, finish_reason)?;
         let released = self.stop_matcher.push(&parts.text, is_last);
         let finish_reason = if released.has_stopped {
             Some(FinishReason::StopString)
         } else {
             finish_reason
         };
-        Ok(Piece {
+        let mut piece = Piece {
             text: released.text,
             reasoning: parts.reasoning,
-            tool_calls: with_ids(parts.calls, history),
             ..Piece::without_text(sampled, finish_reason)
-        })
+        };
+        self.add_calls(parts.calls, history, &mut piece);
+        Ok(piece)
     }
 
-    fn parse(&mut self, token: Option<u32>, is_last: bool) -> Result<ParsedDelta, Error> {
+    fn add_calls(&mut self, updates: Vec<CallUpdate>, history: &[u32], piece: &mut Piece) {
+        let deltas = &mut piece.tool_call_deltas;
+        for update in updates {
+            match update {
+                CallUpdate::Started(name) => {
+                    // The id is a hash of the history, so that a replay gives the same.
+                    let mut hasher = blake3::Hasher::new();
+                    hasher
+                        .update(&token_bytes(history))
+                        .update(&deltas.len().to_le_bytes());
+                    self.call_id = self
+                        .text
+                        .chat_format
+                        .calls
+                        .call_id(&hasher.finalize().to_hex());
+                    deltas.push(ToolCallDelta {
+                        id: self.call_id.clone(),
+                        name: Some(name),
+                        arguments: String::new(),
+                    });
+                }
+                CallUpdate::Arguments(arguments) => match deltas.last_mut() {
+                    Some(delta) => delta.arguments += &arguments,
+                    None if arguments.is_empty() => {}
+                    None => deltas.push(ToolCallDelta {
+                        id: self.call_id.clone(),
+                        name: None,
+                        arguments,
+                    }),
+                },
+                CallUpdate::Finished(name, arguments) => {
+                    piece
+                        .tool_calls
+                        .push(ToolCall::new(&self.call_id, name, arguments))
+                }
+            }
+        }
+    }
+
+    fn parse(
+        &mut self,
+        token: Option<u32>,
+        finish_reason: Option<FinishReason>,
+    ) -> Result<ParsedDelta, Error> {
+        let is_last = finish_reason.is_some();
         let mut parts = ParsedDelta::default();
         let Some(parser) = &mut self.parser else {
             parts.text = self.decoder.push(&self.text, token, is_last)?;
@@ -89,23 +137,10 @@ impl Detokenizer {
             parser.text(&self.decoder.push(&self.text, token, is_last)?, &mut parts);
         }
         if is_last {
-            parser.finish(&mut parts);
+            parser.finish(finish_reason == Some(FinishReason::Length), &mut parts);
         }
         Ok(parts)
     }
-}
-
-/// Gives each call an id that is a hash of the history, so that a replay gives the same ids.
-fn with_ids(calls: Vec<Call>, history: &[u32]) -> Vec<ToolCall> {
-    let mut hasher = blake3::Hasher::new();
-    if !calls.is_empty() {
-        hasher.update(&token_bytes(history));
-    }
-    let with_id = |(index, (name, arguments)): (usize, Call)| {
-        let hash = hasher.clone().update(&index.to_le_bytes()).finalize();
-        ToolCall::new(format!("call_{}", &hash.to_hex()[..24]), name, arguments)
-    };
-    calls.into_iter().enumerate().map(with_id).collect()
 }
 
 /// A token's text depends on its neighbours, so each is decoded after those before it. Unlike the

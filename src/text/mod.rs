@@ -3,14 +3,15 @@
 mod blocks;
 mod chat_format;
 mod detokenizer;
-mod gemma;
 mod grammar;
 mod output;
+mod plain_history;
 mod prompt;
 mod reply_parser;
 mod special_tokens;
 mod stop;
 mod template;
+mod tool_calls;
 mod variables;
 
 use std::path::Path;
@@ -25,7 +26,7 @@ use crate::runtime::workers::WorkerPool;
 use crate::{Error, ModelError};
 pub(crate) use blocks::BlockIndex;
 use blocks::BlockSplitter;
-use chat_format::{ChatFormat, ToolCallFormat};
+use chat_format::ChatFormat;
 use grammar::Grammars;
 pub(crate) use grammar::{Format, check_schema};
 pub(crate) use output::{OutputOptions, OutputPipeline, PromptKind};
@@ -113,12 +114,8 @@ impl TextProcessor {
             &tokenizer,
             &template.as_ref().map(Template::source).unwrap_or_default(),
         );
-        // After its calls, Gemma opens the result and waits for it.
-        end_tokens.extend(
-            tokenizer
-                .token_to_id("<|tool_response>")
-                .filter(|_| chat_format.calls == ToolCallFormat::Gemma),
-        );
+        let end_of_reply = chat_format.calls.markers().end_of_reply;
+        end_tokens.extend(end_of_reply.and_then(|spelling| tokenizer.token_to_id(spelling)));
         let special_tokens = SpecialTokens::new(&tokenizer)?;
         Ok(Self {
             chat_format,

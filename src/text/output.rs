@@ -5,10 +5,10 @@ use std::sync::Arc;
 use actorlm_actors::{GrammarMatcher, Output, OutputProcessor};
 
 use super::TextProcessor;
-use super::chat_format::{Delimiter, Reasoning};
+use super::chat_format::Reasoning;
 use super::detokenizer::Detokenizer;
 use super::grammar::{self, Format, GrammarSpec, TextRule};
-use super::reply_parser::ReplyParser;
+use super::reply_parser::{ParserSettings, ReplyParser};
 use super::stop::StopString;
 use crate::chat::counted::Counted;
 use crate::{Error, Piece, Tool, ToolChoice};
@@ -95,19 +95,32 @@ impl OutputOptions {
         };
         let callable = self.callable(&offered)?;
         let tools = || callable.iter().map(|&index| &offered[index]);
-        let names = tools().map(|tool| tool.name.clone()).collect();
-        let parser =
-            reasoning.map(|reasoning| ReplyParser::new(text.chat_format.calls, names, reasoning));
         // A call is kept out by a ban on the token that opens it, or where there is none, by a grammar.
         let forbids_calls = callable.is_empty() && !offered.is_empty();
-        let banned = text
-            .chat_format
-            .token(Delimiter::CallOpen)
-            .filter(|_| forbids_calls);
+        let chat_format = &text.chat_format;
+        let opening_token = chat_format
+            .calls
+            .markers()
+            .open
+            .and_then(|open| chat_format.token(open));
+        let banned = opening_token.filter(|_| forbids_calls);
         let is_constrained = self.must_call()
             || self.format.is_some()
             || (forbids_calls && banned.is_none())
             || tools().any(|tool| tool.strict || self.single_call);
+        let parser = reasoning.map(|reasoning| {
+            ReplyParser::new(ParserSettings {
+                format: chat_format.calls,
+                tools: offered.clone(),
+                callable: callable.clone(),
+                reasoning,
+                names_channel: chat_format
+                    .reasoning
+                    .is_some_and(|format| format.names_channel),
+                is_constrained,
+                must_call: self.must_call(),
+            })
+        });
         let spec = GrammarSpec {
             reasoning: reasoning.unwrap_or(Reasoning::Excluded),
             several_calls: !self.single_call && !matches!(self.tool_choice, ToolChoice::Named(_)),

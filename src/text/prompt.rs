@@ -114,7 +114,11 @@ impl TextProcessor {
         cancellation: &Cancellation,
     ) -> Result<Option<Rendered>, Error> {
         let template = self.template.as_ref().map_err(Error::clone)?;
-        let variables = variables(conversation, self.chat_format.calls, &self.special_tokens);
+        let variables = variables(
+            conversation,
+            self.chat_format.is_native,
+            &self.special_tokens,
+        );
         let check = |bytes| {
             cancellation
                 .check()

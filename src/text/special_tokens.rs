@@ -12,7 +12,7 @@ use aho_corasick::AhoCorasick;
 use serde_json::Value;
 use tokenizers::{AddedToken, Tokenizer};
 
-use super::chat_format::STRUCTURAL;
+use super::chat_format::is_structural;
 use super::failed;
 use crate::Error;
 
@@ -100,7 +100,7 @@ impl SpecialTokens {
     pub fn new(tokenizer: &Tokenizer) -> Result<Self, Error> {
         let added = tokenizer.get_added_tokens_decoder().into_iter();
         let guarded: HashMap<_, _> = added
-            .filter(|(_, token)| token.special || STRUCTURAL.contains(&&*token.content))
+            .filter(|(_, token)| token.special || is_structural(&token.content))
             .collect();
         let contents = guarded.values().map(|token| token.content.clone());
         let spellings = AhoCorasick::new(contents.chain([TAG, ESCAPE].map(String::from)));

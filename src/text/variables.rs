@@ -6,7 +6,7 @@ use minijinja::Value;
 use minijinja::value::{Enumerator, Object};
 use serde_json::json;
 
-use super::chat_format::{self, ToolCallFormat};
+use super::plain_history;
 use super::special_tokens::SpecialTokens;
 use crate::chat::conversation::Conversation;
 use crate::chat::counted::Counted;
@@ -40,7 +40,7 @@ impl Object for MessageView {
 /// The template's arguments, `messages` and any `tools`, with the special tokens in them tagged.
 pub(super) fn variables(
     conversation: &Conversation,
-    calls: ToolCallFormat,
+    has_native_tools: bool,
     special_tokens: &SpecialTokens,
 ) -> Value {
     let message_value = |message: &Counted<Message>| {
@@ -59,8 +59,9 @@ pub(super) fn variables(
     let mut variables = Vec::from_iter(
         arguments.map(|(name, value)| (name.as_str(), Value::from_serialize(value))),
     );
-    let messages: Value = if calls == ToolCallFormat::Plain {
-        let messages = chat_format::without_tool_roles(&conversation.messages, &conversation.tools);
+    let messages: Value = if !has_native_tools {
+        let messages =
+            plain_history::without_tool_roles(&conversation.messages, &conversation.tools);
         messages.iter().map(message_value).collect()
     } else {
         if !conversation.tools.is_empty() {

@@ -156,6 +156,31 @@ async fn a_forced_call_fits_its_schema_in_every_format() {
         ),
         (gemma(), "<|tool_call>call:weather{city:<|\"|>"),
         (
+            with_marks(
+                &[
+                    "<tool_call>",
+                    "</tool_call>",
+                    "<think>",
+                    "</think>",
+                    "<function=",
+                ],
+                false,
+            ),
+            "<tool_call>\n<function=weather>\n<parameter=city>\n",
+        ),
+        (
+            with_marks(&["[TOOL_CALLS]", "[ARGS]", "[THINK]", "[/THINK]"], true),
+            "[TOOL_CALLS]weather[ARGS]{\"city\": ",
+        ),
+        (
+            with_marks(&["[TOOL_CALLS]"], true),
+            "[{\"name\": \"weather\", \"arguments\": {\"city\": ",
+        ),
+        (
+            with_marks(&["<|tool_call|>"], true),
+            "[{\"name\": \"weather\", \"arguments\": {\"city\": ",
+        ),
+        (
             with_marks(&[], true),
             "{\"name\": \"weather\", \"parameters\": {\"city\": ",
         ),

@@ -84,11 +84,10 @@ def test_a_tool_loop(client):
         chunk.choices[0].delta
         for chunk in client.chat.completions.create(**ask, **forced, stream=True)
     ]
-    assert [
-        (part.index, part.id, part.function.arguments)
-        for delta in deltas
-        for part in delta.tool_calls or []
-    ] == [(0, call.id, call.function.arguments)]
+    first, *rest = [part for delta in deltas for part in delta.tool_calls or []]
+    assert (first.index, first.id, first.function.name) == (0, call.id, "get_weather")
+    assert rest and all((part.index, part.id) == (0, None) for part in rest)
+    assert "".join(part.function.arguments for part in [first, *rest]) == call.function.arguments
 
     messages += [choice.message, {"role": "tool", "tool_call_id": call.id, "content": "17 degrees"}]
     answer = client.chat.completions.create(**ask, tool_choice="none").choices[0].message

@@ -33,7 +33,7 @@ pub(super) fn for_response(schema: &Value) -> Result<Value, String> {
 }
 
 /// A tool's parameters, without the keywords that cannot be enforced.
-pub(super) fn for_tool(schema: &Value) -> Value {
+pub(in crate::text) fn enforceable(schema: &Value) -> Value {
     let mut schema = schema.clone();
     rewrite(&mut schema, MAX_TOOL_REMAINDERS, &mut Vec::new());
     schema

@@ -159,10 +159,13 @@ pub(in crate::text) async fn compile(
     let compilers = &text.grammars.compilers;
     let spec = Arc::new(spec);
     let measured = spec.clone();
+    let for_estimate = text.clone();
     let reading_time = Duration::from_nanos(ESTIMATE_NANOS_PER_BYTE * spec.source_bytes() as u64);
     let nanos = compilers
         .run(reading_time, move |_| {
-            measured.compile_cost().map_err(refused)
+            measured
+                .compile_cost(&for_estimate.chat_format)
+                .map_err(refused)
         })
         .await?;
     let estimate = Duration::try_from_secs_f64(nanos / 1e9).ok();

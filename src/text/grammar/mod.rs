@@ -10,17 +10,22 @@ use std::sync::Arc;
 
 use serde_json::{Value, json};
 
-use super::chat_format::{ChatFormat, Delimiter, Reasoning, ToolCallFormat};
-use super::gemma;
+use super::chat_format::{ChatFormat, Reasoning};
+use super::tool_calls::CallGrammar;
 use crate::chat::counted::Counted;
 use crate::chat::json::JsonSize;
 use crate::{Error, Tool};
+pub(super) use keywords::enforceable;
 pub(super) use matcher::{Grammars, compile};
 use regex_cost::regex_cost;
 use schema_cost::schema_cost;
 
 const MAX_SCHEMA_BYTES: usize = 64 << 10;
 const MAX_SCHEMA_DEPTH: usize = 32;
+/// Where calls have no marker, text may not begin with a JSON object, in a list or a code fence or neither.
+const TEXT_UNLIKE_A_CALL: &str = r"text: UNLIKE_A_CALL
+UNLIKE_A_CALL: /\s*\S(?s:.)*/ & ~/\s*(```\s*(json\s*)?)?(\[\s*)?\{(?s:.)*/
+";
 
 /// What a reply's text must be.
 #[derive(Debug, Clone, PartialEq)]
@@ -113,7 +118,7 @@ impl GrammarSpec {
     }
 
     /// An estimate of the time to compile it, in nanoseconds.
-    fn compile_cost(&self) -> Result<f64, String> {
+    fn compile_cost(&self, chat_format: &ChatFormat) -> Result<f64, String> {
         let mut cost = match &self.text {
             TextRule::Matching(Format::Json(schema)) => {
                 schema_cost(&keywords::for_response(schema)?)?
@@ -126,26 +131,27 @@ impl GrammarSpec {
             _ => 0.0,
         };
         for tool in self.tools() {
-            cost += schema_cost(&as_arguments(&tool.parameters))?;
+            for schema in chat_format.calls.compiled_schemas(&tool.parameters)? {
+                cost += schema_cost(&schema)?;
+            }
         }
         Ok(cost)
     }
 
     fn lark(&self, chat_format: &ChatFormat) -> Result<String, String> {
-        let delimiter = |delimiter| {
-            chat_format
-                .token(delimiter)
-                .map_or(String::new(), |id| format!("<[{id}]>"))
+        let marker = |spelling: &str| match chat_format.token(spelling) {
+            Some(token) => format!("<[{token}]>"),
+            None => json!(spelling).to_string(),
         };
-        let thought = format!(
-            "TEXT? {} /\\n{{1,2}}/?",
-            delimiter(Delimiter::ReasoningClose)
-        );
-        let opening = match self.reasoning {
-            Reasoning::Open => thought,
-            Reasoning::Possible => format!("({} {thought})?", delimiter(Delimiter::ReasoningOpen)),
-            Reasoning::Excluded => String::new(),
-        };
+        let mut opening = String::new();
+        if let Some(format) = chat_format.reasoning {
+            let thought = format!("TEXT? {} /\\n{{1,2}}/?", marker(format.close));
+            match self.reasoning {
+                Reasoning::Open => opening = thought,
+                Reasoning::Possible => opening = format!("({} {thought})?", marker(format.open)),
+                Reasoning::Excluded => {}
+            }
+        }
         let answers = [
             (!matches!(self.text, TextRule::Forbidden)).then_some("text"),
             self.callable.first().map(|_| "calls"),
@@ -168,78 +174,24 @@ impl GrammarSpec {
             TextRule::Matching(Format::Regex(pattern)) => {
                 lark += &format!("text: /{}/\n", llguidance::regex_to_lark(pattern, ""))
             }
-            TextRule::Any if chat_format.calls.is_bare() => lark += "text: /\\s*[^{\\s](?s:.)*/\n",
+            TextRule::Any if chat_format.has_bare_calls() => lark += TEXT_UNLIKE_A_CALL,
             TextRule::Any => lark += "text: TEXT calls?\n",
             TextRule::Forbidden => {}
         }
         if !self.callable.is_empty() {
-            lark += &self.call_rules(
-                chat_format.calls,
-                [Delimiter::CallOpen, Delimiter::CallClose, Delimiter::Quote].map(delimiter),
-            )?;
+            lark += &chat_format.calls.grammar(&CallGrammar {
+                tools: self.tools().collect(),
+                allows_several: self.several_calls,
+                marker: &marker,
+            })?;
         }
         Ok(lark)
-    }
-
-    fn call_rules(
-        &self,
-        calls: ToolCallFormat,
-        [open, close, quote]: [String; 3],
-    ) -> Result<String, String> {
-        let mut lark = String::new();
-        let mut alternatives = Vec::new();
-        for (index, tool) in self.tools().enumerate() {
-            let Tool {
-                name, parameters, ..
-            } = tool;
-            let rule = format!("tool{index}");
-            let (before, after) = match calls {
-                ToolCallFormat::Gemma => (format!("call:{name}"), None),
-                ToolCallFormat::Qwen => (
-                    format!("\n{{\"name\": \"{name}\", \"arguments\": "),
-                    Some("}\n"),
-                ),
-                ToolCallFormat::Llama => (
-                    format!("{{\"name\": \"{name}\", \"parameters\": "),
-                    Some("}"),
-                ),
-                ToolCallFormat::Plain => (
-                    format!("{{\"name\": \"{name}\", \"arguments\": "),
-                    Some("}"),
-                ),
-            };
-            alternatives.push(format!(
-                "{} {rule} {}",
-                json!(before),
-                after.map_or(String::new(), |after| json!(after).to_string())
-            ));
-            lark += &match calls {
-                ToolCallFormat::Gemma => {
-                    gemma::Rules::of(&keywords::for_tool(parameters), &rule, &quote)?
-                }
-                _ => format!("{rule}: {}\n", json_rule(&as_arguments(parameters), false)),
-            };
-        }
-        // Llama's template takes one call to a message.
-        let more = match calls {
-            ToolCallFormat::Gemma if self.several_calls => "call*",
-            ToolCallFormat::Qwen | ToolCallFormat::Plain if self.several_calls => "(\"\\n\" call)*",
-            _ => "",
-        };
-        if calls == ToolCallFormat::Gemma {
-            lark += &gemma::any_value_rules(&quote);
-        }
-        Ok(lark
-            + &format!(
-                "calls: call {more}\ncall: {open} ({}) {close}\n",
-                alternatives.join(" | ")
-            ))
     }
 }
 
 /// Arguments are an object, and a function takes none that it does not name.
-fn as_arguments(parameters: &Value) -> Value {
-    let mut schema = keywords::for_tool(parameters);
+pub(super) fn as_arguments(parameters: &Value) -> Value {
+    let mut schema = enforceable(parameters);
     schema["type"] = "object".into();
     if schema.get("properties").is_some() && schema.get("additionalProperties").is_none() {
         schema["additionalProperties"] = false.into();

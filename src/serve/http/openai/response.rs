@@ -1,5 +1,6 @@
 //! Writes replies as OpenAI's objects, whole or in chunks.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use axum::response::sse::Event;
@@ -11,7 +12,7 @@ use super::request::{Endpoint, ResponseOptions};
 use crate::serve::http::run::{Job, ResponseWriter};
 use crate::serve::relay::{Summary, Update};
 use crate::serve::{ApiError, ErrorKind, ServerState, random_id};
-use crate::{FinishReason, Message, Piece};
+use crate::{FinishReason, Message, Piece, ToolCallDelta};
 
 /// About what one log-probability takes as JSON.
 const BYTES_PER_LOGPROB: usize = 96;
@@ -57,7 +58,8 @@ struct Choice {
     /// The pieces that have not been written yet.
     pieces: Vec<Piece>,
     has_begun: bool,
-    calls_written: usize,
+    calls_begun: usize,
+    has_whole_call: bool,
     chars_written: usize,
     summary: Option<Summary>,
 }
@@ -72,8 +74,12 @@ impl ResponseWriter for OpenAiWriter {
             return 0;
         };
         let logprobs = usize::from(self.options.logprobs) + piece.top_logprobs.len();
+        let calls = piece
+            .tool_call_deltas
+            .iter()
+            .map(|delta| size_of::<ToolCallDelta>() + delta.id.len() + delta.arguments.len());
         size_of::<Piece>()
-            + 3 * (piece.text.len() + piece.reasoning.len())
+            + 3 * (piece.text.len() + piece.reasoning.len() + calls.sum::<usize>())
             + BYTES_PER_LOGPROB * logprobs
     }
 
@@ -199,6 +205,12 @@ impl OpenAiWriter {
         for piece in &pieces {
             message.push(piece);
         }
+        choice.has_whole_call |= !message.tool_calls.is_empty();
+        let deltas = pieces.iter().flat_map(|piece| &piece.tool_call_deltas);
+        let calls = match self.options.stream {
+            true => deltas.map(|delta| choice.call_delta(delta)).collect(),
+            false => whole_calls(deltas, &message),
+        };
         let logprobs = (self.options.logprobs && !pieces.is_empty()).then(|| Logprobs {
             runtime: self.server.runtime.clone(),
             endpoint: self.options.endpoint,
@@ -208,12 +220,12 @@ impl OpenAiWriter {
         choice.chars_written += message.content.chars().count();
         let body = match (self.options.endpoint, self.options.stream) {
             (Endpoint::Completions, _) => Body::Text(message.content),
-            (Endpoint::Chat, true) => Body::Delta(choice.message(message, true)),
-            (Endpoint::Chat, false) => Body::Message(choice.message(message, false)),
+            (Endpoint::Chat, true) => Body::Delta(choice.message(message, calls, true)),
+            (Endpoint::Chat, false) => Body::Message(choice.message(message, calls, false)),
         };
         let finish_reason = choice.summary.map(|summary| match summary.finish_reason {
             FinishReason::Length => "length",
-            _ if choice.calls_written > 0 => "tool_calls",
+            _ if choice.has_whole_call => "tool_calls",
             _ => "stop",
         });
         WrittenChoice {
@@ -225,8 +237,37 @@ impl OpenAiWriter {
     }
 }
 
+/// The calls of `message`, with their arguments spelled as a stream would give them.
+fn whole_calls<'a>(
+    deltas: impl Iterator<Item = &'a ToolCallDelta>,
+    message: &Message,
+) -> Vec<Value> {
+    let mut arguments = HashMap::<&str, String>::new();
+    for delta in deltas {
+        *arguments.entry(&delta.id).or_default() += &delta.arguments;
+    }
+    let calls = message.tool_calls.iter().map(|call| {
+        let function =
+            json!({ "name": call.name, "arguments": arguments.remove(call.id.as_str()) });
+        json!({ "id": call.id, "type": "function", "function": function })
+    });
+    calls.collect()
+}
+
 impl Choice {
-    fn message(&mut self, message: Message, is_delta: bool) -> Value {
+    fn call_delta(&mut self, delta: &ToolCallDelta) -> Value {
+        let mut call = json!({ "function": { "arguments": delta.arguments } });
+        if let Some(name) = &delta.name {
+            self.calls_begun += 1;
+            call["id"] = json!(delta.id);
+            call["type"] = "function".into();
+            call["function"]["name"] = json!(name);
+        }
+        call["index"] = (self.calls_begun - 1).into();
+        call
+    }
+
+    fn message(&mut self, message: Message, calls: Vec<Value>, is_delta: bool) -> Value {
         let mut fields = Map::new();
         if !self.has_begun {
             self.has_begun = true;
@@ -245,17 +286,6 @@ impl Choice {
             if !text.is_empty() {
                 fields.insert(key.into(), text.into());
             }
-        }
-        let mut calls = Vec::new();
-        for call in message.tool_calls {
-            let function =
-                json!({ "name": call.name, "arguments": Value::from(call.arguments).to_string() });
-            let mut call = json!({ "id": call.id, "type": "function", "function": function });
-            if is_delta {
-                call["index"] = self.calls_written.into();
-            }
-            self.calls_written += 1;
-            calls.push(call);
         }
         if !calls.is_empty() {
             fields.insert("tool_calls".into(), calls.into());

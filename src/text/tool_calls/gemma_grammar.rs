@@ -1,39 +1,10 @@
-//! Gemma 4's notation for arguments: JSON with bare, sorted keys, and a token for a quote that needs no escapes.
+//! Turns a JSON schema into grammar rules for Gemma 4's notation.
 
 use std::fmt::Write;
 
 use serde_json::{Value, json};
 
-use super::grammar::json_rule;
-use super::reply_parser::Call;
-
-/// Reads `call:name{..}`. Every second segment was between quotes.
-pub(super) fn parse_call(segments: &[String]) -> Option<Call> {
-    let first = segments.first()?.trim_start().strip_prefix("call:")?;
-    let (name, opening) = first.split_at(first.find('{')?);
-    let mut json = String::new();
-    for (index, segment) in [opening]
-        .into_iter()
-        .chain(segments[1..].iter().map(String::as_str))
-        .enumerate()
-    {
-        if index % 2 == 1 {
-            json += &json!(segment).to_string();
-            continue;
-        }
-        for part in segment.split_inclusive(['{', ',', ':']) {
-            match part
-                .strip_suffix(':')
-                .map(str::trim)
-                .filter(|key| !key.is_empty())
-            {
-                Some(key) => json += &format!("{}:", json!(key)),
-                None => json += part,
-            }
-        }
-    }
-    Some((name.trim().into(), serde_json::from_str(&json).ok()?))
-}
+use crate::text::grammar::json_rule;
 
 /// Rules that every tool's arguments may use.
 pub(super) fn any_value_rules(quote: &str) -> String {
