@@ -218,7 +218,8 @@ pub(crate) fn common_len<T: PartialEq>(
 impl Measured for Message {
     fn measure(&self) -> JsonSize {
         let strings = [&self.content, &self.reasoning].into_iter();
-        let mut size = JsonSize::of_strings(strings.chain(&self.tool_call_id));
+        let mut size = JsonSize::of_strings(strings.chain(&self.tool_call_id).chain(&self.name));
+        size.values += self.part_ends.len();
         for call in &self.tool_calls {
             size += JsonSize::of_strings([&call.id, &call.name]);
             size += JsonSize::of_object(&call.arguments);

@@ -36,6 +36,10 @@ pub struct Message {
     pub tool_calls: Vec<ToolCall>,
     /// The call that a tool answers.
     pub tool_call_id: Option<String>,
+    /// The name of its author or its tool, for a chat template that shows one.
+    pub name: Option<String>,
+    /// If a client sent the content as several parts, the offsets of the newlines that join them.
+    pub(crate) part_ends: Vec<usize>,
 }
 
 impl Message {
@@ -47,7 +51,37 @@ impl Message {
             reasoning: String::new(),
             tool_calls: Vec::new(),
             tool_call_id: None,
+            name: None,
+            part_ends: Vec::new(),
         }
+    }
+
+    /// A message whose content is `parts`, with a newline between them. A chat template may join them in its own way.
+    pub(crate) fn from_parts(role: Role, parts: &[&str]) -> Self {
+        let mut message = Self::new(role, "");
+        for (index, part) in parts.iter().enumerate() {
+            if index > 0 {
+                message.part_ends.push(message.content.len());
+                message.content.push('\n');
+            }
+            message.content.push_str(part);
+        }
+        message
+    }
+
+    /// The parts of the content. It is one part if it has been changed so that the offsets no longer fit.
+    pub(crate) fn parts(&self) -> Vec<&str> {
+        let mut parts = Vec::new();
+        let mut start = 0;
+        for &end in &self.part_ends {
+            if end < start || self.content.as_bytes().get(end) != Some(&b'\n') {
+                return vec![&self.content];
+            }
+            parts.push(&self.content[start..end]);
+            start = end + 1;
+        }
+        parts.push(&self.content[start..]);
+        parts
     }
 
     /// A message of standing instructions.

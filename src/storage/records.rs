@@ -41,6 +41,10 @@ pub(super) struct MessageRecord<'a> {
     tool_calls: Vec<ToolCallRecord<'a>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     tool_call_id: Option<Cow<'a, str>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    name: Option<Cow<'a, str>>,
+    #[serde(default, skip_serializing_if = "<[usize]>::is_empty")]
+    part_ends: Cow<'a, [usize]>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -166,6 +170,8 @@ impl<'a> From<&'a Counted<Message>> for MessageRecord<'a> {
             reasoning_content: Cow::Borrowed(&message.reasoning),
             tool_calls: tool_calls.collect(),
             tool_call_id: message.tool_call_id.as_deref().map(Cow::Borrowed),
+            name: message.name.as_deref().map(Cow::Borrowed),
+            part_ends: Cow::Borrowed(&message.part_ends),
         }
     }
 }
@@ -190,6 +196,8 @@ impl From<MessageRecord<'_>> for Counted<Message> {
             reasoning: record.reasoning_content.into_owned(),
             tool_calls: tool_calls.collect(),
             tool_call_id: record.tool_call_id.map(Cow::into_owned),
+            name: record.name.map(Cow::into_owned),
+            part_ends: record.part_ends.into_owned(),
         })
     }
 }
@@ -217,6 +225,18 @@ mod tests {
     use serde_json::json;
 
     use super::*;
+
+    #[test]
+    fn a_name_and_the_parts_of_a_content_are_kept() {
+        let message = Message {
+            name: Some("Ann".into()),
+            ..Message::from_parts(Role::User, &["a\nb", "", "c"])
+        };
+        let json =
+            serde_json::to_string(&MessageRecord::from(&Counted::new(message.clone()))).unwrap();
+        let read = Counted::from(serde_json::from_str::<MessageRecord>(&json).unwrap());
+        assert_eq!((&*read, read.parts()), (&message, vec!["a\nb", "", "c"]));
+    }
 
     #[test]
     fn every_field_that_version_1_wrote_is_read_and_written_again() {

@@ -77,7 +77,8 @@ pub(super) fn is_structural(spelling: &str) -> bool {
 }
 
 impl ChatFormat {
-    pub fn new(tokenizer: &Tokenizer, template: &str) -> Self {
+    /// `shows_tools` says whether the template prints the tools that it is given.
+    pub fn new(tokenizer: &Tokenizer, template: &str, shows_tools: bool) -> Self {
         let is_token = |spelling: &str| tokenizer.token_to_id(spelling).is_some();
         let reasoning = REASONING_FORMATS.into_iter().find(|format| {
             [format.open, format.close]
@@ -86,7 +87,8 @@ impl ChatFormat {
         });
         let calls = FORMATS.iter().copied().find(|format| {
             let markers = format.markers();
-            format.is_used_by(template)
+            shows_tools
+                && format.is_used_by(template)
                 && markers.open.into_iter().chain(markers.close).all(is_token)
         });
         let is_native = calls.is_some();

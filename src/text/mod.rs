@@ -5,14 +5,12 @@ mod chat_format;
 mod detokenizer;
 mod grammar;
 mod output;
-mod plain_history;
 mod prompt;
 mod reply_parser;
 mod special_tokens;
 mod stop;
 mod template;
 mod tool_calls;
-mod variables;
 
 use std::path::Path;
 use std::sync::OnceLock;
@@ -33,7 +31,7 @@ pub(crate) use output::{OutputOptions, OutputPipeline, PromptKind};
 pub(crate) use prompt::{PreviousPrompt, check_text_len};
 use special_tokens::SpecialTokens;
 pub(crate) use stop::{MAX_STOP_BYTES, MAX_STOP_STRINGS, StopString};
-use template::Template;
+use template::ChatTemplate;
 
 /// A model's tokenizer and chat template, with what is derived from them.
 pub(crate) struct TextProcessor {
@@ -43,7 +41,7 @@ pub(crate) struct TextProcessor {
     /// The tokens that the tokenizer puts before a whole text, and after it.
     around_whole_text: (Vec<u32>, Vec<u32>),
     /// A model without a usable template still serves raw text.
-    template: Result<Template, Error>,
+    template: Result<ChatTemplate, Error>,
     pub end_tokens: Vec<u32>,
     chat_format: ChatFormat,
     /// The model's vocabulary size, which may be padded past the tokenizer's.
@@ -84,6 +82,15 @@ fn read_optional(path: &Path) -> Result<Map<String, Value>, ModelError> {
 impl TextProcessor {
     pub fn open(folder: &Path, vocab_size: usize) -> Result<Self, Error> {
         let path = folder.join("tokenizer.json");
+        let other_format = ["tekken.json", "tokenizer.model"]
+            .into_iter()
+            .find(|name| folder.join(name).exists());
+        if let Some(name) = other_format.filter(|_| !path.exists()) {
+            let cause = format!(
+                "its tokenizer is a {name}; use a copy of the model that has a tokenizer.json"
+            );
+            return Err(ModelError::Unsupported(cause).into());
+        }
         let damaged = |cause| ModelError::file(&path, cause);
         let mut tokenizer: Tokenizer = read_text(&path)?.parse().map_err(damaged)?;
         tokenizer
@@ -109,11 +116,11 @@ impl TextProcessor {
                     .map_err(|cause| ModelError::file(&path, format!("eos_token_id: {cause}")))?,
             );
         }
-        let template = Template::open(folder, &settings);
-        let chat_format = ChatFormat::new(
-            &tokenizer,
-            &template.as_ref().map(Template::source).unwrap_or_default(),
-        );
+        let template = ChatTemplate::open(folder, &settings);
+        let chat_format = match &template {
+            Ok(template) => template.chat_format(&tokenizer),
+            Err(_) => ChatFormat::new(&tokenizer, "", false),
+        };
         let end_of_reply = chat_format.calls.markers().end_of_reply;
         end_tokens.extend(end_of_reply.and_then(|spelling| tokenizer.token_to_id(spelling)));
         let special_tokens = SpecialTokens::new(&tokenizer)?;

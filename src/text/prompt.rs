@@ -6,8 +6,7 @@ use std::time::Duration;
 use super::TextProcessor;
 use super::blocks::{BlockIndex, PartialPrompt};
 use super::special_tokens::Rendered;
-use super::template::Fuel;
-use super::variables::variables;
+use super::template::{Fuel, RenderContext};
 use crate::Error;
 use crate::chat::conversation::Conversation;
 use crate::runtime::workers::{Cancellation, QUICK_JOB};
@@ -114,19 +113,18 @@ impl TextProcessor {
         cancellation: &Cancellation,
     ) -> Result<Option<Rendered>, Error> {
         let template = self.template.as_ref().map_err(Error::clone)?;
-        let variables = variables(
-            conversation,
-            self.chat_format.is_native,
-            &self.special_tokens,
-        );
         let check = |bytes| {
             cancellation
                 .check()
                 .and_then(|()| check_text_len(bytes, max_context))
         };
-        Ok(template
-            .render(variables, fuel, check)?
-            .map(Rendered::untag))
+        let context = RenderContext {
+            chat_format: &self.chat_format,
+            special_tokens: &self.special_tokens,
+            fuel,
+            check: &check,
+        };
+        template.render(conversation, &context)
     }
 
     async fn finish(

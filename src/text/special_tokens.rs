@@ -9,7 +9,7 @@ use std::ops::Range;
 use std::sync::OnceLock;
 
 use aho_corasick::AhoCorasick;
-use serde_json::Value;
+use serde_json::{Map, Value};
 use tokenizers::{AddedToken, Tokenizer};
 
 use super::chat_format::is_structural;
@@ -49,9 +49,7 @@ impl Rendered {
         while let Some(next) = chars.next() {
             match next {
                 TAG => prompt.forged.push(prompt.text.len()),
-                ESCAPE => prompt
-                    .text
-                    .extend(chars.next_if(|c| [TAG, ESCAPE].contains(c))),
+                ESCAPE => prompt.text.extend(chars.next_if(|c| is_tag(*c))),
                 _ => prompt.text.push(next),
             }
         }
@@ -74,26 +72,8 @@ pub(super) struct SpecialTokens {
     plain: OnceLock<Tokenizer>,
 }
 
-fn each_string(value: &mut Value, visit: &mut impl FnMut(&mut String)) {
-    match value {
-        Value::String(text) => visit(text),
-        Value::Array(items) => {
-            for item in items {
-                each_string(item, visit);
-            }
-        }
-        Value::Object(fields) => {
-            let fields_visited = std::mem::take(fields)
-                .into_iter()
-                .map(|(mut key, mut field)| {
-                    visit(&mut key);
-                    each_string(&mut field, visit);
-                    (key, field)
-                });
-            *fields = fields_visited.collect();
-        }
-        Value::Null | Value::Bool(_) | Value::Number(_) => {}
-    }
+pub(super) fn is_tag(c: char) -> bool {
+    c == TAG || c == ESCAPE
 }
 
 impl SpecialTokens {
@@ -126,27 +106,46 @@ impl SpecialTokens {
 
     /// Tags the special tokens in all strings and keys of `value`.
     pub fn tag(&self, value: &mut Value) {
-        each_string(value, &mut |text| {
-            let found = self.spellings.find_overlapping_iter(text.as_str());
-            let mut starts: Vec<usize> = found.map(|spelling| spelling.start()).collect();
-            if starts.is_empty() {
-                return;
+        match value {
+            Value::String(text) => self.tag_text(text),
+            Value::Array(items) => {
+                for item in items {
+                    self.tag(item);
+                }
             }
-            starts.sort_unstable();
-            starts.dedup();
-            let mut tagged = String::new();
-            let mut copied = 0;
-            for start in starts {
-                tagged += &text[copied..start];
-                tagged.push(if text[start..].starts_with([TAG, ESCAPE]) {
-                    ESCAPE
-                } else {
-                    TAG
-                });
-                copied = start;
-            }
-            *text = tagged + &text[copied..];
-        });
+            Value::Object(fields) => self.tag_object(fields),
+            Value::Null | Value::Bool(_) | Value::Number(_) => {}
+        }
+    }
+
+    pub fn tag_object(&self, fields: &mut Map<String, Value>) {
+        for (mut key, mut field) in std::mem::take(fields) {
+            self.tag_text(&mut key);
+            self.tag(&mut field);
+            fields.insert(key, field);
+        }
+    }
+
+    pub fn tag_text(&self, text: &mut String) {
+        let found = self.spellings.find_overlapping_iter(text.as_str());
+        let mut starts: Vec<usize> = found.map(|spelling| spelling.start()).collect();
+        if starts.is_empty() {
+            return;
+        }
+        starts.sort_unstable();
+        starts.dedup();
+        let mut tagged = String::new();
+        let mut copied = 0;
+        for start in starts {
+            tagged += &text[copied..start];
+            tagged.push(if text[start..].starts_with(is_tag) {
+                ESCAPE
+            } else {
+                TAG
+            });
+            copied = start;
+        }
+        *text = tagged + &text[copied..];
     }
 
     /// Tokenises `text`. Runs between true markers that hold a forged one, which start at the

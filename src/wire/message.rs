@@ -1,7 +1,7 @@
 //! A message as clients write it. This is also the serde form of [`Message`].
 
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::{Message, Role, ToolCall};
 
@@ -19,6 +19,8 @@ pub(crate) struct WireMessage {
     tool_calls: Option<Vec<WireToolCall>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     tool_call_id: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    name: Option<String>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -69,19 +71,16 @@ impl TryFrom<WireMessage> for Message {
     type Error = String;
 
     fn try_from(wire: WireMessage) -> Result<Self, String> {
-        let content = match wire.content {
-            Value::String(text) => text,
-            Value::Array(parts) => parts
-                .iter()
-                .map(text_of)
-                .collect::<Result<Vec<_>, _>>()?
-                .join("\n"),
-            Value::Null if wire.role == Role::Assistant => String::new(),
+        let message = match wire.content {
+            Value::String(text) => Self::new(wire.role, text),
+            Value::Array(parts) => Self::from_parts(
+                wire.role,
+                &parts.iter().map(text_of).collect::<Result<Vec<_>, _>>()?,
+            ),
+            Value::Null if wire.role == Role::Assistant => Self::new(wire.role, ""),
             _ => return Err("a message's content must be a string or a list of text parts".into()),
         };
         Ok(Self {
-            role: wire.role,
-            content,
             reasoning: wire
                 .reasoning_content
                 .or(wire.reasoning)
@@ -93,12 +92,21 @@ impl TryFrom<WireMessage> for Message {
                 .map(ToolCall::try_from)
                 .collect::<Result<_, _>>()?,
             tool_call_id: wire.tool_call_id,
+            name: wire.name,
+            ..message
         })
     }
 }
 
 impl From<Message> for WireMessage {
     fn from(message: Message) -> Self {
+        let content = match &message.parts()[..] {
+            [whole] => json!(whole),
+            parts => parts
+                .iter()
+                .map(|text| json!({ "type": "text", "text": text }))
+                .collect(),
+        };
         let call = |call: ToolCall| WireToolCall {
             id: Some(call.id),
             r#type: Some("function".into()),
@@ -110,11 +118,12 @@ impl From<Message> for WireMessage {
         let calls: Vec<_> = message.tool_calls.into_iter().map(call).collect();
         Self {
             role: message.role,
-            content: message.content.into(),
+            content,
             reasoning_content: Some(message.reasoning).filter(|text| !text.is_empty()),
             reasoning: None,
             tool_calls: Some(calls).filter(|calls| !calls.is_empty()),
             tool_call_id: message.tool_call_id,
+            name: message.name,
         }
     }
 }

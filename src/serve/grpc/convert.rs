@@ -137,8 +137,6 @@ pub(super) fn read_message(given: proto::ChatMessage) -> Result<Message, ApiErro
         ))
     };
     Ok(Message {
-        role: named("role", &given.role)?,
-        content: given.content,
         reasoning: given.reasoning,
         tool_calls: given
             .tool_calls
@@ -146,6 +144,7 @@ pub(super) fn read_message(given: proto::ChatMessage) -> Result<Message, ApiErro
             .map(call)
             .collect::<Result<_, ApiError>>()?,
         tool_call_id: given.tool_call_id,
+        ..Message::new(named("role", &given.role)?, given.content)
     })
 }
 

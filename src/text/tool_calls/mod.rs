@@ -19,6 +19,7 @@ use crate::chat::counted::Counted;
 use crate::{Tool, ToolCall};
 pub(super) use bare::Plain;
 pub(super) use json_reader::JsonReader;
+pub(super) use mistral::ID_LEN as MISTRAL_ID_LEN;
 
 /// A model has the first of these whose markers its tokenizer knows and which its template uses, or else [`Plain`].
 pub(super) const FORMATS: &[&dyn ToolCallFormat] = &[

@@ -1,0 +1,113 @@
+//! Finds out what a chat template can show, by rendering short conversations when the model is opened.
+
+use serde_json::{Map, Value};
+
+use super::jinja::{Fuel, Jinja};
+use super::variables::{Variables, tool_json};
+use crate::chat::counted::Counted;
+use crate::text::check_text_len;
+use crate::{Message, Role, Tool, ToolCall};
+
+/// Words that no template has of its own.
+const SOUGHT: &str = "quokka_sought";
+const SECOND_PART: &str = "quokka_second";
+const SHORT_ID: &str = "a1b2c3d4e";
+const LONG_ID: &str = "call_0123456789abcdef01234567";
+/// A sample may render to as much text as would fill a context of this many tokens.
+const SAMPLE_CONTEXT: usize = 1 << 15;
+const ROLES: [Role; 4] = [Role::System, Role::User, Role::Assistant, Role::Tool];
+
+#[derive(Debug)]
+pub(super) struct Capabilities {
+    pub shows_system: bool,
+    pub shows_tools: bool,
+    pub shows_calls: bool,
+    pub shows_results: bool,
+    pub refuses_parallel_calls: bool,
+    pub refuses_long_ids: bool,
+    /// The roles whose content may be a list of text parts.
+    pub roles_with_parts: Vec<Role>,
+}
+
+impl Capabilities {
+    pub fn probe(jinja: &Jinja) -> Self {
+        let render = |messages: Vec<Message>, tool: Option<&str>| {
+            let variables = Variables {
+                messages: messages.into_iter().map(Counted::new).collect(),
+                tools: Vec::from_iter(
+                    tool.map(|name| tool_json(&Tool::new(name, "A tool.", Value::Null))),
+                ),
+                ..Variables::default()
+            };
+            let check = |bytes| check_text_len(bytes, SAMPLE_CONTEXT);
+            jinja
+                .render(variables.to_value(&ROLES), Fuel::Quick, &check)
+                .ok()
+        };
+        let shows =
+            |messages, tool| render(messages, tool).is_some_and(|text| text.contains(SOUGHT));
+        let accepts = |messages| render(messages, Some("f")).is_some();
+        let takes_parts = |role: &Role| {
+            let mut message = Message::from_parts(*role, &[SOUGHT, SECOND_PART]);
+            message.tool_call_id = (*role == Role::Tool).then(|| SHORT_ID.into());
+            // A template that expects a string may print the list itself, with its quotes.
+            let is_quoted = |text: &str| {
+                ['\'', '"']
+                    .iter()
+                    .any(|quote| text.contains(&format!("{quote}text{quote}")))
+            };
+            render(around(message), None).is_some_and(|text| {
+                text.contains(SOUGHT) && text.contains(SECOND_PART) && !is_quoted(&text)
+            })
+        };
+        let accepts_one_call = accepts(tool_round("f", &[SHORT_ID]));
+        Self {
+            shows_system: shows(around(Message::system(SOUGHT)), None),
+            shows_tools: shows(vec![Message::user("Hi")], Some(SOUGHT)),
+            shows_calls: shows(tool_round(SOUGHT, &[SHORT_ID]), Some("f")),
+            shows_results: shows(
+                around(Message::tool_result(&call("f", SHORT_ID), SOUGHT)),
+                Some("f"),
+            ),
+            refuses_parallel_calls: accepts_one_call
+                && !accepts(tool_round("f", &[SHORT_ID, "f5g6h7i8j"])),
+            refuses_long_ids: accepts_one_call && !accepts(tool_round("f", &[LONG_ID])),
+            roles_with_parts: ROLES.into_iter().filter(takes_parts).collect(),
+        }
+    }
+}
+
+fn call(name: &str, id: &str) -> ToolCall {
+    ToolCall::new(id, name, Map::from_iter([("key".into(), "value".into())]))
+}
+
+/// A question, a message with a call for each id, and their results.
+fn tool_round(name: &str, ids: &[&str]) -> Vec<Message> {
+    let tool_calls = Vec::from_iter(ids.iter().map(|id| call(name, id)));
+    let results = Vec::from_iter(
+        tool_calls
+            .iter()
+            .map(|call| Message::tool_result(call, "Done")),
+    );
+    [
+        vec![
+            Message::user("Hi"),
+            Message {
+                tool_calls,
+                ..Message::assistant("")
+            },
+        ],
+        results,
+    ]
+    .concat()
+}
+
+/// The shortest regular conversation that holds `message`.
+fn around(message: Message) -> Vec<Message> {
+    match message.role {
+        Role::System => vec![message, Message::user("Hi")],
+        Role::User => vec![message],
+        Role::Assistant => vec![Message::user("Hi"), message, Message::user("Hi")],
+        Role::Tool => [&tool_round("f", &[SHORT_ID])[..2], &[message]].concat(),
+    }
+}

@@ -1,0 +1,110 @@
+//! Turns a conversation into a prompt's text with the model's chat template, as transformers does.
+
+mod capabilities;
+mod jinja;
+mod python;
+mod reshape;
+mod source;
+mod variables;
+
+use std::path::Path;
+
+use serde_json::{Map, Value};
+use tokenizers::Tokenizer;
+
+use super::chat_format::ChatFormat;
+use super::special_tokens::{Rendered, SpecialTokens};
+use crate::Error;
+use crate::chat::conversation::Conversation;
+use capabilities::Capabilities;
+pub(super) use jinja::{Fuel, token_text};
+use jinja::{Jinja, RenderError};
+pub(super) use python::spaced_json;
+use source::Sources;
+use variables::Variables;
+
+pub(super) struct ChatTemplate {
+    default: Variant,
+    /// Some models have a second template, for conversations that have tools.
+    tool_use: Option<Variant>,
+}
+
+struct Variant {
+    jinja: Jinja,
+    capabilities: Capabilities,
+}
+
+/// What a rendering needs beside the conversation.
+pub(super) struct RenderContext<'a> {
+    pub chat_format: &'a ChatFormat,
+    pub special_tokens: &'a SpecialTokens,
+    pub fuel: Fuel,
+    /// Sees the length of the text as it grows, and can end the rendering.
+    pub check: &'a dyn Fn(usize) -> Result<(), Error>,
+}
+
+impl ChatTemplate {
+    /// `settings` is the model's `tokenizer_config.json`.
+    pub fn open(folder: &Path, settings: &Map<String, Value>) -> Result<Self, Error> {
+        let compile = |source: String| -> Result<Variant, Error> {
+            let jinja = Jinja::compile(&source, settings)?;
+            Ok(Variant {
+                capabilities: Capabilities::probe(&jinja),
+                jinja,
+            })
+        };
+        let sources = Sources::read(folder, settings)?;
+        Ok(Self {
+            default: compile(sources.default)?,
+            tool_use: sources.tool_use.map(compile).transpose()?,
+        })
+    }
+
+    pub fn chat_format(&self, tokenizer: &Tokenizer) -> ChatFormat {
+        let variant = self.tool_use.as_ref().unwrap_or(&self.default);
+        ChatFormat::new(
+            tokenizer,
+            &variant.jinja.source(),
+            variant.capabilities.shows_tools,
+        )
+    }
+
+    /// `None` if it takes more than [`Fuel::Quick`].
+    pub fn render(
+        &self,
+        conversation: &Conversation,
+        context: &RenderContext<'_>,
+    ) -> Result<Option<Rendered>, Error> {
+        let for_tools = self
+            .tool_use
+            .as_ref()
+            .filter(|_| !conversation.tools.is_empty());
+        let Variant {
+            jinja,
+            capabilities,
+        } = for_tools.unwrap_or(&self.default);
+        let mut variables = Variables::tagged(conversation, context.special_tokens);
+        reshape::fit(&mut variables, capabilities, context.chat_format);
+        let render = |variables: &Variables| {
+            jinja.render(
+                variables.to_value(&capabilities.roles_with_parts),
+                context.fuel,
+                context.check,
+            )
+        };
+
+        let mut outcome = render(&variables);
+        if matches!(outcome, Err(RenderError::Refused(_))) {
+            variables.messages = reshape::alternate(&variables.messages);
+            outcome = render(&variables);
+        }
+        match outcome {
+            Ok(text) => Ok(Some(Rendered::untag(text))),
+            Err(RenderError::OutOfQuickFuel) => Ok(None),
+            Err(RenderError::Stopped(failure)) => Err(failure),
+            Err(RenderError::Refused(cause)) => Err(Error::Text(format!(
+                "the chat template refused the conversation: {cause}"
+            ))),
+        }
+    }
+}
