@@ -20,6 +20,18 @@ pub struct Turn {
     pub(crate) messages: Vec<Counted<Message>>,
     /// What they are added to, if not to the session's conversation.
     base: Option<Conversation>,
+    ending: PromptEnding,
+}
+
+/// Where the prompt ends, and so where the reply begins.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Default)]
+pub(crate) enum PromptEnding {
+    /// At the start of a new message from the model.
+    #[default]
+    GenerationPrompt,
+    AfterFinalMessage,
+    /// Inside the final message, which the reply continues.
+    InFinalMessage,
 }
 
 impl Turn {
@@ -30,6 +42,32 @@ impl Turn {
             base: Some(options.into_conversation()),
             ..messages.into()
         }
+    }
+
+    /// Leaves the turn's last message open, so that the reply goes on from its text and becomes part of it.
+    #[must_use]
+    pub fn continue_final_message(self) -> Self {
+        Self {
+            ending: PromptEnding::InFinalMessage,
+            ..self
+        }
+    }
+
+    /// Ends the prompt after the last message, without the tokens that begin the model's own.
+    #[must_use]
+    pub fn without_generation_prompt(self) -> Self {
+        Self {
+            ending: PromptEnding::AfterFinalMessage,
+            ..self
+        }
+    }
+
+    /// Whether there is nothing to reply to. A whole conversation is taken as it was held, blank messages too.
+    pub(crate) fn is_empty(&self) -> bool {
+        let may_be_blank = self.base.is_some() || self.ending == PromptEnding::InFinalMessage;
+        self.messages
+            .iter()
+            .all(|message| !may_be_blank && message.is_blank())
     }
 
     /// `current` with this turn's messages. What `current` already holds is shared with it.
@@ -50,6 +88,7 @@ impl Turn {
         OpenTurn {
             conversation,
             first_message,
+            ending: self.ending,
             reply: Message::assistant(""),
         }
     }
@@ -60,6 +99,7 @@ impl From<Vec<Message>> for Turn {
         Self {
             messages: messages.into_iter().map(Counted::new).collect(),
             base: None,
+            ending: PromptEnding::default(),
         }
     }
 }
@@ -88,6 +128,7 @@ pub(crate) struct OpenTurn {
     /// It ends with the turn's own messages.
     pub conversation: Conversation,
     first_message: usize,
+    pub ending: PromptEnding,
     /// As much as has been read.
     pub reply: Message,
 }
@@ -95,6 +136,18 @@ pub(crate) struct OpenTurn {
 impl OpenTurn {
     /// The conversation after a turn that ended when the history had this many tokens.
     pub fn close(mut self, history_tokens: usize) -> Conversation {
+        if self.ending == PromptEnding::InFinalMessage {
+            let opening = self
+                .conversation
+                .messages
+                .pop()
+                .expect("a turn has a message");
+            let mut whole = Message::clone(&opening);
+            whole.content += &self.reply.content;
+            whole.reasoning += &self.reply.reasoning;
+            whole.tool_calls.append(&mut self.reply.tool_calls);
+            self.reply = whole;
+        }
         self.reply.content.shrink_to_fit();
         self.reply.reasoning.shrink_to_fit();
         self.conversation.messages.push(Counted::new(self.reply));

@@ -98,20 +98,22 @@ impl Session {
     /// ```
     pub async fn chat(&self, turn: impl Into<Turn>, sampling: Sampling) -> Result<Reply, Error> {
         let turn = turn.into();
-        if turn.messages.iter().all(|message| message.is_blank()) {
+        if turn.is_empty() {
             return Err(Error::EmptyPrompt);
         }
         sampling.check()?;
         let transaction = self.begin()?;
         let mut turn = turn.open(&self.data.conversation.lock());
         let runtime = &self.runtime;
+        let ending = turn.ending;
         let conversation = &mut turn.conversation;
         runtime.check_conversation(conversation)?;
         let previous = self.previous_prompt();
         let history = previous.history.clone();
-        let encoded = runtime
-            .text()?
-            .encode_chat(conversation, previous, runtime.max_context());
+        let encoded =
+            runtime
+                .text()?
+                .encode_chat(conversation, ending, previous, runtime.max_context());
         let (tokens, blocks) = encoded.await?;
         *self.data.blocks.lock() = blocks;
         conversation.relocate_turns(&history, &tokens);
@@ -119,6 +121,7 @@ impl Session {
         let prompt_kind = PromptKind::Chat {
             tools: &conversation.tools,
             prompt: &tokens,
+            ending,
         };
         let (generation, processor) = sampling.into_generation(runtime, prompt_kind).await?;
         runtime

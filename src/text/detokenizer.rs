@@ -23,7 +23,7 @@ pub(super) struct Detokenizer {
     stop_matcher: StopMatcher,
     /// Only a chat reply has one.
     parser: Option<ReplyParser>,
-    /// A raw reply runs on from its prompt, so its first token is decoded after the prompt's last ones and
+    /// A raw reply or a continued message runs on from its prompt, so its first token is decoded after the prompt's last ones and
     /// keeps the space that joins them.
     needs_context: bool,
     /// The id of the call that is being written.
@@ -35,12 +35,13 @@ impl Detokenizer {
         text: Arc<TextProcessor>,
         stops: Vec<StopString>,
         parser: Option<ReplyParser>,
+        needs_context: bool,
     ) -> Self {
         Self {
             text,
             decoder: IncrementalDecoder::default(),
             stop_matcher: StopMatcher::new(stops),
-            needs_context: parser.is_none(),
+            needs_context,
             call_id: String::new(),
             parser,
         }

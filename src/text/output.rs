@@ -10,6 +10,7 @@ use super::detokenizer::Detokenizer;
 use super::grammar::{self, Format, GrammarSpec, TextRule};
 use super::reply_parser::{ParserSettings, ReplyParser};
 use super::stop::StopString;
+use crate::chat::conversation::PromptEnding;
 use crate::chat::counted::Counted;
 use crate::{Error, Piece, Tool, ToolChoice};
 
@@ -20,6 +21,7 @@ pub(crate) enum PromptKind<'a> {
     Chat {
         tools: &'a Counted<Vec<Tool>>,
         prompt: &'a [u32],
+        ending: PromptEnding,
     },
 }
 
@@ -88,7 +90,12 @@ impl OutputOptions {
     ) -> Result<OutputPipeline, Error> {
         let (offered, reasoning) = match prompt_kind {
             PromptKind::Raw { .. } => (Counted::default(), None),
-            PromptKind::Chat { tools, prompt } => (
+            PromptKind::Chat {
+                tools,
+                ending: PromptEnding::InFinalMessage,
+                ..
+            } => ((*tools).clone(), Some(Reasoning::Excluded)),
+            PromptKind::Chat { tools, prompt, .. } => (
                 (*tools).clone(),
                 Some(text.chat_format.reasoning_after(prompt)),
             ),
@@ -137,7 +144,15 @@ impl OutputOptions {
         } else {
             None
         };
-        let mut detokenizer = Detokenizer::new(text.clone(), self.stop, parser);
+        let runs_on = matches!(
+            prompt_kind,
+            PromptKind::Raw { .. }
+                | PromptKind::Chat {
+                    ending: PromptEnding::InFinalMessage,
+                    ..
+                }
+        );
+        let mut detokenizer = Detokenizer::new(text.clone(), self.stop, parser, runs_on);
         Ok(OutputPipeline {
             processor: Box::new(move |history, sampled, finish_reason| {
                 let piece = detokenizer.next_piece(history, sampled, finish_reason)?;

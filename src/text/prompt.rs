@@ -8,7 +8,7 @@ use super::blocks::{BlockIndex, PartialPrompt};
 use super::special_tokens::Rendered;
 use super::template::{Fuel, RenderContext};
 use crate::Error;
-use crate::chat::conversation::Conversation;
+use crate::chat::conversation::{Conversation, PromptEnding};
 use crate::runtime::workers::{Cancellation, QUICK_JOB};
 
 /// Longer text is refused without being tokenised. Real text has about four bytes to a token.
@@ -68,10 +68,11 @@ impl TextProcessor {
         Ok((tokens, blocks))
     }
 
-    /// The tokens of a conversation, up to where the model's next message begins.
+    /// The tokens of a conversation, up to where the reply begins.
     pub async fn encode_chat(
         self: &Arc<Self>,
         conversation: &Conversation,
+        ending: PromptEnding,
         previous: PreviousPrompt,
         max_context: usize,
     ) -> Result<(Vec<u32>, BlockIndex), Error> {
@@ -89,7 +90,7 @@ impl TextProcessor {
             let conversation = conversation.clone();
             let previous = previous.clone();
             let render = move |cancellation: &Cancellation| {
-                let prompt = text.render(&conversation, fuel, max_context, cancellation)?;
+                let prompt = text.render(&conversation, ending, fuel, max_context, cancellation)?;
                 let reuse = |prompt| {
                     text.splitter
                         .reuse(prompt, &[], &previous.blocks, &previous.history)
@@ -108,6 +109,7 @@ impl TextProcessor {
     fn render(
         &self,
         conversation: &Conversation,
+        ending: PromptEnding,
         fuel: Fuel,
         max_context: usize,
         cancellation: &Cancellation,
@@ -124,7 +126,7 @@ impl TextProcessor {
             fuel,
             check: &check,
         };
-        template.render(conversation, &context)
+        template.render(conversation, ending, &context)
     }
 
     async fn finish(

@@ -12,11 +12,13 @@ use serde_json::{Map, Number, Value};
 
 use crate::chat::json::{HEAP_BYTES_PER_VALUE, MAX_JSON_VALUES};
 use crate::wire::value_count::{Counting, count_fields};
-use crate::{Message, Sampling, SessionOptions, Tool, ToolChoice};
+use crate::{Sampling, SessionOptions, Tool, ToolChoice, Turn};
 
 /// Every field that some reader takes.
 const KNOWN: &[&str] = &[
+    "add_generation_prompt",
     "chat_template_kwargs",
+    "continue_final_message",
     "echo",
     "frequency_penalty",
     "id",
@@ -204,13 +206,30 @@ impl<'a> Fields<'a> {
             .map(Vec::from))
     }
 
-    /// Takes `messages`.
-    pub fn messages(&mut self) -> Result<Option<Vec<Message>>, String> {
-        self.take("messages", "a list of objects with a role and a content")
+    /// Takes `messages`, and if they are there, every other field that shapes their prompt.
+    pub fn turn(&mut self) -> Result<Option<Turn>, String> {
+        let Some(messages) =
+            self.take("messages", "a list of objects with a role and a content")?
+        else {
+            return Ok(None);
+        };
+        let turn = Turn::whole(self.options()?, messages);
+        let continues = self.take("continue_final_message", "true or false")?;
+        match (
+            continues,
+            self.take("add_generation_prompt", "true or false")?,
+        ) {
+            (Some(true), Some(true)) => {
+                Err("continue_final_message and add_generation_prompt cannot both be true".into())
+            }
+            (Some(true), _) => Ok(Some(turn.continue_final_message())),
+            (_, Some(false)) => Ok(Some(turn.without_generation_prompt())),
+            _ => Ok(Some(turn)),
+        }
     }
 
     /// Takes the tools and the template's arguments.
-    pub fn options(&mut self) -> Result<SessionOptions, String> {
+    fn options(&mut self) -> Result<SessionOptions, String> {
         let mut options = SessionOptions::default();
         let tools: Option<Vec<Tool>> = self.take("tools", "a list of functions")?;
         for tool in tools.unwrap_or_default() {

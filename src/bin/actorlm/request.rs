@@ -34,10 +34,10 @@ pub fn parse(line: &[u8]) -> (Option<Value>, Result<Request, String>) {
 fn request(mut fields: Fields<'_>) -> Result<Request, String> {
     let text = fields.take("prompt", "a string")?;
     let tokens = fields.token_ids()?;
-    let prompt = match (text, tokens, fields.messages()?) {
+    let prompt = match (text, tokens, fields.turn()?) {
         (Some(text), None, None) => Prompt::Raw(Input::Text(text)),
         (None, Some(tokens), None) => Prompt::Raw(Input::Tokens(tokens)),
-        (None, None, Some(messages)) => Prompt::Chat(Turn::whole(fields.options()?, messages)),
+        (None, None, Some(turn)) => Prompt::Chat(turn),
         _ => return Err("give exactly one of prompt, messages and token_ids".into()),
     };
     Ok(Request {

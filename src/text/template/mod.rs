@@ -14,14 +14,18 @@ use tokenizers::Tokenizer;
 
 use super::chat_format::ChatFormat;
 use super::special_tokens::{Rendered, SpecialTokens};
-use crate::Error;
-use crate::chat::conversation::Conversation;
+use crate::chat::conversation::{Conversation, PromptEnding};
+use crate::chat::counted::Counted;
+use crate::{Error, Message};
 use capabilities::Capabilities;
 pub(super) use jinja::{Fuel, token_text};
 use jinja::{Jinja, RenderError};
 pub(super) use python::spaced_json;
 use source::Sources;
 use variables::Variables;
+
+/// Follows the text that a reply continues, to show where the template put it. The space shows whether it was trimmed.
+const CONTINUATION: &str = "THE_REPLY_GOES_ON_HERE ";
 
 pub(super) struct ChatTemplate {
     default: Variant,
@@ -73,6 +77,7 @@ impl ChatTemplate {
     pub fn render(
         &self,
         conversation: &Conversation,
+        ending: PromptEnding,
         context: &RenderContext<'_>,
     ) -> Result<Option<Rendered>, Error> {
         let for_tools = self
@@ -84,6 +89,13 @@ impl ChatTemplate {
             capabilities,
         } = for_tools.unwrap_or(&self.default);
         let mut variables = Variables::tagged(conversation, context.special_tokens);
+        variables.omits_generation_prompt = ending != PromptEnding::GenerationPrompt;
+        let is_continued = ending == PromptEnding::InFinalMessage;
+        if let Some(last) = variables.messages.last_mut().filter(|_| is_continued) {
+            let mut open = Message::clone(last);
+            open.content += CONTINUATION;
+            *last = Counted::new(open);
+        }
         reshape::fit(&mut variables, capabilities, context.chat_format);
         let render = |variables: &Variables| {
             jinja.render(
@@ -99,6 +111,7 @@ impl ChatTemplate {
             outcome = render(&variables);
         }
         match outcome {
+            Ok(text) if is_continued => Ok(Some(Rendered::untag(cut_at_continuation(text)?))),
             Ok(text) => Ok(Some(Rendered::untag(text))),
             Err(RenderError::OutOfQuickFuel) => Ok(None),
             Err(RenderError::Stopped(failure)) => Err(failure),
@@ -107,4 +120,19 @@ impl ChatTemplate {
             ))),
         }
     }
+}
+
+fn cut_at_continuation(mut text: String) -> Result<String, Error> {
+    let Some(end) = text.rfind(CONTINUATION.trim_end()) else {
+        return Err(Error::Text(
+            "the chat template leaves out the final message, so it cannot be continued".into(),
+        ));
+    };
+    let was_trimmed = !text[end..].starts_with(CONTINUATION);
+    text.truncate(if was_trimmed {
+        text[..end].trim_end().len()
+    } else {
+        end
+    });
+    Ok(text)
 }

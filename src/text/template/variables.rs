@@ -18,6 +18,7 @@ pub(super) struct Variables {
     /// In OpenAI's form.
     pub tools: Vec<serde_json::Value>,
     pub arguments: Map<String, serde_json::Value>,
+    pub omits_generation_prompt: bool,
 }
 
 impl Variables {
@@ -36,6 +37,7 @@ impl Variables {
             messages: messages.collect(),
             tools,
             arguments,
+            omits_generation_prompt: false,
         }
     }
 
@@ -57,7 +59,10 @@ impl Variables {
             })
         });
         variables.push(("messages", messages.collect()));
-        variables.push(("add_generation_prompt", true.into()));
+        variables.push((
+            "add_generation_prompt",
+            (!self.omits_generation_prompt).into(),
+        ));
         // Of two with the same name, the later stays.
         Value::from_iter(variables)
     }

@@ -5,7 +5,7 @@ use serde::de::IgnoredAny;
 
 use crate::serve::http::run::{Job, Prompt};
 use crate::wire::fields::{TokenIds, WholeNumber};
-use crate::{Fields, Input, Sampling, Turn};
+use crate::{Fields, Input, Sampling};
 
 /// The most choices of one request, which has `n` for each prompt.
 const MAX_CHOICES: usize = 128;
@@ -87,8 +87,7 @@ pub(super) fn parse(
     }
     let mut sampling = Sampling::with_temperature(1.0);
     let (prompts, logprobs) = if endpoint == Endpoint::Chat {
-        let messages = fields.messages()?.ok_or("messages is missing")?;
-        let turn = Turn::whole(fields.options()?, messages);
+        let turn = fields.turn()?.ok_or("messages is missing")?;
         (
             vec![Prompt::Chat(turn)],
             fields.take("logprobs", "true or false")? == Some(true),
