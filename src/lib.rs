@@ -59,4 +59,4 @@ pub use session::{
 pub use cli::{BackgroundLog, LogFormat, ModelFlags, log_to_stderr};
 #[cfg(any(feature = "cli", feature = "serve"))]
 #[doc(hidden)]
-pub use wire::fields::Fields;
+pub use wire::{fields::Fields, mending::replace_lone_surrogates};

@@ -7,12 +7,11 @@ use std::fmt;
 
 use serde::de::{DeserializeOwned, Error as _, MapAccess, Visitor};
 use serde::{Deserialize, Deserializer};
+use serde_json::Number;
 use serde_json::value::RawValue;
-use serde_json::{Map, Number, Value};
 
 use crate::chat::json::{HEAP_BYTES_PER_VALUE, MAX_JSON_VALUES};
 use crate::wire::value_count::{Counting, count_fields};
-use crate::{Sampling, SessionOptions, Tool, ToolChoice, Turn};
 
 /// Every field that some reader takes.
 const KNOWN: &[&str] = &[
@@ -193,6 +192,11 @@ impl<'a> Fields<'a> {
         })
     }
 
+    /// Takes a field if it is -1, which to other servers means no limit, or a fresh seed.
+    pub(crate) fn take_minus_one(&mut self, name: &str) -> bool {
+        self.peek(name) == Some("-1") && self.known.remove(name).is_some()
+    }
+
     /// Takes a field that counts something.
     pub(crate) fn take_count<T: TryFrom<i128>>(&mut self, name: &str) -> Result<Option<T>, String> {
         let count = self.take(name, "a whole number, not below 0")?;
@@ -204,100 +208,6 @@ impl<'a> Fields<'a> {
         Ok(self
             .take::<TokenIds>("token_ids", "a list of token ids")?
             .map(Vec::from))
-    }
-
-    /// Takes `messages`, and if they are there, every other field that shapes their prompt.
-    pub fn turn(&mut self) -> Result<Option<Turn>, String> {
-        let Some(messages) =
-            self.take("messages", "a list of objects with a role and a content")?
-        else {
-            return Ok(None);
-        };
-        let turn = Turn::whole(self.options()?, messages);
-        let continues = self.take("continue_final_message", "true or false")?;
-        match (
-            continues,
-            self.take("add_generation_prompt", "true or false")?,
-        ) {
-            (Some(true), Some(true)) => {
-                Err("continue_final_message and add_generation_prompt cannot both be true".into())
-            }
-            (Some(true), _) => Ok(Some(turn.continue_final_message())),
-            (_, Some(false)) => Ok(Some(turn.without_generation_prompt())),
-            _ => Ok(Some(turn)),
-        }
-    }
-
-    /// Takes the tools and the template's arguments.
-    fn options(&mut self) -> Result<SessionOptions, String> {
-        let mut options = SessionOptions::default();
-        let tools: Option<Vec<Tool>> = self.take("tools", "a list of functions")?;
-        for tool in tools.unwrap_or_default() {
-            options = options.tool(tool);
-        }
-        let arguments: Option<Map<String, Value>> =
-            self.take("chat_template_kwargs", "an object")?;
-        for (name, value) in arguments.unwrap_or_default() {
-            options = options.template_argument(name, value);
-        }
-        Ok(options)
-    }
-
-    /// Takes every field that changes `sampling`.
-    pub fn sampling(&mut self, mut sampling: Sampling) -> Result<Sampling, String> {
-        // Each field has the name of the method that sets it.
-        macro_rules! set {
-            ($take:ident $(($kind:literal))?: $name:ident $(, $rest:ident)*) => {
-                if let Some(value) = self.$take(stringify!($name) $(, $kind)?)? {
-                    sampling = sampling.$name(value);
-                }
-                set!($take $(($kind))?: $($rest),*);
-            };
-            ($take:ident $(($kind:literal))?:) => {};
-        }
-        set!(take_count: max_tokens, top_k, seed, top_logprobs);
-        set!(take("a number"): temperature, top_p, min_p, repetition_penalty, presence_penalty, frequency_penalty);
-        set!(take("true or false"): ignore_eos, parallel_tool_calls);
-
-        let kind = "a string or a list of strings";
-        let stops: Option<Vec<String>> = match self.peek("stop") {
-            Some(json) if json.starts_with('"') => self.take("stop", kind)?.map(|stop| vec![stop]),
-            _ => self.take("stop", kind)?,
-        };
-        sampling = stops.into_iter().flatten().fold(sampling, Sampling::stop);
-        let biases: Option<BTreeMap<u32, f32>> =
-            self.take("logit_bias", "an object from token ids to numbers")?;
-        for (token, bias) in biases.unwrap_or_default() {
-            sampling = sampling.logit_bias(token, bias);
-        }
-        if let Some(choice) = self.take::<Value>("tool_choice", "JSON")? {
-            sampling = sampling.tool_choice(tool_choice(&choice)?);
-        }
-        match self.take("response_format", "JSON")? {
-            Some(format) => with_format(sampling, format),
-            None => Ok(sampling),
-        }
-    }
-}
-
-fn tool_choice(choice: &Value) -> Result<ToolChoice, &'static str> {
-    match (choice.as_str(), choice["function"]["name"].as_str()) {
-        (Some("auto"), _) => Ok(ToolChoice::Auto),
-        (Some("none"), _) => Ok(ToolChoice::None),
-        (Some("required"), _) => Ok(ToolChoice::Required),
-        (_, Some(name)) => Ok(ToolChoice::Named(name.into())),
-        _ => Err("tool_choice must be auto, none, required, or an object that names a function"),
-    }
-}
-
-fn with_format(sampling: Sampling, mut format: Value) -> Result<Sampling, String> {
-    let schema = format.pointer_mut("/json_schema/schema").map(Value::take);
-    match (format["type"].as_str(), schema, format["regex"].as_str()) {
-        (Some("text"), ..) => Ok(sampling),
-        (Some("json_object"), ..) => Ok(sampling.json_schema(serde_json::json!({ "type": "object" }))),
-        (Some("json_schema"), Some(schema), _) => Ok(sampling.json_schema(schema)),
-        (Some("regex"), _, Some(pattern)) => Ok(sampling.regex(pattern)),
-        _ => Err("response_format must have the type text, json_object, json_schema with json_schema.schema, or regex with regex".into()),
     }
 }
 

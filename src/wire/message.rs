@@ -1,8 +1,10 @@
 //! A message as clients write it. This is also the serde form of [`Message`].
 
 use serde::{Deserialize, Serialize};
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 
+use super::mending::mend;
+use crate::chat::json::{JsonSize, MAX_JSON_DEPTH};
 use crate::{Message, Role, ToolCall};
 
 #[derive(Serialize, Deserialize)]
@@ -48,22 +50,31 @@ fn text_of(part: &Value) -> Result<&str, String> {
     })
 }
 
-impl TryFrom<WireToolCall> for ToolCall {
-    type Error = String;
+/// A history is what happened, so a call with faulty arguments is taken too, with them under this key.
+const FAULTY_ARGUMENTS_KEY: &str = "arguments";
 
-    fn try_from(WireToolCall { id, function, .. }: WireToolCall) -> Result<Self, String> {
+/// The JSON in a call's `arguments`, or else that text itself.
+fn parse_arguments(text: String) -> Value {
+    match serde_json::from_slice(&mend(&text)) {
+        Ok(value) if JsonSize::of(&value).depth < MAX_JSON_DEPTH => value,
+        _ if text.trim().is_empty() => Value::Null,
+        _ => text.into(),
+    }
+}
+
+impl From<WireToolCall> for ToolCall {
+    fn from(WireToolCall { id, function, .. }: WireToolCall) -> Self {
         let arguments = match function.arguments {
-            Value::String(text) if !text.trim().is_empty() => serde_json::from_str(&text)
-                .map_err(|cause| format!("the arguments of a tool call are not JSON: {cause}"))?,
-            Value::String(_) | Value::Null => Value::Object(Default::default()),
-            arguments => arguments,
+            Value::String(text) => parse_arguments(text),
+            parsed => parsed,
         };
-        match arguments {
-            Value::Object(arguments) => {
-                Ok(Self::new(id.unwrap_or_default(), function.name, arguments))
-            }
-            _ => Err("the arguments of a tool call must be a JSON object".into()),
-        }
+        let arguments = match arguments {
+            Value::Object(arguments) => arguments,
+            Value::Null => Map::new(),
+            Value::Array(items) if items.is_empty() => Map::new(),
+            faulty => Map::from_iter([(FAULTY_ARGUMENTS_KEY.into(), faulty)]),
+        };
+        Self::new(id.unwrap_or_default(), function.name, arguments)
     }
 }
 
@@ -77,7 +88,7 @@ impl TryFrom<WireMessage> for Message {
                 wire.role,
                 &parts.iter().map(text_of).collect::<Result<Vec<_>, _>>()?,
             ),
-            Value::Null if wire.role == Role::Assistant => Self::new(wire.role, ""),
+            Value::Null => Self::new(wire.role, ""),
             _ => return Err("a message's content must be a string or a list of text parts".into()),
         };
         Ok(Self {
@@ -89,8 +100,8 @@ impl TryFrom<WireMessage> for Message {
                 .tool_calls
                 .into_iter()
                 .flatten()
-                .map(ToolCall::try_from)
-                .collect::<Result<_, _>>()?,
+                .map(ToolCall::from)
+                .collect(),
             tool_call_id: wire.tool_call_id,
             name: wire.name,
             ..message

@@ -1,8 +1,13 @@
 //! The JSON that clients write, which is OpenAI's: request fields, messages and tools.
 
 #[cfg(any(feature = "cli", feature = "serve"))]
+mod chat_fields;
+#[cfg(any(feature = "cli", feature = "serve"))]
 pub(crate) mod fields;
+pub(crate) mod mending;
 pub(crate) mod message;
+#[cfg(any(feature = "cli", feature = "serve"))]
+mod sampling_fields;
 pub(crate) mod tool;
 #[cfg(any(feature = "cli", feature = "serve"))]
 pub(crate) mod value_count;

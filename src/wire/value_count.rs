@@ -6,6 +6,8 @@ use std::fmt;
 use serde::Deserializer;
 use serde::de::{DeserializeSeed, MapAccess, SeqAccess, Visitor};
 
+use super::mending::mend;
+
 /// Which values count.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Counting {
@@ -126,7 +128,7 @@ impl<'de> Visitor<'de> for Counter<'_> {
 
     fn visit_str<E>(mut self, text: &str) -> Result<(), E> {
         if self.may_be_arguments {
-            *self.count += count_values(text.as_bytes());
+            *self.count += count_values(&mend(text));
         }
         self.add_one()
     }

@@ -165,6 +165,7 @@ fn start_lines(
         {
             continue;
         } else {
+            actorlm::replace_lone_surrogates(&mut line);
             request::parse(&line)
         };
         for name in request.iter().flat_map(|request| &request.ignored) {

@@ -88,7 +88,7 @@ async fn a_refused_request_leaves_no_session() {
     let (address, _) = serve(&runtime, |_| ()).await;
     let refused = [
         json!({ "messages": [{ "role": "user", "content": "9 ".repeat(3000) }] }),
-        json!({ "messages": [{ "role": "user", "content": "" }] }),
+        json!({ "messages": [] }),
         json!({ "response_format": { "type": "regex", "regex": "(" } }),
         json!({ "logit_bias": { "9999": 1 } }),
         json!({ "n": 9 }),

@@ -15,6 +15,7 @@ use super::{cache_key_in, run};
 use crate::serve::intake::{MAX_REQUEST_BYTES, holding};
 use crate::serve::peer::Peer;
 use crate::serve::{ApiError, ServerState};
+use crate::wire::mending::replace_lone_surrogates;
 pub(super) use request::Endpoint;
 use response::OpenAiWriter;
 
@@ -26,9 +27,10 @@ pub(super) async fn generate(
     body: Body,
 ) -> Result<Response, ApiError> {
     let intake = &server.intake;
-    let (body, mut memory) = intake.read(peer.clone(), body, MAX_REQUEST_BYTES).await?;
+    let (mut body, mut memory) = intake.read(peer.clone(), body, MAX_REQUEST_BYTES).await?;
     let work = peer.start_work()?;
     let parsing = intake.run(body.len(), move || {
+        replace_lone_surrogates(&mut body);
         let fields = request::fields(&body).map_err(ApiError::invalid)?;
         let heap_bytes = fields.heap_bytes().map_err(ApiError::invalid)?;
         memory.resize(body.len() + heap_bytes)?;

@@ -81,10 +81,6 @@ pub(super) fn parse(
     if max_completion_tokens.is_some() {
         fields.take::<IgnoredAny>("max_tokens", "JSON")?;
     }
-    // Other servers' way to say that there is no limit.
-    if fields.peek("top_k") == Some("-1") {
-        fields.take::<IgnoredAny>("top_k", "JSON")?;
-    }
     let mut sampling = Sampling::with_temperature(1.0);
     let (prompts, logprobs) = if endpoint == Endpoint::Chat {
         let turn = fields.turn()?.ok_or("messages is missing")?;
@@ -105,7 +101,8 @@ pub(super) fn parse(
             "n is {n}; it must be from 1 to {MAX_N}, and give at most {MAX_CHOICES} choices for all prompts"
         ));
     }
-    // A negative seed wraps around.
+    fields.take_minus_one("seed");
+    // Any other negative seed wraps around.
     let seed = fields.take("seed", "a whole number")?;
     let seed = seed.map(|WholeNumber::<i128>(seed)| seed as u64);
     if let Some(count) = max_completion_tokens {
