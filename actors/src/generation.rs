@@ -23,6 +23,8 @@ pub struct Generation {
     pub logit_bias: Vec<(u32, f32)>,
     /// At least 1. The context and the KV budget can end a generation sooner.
     pub max_tokens: usize,
+    /// No end token is sampled among the first so many, unless a grammar allows nothing else.
+    pub min_tokens: usize,
     /// Any of these ends the generation, and stays in the history.
     pub end_tokens: Vec<u32>,
     /// Constrains each token. The session sits steps out until its mask is ready, and holds up no other.

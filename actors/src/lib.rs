@@ -14,6 +14,7 @@ mod error;
 mod faults;
 mod generation;
 mod ids;
+mod min_length;
 mod policy;
 mod settings;
 mod store;

@@ -13,7 +13,7 @@ use crate::text::{BlockIndex, check_text_len};
 use crate::{Error, Policy, Runtime};
 
 /// Every sampled token is compared with each end token.
-const MAX_END_TOKENS: usize = 1024;
+pub(super) const MAX_END_TOKENS: usize = 1024;
 /// A token is in the log, which has room to grow, and in the copy that the state folder compares with.
 const BYTES_PER_TOKEN: usize = 3 * size_of::<u32>();
 

@@ -7,6 +7,7 @@ use std::ops::RangeInclusive;
 use actorlm_actors::{Generation, OutputProcessor};
 use actorlm_backends::{MAX_TOP_LOGPROBS, SamplingParams};
 
+use crate::session::data::MAX_END_TOKENS;
 use crate::text::{
     Format, MAX_STOP_BYTES, MAX_STOP_STRINGS, OutputOptions, OutputPipeline, PromptKind, StopString,
 };
@@ -33,6 +34,7 @@ pub struct Sampling {
     seed: Option<u64>,
     logit_bias: BTreeMap<u32, f32>,
     max_tokens: Option<usize>,
+    stop_tokens: Vec<u32>,
     output: OutputOptions,
     ignore_eos: bool,
 }
@@ -113,8 +115,20 @@ impl Sampling {
         }
     }
 
+    /// Keeps the model's end tokens, stop tokens and stop strings from ending a reply before it has this many tokens.
+    pub fn min_tokens(mut self, count: usize) -> Self {
+        self.output.min_tokens = count;
+        self
+    }
+
+    /// Ends at this token as at the model's own end tokens. Call it once for each, up to 1,024.
+    pub fn stop_token(mut self, token: u32) -> Self {
+        self.stop_tokens.push(token);
+        self
+    }
+
     /// Ends when the text reaches `stop`, which is left out of it. Call it once for each string:
-    /// up to 64, of up to 1,024 bytes.
+    /// up to 64, of up to 1,024 bytes. One that spells a special token ends the reply at that token.
     pub fn stop(mut self, stop: impl Into<String>) -> Self {
         self.output.stop.push(StopString::new(stop.into()));
         self
@@ -194,6 +208,21 @@ impl Sampling {
         for &bias in self.logit_bias.values() {
             check_range("a logit_bias", bias, -100.0..=100.0)?;
         }
+        check_range(
+            "the number of stop tokens",
+            self.stop_tokens.len(),
+            0..=MAX_END_TOKENS,
+        )?;
+        if self
+            .max_tokens
+            .is_some_and(|most| (1..self.output.min_tokens).contains(&most))
+        {
+            return Err(Error::invalid(
+                "min_tokens",
+                self.output.min_tokens,
+                "at most max_tokens",
+            ));
+        }
         if self.max_tokens == Some(0) {
             return Err(Error::invalid("max_tokens", 0, "at least 1"));
         }
@@ -206,12 +235,15 @@ impl Sampling {
         runtime: &Runtime,
         prompt_kind: PromptKind<'_>,
     ) -> Result<(Generation, OutputProcessor<Piece>), Error> {
+        runtime.engine.check_tokens(&self.stop_tokens)?;
+        let min_tokens = self.output.min_tokens;
         let OutputPipeline {
             processor,
             grammar,
             banned_token,
+            stop_tokens,
         } = match &runtime.text {
-            None if self.output == OutputOptions::default() => OutputPipeline::without_text(),
+            None if !self.output.needs_text() => OutputPipeline::without_text(),
             _ => {
                 self.output
                     .into_pipeline(runtime.text()?, &prompt_kind)
@@ -222,7 +254,7 @@ impl Sampling {
             self.logit_bias.insert(token, -100.0);
         }
         // A grammar's last step is the model's own end token.
-        let end_tokens = match prompt_kind {
+        let mut end_tokens = match prompt_kind {
             _ if self.ignore_eos && grammar.is_none() => Vec::new(),
             PromptKind::Raw {
                 end_tokens: Some(own),
@@ -233,6 +265,7 @@ impl Sampling {
                 .map(|text| text.end_tokens.clone())
                 .unwrap_or_default(),
         };
+        end_tokens.extend(self.stop_tokens.into_iter().chain(stop_tokens));
         let generation = Generation {
             params: SamplingParams {
                 seed: self.seed.unwrap_or_else(|| RandomState::new().hash_one(())),
@@ -240,6 +273,7 @@ impl Sampling {
             },
             logit_bias: self.logit_bias.into_iter().collect(),
             max_tokens: self.max_tokens.unwrap_or(usize::MAX),
+            min_tokens,
             end_tokens,
             grammar,
         };

@@ -6,7 +6,7 @@ use actorlm_backends::SampledToken;
 
 use super::TextProcessor;
 use super::reply_parser::{CallUpdate, ParsedDelta, ReplyParser};
-use super::stop::{StopMatcher, StopString};
+use super::stop::StopMatcher;
 use crate::storage::token_bytes;
 use crate::{Error, FinishReason, Piece, ToolCall, ToolCallDelta};
 
@@ -33,14 +33,14 @@ pub(super) struct Detokenizer {
 impl Detokenizer {
     pub fn new(
         text: Arc<TextProcessor>,
-        stops: Vec<StopString>,
+        stop_matcher: StopMatcher,
         parser: Option<ReplyParser>,
         needs_context: bool,
     ) -> Self {
         Self {
             text,
             decoder: IncrementalDecoder::default(),
-            stop_matcher: StopMatcher::new(stops),
+            stop_matcher,
             needs_context,
             call_id: String::new(),
             parser,

@@ -9,7 +9,7 @@ use super::chat_format::Reasoning;
 use super::detokenizer::Detokenizer;
 use super::grammar::{self, Format, GrammarSpec, TextRule};
 use super::reply_parser::{ParserSettings, ReplyParser};
-use super::stop::StopString;
+use super::stop::{StopMatcher, StopString};
 use crate::chat::conversation::PromptEnding;
 use crate::chat::counted::Counted;
 use crate::{Error, Piece, Tool, ToolChoice};
@@ -29,6 +29,7 @@ pub(crate) enum PromptKind<'a> {
 #[derive(Debug, Clone, PartialEq, Default)]
 pub(crate) struct OutputOptions {
     pub stop: Vec<StopString>,
+    pub min_tokens: usize,
     pub format: Option<Format>,
     pub tool_choice: ToolChoice,
     pub single_call: bool,
@@ -39,6 +40,8 @@ pub(crate) struct OutputPipeline {
     pub grammar: Option<GrammarMatcher>,
     /// The token that opens a tool call, if the reply may not have one.
     pub banned_token: Option<u32>,
+    /// The special tokens that stop strings spell. Those never appear in the text.
+    pub stop_tokens: Vec<u32>,
 }
 
 impl OutputPipeline {
@@ -53,11 +56,20 @@ impl OutputPipeline {
             }),
             grammar: None,
             banned_token: None,
+            stop_tokens: Vec::new(),
         }
     }
 }
 
 impl OutputOptions {
+    pub fn needs_text(&self) -> bool {
+        *self
+            != Self {
+                min_tokens: self.min_tokens,
+                ..Self::default()
+            }
+    }
+
     /// The indices of the tools that the reply may call.
     fn callable(&self, tools: &[Tool]) -> Result<Vec<usize>, Error> {
         let allows = |index: &usize| match &self.tool_choice {
@@ -152,7 +164,15 @@ impl OutputOptions {
                     ..
                 }
         );
-        let mut detokenizer = Detokenizer::new(text.clone(), self.stop, parser, runs_on);
+        let spelled = self
+            .stop
+            .iter()
+            .filter_map(|stop| text.tokenizer.token_to_id(stop.as_str()));
+        let stop_tokens = spelled
+            .filter(|&token| text.special_tokens.is_special(token))
+            .collect();
+        let stop_matcher = StopMatcher::new(self.stop).after_tokens(self.min_tokens);
+        let mut detokenizer = Detokenizer::new(text.clone(), stop_matcher, parser, runs_on);
         Ok(OutputPipeline {
             processor: Box::new(move |history, sampled, finish_reason| {
                 let piece = detokenizer.next_piece(history, sampled, finish_reason)?;
@@ -163,6 +183,7 @@ impl OutputOptions {
             }),
             grammar,
             banned_token: banned,
+            stop_tokens,
         })
     }
 }

@@ -31,6 +31,10 @@ impl StopString {
         }
     }
 
+    pub fn as_str(&self) -> &str {
+        &self.text
+    }
+
     pub fn len(&self) -> usize {
         self.text.len()
     }
@@ -49,6 +53,8 @@ pub(super) struct StopMatcher {
     /// Each with how many of its bytes the held text ends with.
     stops: Vec<(StopString, u16)>,
     held: String,
+    /// So many more tokens pass without a search.
+    exempt_tokens: usize,
 }
 
 /// The text that can no longer be part of a stop string.
@@ -63,10 +69,26 @@ impl StopMatcher {
         Self {
             stops: stops.into_iter().map(|stop| (stop, 0)).collect(),
             held: String::new(),
+            exempt_tokens: 0,
         }
     }
 
+    pub fn after_tokens(self, exempt_tokens: usize) -> Self {
+        Self {
+            exempt_tokens,
+            ..self
+        }
+    }
+
+    /// Takes the text of one token.
     pub fn push(&mut self, new: &str, is_last: bool) -> Released {
+        if self.exempt_tokens > 0 {
+            self.exempt_tokens -= 1;
+            return Released {
+                text: new.into(),
+                has_stopped: false,
+            };
+        }
         let before = self.held.len();
         self.held.push_str(new);
         let mut earliest_stop: Option<usize> = None;

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde_json::Value;
 
-use super::fields::Fields;
+use super::fields::{Fields, TokenIds};
 use crate::{Sampling, ToolChoice};
 
 impl Fields<'_> {
@@ -24,7 +24,7 @@ impl Fields<'_> {
             sampling = sampling.top_k(0);
         }
         self.take_minus_one("seed");
-        set!(take_count: max_tokens, top_k, seed, top_logprobs);
+        set!(take_count: max_tokens, min_tokens, top_k, seed, top_logprobs);
         set!(take("a number"): temperature, min_p, repetition_penalty, presence_penalty, frequency_penalty);
         set!(take("true or false"): ignore_eos, parallel_tool_calls);
         sampling = match self.take::<f32>("top_p", "a number")? {
@@ -41,6 +41,10 @@ impl Fields<'_> {
         };
         for stop in stops.into_iter().flatten().filter(|stop| !stop.is_empty()) {
             sampling = sampling.stop(stop);
+        }
+        let stop_tokens: Option<TokenIds> = self.take("stop_token_ids", "a list of token ids")?;
+        for token in stop_tokens.map(Vec::from).unwrap_or_default() {
+            sampling = sampling.stop_token(token);
         }
         let biases: Option<BTreeMap<u32, f32>> =
             self.take("logit_bias", "an object from token ids to numbers")?;

@@ -15,6 +15,7 @@ use super::{Reclaim, SessionMessage, SessionRecord};
 use crate::draft::AcceptanceStats;
 use crate::ids::TicketId;
 use crate::memory::DeviceLease;
+use crate::min_length::MinLength;
 use crate::shared::SharedState;
 use crate::token_counts::TokenCounts;
 use crate::{Activity, Error, SavedKv};
@@ -100,6 +101,7 @@ pub(crate) struct Decoding {
     pub end_tokens: Vec<u32>,
     /// The longest that the history may grow, unless the session's own limits say less.
     pub max_len: usize,
+    pub min_length: Option<MinLength>,
     pub has_grammar: bool,
     pub acceptance: AcceptanceStats,
 }

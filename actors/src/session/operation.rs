@@ -9,6 +9,7 @@ use tokio::task::AbortHandle;
 
 use crate::generation::common_prefix;
 use crate::ids::TicketId;
+use crate::min_length::MinLength;
 use crate::protocol::*;
 use crate::shared::SharedState;
 use crate::token_counts::TokenCounts;
@@ -22,6 +23,7 @@ pub(super) struct Operation {
     pub unsent: Option<Task>,
     on_token: Option<OnToken>,
     grammar: Option<GrammarMatcher>,
+    min_length: Option<MinLength>,
     /// The task that awaits the latest mask.
     mask_task: Option<AbortHandle>,
     on_end: OnEnd,
@@ -62,6 +64,7 @@ impl Operation {
             unsent: None,
             on_token: None,
             grammar: None,
+            min_length: None,
             mask_task: None,
             on_end,
             shared,
@@ -142,14 +145,24 @@ impl Operation {
             params,
             logit_bias,
             max_tokens,
+            min_tokens,
             end_tokens,
             grammar,
         } = generation;
 
+        let min_length = (min_tokens > 0).then(|| {
+            MinLength::new(
+                history.len().saturating_add(min_tokens),
+                &end_tokens,
+                self.shared.limits.vocab_size,
+            )
+        });
+        self.min_length = min_length.clone();
         self.grammar = grammar;
         self.prepare_mask(None, history.len());
         Decoding {
             has_grammar: self.grammar.is_some(),
+            min_length,
             acceptance: Default::default(),
             counts: TokenCounts::new(params.penalties, &logit_bias, history),
             max_len: history
@@ -167,13 +180,17 @@ impl Operation {
             return;
         };
         let mask = grammar(sampled);
+        let min_length = self.min_length.clone();
         let ticket = self.ticket;
         let control = self.control.clone();
         let on_end = self.on_end.clone();
         let supervisor = self.supervisor.clone();
         let task = tokio::spawn(async move {
             match mask.await {
-                Ok(mask) => {
+                Ok(mut mask) => {
+                    if let Some(min_length) = min_length {
+                        min_length.restrict(&mut mask, position);
+                    }
                     *control.mask.lock() = Some(Mask {
                         position,
                         bits: mask.into(),

@@ -213,13 +213,13 @@ impl RunningTicket {
             input,
             tables: ticket.lease.cache.page_tables(),
             samples: (0..chunk.samples)
-                .map(|index| self.sample_request(index))
+                .map(|index| self.sample_request(index, chunk.end + 1 + index - chunk.samples))
                 .collect(),
         }
     }
 
-    /// How to sample after `index` tokens of the draft.
-    fn sample_request(&self, index: usize) -> SampleRequest<'_> {
+    /// How to sample the token at `position`, which follows `index` tokens of the draft.
+    fn sample_request(&self, index: usize, position: usize) -> SampleRequest<'_> {
         let decoding = self.ticket.decoding().expect("only generations sample");
         if self.ticket.has_failed() {
             // The result is thrown away, so it needs no memory for adjustments or a mask.
@@ -236,7 +236,10 @@ impl RunningTicket {
         SampleRequest {
             params: &decoding.params,
             adjustments: after_draft.map_or(decoding.counts.adjustments(), Vec::as_slice),
-            mask: self.mask.as_deref(),
+            mask: self
+                .mask
+                .as_deref()
+                .or_else(|| decoding.min_length.as_ref()?.mask_at(position)),
         }
     }
 

@@ -77,6 +77,7 @@ fn generation(max_tokens: usize) -> Generation {
         params: SamplingParams::default(),
         logit_bias: vec![],
         max_tokens,
+        min_tokens: 0,
         end_tokens: vec![],
         grammar: None,
     }
