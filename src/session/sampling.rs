@@ -136,7 +136,19 @@ impl Sampling {
 
     /// Holds the text to a JSON schema of up to 64 KiB and 32 levels. A reply that is cut short is a prefix of such JSON.
     pub fn json_schema(mut self, schema: serde_json::Value) -> Self {
-        self.output.format = Some(Format::Json(schema.into()));
+        self.output.format = Some(Format::Json {
+            schema: schema.into(),
+            is_strict: true,
+        });
+        self
+    }
+
+    /// Like [`json_schema`](Self::json_schema), but a keyword that cannot be enforced is passed over and not refused.
+    pub fn lenient_json_schema(mut self, schema: serde_json::Value) -> Self {
+        self.output.format = Some(Format::Json {
+            schema: schema.into(),
+            is_strict: false,
+        });
         self
     }
 

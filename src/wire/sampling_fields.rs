@@ -76,7 +76,8 @@ fn with_format(sampling: Sampling, mut format: Value) -> Result<Sampling, String
     match (format["type"].as_str(), schema, format["regex"].as_str()) {
         (Some("text"), ..) => Ok(sampling),
         (Some("json_object"), ..) => Ok(sampling.json_schema(serde_json::json!({ "type": "object" }))),
-        (Some("json_schema"), Some(schema), _) => Ok(sampling.json_schema(schema)),
+        (Some("json_schema"), Some(schema), _) if format["json_schema"]["strict"] == true => Ok(sampling.json_schema(schema)),
+        (Some("json_schema"), Some(schema), _) => Ok(sampling.lenient_json_schema(schema)),
         (Some("regex"), _, Some(pattern)) => Ok(sampling.regex(pattern)),
         _ => Err("response_format must have the type text, json_object, json_schema with json_schema.schema, or regex with regex".into()),
     }

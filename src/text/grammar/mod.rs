@@ -22,6 +22,8 @@ use schema_cost::schema_cost;
 
 const MAX_SCHEMA_BYTES: usize = 64 << 10;
 const MAX_SCHEMA_DEPTH: usize = 32;
+/// An answer's JSON may be indented, within a bound that keeps a weak model from writing nothing else.
+const ANSWER_WHITESPACE: &str = r"( |\n[ \t]{0,20})";
 /// Where calls have no marker, text may not begin with a JSON object, in a list or a code fence or neither.
 const TEXT_UNLIKE_A_CALL: &str = r"text: UNLIKE_A_CALL
 UNLIKE_A_CALL: /\s*\S(?s:.)*/ & ~/\s*(```\s*(json\s*)?)?(\[\s*)?\{(?s:.)*/
@@ -30,14 +32,18 @@ UNLIKE_A_CALL: /\s*\S(?s:.)*/ & ~/\s*(```\s*(json\s*)?)?(\[\s*)?\{(?s:.)*/
 /// What a reply's text must be.
 #[derive(Debug, Clone, PartialEq)]
 pub(crate) enum Format {
-    Json(Arc<Value>),
+    /// Unless it is strict, keywords that cannot be enforced are passed over.
+    Json {
+        schema: Arc<Value>,
+        is_strict: bool,
+    },
     Regex(Arc<str>),
 }
 
 impl Format {
     pub fn check(&self) -> Result<(), Error> {
         match self {
-            Self::Json(schema) => check_schema(schema),
+            Self::Json { schema, .. } => check_schema(schema),
             Self::Regex(pattern) => check_size("the length of the regex", pattern.len()),
         }
     }
@@ -88,17 +94,22 @@ pub(super) struct GrammarSpec {
     pub several_calls: bool,
 }
 
-/// A call's JSON is spaced as templates write it, so the next turn finds its KV. Other JSON may be
-/// indented, within a bound that keeps a weak model from writing nothing else.
-pub(super) fn json_rule(schema: &Value, is_answer: bool) -> String {
-    let mut schema = schema.clone();
-    schema["x-guidance"] = match is_answer {
-        true => json!({ "whitespace_pattern": r"( |\n[ \t]{0,20})", "coerce_one_of": true }),
-        false => {
-            json!({ "whitespace_flexible": false, "item_separator": ", ", "key_separator": ": ", "coerce_one_of": true, "lenient": true })
-        }
-    };
+fn with_options(mut schema: Value, options: Value) -> String {
+    schema["x-guidance"] = options;
     format!("%json {schema}")
+}
+
+/// The Lark expression for JSON in a call. It is spaced as templates write it, so the next turn finds its KV.
+pub(super) fn json_rule(schema: &Value) -> String {
+    let options = json!({ "whitespace_flexible": false, "item_separator": ", ", "key_separator": ": ", "coerce_one_of": true, "lenient": true });
+    with_options(schema.clone(), options)
+}
+
+fn answer_schema(schema: &Value, is_strict: bool) -> Result<Value, String> {
+    match is_strict {
+        true => keywords::enforced_whole(schema),
+        false => Ok(enforceable(schema)),
+    }
 }
 
 impl GrammarSpec {
@@ -110,7 +121,7 @@ impl GrammarSpec {
     fn source_bytes(&self) -> usize {
         let mut size = self.offered.size();
         match &self.text {
-            TextRule::Matching(Format::Json(schema)) => size += JsonSize::of(schema),
+            TextRule::Matching(Format::Json { schema, .. }) => size += JsonSize::of(schema),
             TextRule::Matching(Format::Regex(pattern)) => size.text_bytes += pattern.len(),
             _ => {}
         }
@@ -120,8 +131,8 @@ impl GrammarSpec {
     /// An estimate of the time to compile it, in nanoseconds.
     fn compile_cost(&self, chat_format: &ChatFormat) -> Result<f64, String> {
         let mut cost = match &self.text {
-            TextRule::Matching(Format::Json(schema)) => {
-                schema_cost(&keywords::for_response(schema)?)?
+            TextRule::Matching(Format::Json { schema, is_strict }) => {
+                schema_cost(&answer_schema(schema, *is_strict)?)?
             }
             TextRule::Matching(Format::Regex(pattern)) => {
                 let pattern = llguidance::regex_to_lark(pattern, "");
@@ -131,6 +142,10 @@ impl GrammarSpec {
             _ => 0.0,
         };
         for tool in self.tools() {
+            if tool.strict {
+                keywords::enforced_whole(&tool.parameters)
+                    .map_err(|cause| format!("in the strict tool {}, {cause}", tool.name))?;
+            }
             for schema in chat_format.calls.compiled_schemas(&tool.parameters)? {
                 cost += schema_cost(&schema)?;
             }
@@ -165,11 +180,12 @@ impl GrammarSpec {
                 .join(" | ")
         );
         match &self.text {
-            TextRule::Matching(Format::Json(schema)) => {
+            TextRule::Matching(Format::Json { schema, is_strict }) => {
+                let options = json!({ "whitespace_pattern": ANSWER_WHITESPACE, "coerce_one_of": true, "lenient": !is_strict });
                 lark += &format!(
                     "text: {}\n",
-                    json_rule(&keywords::for_response(schema)?, true)
-                )
+                    with_options(answer_schema(schema, *is_strict)?, options)
+                );
             }
             TextRule::Matching(Format::Regex(pattern)) => {
                 lark += &format!("text: /{}/\n", llguidance::regex_to_lark(pattern, ""))

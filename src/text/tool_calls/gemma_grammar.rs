@@ -13,7 +13,7 @@ pub(super) fn any_value_rules(quote: &str) -> String {
          any_object: \"{{\" (KEY \":\" any (\",\" KEY \":\" any)*)? \"}}\"\n\
          KEY: /[A-Za-z_][A-Za-z0-9_-]*/\n\
          scalar: {}\n",
-        json_rule(&json!({ "type": ["number", "boolean", "null"] }), false)
+        json_rule(&json!({ "type": ["number", "boolean", "null"] }))
     )
 }
 
@@ -166,7 +166,7 @@ impl<'a> Rules<'a> {
                 let mut scalar = schema.clone();
                 scalar["type"] = kind.into();
                 let rule = format!("{name}_{}", self.text.len());
-                self.add(&rule, &json_rule(&scalar, false))
+                self.add(&rule, &json_rule(&scalar))
             }
         }
     }

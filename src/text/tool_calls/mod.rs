@@ -127,7 +127,7 @@ impl CallGrammar<'_> {
             alternatives.push(format!("{} tool{index} {closing}", opening(&tool.name)));
             rules += &format!(
                 "tool{index}: {}\n",
-                json_rule(&as_arguments(&tool.parameters), false)
+                json_rule(&as_arguments(&tool.parameters))
             );
         }
         rules + &format!("call: {}\n", alternatives.join(" | "))

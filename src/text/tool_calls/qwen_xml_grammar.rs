@@ -116,7 +116,11 @@ fn value_rules(parameters: &Value) -> Result<Vec<(String, ValueRule)>, String> {
             let null = allowed.has_type("null").then(|| "null".into());
             ValueRule::OneOf(allowed.constants.iter().map(spell).chain(null).collect())
         } else {
-            let mut schema = schema.clone();
+            let mut schema = if schema.is_object() {
+                schema.clone()
+            } else {
+                json!({})
+            };
             if move_references(&mut schema) {
                 copied_bytes += root.to_string().len();
                 let mut copy = root.clone();
@@ -203,7 +207,7 @@ pub(super) fn call_rules(tools: &[&Tool]) -> Result<String, String> {
                     format!("({})", Vec::from_iter(options).join(" | "))
                 }
                 ValueRule::Json(schema) => {
-                    rules += &format!("{name}: {}\n", json_rule(&schema, false));
+                    rules += &format!("{name}: {}\n", json_rule(&schema));
                     format!("{name} {value_end}")
                 }
             };
