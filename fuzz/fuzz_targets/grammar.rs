@@ -1,4 +1,4 @@
-//! Reads the input as a JSON schema, or else as a regular expression, and generates a few tokens under
+//! Reads the input as a JSON schema, or else as a regular expression and as a grammar, and generates a few tokens under
 //! it. The grammar is compiled and run on the runtime's own workers, so with a server's stack size.
 
 #![no_main]
@@ -17,7 +17,10 @@ libfuzzer_sys::fuzz_target!(|text: &str| {
                 plain.tool_choice(ToolChoice::Required),
             ),
         ],
-        Err(_) => vec![(no_tools(), plain.regex(text))],
+        Err(_) => vec![
+            (no_tools(), plain.clone().regex(text)),
+            (no_tools(), plain.grammar(text)),
+        ],
     };
     for (options, sampling) in cases {
         actorlm_fuzz::with_runtime(async |runtime| {

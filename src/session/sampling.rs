@@ -158,6 +158,13 @@ impl Sampling {
         self
     }
 
+    /// Holds the whole text to a context-free grammar of up to 64 KiB and 1,024 rules: GBNF with a rule `root`, or Lark
+    /// with a rule `start`. It replaces any schema or regex.
+    pub fn grammar(mut self, source: impl Into<String>) -> Self {
+        self.output.format = Some(Format::Grammar(source.into().into()));
+        self
+    }
+
     /// Whether a chat reply calls the conversation's tools; by default as the model likes.
     pub fn tool_choice(mut self, choice: ToolChoice) -> Self {
         self.output.tool_choice = choice;

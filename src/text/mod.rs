@@ -26,6 +26,8 @@ pub(crate) use blocks::BlockIndex;
 use blocks::BlockSplitter;
 use chat_format::ChatFormat;
 use grammar::Grammars;
+#[cfg(any(feature = "cli", feature = "serve"))]
+pub(crate) use grammar::MAX_SCHEMA_BYTES;
 pub(crate) use grammar::{Format, check_schema};
 pub(crate) use output::{OutputOptions, OutputPipeline, PromptKind};
 pub(crate) use prompt::{PreviousPrompt, check_text_len};

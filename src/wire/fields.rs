@@ -20,6 +20,10 @@ const KNOWN: &[&str] = &[
     "continue_final_message",
     "echo",
     "frequency_penalty",
+    "guided_choice",
+    "guided_grammar",
+    "guided_json",
+    "guided_regex",
     "id",
     "ignore_eos",
     "logit_bias",
@@ -41,6 +45,7 @@ const KNOWN: &[&str] = &[
     "stop_token_ids",
     "stream",
     "stream_options",
+    "structured_outputs",
     "suffix",
     "temperature",
     "token_ids",
@@ -105,10 +110,8 @@ impl<'de> Visitor<'de> for Fields<'de> {
             match KNOWN.iter().find(|known| **known == name) {
                 Some(known) if is_null => drop(self.known.remove(known)),
                 Some(known) => drop(self.known.insert(known, value)),
-                None if is_null || self.unknown.len() == MAX_UNKNOWN_NAMES => {}
-                None => self
-                    .unknown
-                    .push(name[..name.floor_char_boundary(MAX_NAME_BYTES)].into()),
+                None if is_null => {}
+                None => self.note_ignored(&name),
             }
         }
         Ok(self)
@@ -156,6 +159,13 @@ impl<'a> Fields<'a> {
         }
         let text_bytes: usize = self.known.values().map(|value| value.get().len()).sum();
         Ok(COPIES_OF_TEXT * text_bytes + HEAP_BYTES_PER_VALUE * self.values)
+    }
+
+    pub(crate) fn note_ignored(&mut self, name: &str) {
+        if self.unknown.len() < MAX_UNKNOWN_NAMES {
+            self.unknown
+                .push(name[..name.floor_char_boundary(MAX_NAME_BYTES)].into());
+        }
     }
 
     /// The names of the fields that nothing has taken.

@@ -4,6 +4,8 @@
 mod chat_fields;
 #[cfg(any(feature = "cli", feature = "serve"))]
 pub(crate) mod fields;
+#[cfg(any(feature = "cli", feature = "serve"))]
+mod format_fields;
 pub(crate) mod mending;
 pub(crate) mod message;
 #[cfg(any(feature = "cli", feature = "serve"))]

@@ -54,10 +54,7 @@ impl Fields<'_> {
         if let Some(choice) = self.take::<Value>("tool_choice", "JSON")? {
             sampling = sampling.tool_choice(tool_choice(&choice)?);
         }
-        match self.take("response_format", "JSON")? {
-            Some(format) => with_format(sampling, format),
-            None => Ok(sampling),
-        }
+        self.output_format(sampling)
     }
 }
 
@@ -68,17 +65,5 @@ fn tool_choice(choice: &Value) -> Result<ToolChoice, &'static str> {
         (Some("required"), _) => Ok(ToolChoice::Required),
         (_, Some(name)) => Ok(ToolChoice::Named(name.into())),
         _ => Err("tool_choice must be auto, none, required, or an object that names a function"),
-    }
-}
-
-fn with_format(sampling: Sampling, mut format: Value) -> Result<Sampling, String> {
-    let schema = format.pointer_mut("/json_schema/schema").map(Value::take);
-    match (format["type"].as_str(), schema, format["regex"].as_str()) {
-        (Some("text"), ..) => Ok(sampling),
-        (Some("json_object"), ..) => Ok(sampling.json_schema(serde_json::json!({ "type": "object" }))),
-        (Some("json_schema"), Some(schema), _) if format["json_schema"]["strict"] == true => Ok(sampling.json_schema(schema)),
-        (Some("json_schema"), Some(schema), _) => Ok(sampling.lenient_json_schema(schema)),
-        (Some("regex"), _, Some(pattern)) => Ok(sampling.regex(pattern)),
-        _ => Err("response_format must have the type text, json_object, json_schema with json_schema.schema, or regex with regex".into()),
     }
 }

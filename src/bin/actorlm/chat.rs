@@ -64,6 +64,9 @@ pub struct Flags {
     /// Hold each answer to this regular expression
     #[arg(long, value_name = "REGEX", conflicts_with = "json_schema")]
     regex: Option<String>,
+    /// Hold each answer to this grammar, in GBNF or Lark
+    #[arg(long, value_name = "TEXT", conflicts_with_all = ["json_schema", "regex"])]
+    grammar: Option<String>,
     #[command(flatten)]
     model: ModelFlags,
 }
@@ -85,6 +88,7 @@ impl Flags {
             .cloned()
             .fold(sampling, Sampling::json_schema);
         let sampling = self.regex.iter().fold(sampling, Sampling::regex);
+        let sampling = self.grammar.iter().fold(sampling, Sampling::grammar);
         self.stop.iter().fold(sampling, Sampling::stop)
     }
 

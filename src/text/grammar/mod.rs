@@ -1,5 +1,6 @@
 //! Constrained decoding: holds a reply to a JSON schema, a regular expression or a tool call, with llguidance.
 
+mod context_free;
 mod divisor;
 mod keywords;
 mod matcher;
@@ -15,12 +16,13 @@ use super::tool_calls::CallGrammar;
 use crate::chat::counted::Counted;
 use crate::chat::json::JsonSize;
 use crate::{Error, Tool};
+use context_free::ContextFreeGrammar;
 pub(super) use keywords::enforceable;
 pub(super) use matcher::{Grammars, compile};
 use regex_cost::regex_cost;
 use schema_cost::schema_cost;
 
-const MAX_SCHEMA_BYTES: usize = 64 << 10;
+pub(crate) const MAX_SCHEMA_BYTES: usize = 64 << 10;
 const MAX_SCHEMA_DEPTH: usize = 32;
 /// An answer's JSON may be indented, within a bound that keeps a weak model from writing nothing else.
 const ANSWER_WHITESPACE: &str = r"( |\n[ \t]{0,20})";
@@ -38,6 +40,8 @@ pub(crate) enum Format {
         is_strict: bool,
     },
     Regex(Arc<str>),
+    /// In GBNF or Lark.
+    Grammar(Arc<str>),
 }
 
 impl Format {
@@ -45,6 +49,7 @@ impl Format {
         match self {
             Self::Json { schema, .. } => check_schema(schema),
             Self::Regex(pattern) => check_size("the length of the regex", pattern.len()),
+            Self::Grammar(source) => check_size("the length of the grammar", source.len()),
         }
     }
 }
@@ -122,7 +127,9 @@ impl GrammarSpec {
         let mut size = self.offered.size();
         match &self.text {
             TextRule::Matching(Format::Json { schema, .. }) => size += JsonSize::of(schema),
-            TextRule::Matching(Format::Regex(pattern)) => size.text_bytes += pattern.len(),
+            TextRule::Matching(Format::Regex(source) | Format::Grammar(source)) => {
+                size.text_bytes += source.len()
+            }
             _ => {}
         }
         size.text_bytes + size.values
@@ -138,6 +145,9 @@ impl GrammarSpec {
                 let pattern = llguidance::regex_to_lark(pattern, "");
                 keywords::check_regex(&pattern)?;
                 regex_cost(&pattern)
+            }
+            TextRule::Matching(Format::Grammar(source)) => {
+                ContextFreeGrammar::parse(source)?.cost()?
             }
             _ => 0.0,
         };
@@ -189,6 +199,9 @@ impl GrammarSpec {
             }
             TextRule::Matching(Format::Regex(pattern)) => {
                 lark += &format!("text: /{}/\n", llguidance::regex_to_lark(pattern, ""))
+            }
+            TextRule::Matching(Format::Grammar(source)) => {
+                lark += &format!("text: {}\n", ContextFreeGrammar::parse(source)?.to_lark())
             }
             TextRule::Any if chat_format.has_bare_calls() => lark += TEXT_UNLIKE_A_CALL,
             TextRule::Any => lark += "text: TEXT calls?\n",
