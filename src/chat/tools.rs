@@ -9,7 +9,7 @@ use crate::Error;
 use crate::text::check_schema;
 use crate::wire::tool::WireTool;
 
-const MAX_TOOLS: usize = 128;
+pub(crate) const MAX_TOOLS: usize = 128;
 pub(crate) const MAX_NAME_BYTES: usize = 128;
 
 /// A function that the model may call. Its JSON is OpenAI's.

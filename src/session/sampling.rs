@@ -7,6 +7,7 @@ use std::ops::RangeInclusive;
 use actorlm_actors::{Generation, OutputProcessor};
 use actorlm_backends::{MAX_TOP_LOGPROBS, SamplingParams};
 
+use crate::chat::tools::MAX_TOOLS;
 use crate::session::data::MAX_END_TOKENS;
 use crate::text::{
     Format, MAX_STOP_BYTES, MAX_STOP_STRINGS, OutputOptions, OutputPipeline, PromptKind, StopString,
@@ -171,6 +172,12 @@ impl Sampling {
         self
     }
 
+    /// Lets a chat reply call only these of the conversation's tools. The prompt still shows them all, so its KV is kept.
+    pub fn allowed_tools(mut self, names: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        self.output.allowed_tools = Some(names.into_iter().map(Into::into).collect());
+        self
+    }
+
     /// Whether a chat reply may have several tool calls; by default it may.
     pub fn parallel_tool_calls(mut self, allowed: bool) -> Self {
         self.output.single_call = !allowed;
@@ -227,6 +234,12 @@ impl Sampling {
         for &bias in self.logit_bias.values() {
             check_range("a logit_bias", bias, -100.0..=100.0)?;
         }
+        let allowed_tools = self.output.allowed_tools.as_deref().unwrap_or_default();
+        check_range(
+            "the number of allowed tools",
+            allowed_tools.len(),
+            0..=MAX_TOOLS,
+        )?;
         check_range(
             "the number of stop tokens",
             self.stop_tokens.len(),

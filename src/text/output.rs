@@ -32,6 +32,7 @@ pub(crate) struct OutputOptions {
     pub min_tokens: usize,
     pub format: Option<Format>,
     pub tool_choice: ToolChoice,
+    pub allowed_tools: Option<Arc<[String]>>,
     pub single_call: bool,
 }
 
@@ -77,7 +78,20 @@ impl OutputOptions {
             ToolChoice::None => false,
             ToolChoice::Named(name) => tools[*index].name == *name,
         };
-        let callable: Vec<usize> = (0..tools.len()).filter(allows).collect();
+        let mut callable: Vec<usize> = (0..tools.len()).filter(allows).collect();
+        if let Some(names) = &self.allowed_tools {
+            if let Some(unknown) = names
+                .iter()
+                .find(|name| tools.iter().all(|tool| tool.name != **name))
+            {
+                return Err(Error::invalid(
+                    "an allowed tool",
+                    format!("{unknown:.200}"),
+                    "one of the conversation's tools",
+                ));
+            }
+            callable.retain(|&index| names.contains(&tools[index].name));
+        }
         if callable.is_empty() && self.must_call() {
             return Err(Error::invalid(
                 "tool_choice",
@@ -125,6 +139,7 @@ impl OutputOptions {
         let banned = opening_token.filter(|_| forbids_calls);
         let is_constrained = self.must_call()
             || self.format.is_some()
+            || (1..offered.len()).contains(&callable.len())
             || (forbids_calls && banned.is_none())
             || tools().any(|tool| tool.strict || self.single_call);
         let parser = reasoning.map(|reasoning| {

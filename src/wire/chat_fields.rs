@@ -3,6 +3,7 @@
 use serde_json::{Map, Value};
 
 use super::fields::Fields;
+use super::tool::WireFunction;
 use crate::{SessionOptions, Tool, Turn};
 
 impl Fields<'_> {
@@ -34,6 +35,16 @@ impl Fields<'_> {
         let tools: Option<Vec<Tool>> = self.take("tools", "a list of functions")?;
         for tool in tools.unwrap_or_default() {
             options = options.tool(tool);
+        }
+        let functions: Option<Vec<WireFunction>> = self.take("functions", "a list of functions")?;
+        for function in functions.unwrap_or_default() {
+            options = options.tool(function.into());
+        }
+        // Templates have one switch or the other. `chat_template_kwargs` can override both.
+        if let Some(effort) = self.take::<String>("reasoning_effort", "a string")? {
+            options = options
+                .template_argument("enable_thinking", effort != "none")
+                .template_argument("reasoning_effort", effort);
         }
         let arguments: Option<Map<String, Value>> =
             self.take("chat_template_kwargs", "an object")?;

@@ -1,6 +1,7 @@
 //! A message as clients write it. This is also the serde form of [`Message`].
 
-use serde::{Deserialize, Serialize};
+use serde::de::IntoDeserializer;
+use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::{Map, Value, json};
 
 use super::mending::mend;
@@ -10,6 +11,7 @@ use crate::{Message, Role, ToolCall};
 #[derive(Serialize, Deserialize)]
 #[serde(expecting = "an object with a role and a content")]
 pub(crate) struct WireMessage {
+    #[serde(deserialize_with = "role_or_function")]
     role: Role,
     #[serde(default)]
     content: Value,
@@ -19,6 +21,9 @@ pub(crate) struct WireMessage {
     reasoning: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     tool_calls: Option<Vec<WireToolCall>>,
+    /// The older form of one call.
+    #[serde(skip_serializing)]
+    function_call: Option<WireFunctionCall>,
     #[serde(skip_serializing_if = "Option::is_none")]
     tool_call_id: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -39,6 +44,14 @@ struct WireFunctionCall {
     name: String,
     #[serde(default)]
     arguments: Value,
+}
+
+/// In the older form of calls, a result has the role `function`.
+fn role_or_function<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Role, D::Error> {
+    match String::deserialize(deserializer)?.as_str() {
+        "function" => Ok(Role::Tool),
+        other => Role::deserialize(other.into_deserializer()),
+    }
 }
 
 fn text_of(part: &Value) -> Result<&str, String> {
@@ -91,6 +104,11 @@ impl TryFrom<WireMessage> for Message {
             Value::Null => Self::new(wire.role, ""),
             _ => return Err("a message's content must be a string or a list of text parts".into()),
         };
+        let older_call = wire.function_call.map(|function| WireToolCall {
+            id: None,
+            r#type: None,
+            function,
+        });
         Ok(Self {
             reasoning: wire
                 .reasoning_content
@@ -100,6 +118,7 @@ impl TryFrom<WireMessage> for Message {
                 .tool_calls
                 .into_iter()
                 .flatten()
+                .chain(older_call)
                 .map(ToolCall::from)
                 .collect(),
             tool_call_id: wire.tool_call_id,
@@ -132,6 +151,7 @@ impl From<Message> for WireMessage {
             content,
             reasoning_content: Some(message.reasoning).filter(|text| !text.is_empty()),
             reasoning: None,
+            function_call: None,
             tool_calls: Some(calls).filter(|calls| !calls.is_empty()),
             tool_call_id: message.tool_call_id,
             name: message.name,

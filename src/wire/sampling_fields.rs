@@ -52,18 +52,42 @@ impl Fields<'_> {
             sampling = sampling.logit_bias(token, bias);
         }
         if let Some(choice) = self.take::<Value>("tool_choice", "JSON")? {
-            sampling = sampling.tool_choice(tool_choice(&choice)?);
+            sampling = with_tool_choice(sampling, &choice)?;
+        }
+        if let Some(choice) = self.take::<Value>("function_call", "JSON")? {
+            let named = choice["name"]
+                .as_str()
+                .map(|name| ToolChoice::Named(name.into()));
+            let choice = named
+                .or(mode(&choice))
+                .ok_or("function_call must be auto, none, or an object with a name")?;
+            sampling = sampling.tool_choice(choice);
         }
         self.output_format(sampling)
     }
 }
 
-fn tool_choice(choice: &Value) -> Result<ToolChoice, &'static str> {
-    match (choice.as_str(), choice["function"]["name"].as_str()) {
-        (Some("auto"), _) => Ok(ToolChoice::Auto),
-        (Some("none"), _) => Ok(ToolChoice::None),
-        (Some("required"), _) => Ok(ToolChoice::Required),
-        (_, Some(name)) => Ok(ToolChoice::Named(name.into())),
-        _ => Err("tool_choice must be auto, none, required, or an object that names a function"),
+fn mode(choice: &Value) -> Option<ToolChoice> {
+    match choice.as_str()? {
+        "auto" => Some(ToolChoice::Auto),
+        "none" => Some(ToolChoice::None),
+        "required" => Some(ToolChoice::Required),
+        _ => None,
     }
+}
+
+fn with_tool_choice(sampling: Sampling, choice: &Value) -> Result<Sampling, &'static str> {
+    let name_of = |tool: &Value| tool["function"]["name"].as_str().map(String::from);
+    if choice["type"] == "allowed_tools" {
+        let allowed = &choice["allowed_tools"];
+        let names: Option<Vec<String>> = allowed["tools"]
+            .as_array()
+            .and_then(|tools| tools.iter().map(name_of).collect());
+        let (names, mode) = names.zip(mode(&allowed["mode"])).ok_or(
+            "allowed_tools must have a mode, auto or required, and tools that each name a function",
+        )?;
+        return Ok(sampling.tool_choice(mode).allowed_tools(names));
+    }
+    let choice = mode(choice).or(name_of(choice).map(ToolChoice::Named));
+    Ok(sampling.tool_choice(choice.ok_or("tool_choice must be auto, none, required, allowed_tools, or an object that names a function")?))
 }

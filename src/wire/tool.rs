@@ -20,7 +20,7 @@ enum ToolType {
 
 #[derive(Serialize, Deserialize)]
 #[serde(expecting = "an object with a name")]
-struct WireFunction {
+pub(super) struct WireFunction {
     name: String,
     description: Option<String>,
     #[serde(default)]
@@ -30,7 +30,13 @@ struct WireFunction {
 }
 
 impl From<WireTool> for Tool {
-    fn from(WireTool { function, .. }: WireTool) -> Self {
+    fn from(tool: WireTool) -> Self {
+        tool.function.into()
+    }
+}
+
+impl From<WireFunction> for Tool {
+    fn from(function: WireFunction) -> Self {
         Self::new(
             function.name,
             function.description.unwrap_or_default(),

@@ -26,6 +26,8 @@ pub(super) struct ResponseOptions {
     pub stream: bool,
     pub include_usage: bool,
     pub logprobs: bool,
+    /// The request has `functions`, so a call is written as `function_call`.
+    pub has_functions: bool,
 }
 
 #[derive(Deserialize)]
@@ -82,6 +84,7 @@ pub(super) fn parse(
         fields.take::<IgnoredAny>("max_tokens", "JSON")?;
     }
     let mut sampling = Sampling::with_temperature(1.0);
+    let has_functions = fields.peek("functions").is_some() && fields.peek("tools").is_none();
     let (prompts, logprobs) = if endpoint == Endpoint::Chat {
         let turn = fields.turn()?.ok_or("messages is missing")?;
         (
@@ -108,7 +111,10 @@ pub(super) fn parse(
     if let Some(count) = max_completion_tokens {
         sampling = sampling.max_tokens(count);
     }
-    let sampling = fields.sampling(sampling)?;
+    sampling = fields.sampling(sampling)?;
+    if has_functions {
+        sampling = sampling.parallel_tool_calls(false);
+    }
     sampling.check().map_err(|cause| cause.to_string())?;
     let options: Option<StreamOptions> = fields.take("stream_options", "an object")?;
     let cache_key: Option<String> = fields.take("prompt_cache_key", "a string")?;
@@ -124,6 +130,7 @@ pub(super) fn parse(
         stream: fields.take("stream", "true or false")? == Some(true),
         include_usage: options.and_then(|options| options.include_usage) == Some(true),
         logprobs,
+        has_functions,
     };
     Ok((job, response_options))
 }

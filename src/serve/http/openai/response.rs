@@ -220,11 +220,12 @@ impl OpenAiWriter {
         choice.chars_written += message.content.chars().count();
         let body = match (self.options.endpoint, self.options.stream) {
             (Endpoint::Completions, _) => Body::Text(message.content),
-            (Endpoint::Chat, true) => Body::Delta(choice.message(message, calls, true)),
-            (Endpoint::Chat, false) => Body::Message(choice.message(message, calls, false)),
+            (Endpoint::Chat, true) => Body::Delta(choice.message(message, calls, self.options)),
+            (Endpoint::Chat, false) => Body::Message(choice.message(message, calls, self.options)),
         };
         let finish_reason = choice.summary.map(|summary| match summary.finish_reason {
             FinishReason::Length => "length",
+            _ if choice.has_whole_call && self.options.has_functions => "function_call",
             _ if choice.has_whole_call => "tool_calls",
             _ => "stop",
         });
@@ -267,14 +268,19 @@ impl Choice {
         call
     }
 
-    fn message(&mut self, message: Message, calls: Vec<Value>, is_delta: bool) -> Value {
+    fn message(
+        &mut self,
+        message: Message,
+        mut calls: Vec<Value>,
+        options: ResponseOptions,
+    ) -> Value {
         let mut fields = Map::new();
         if !self.has_begun {
             self.has_begun = true;
             fields.insert("role".into(), "assistant".into());
             fields.insert(
                 "content".into(),
-                (is_delta || message.tool_calls.is_empty())
+                (options.stream || message.tool_calls.is_empty())
                     .then_some("")
                     .into(),
             );
@@ -287,7 +293,9 @@ impl Choice {
                 fields.insert(key.into(), text.into());
             }
         }
-        if !calls.is_empty() {
+        if options.has_functions && !calls.is_empty() {
+            fields.insert("function_call".into(), calls[0]["function"].take());
+        } else if !calls.is_empty() {
             fields.insert("tool_calls".into(), calls.into());
         }
         fields.into()
