@@ -15,7 +15,7 @@ use tokio::sync::Semaphore;
 use crate::session::data::SessionData;
 use crate::storage::StateFolder;
 use crate::text::{PreviousPrompt, TextProcessor, check_text_len};
-use crate::{Error, Session, SessionOptions};
+use crate::{Error, Sampling, Session, SessionOptions};
 pub use admin::Admin;
 pub use builder::{Progress, RuntimeBuilder, Speculation};
 
@@ -96,6 +96,28 @@ impl Runtime {
     /// The longest history that a session can have.
     pub fn max_context(&self) -> usize {
         self.engine.max_context()
+    }
+
+    /// `sampling` with the temperature, top-k, top-p, min-p and repetition penalty of the model's `generation_config.json`,
+    /// for those that the file has. Settings that are made afterwards override them.
+    ///
+    /// ```
+    /// # use actorlm::Sampling;
+    /// # #[tokio::main] async fn main() -> Result<(), actorlm::Error> {
+    /// # let runtime = actorlm::Runtime::builder("tests/fixtures/tiny-bf16").start().await?;
+    /// let sampling = runtime.recommended_sampling(Sampling::greedy()).max_tokens(200);
+    /// # Ok(()) }
+    /// ```
+    pub fn recommended_sampling(&self, sampling: Sampling) -> Sampling {
+        match &self.text {
+            Some(text) => text.generation_config.apply_to(sampling),
+            None => sampling,
+        }
+    }
+
+    /// Whether the model's chat format has a place for reasoning before the answer.
+    pub fn can_reason(&self) -> bool {
+        self.text.as_ref().is_some_and(|text| text.can_reason())
     }
 
     /// The token ids of `text`, with no beginning-of-sequence token added. This runs on the caller's

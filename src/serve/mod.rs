@@ -86,6 +86,8 @@ pub struct Settings {
     pub admin_key: Option<String>,
     /// Listens beyond loopback without an API key.
     pub allow_unauthenticated: bool,
+    /// Keeps the model's `generation_config.json` from filling in the sampling fields that an HTTP request leaves out.
+    pub ignore_generation_config: bool,
     /// Where named snapshots go. Without it they are refused.
     pub snapshot_dir: Option<PathBuf>,
     /// The most bytes that they may take; by default half of what the disk has for them.
@@ -116,6 +118,7 @@ impl Default for Settings {
             api_key: None,
             admin_key: None,
             allow_unauthenticated: false,
+            ignore_generation_config: false,
             snapshot_dir: None,
             snapshot_quota: None,
             max_connections: None,

@@ -3,6 +3,7 @@
 mod blocks;
 mod chat_format;
 mod detokenizer;
+mod generation_config;
 mod grammar;
 mod output;
 mod prompt;
@@ -25,6 +26,7 @@ use crate::{Error, ModelError};
 pub(crate) use blocks::BlockIndex;
 use blocks::BlockSplitter;
 use chat_format::ChatFormat;
+use generation_config::GenerationConfig;
 use grammar::Grammars;
 #[cfg(any(feature = "cli", feature = "serve"))]
 pub(crate) use grammar::MAX_SCHEMA_BYTES;
@@ -45,6 +47,7 @@ pub(crate) struct TextProcessor {
     /// A model without a usable template still serves raw text.
     template: Result<ChatTemplate, Error>,
     pub end_tokens: Vec<u32>,
+    pub generation_config: GenerationConfig,
     chat_format: ChatFormat,
     /// The model's vocabulary size, which may be padded past the tokenizer's.
     vocab_size: usize,
@@ -128,6 +131,9 @@ impl TextProcessor {
         let special_tokens = SpecialTokens::new(&tokenizer)?;
         Ok(Self {
             chat_format,
+            generation_config: GenerationConfig::new(&read_optional(
+                &folder.join("generation_config.json"),
+            )?),
             vocab_size,
             token_bytes: OnceLock::new(),
             grammars: Grammars::new(),
@@ -139,6 +145,10 @@ impl TextProcessor {
             tokenizer,
             end_tokens,
         })
+    }
+
+    pub fn can_reason(&self) -> bool {
+        self.chat_format.reasoning.is_some()
     }
 
     /// Tokenises on the caller's thread, with no limit and no BOS token.

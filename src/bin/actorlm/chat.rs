@@ -8,6 +8,9 @@ use rustyline::error::ReadlineError;
 
 use crate::{Failure, with_runtime};
 
+/// Keeps a small model that repeats itself from filling the context.
+const DEFAULT_MAX_TOKENS: usize = 1024;
+
 #[derive(clap::Args)]
 #[command(allow_negative_numbers = true)]
 pub struct Flags {
@@ -28,24 +31,27 @@ pub struct Flags {
     /// The conversation's name in the state folder
     #[arg(long, default_value = "chat", requires = "state_dir")]
     label: String,
-    /// The longest answer
-    #[arg(long, value_name = "N", default_value_t = 1024)]
-    max_tokens: usize,
+    /// The longest answer; by default 1024, or no limit for a model that reasons
+    #[arg(long, value_name = "N")]
+    max_tokens: Option<usize>,
+    /// Do not take the defaults of the next five flags from the model's generation_config.json
+    #[arg(long)]
+    no_generation_config: bool,
     /// 0 always takes the best token
-    #[arg(long, default_value_t = 0.0)]
-    temperature: f32,
+    #[arg(long)]
+    temperature: Option<f32>,
     /// Sample from this many of the best tokens; 0 means all
-    #[arg(long, default_value_t = 0)]
-    top_k: u32,
+    #[arg(long)]
+    top_k: Option<u32>,
     /// Sample from the best tokens that make up this probability
-    #[arg(long, default_value_t = 1.0)]
-    top_p: f32,
+    #[arg(long)]
+    top_p: Option<f32>,
     /// Sample from tokens at least this share as likely as the best
-    #[arg(long, default_value_t = 0.0)]
-    min_p: f32,
+    #[arg(long)]
+    min_p: Option<f32>,
     /// Above 1, discourage tokens that the conversation already has
-    #[arg(long, default_value_t = 1.0)]
-    repetition_penalty: f32,
+    #[arg(long)]
+    repetition_penalty: Option<f32>,
     /// Discourage tokens that the answer already has
     #[arg(long, default_value_t = 0.0)]
     presence_penalty: f32,
@@ -72,24 +78,43 @@ pub struct Flags {
 }
 
 impl Flags {
-    fn sampling(&self) -> Sampling {
-        let sampling = Sampling::with_temperature(self.temperature)
-            .max_tokens(self.max_tokens)
-            .top_k(self.top_k)
-            .top_p(self.top_p)
-            .min_p(self.min_p)
-            .repetition_penalty(self.repetition_penalty)
+    /// `sampling` with what the flags set.
+    fn apply_to(&self, mut sampling: Sampling) -> Sampling {
+        // Each flag has the name of the method that sets it.
+        macro_rules! set {
+            ($($name:ident),+) => {$(
+                for value in self.$name.iter().cloned() {
+                    sampling = sampling.$name(value);
+                }
+            )+};
+        }
+        set!(
+            max_tokens,
+            temperature,
+            top_k,
+            top_p,
+            min_p,
+            repetition_penalty,
+            seed,
+            stop,
+            json_schema,
+            regex,
+            grammar
+        );
+        sampling
             .presence_penalty(self.presence_penalty)
-            .frequency_penalty(self.frequency_penalty);
-        let sampling = self.seed.into_iter().fold(sampling, Sampling::seed);
-        let sampling = self
-            .json_schema
-            .iter()
-            .cloned()
-            .fold(sampling, Sampling::json_schema);
-        let sampling = self.regex.iter().fold(sampling, Sampling::regex);
-        let sampling = self.grammar.iter().fold(sampling, Sampling::grammar);
-        self.stop.iter().fold(sampling, Sampling::stop)
+            .frequency_penalty(self.frequency_penalty)
+    }
+
+    fn sampling(&self, runtime: &Runtime) -> Sampling {
+        let mut defaults = Sampling::greedy();
+        if !self.no_generation_config {
+            defaults = runtime.recommended_sampling(defaults);
+        }
+        if !runtime.can_reason() {
+            defaults = defaults.max_tokens(DEFAULT_MAX_TOKENS);
+        }
+        self.apply_to(defaults)
     }
 
     async fn session(&self, runtime: &Runtime) -> Result<Session, Error> {
@@ -124,8 +149,7 @@ impl Flags {
 }
 
 pub async fn run(flags: Flags) -> Result<(), Failure> {
-    let sampling = flags.sampling();
-    sampling.check()?;
+    flags.apply_to(Sampling::greedy()).check()?;
     if flags
         .prompt
         .as_ref()
@@ -140,6 +164,7 @@ pub async fn run(flags: Flags) -> Result<(), Failure> {
             builder.state_dir(folder)
         });
     with_runtime(builder, async |runtime| {
+        let sampling = flags.sampling(runtime);
         let session = flags.session(runtime).await?;
         let Some(prompt) = &flags.prompt else {
             return converse(&session, &sampling, &flags).await;

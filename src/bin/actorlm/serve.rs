@@ -59,6 +59,9 @@ pub struct Flags {
     /// What the model is called in replies; by default --model
     #[arg(long, value_name = "NAME")]
     model_name: Option<String>,
+    /// Do not take sampling defaults from the model's generation_config.json
+    #[arg(long)]
+    no_generation_config: bool,
     /// How log lines are written
     #[arg(long, value_enum, default_value = "text")]
     pub log_format: LogFormat,
@@ -97,6 +100,7 @@ pub async fn run(flags: Flags) -> Result<(), Failure> {
     settings.drain_timeout = *flags.drain_timeout;
     settings.stall_timeout = *flags.stall_timeout;
     settings.allow_unauthenticated = flags.allow_unauthenticated;
+    settings.ignore_generation_config = flags.no_generation_config;
     settings.max_queue = flags.max_queue;
     settings.max_connections = flags.max_connections;
     settings.header_timeout = *flags.header_timeout;

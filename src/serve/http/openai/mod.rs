@@ -12,12 +12,16 @@ use axum::response::Response;
 use serde_json::{Value, json};
 
 use super::{cache_key_in, run};
+use crate::Sampling;
 use crate::serve::intake::{MAX_REQUEST_BYTES, holding};
 use crate::serve::peer::Peer;
 use crate::serve::{ApiError, ServerState};
 use crate::wire::mending::replace_lone_surrogates;
 pub(super) use request::Endpoint;
 use response::OpenAiWriter;
+
+/// OpenAI's default.
+const DEFAULT_TEMPERATURE: f32 = 1.0;
 
 pub(super) async fn generate(
     server: Arc<ServerState>,
@@ -29,12 +33,16 @@ pub(super) async fn generate(
     let intake = &server.intake;
     let (mut body, mut memory) = intake.read(peer.clone(), body, MAX_REQUEST_BYTES).await?;
     let work = peer.start_work()?;
+    let mut defaults = Sampling::with_temperature(DEFAULT_TEMPERATURE);
+    if !server.settings.ignore_generation_config {
+        defaults = server.runtime.recommended_sampling(defaults);
+    }
     let parsing = intake.run(body.len(), move || {
         replace_lone_surrogates(&mut body);
-        let fields = request::fields(&body).map_err(ApiError::invalid)?;
+        let mut fields = request::fields(&body).map_err(ApiError::invalid)?;
         let heap_bytes = fields.heap_bytes().map_err(ApiError::invalid)?;
         memory.resize(body.len() + heap_bytes)?;
-        let parsed = request::parse(endpoint, fields).map_err(ApiError::invalid)?;
+        let parsed = request::parse(endpoint, &mut fields, defaults).map_err(ApiError::invalid)?;
         memory.resize(heap_bytes)?;
         Ok((parsed, memory))
     });
@@ -59,7 +67,7 @@ pub(super) fn error_body(error: &ApiError) -> Value {
 pub fn check_request(body: &[u8]) -> bool {
     let parses = |endpoint| {
         request::fields(body)
-            .and_then(|fields| request::parse(endpoint, fields))
+            .and_then(|mut fields| request::parse(endpoint, &mut fields, Sampling::greedy()))
             .is_ok()
     };
     [Endpoint::Chat, Endpoint::Completions]

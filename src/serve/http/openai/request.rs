@@ -74,16 +74,16 @@ fn raw_prompts(fields: &mut Fields<'_>) -> Result<Vec<Prompt>, String> {
         .collect())
 }
 
-/// Checks every field, and gives what to run and how to answer.
+/// Checks every field, and gives what to run and how to answer. `sampling` holds the defaults.
 pub(super) fn parse(
     endpoint: Endpoint,
-    mut fields: Fields<'_>,
+    fields: &mut Fields<'_>,
+    mut sampling: Sampling,
 ) -> Result<(Job, ResponseOptions), String> {
     let max_completion_tokens = fields.take_count("max_completion_tokens")?;
     if max_completion_tokens.is_some() {
         fields.take::<IgnoredAny>("max_tokens", "JSON")?;
     }
-    let mut sampling = Sampling::with_temperature(1.0);
     let has_functions = fields.peek("functions").is_some() && fields.peek("tools").is_none();
     let (prompts, logprobs) = if endpoint == Endpoint::Chat {
         let turn = fields.turn()?.ok_or("messages is missing")?;
@@ -96,7 +96,7 @@ pub(super) fn parse(
         sampling = sampling
             .max_tokens(DEFAULT_MAX_TOKENS)
             .top_logprobs(count.unwrap_or(0));
-        (raw_prompts(&mut fields)?, count.is_some())
+        (raw_prompts(fields)?, count.is_some())
     };
     let n = fields.take_count("n")?.unwrap_or(1);
     if !(1..=MAX_N).contains(&n) || n * prompts.len() > MAX_CHOICES {
