@@ -22,6 +22,7 @@ mod connections;
 mod error;
 mod grpc;
 mod http;
+mod ignored_fields;
 mod intake;
 mod metrics;
 mod peer;
@@ -55,6 +56,7 @@ use tokio_util::sync::CancellationToken;
 use crate::{Error, Runtime};
 use connections::Connections;
 use error::{ApiError, ErrorKind};
+use ignored_fields::IgnoredFields;
 use intake::Intake;
 use metrics::Metrics;
 use snapshots::SnapshotFolder;
@@ -167,6 +169,7 @@ struct ServerState {
     queue: Arc<Semaphore>,
     connections: Connections,
     intake: Arc<Intake>,
+    ignored_fields: IgnoredFields,
     snapshots: Option<Arc<SnapshotFolder>>,
     /// Set once the runtime has built its table of tokens' bytes.
     token_table: OnceCell<()>,
@@ -232,6 +235,7 @@ impl Server {
             )),
             connections: Connections::new(&settings),
             intake: Intake::new(&settings),
+            ignored_fields: IgnoredFields::default(),
             snapshots: SnapshotFolder::open(&settings),
             token_table: OnceCell::new(),
             metrics: Metrics::new(),

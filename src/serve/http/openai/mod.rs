@@ -44,9 +44,12 @@ pub(super) async fn generate(
         memory.resize(body.len() + heap_bytes)?;
         let parsed = request::parse(endpoint, &mut fields, defaults).map_err(ApiError::invalid)?;
         memory.resize(heap_bytes)?;
-        Ok((parsed, memory))
+        Ok((parsed, fields.into_ignored(), memory))
     });
-    let ((mut job, options), memory) = parsing.await?;
+    let ((mut job, options), mut ignored, memory) = parsing.await?;
+    // Every client sends this one, and a server has one model.
+    ignored.retain(|name| name != "model");
+    server.ignored_fields.log(ignored);
     job.cache_key = cache_key_in(&headers).or(job.cache_key.filter(|key| !key.is_empty()));
     let writer = OpenAiWriter::new(server.clone(), &job, options).await?;
     Ok(holding(run::run(&server, job, writer, memory).await?, work))
