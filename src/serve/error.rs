@@ -134,9 +134,14 @@ impl From<Error> for ApiError {
             | Error::Restarted
             | Error::Model(ModelError::DeviceFailed(_)) => ErrorKind::Unavailable,
             Error::Cancelled => ErrorKind::Cancelled,
-            Error::ContextOverflow { .. }
-            | Error::KvOverflow { .. }
-            | Error::SessionLimit { .. } => ErrorKind::TooLong,
+            // Gateways and agent frameworks know this failure by OpenAI's words for it.
+            Error::ContextOverflow { limit, .. }
+            | Error::KvOverflow { limit, .. }
+            | Error::SessionLimit { limit, .. } => {
+                let message =
+                    format!("This model's maximum context length is {limit} tokens: {failure}");
+                return Self::new(ErrorKind::TooLong, message);
+            }
             Error::EmptyPrompt
             | Error::UnknownToken { .. }
             | Error::InvalidValue { .. }

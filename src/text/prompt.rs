@@ -11,8 +11,9 @@ use crate::Error;
 use crate::chat::conversation::{Conversation, PromptEnding};
 use crate::runtime::workers::{Cancellation, QUICK_JOB};
 
-/// Longer text is refused without being tokenised. Real text has about four bytes to a token.
+/// Longer text is refused without being tokenised.
 const MAX_BYTES_PER_TOKEN: usize = 32;
+const USUAL_BYTES_PER_TOKEN: usize = 4;
 /// Rough costs, which only choose between the quick queue and the slow one.
 const TOKENIZE_NANOS_PER_BYTE: usize = 1000;
 const SCAN_NANOS_PER_BYTE: usize = 5;
@@ -20,14 +21,13 @@ const RENDER_NANOS_PER_VALUE: usize = 2000;
 
 /// Refuses a text that is too long to be worth tokenising.
 pub(crate) fn check_text_len(bytes: usize, max_context: usize) -> Result<(), Error> {
-    let limit = max_context * MAX_BYTES_PER_TOKEN;
-    if bytes <= limit {
+    if bytes <= max_context * MAX_BYTES_PER_TOKEN {
         return Ok(());
     }
-    Err(Error::Text(format!(
-        "the prompt has {bytes} bytes but a context of {max_context} tokens takes at most \
-         {limit}; shorten the prompt or raise --max-context"
-    )))
+    Err(Error::ContextOverflow {
+        got: bytes / USUAL_BYTES_PER_TOKEN,
+        limit: max_context,
+    })
 }
 
 fn nanos(count: usize) -> Duration {

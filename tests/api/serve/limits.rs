@@ -166,7 +166,8 @@ async fn tokenising_stops_at_the_limit() {
     let (status, message) = outcome(&address, fields).await;
     let counted = message
         .split(' ')
-        .find_map(|word| word.parse::<usize>().ok());
+        .filter_map(|word| word.parse::<usize>().ok())
+        .max();
     assert!(status == 400 && counted > Some(3_000_000), "{message}");
 }
 
