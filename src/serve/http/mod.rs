@@ -2,6 +2,7 @@
 //!
 //! A dialect, such as `openai`, parses a body into a `run::Job` and supplies a `run::ResponseWriter`.
 
+mod cors;
 mod openai;
 mod run;
 
@@ -26,6 +27,7 @@ struct App {
 }
 
 pub(super) fn routes(server: Arc<ServerState>) -> Router {
+    let has_key = server.settings.api_key.is_some();
     let app = Arc::new(App {
         server,
         started: chrono::Utc::now().timestamp(),
@@ -37,7 +39,7 @@ pub(super) fn routes(server: Arc<ServerState>) -> Router {
             },
         )
     };
-    Router::new()
+    let router = Router::new()
         .route("/v1/chat/completions", generate(Endpoint::Chat))
         .route("/v1/completions", generate(Endpoint::Completions))
         .route(
@@ -62,7 +64,11 @@ pub(super) fn routes(server: Arc<ServerState>) -> Router {
         .method_not_allowed_fallback(async || {
             ApiError::new(ErrorKind::WrongMethod, "this route takes another method")
         })
-        .with_state(app)
+        .with_state(app);
+    match has_key {
+        true => router.layer(middleware::from_fn(cors::allow_any_origin)),
+        false => router,
+    }
 }
 
 async fn authenticate(
