@@ -37,6 +37,9 @@ use special_tokens::SpecialTokens;
 pub(crate) use stop::{MAX_STOP_BYTES, MAX_STOP_STRINGS, StopString};
 use template::ChatTemplate;
 
+/// How SentencePiece writes a space.
+const METASPACE: char = '\u{2581}';
+
 /// A model's tokenizer and chat template, with what is derived from them.
 pub(crate) struct TextProcessor {
     tokenizer: Tokenizer,
@@ -165,6 +168,13 @@ impl TextProcessor {
                     "this tokenizer's tokens cannot be read as bytes: {cause}"
                 ))
             })?;
+            // llguidance takes an added token as it is spelled, but the decoder turns Gemma's runs of U+2581 into spaces.
+            for (id, token) in self.tokenizer.get_added_tokens_decoder() {
+                let has_spaces = !token.special && token.content.contains(METASPACE);
+                if has_spaces && !self.decode(&[id])?.contains(METASPACE) {
+                    vocabulary[id as usize] = token.content.replace(METASPACE, " ").into_bytes();
+                }
+            }
             vocabulary.resize(self.vocab_size, Vec::new());
             Ok(vocabulary)
         });

@@ -69,7 +69,9 @@ impl Serialize for Logprobs {
             return fields.end();
         }
         let alternatives = pieces().map(|piece| {
-            Value::from_iter(self.alternatives(piece).map(|top| (top.token, top.logprob)))
+            // OpenAI's specification has the sampled token here even if it is not among the likeliest.
+            let entries = self.alternatives(piece).chain([chosen(piece)]);
+            Value::from_iter(entries.map(|top| (top.token, top.logprob)))
         });
         let offsets = pieces().scan(self.text_offset, |offset, piece| {
             let start = *offset;
