@@ -43,6 +43,7 @@ const KNOWN: &[&str] = &[
     "reasoning_effort",
     "repetition_penalty",
     "response_format",
+    "return_token_ids",
     "seed",
     "stop",
     "stop_token_ids",

@@ -43,11 +43,19 @@ struct Output {
     #[serde(skip_serializing_if = "Vec::is_empty")]
     top_logprobs: Vec<Vec<Logprob>>,
     prompt_tokens: usize,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    prompt_token_ids: Vec<u32>,
     finish_reason: &'static str,
 }
 
 impl Output {
-    fn new(id: Value, completion: Completion) -> Self {
+    fn new(
+        id: Value,
+        Answer {
+            completion,
+            prompt_token_ids,
+        }: Answer,
+    ) -> Self {
         let top = completion
             .pieces
             .iter()
@@ -62,6 +70,7 @@ impl Output {
                 .collect(),
             top_logprobs: top.filter(|top| !top.is_empty()).collect(),
             prompt_tokens: completion.prompt_tokens,
+            prompt_token_ids,
             finish_reason: if completion.finish_reason == FinishReason::Length {
                 "length"
             } else {
@@ -80,11 +89,17 @@ impl Output {
     }
 }
 
+struct Answer {
+    completion: Completion,
+    /// Empty unless the line asks for them.
+    prompt_token_ids: Vec<u32>,
+}
+
 /// A line that has been started.
 struct Job {
     number: usize,
     id: Value,
-    outcome: JoinHandle<Result<Completion, Failure>>,
+    outcome: JoinHandle<Result<Answer, Failure>>,
 }
 
 pub async fn run(flags: Flags) -> Result<(), Failure> {
@@ -111,7 +126,7 @@ pub async fn run(flags: Flags) -> Result<(), Failure> {
         {
             lines += 1;
             match outcome.await? {
-                Ok(completion) => print_json(&Output::new(id, completion))?,
+                Ok(answer) => print_json(&Output::new(id, answer))?,
                 Err(cause) => {
                     failed += 1;
                     print_json(&json!({ "id": id, "error": format!("line {number}: {cause}") }))?;
@@ -196,11 +211,19 @@ fn start_lines(
     Ok(())
 }
 
-async fn complete(runtime: &Runtime, request: Request) -> Result<Completion, actorlm::Error> {
+async fn complete(runtime: &Runtime, request: Request) -> Result<Answer, actorlm::Error> {
     let session = runtime.spawn().await?;
     let reply = match request.prompt {
         Prompt::Raw(input) => session.complete(input, request.sampling).await?,
         Prompt::Chat(turn) => session.chat(turn, request.sampling).await?,
     };
-    reply.finish().await
+    let completion = reply.finish().await?;
+    let mut prompt_token_ids = Vec::new();
+    if request.returns_prompt {
+        prompt_token_ids = session.history().await?[..completion.prompt_tokens].into();
+    }
+    Ok(Answer {
+        completion,
+        prompt_token_ids,
+    })
 }

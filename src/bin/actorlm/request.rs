@@ -13,6 +13,7 @@ pub enum Prompt {
 pub struct Request {
     pub prompt: Prompt,
     pub sampling: Sampling,
+    pub returns_prompt: bool,
     /// Fields that mean nothing here.
     pub ignored: Vec<String>,
 }
@@ -43,6 +44,7 @@ fn request(mut fields: Fields<'_>) -> Result<Request, String> {
     Ok(Request {
         prompt,
         sampling: fields.sampling(Sampling::greedy().max_tokens(DEFAULT_MAX_TOKENS))?,
+        returns_prompt: fields.take("return_token_ids", "true or false")? == Some(true),
         ignored: fields.into_ignored(),
     })
 }

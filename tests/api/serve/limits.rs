@@ -24,7 +24,7 @@ async fn outcome(address: &str, fields: Value) -> (u16, String) {
 }
 
 fn as_format(schema: &Value) -> Value {
-    json!({ "response_format": { "type": "json_schema", "json_schema": { "schema": schema } }, "ignore_eos": false })
+    json!({ "response_format": { "type": "json_schema", "json_schema": { "schema": schema, "strict": true } }, "ignore_eos": false })
 }
 
 fn as_tool(schema: &Value) -> Value {
@@ -61,6 +61,7 @@ async fn grammars_that_would_take_long_are_refused_uncompiled() {
         json!({ "response_format": { "type": "regex", "regex": slow_regex } }),
         as_format(&json!({ "type": "string", "pattern": slow_regex })),
         as_format(&doubling),
+        json!({ "guided_grammar": format!("start: T40\nT0: \"a\"?\n{}", String::from_iter((0..40).map(|n| format!("T{}: T{n} T{n}\n", n + 1)))) }),
         as_format(&json!({ "type": "integer", "multipleOf": 86_400_000 })),
         as_format(
             &json!({ "type": "integer", "allOf": ([997, 991, 983].map(|prime| json!({ "multipleOf": prime }))) }),
@@ -76,7 +77,7 @@ async fn grammars_that_would_take_long_are_refused_uncompiled() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn a_keyword_that_cannot_be_enforced_is_named_in_a_format_and_passed_over_in_a_tool() {
+async fn a_keyword_that_cannot_be_enforced_is_named_if_its_schema_is_strict_and_else_passed_over() {
     let (address, _) = serve(&with_context(1 << 14).await, |_| ()).await;
     for (property, refusal) in [
         (
@@ -107,17 +108,36 @@ async fn a_keyword_that_cannot_be_enforced_is_named_in_a_format_and_passed_over_
             json!({ "type": "string", "pattern": r"\bx" }),
             Some("word boundary"),
         ),
+        (
+            json!({ "type": "array", "uniqueItems": true }),
+            Some("`uniqueItems` at #/properties/a"),
+        ),
+        (
+            json!({ "anyOf": [{ "not": {} }] }),
+            Some("`not` at #/properties/a/anyOf/0"),
+        ),
+        (
+            json!({ "type": "string", "format": "binary" }),
+            Some("`format`"),
+        ),
+        (
+            json!({ "type": "object", "propertyNames": { "type": "string" } }),
+            None,
+        ),
     ] {
         let schema = json!({ "type": "object", "properties": { "a": property } });
-        assert_eq!(
-            outcome(&address, as_tool(&schema)).await,
-            (200, String::new()),
-            "{schema}"
-        );
-        let (status, message) = outcome(&address, as_format(&schema)).await;
-        match refusal {
-            None => assert_eq!(status, 200, "{schema}: {message}"),
-            Some(name) => assert!(status == 400 && message.contains(name), "{message}"),
+        for (mut request, owner) in [
+            (as_tool(&schema), "/tools/0/function"),
+            (as_format(&schema), "/response_format/json_schema"),
+        ] {
+            for is_strict in [false, true] {
+                request.pointer_mut(owner).unwrap()["strict"] = is_strict.into();
+                let (status, message) = outcome(&address, request.clone()).await;
+                match refusal.filter(|_| is_strict) {
+                    None => assert_eq!(status, 200, "{request}: {message}"),
+                    Some(name) => assert!(status == 400 && message.contains(name), "{message}"),
+                }
+            }
         }
     }
 }
