@@ -18,7 +18,7 @@ fn run_tool(call: &ToolCall) -> String {
 async fn main() -> Result<(), actorlm::Error> {
     let model = std::env::args()
         .nth(1)
-        .unwrap_or("HuggingFaceTB/SmolLM2-135M-Instruct".into());
+        .unwrap_or("ibm-granite/granite-4.0-350m".into());
     let runtime = Runtime::builder(model).start().await?;
     let schema = json!({ "type": "object", "properties": { "city": { "enum": ["Oslo", "Lima"] } }, "required": ["city"] });
     let weather = Tool::new("get_weather", "Today's weather in a city.", schema).strict(true);
@@ -26,9 +26,8 @@ async fn main() -> Result<(), actorlm::Error> {
         .spawn_with(SessionOptions::default().tool(weather))
         .await?;
 
-    // A small model needs the push of a required call. After that it chooses.
     let mut turn = vec![Message::user("What is the weather in Oslo?")];
-    let mut choice = ToolChoice::Required;
+    let mut choice = ToolChoice::Auto;
     for round in 1..=MAX_ROUNDS {
         let sampling = Sampling::greedy()
             .max_tokens(100)

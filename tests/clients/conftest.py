@@ -13,13 +13,13 @@ MODEL = os.environ.get("ACTORLM_TEST_MODEL", "HuggingFaceTB/SmolLM2-135M-Instruc
 
 
 class Server:
-    def __init__(self, *flags):
+    def __init__(self, *flags, model=MODEL):
         addresses = ["--http", "127.0.0.1:0", "--grpc", "127.0.0.1:0", "--log-format", "json"]
         command = [
             PROGRAM,
             "serve",
             "--model",
-            MODEL,
+            model,
             "--device",
             "cpu",
             "--kv-budget",
