@@ -2,12 +2,12 @@
 
 use actorlm::{
     Completion, Device, Error, FinishReason, Message, Runtime, Sampling, Session, SessionOptions,
-    Tool, ToolChoice, Turn,
+    Speculation, Tool, ToolChoice, Turn,
 };
 use serde_json::{Value, json};
 
 use crate::fixtures::{
-    Altered, TINY, complete, complete_all, greedy, read_json, sized, start, tiny,
+    Altered, TINY, builder, complete, complete_all, greedy, read_json, sized, start, tiny,
 };
 
 /// Enough of each family's template to show what it is given, with the marks that tell the family.
@@ -145,7 +145,35 @@ async fn a_random_model_keeps_to_its_form_alone_and_in_company(device: Device) {
     runtime.shutdown().await;
 }
 
-on_every_device!(a_random_model_keeps_to_its_form_alone_and_in_company);
+async fn min_tokens_holds_with_drafts_and_under_a_grammar(device: Device) {
+    let eager = Sampling::greedy()
+        .logit_bias(1, 100.0)
+        .logit_bias(50, 50.0)
+        .min_tokens(20);
+    let drafting = builder(TINY, device)
+        .speculate(Speculation::Ngram)
+        .start()
+        .await
+        .unwrap();
+    let reply = complete(&drafting, [50; 40], eager.clone()).await;
+    assert_eq!(reply.tokens(), [vec![50; 20], vec![1]].concat());
+    assert_eq!(
+        complete(&drafting, [5], eager.clone().regex("7*"))
+            .await
+            .text,
+        "7".repeat(20)
+    );
+    assert_eq!(
+        complete(&drafting, [5], eager.regex("7{0,3}")).await.text,
+        "777"
+    );
+    drafting.shutdown().await;
+}
+
+on_every_device!(
+    a_random_model_keeps_to_its_form_alone_and_in_company,
+    min_tokens_holds_with_drafts_and_under_a_grammar
+);
 
 #[tokio::test]
 async fn a_forced_call_fits_its_schema_in_every_format() {

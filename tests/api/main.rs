@@ -59,4 +59,5 @@ mod speculation;
 mod state;
 #[cfg(feature = "state")]
 mod state_faults;
+mod templates;
 mod text;

@@ -27,6 +27,8 @@ pub enum Attack {
     ChainOfRefs,
     ExplodingSchema,
     SlowRegex,
+    ExplodingGrammar,
+    IrregularHistory,
     CacheKeys,
     RefusedKeys,
     LargeBodies,
@@ -39,10 +41,12 @@ pub enum Attack {
 }
 
 impl Attack {
-    pub const ALL: [Self; 12] = [
+    pub const ALL: [Self; 14] = [
         Self::ChainOfRefs,
         Self::ExplodingSchema,
         Self::SlowRegex,
+        Self::ExplodingGrammar,
+        Self::IrregularHistory,
         Self::CacheKeys,
         Self::RefusedKeys,
         Self::LargeBodies,
@@ -59,6 +63,8 @@ impl Attack {
             Self::ChainOfRefs => "chain_of_refs",
             Self::ExplodingSchema => "exploding_schema",
             Self::SlowRegex => "slow_regex",
+            Self::ExplodingGrammar => "exploding_grammar",
+            Self::IrregularHistory => "irregular_history",
             Self::CacheKeys => "cache_keys",
             Self::RefusedKeys => "refused_keys",
             Self::LargeBodies => "large_bodies",
@@ -113,6 +119,15 @@ impl Attacker<'_> {
                     .await
             }
             Attack::SlowRegex => self.slow_regex().await,
+            Attack::ExplodingGrammar => {
+                let grammar = inputs::doubling_grammar(self.random.usize(4..40));
+                let body = inputs::chat(json!({ "guided_grammar": grammar, "min_tokens": 2 }));
+                self.post_at_once(2, body.to_string(), &ANY_ANSWER).await
+            }
+            Attack::IrregularHistory => {
+                let body = inputs::irregular_history(&mut self.random);
+                self.post_at_once(1, body.to_string(), &[200, 429]).await
+            }
             Attack::CacheKeys => {
                 self.with_new_keys(inputs::chat(json!({ "max_tokens": 1 })), 200)
                     .await

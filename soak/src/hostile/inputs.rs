@@ -41,6 +41,30 @@ pub fn slow_regex(len: usize) -> String {
     "a?".repeat(len) + &"a".repeat(len)
 }
 
+/// A Lark grammar whose terminal doubles with each level.
+pub fn doubling_grammar(levels: usize) -> String {
+    let doublings = (0..levels).map(|level| format!("T{}: T{level} T{level}\n", level + 1));
+    format!(
+        "start: T{levels} \"b\"\nT0: \"a\"?\n{}",
+        String::from_iter(doublings)
+    )
+}
+
+/// A few messages in any order, with the faults that real histories have. It must be served.
+pub fn irregular_history(random: &mut fastrand::Rng) -> Value {
+    let call =
+        |arguments| json!({ "id": "c", "function": { "name": "f", "arguments": arguments } });
+    let kinds = [
+        json!({ "role": "system", "content": "Late." }),
+        json!({ "role": "user", "content": [{ "type": "text", "text": "A" }, { "type": "text", "text": "" }] }),
+        json!({ "role": "assistant", "content": null }),
+        json!({ "role": "assistant", "tool_calls": [call("{\"cut"), call("null")] }),
+        json!({ "role": "tool", "tool_call_id": "c", "content": null }),
+    ];
+    let messages = (0..3).map(|_| kinds[random.usize(..kinds.len())].clone());
+    chat(json!({ "messages": Vec::from_iter(messages), "stop": "", "seed": -1 }))
+}
+
 /// JSON text of so many bytes, which takes far more once it is parsed.
 pub fn zeros(bytes: usize) -> String {
     format!("[{}0]", "0,".repeat(bytes / 2))

@@ -6,6 +6,7 @@ mod command;
 mod connections;
 #[cfg(all(unix, feature = "cli"))]
 mod disk;
+mod fields;
 mod grpc;
 mod http;
 mod limits;
