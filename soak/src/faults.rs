@@ -7,6 +7,7 @@ use actorlm::{Dispatch, Fault};
 use tokio::time::sleep;
 
 use crate::Failure;
+use crate::results::Check;
 use crate::run::Run;
 use crate::target::{AdminCall, Outage};
 
@@ -23,9 +24,22 @@ pub enum PlantedBug {
     StarvedSession,
 }
 
-/// Plants the bug again and again, as one may land where nothing reads it.
+/// Plants the bug again and again, as one may land where nothing reads it, or be caught by another check first.
 pub async fn plant(run: &Run, bug: PlantedBug) -> Result<(), Failure> {
-    while run.is_running() && run.results.lock().violations.is_empty() {
+    let own_check = match bug {
+        PlantedBug::FlippedKvBit | PlantedBug::SwappedPages => Check::Bits,
+        PlantedBug::LeakedPage => Check::Accounting,
+        PlantedBug::LostToken => Check::History,
+        PlantedBug::StarvedSession => Check::Wait,
+    };
+    let is_caught = || {
+        run.results
+            .lock()
+            .violations
+            .iter()
+            .any(|violation| violation.check == own_check)
+    };
+    while run.is_running() && !is_caught() {
         sleep(Duration::from_millis(50)).await;
         plant_once(run, bug).await?;
     }
