@@ -1,7 +1,7 @@
 //! Conversations in memory: messages, tools, and the pieces of a reply.
 //!
 //! These types know no format. A message has three, which can change apart from each other: what clients
-//! send (`wire`), what a chat template reads (`text::variables`), and what is stored (`storage::records`).
+//! send (`wire`), what a chat template reads (`text::template`), and what is stored (`storage::records`).
 
 pub(crate) mod conversation;
 pub(crate) mod counted;
