@@ -99,8 +99,9 @@ pub(crate) fn check_tools(tools: &[Tool]) -> Result<(), Error> {
             .chars()
             .all(|c| c.is_ascii_alphanumeric() || "_-./:".contains(c));
         if !is_plain || !(1..=MAX_NAME_BYTES).contains(&name.len()) || !names.insert(name) {
-            let allowed =
-                format!("its own, and 1 to {MAX_NAME_BYTES} letters, digits and any of `_-./:`");
+            let allowed = format!(
+                "unlike any other tool's, and 1 to {MAX_NAME_BYTES} letters, digits and any of `_-./:`"
+            );
             return Err(Error::invalid(
                 "a tool's name",
                 &name[..name.floor_char_boundary(2 * MAX_NAME_BYTES)],

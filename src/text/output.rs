@@ -96,7 +96,7 @@ impl OutputOptions {
             return Err(Error::invalid(
                 "tool_choice",
                 &self.tool_choice,
-                "met by one of the conversation's tools",
+                "auto or none, as no tool of the conversation can meet it",
             ));
         }
         Ok(callable)

@@ -267,6 +267,15 @@ async fn a_forced_call_fits_its_schema_in_every_format() {
 }
 
 #[tokio::test]
+async fn llama_may_write_its_python_tag_before_a_constrained_call() {
+    let runtime = start(&with_marks(&["<|python_tag|>"], true), Device::Cpu).await;
+    let session = runtime.spawn_with(tools()).await.unwrap();
+    let sampling = random(1).logit_bias(332, 100.0).parallel_tool_calls(false);
+    let reply = chat(&session, "Rain?", sampling).await;
+    assert_eq!((reply.tokens()[0], reply.tool_calls.len()), (332, 1));
+}
+
+#[tokio::test]
 async fn reasoning_comes_apart_and_the_form_holds_only_the_answer() {
     for (model, done) in [(qwen(), 332), (gemma(), 331)] {
         let runtime = start(&model, Device::Cpu).await;

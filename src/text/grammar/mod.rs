@@ -229,8 +229,14 @@ pub(super) fn as_arguments(parameters: &Value) -> Value {
 }
 
 fn refused(cause: impl ToString) -> Error {
-    // Later lines quote the grammar, which the user did not write.
+    // Positions and later lines refer to the whole grammar, which the user did not write.
     let cause = cause.to_string();
-    let line = cause.lines().next().unwrap_or_default();
+    let line = match cause.lines().next().unwrap_or_default() {
+        "NoExtensionBias" => "no text matches it",
+        line => line
+            .strip_prefix("at ")
+            .and_then(|rest| rest.split_once("): "))
+            .map_or(line, |(_position, rest)| rest),
+    };
     Error::Constraint(line[..line.floor_char_boundary(300)].into())
 }

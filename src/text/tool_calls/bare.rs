@@ -2,6 +2,9 @@
 
 use super::{CallGrammar, Markers, ToolCallFormat};
 
+/// Llama 3.1 often writes this before a call.
+const PYTHON_TAG: &str = "<|python_tag|>";
+
 /// Llama 3: `{"name": "weather", "parameters": {"city": "Oslo"}}`.
 pub(super) struct Llama;
 
@@ -18,7 +21,10 @@ fn fenced_or_not(calls: &str) -> String {
 
 impl ToolCallFormat for Llama {
     fn markers(&self) -> Markers {
-        Markers::default()
+        Markers {
+            inner: &[PYTHON_TAG],
+            ..Markers::default()
+        }
     }
 
     fn is_used_by(&self, template: &str) -> bool {
@@ -31,7 +37,8 @@ impl ToolCallFormat for Llama {
 
     /// The models are trained to make one call in a message.
     fn grammar(&self, spec: &CallGrammar<'_>) -> Result<String, String> {
-        Ok(fenced_or_not("call") + &spec.object_call_rules("parameters"))
+        let calls = format!("{} call", spec.optional_token(PYTHON_TAG));
+        Ok(fenced_or_not(&calls) + &spec.object_call_rules("parameters"))
     }
 }
 

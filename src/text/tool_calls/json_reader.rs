@@ -1,5 +1,8 @@
 //! Reads calls that are written as `{"name": .., "arguments": {..}}`: one, several, or a list, in a code fence or not.
 
+use std::collections::HashMap;
+
+use serde_json::value::RawValue;
 use serde_json::{Map, Value};
 
 use super::{CallEvent, CallReader, Progress};
@@ -150,18 +153,21 @@ fn name_before_arguments(head: &str) -> Option<String> {
 
 /// The events of a call whose arguments come first, are a string of JSON, or are left out.
 fn whole_call(object: &str) -> Option<[CallEvent; 3]> {
-    let fields: Map<String, Value> = serde_json::from_str(object).ok()?;
-    let arguments = match ARGUMENT_KEYS.iter().find_map(|key| fields.get(*key)) {
-        Some(Value::String(json)) => json.clone(),
-        Some(Value::Null) => "{}".into(),
-        Some(arguments) => arguments.to_string(),
+    let fields: HashMap<String, &RawValue> = serde_json::from_str(object).ok()?;
+    let arguments: String = match ARGUMENT_KEYS
+        .iter()
+        .find_map(|key| Some(fields.get(*key)?.get()))
+    {
+        Some("null") => "{}".into(),
+        Some(json) if json.starts_with('"') => serde_json::from_str(json).ok()?,
+        Some(json) => json.into(),
         None if fields.keys().all(|key| OTHER_KEYS.contains(&key.as_str())) => "{}".into(),
         None => return None,
     };
     serde_json::from_str::<Map<String, Value>>(&arguments).ok()?;
-    let name = fields.get("name")?.as_str()?;
+    let name = serde_json::from_str(fields.get("name")?.get()).ok()?;
     Some([
-        CallEvent::Start(name.into()),
+        CallEvent::Start(name),
         CallEvent::Arguments(arguments),
         CallEvent::End,
     ])

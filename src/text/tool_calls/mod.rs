@@ -141,6 +141,14 @@ impl CallGrammar<'_> {
         )
     }
 
+    /// A marker that may be left out. It is nothing if the tokenizer lacks it, as its spelling would be text.
+    fn optional_token(&self, spelling: &str) -> String {
+        match (self.marker)(spelling) {
+            spelled if spelled == literal(spelling) => String::new(),
+            token => token + "?",
+        }
+    }
+
     /// One `item`, or if several calls are allowed, any number with `separator` between them.
     fn repeated(&self, item: &str, separator: &str) -> String {
         match self.allows_several {

@@ -185,6 +185,11 @@ async fn each_kind_of_structured_output_holds_under_both_of_its_names() {
         ),
         (json!({ "guided_grammar": "yes" }), "`root`"),
         (
+            json!({ "guided_grammar": "root ::= x" }),
+            "constrained: unknown name: \"x\"",
+        ),
+        (json!({ "guided_regex": r"[^\s\S]" }), "no text matches"),
+        (
             json!({ "structured_outputs": { "structural_tag": "{}" } }),
             "not supported",
         ),

@@ -116,6 +116,11 @@ impl ContextFreeGrammar {
         let rename = |name: &str| match (self.syntax, name) {
             (Syntax::Lark, _) => name.to_owned(),
             (Syntax::Gbnf, "root") => "start".into(),
+            (Syntax::Gbnf, _)
+                if name != "start" && name.bytes().all(|byte| byte.is_ascii_lowercase()) =>
+            {
+                name.into()
+            }
             (Syntax::Gbnf, _) => name.chars().fold("rule_".into(), |mut renamed: String, c| {
                 renamed.extend(c.is_ascii_uppercase().then_some('_'));
                 renamed.push(c.to_ascii_lowercase());
