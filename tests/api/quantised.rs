@@ -1,6 +1,7 @@
-//! Weights of 4 and 8 bits, and the formats that are refused. `reference.rs` compares MLX's with transformers.
+//! Weights of 4 and 8 bits, and the formats that are refused. `reference.rs` compares each format with transformers.
 
 use actorlm::{Device, Weights};
+use safetensors::SafeTensors;
 use serde_json::json;
 
 use crate::fixtures::{Altered, TINY, builder, complete, greedy, sized, tokens};
@@ -80,13 +81,35 @@ async fn other_formats_are_refused_by_name() {
     )
     .unwrap();
     for (model, name) in [
-        (with(json!({ "quant_method": "awq", "bits": 4 })), "AWQ"),
-        (with(json!({ "quant_method": "gptq", "bits": 4 })), "GPTQ"),
-        (with(json!({ "quant_method": "fp8" })), "FP8"),
-        (with(json!({ "mode": "mxfp4", "bits": 4 })), "MXFP4"),
         (
-            with(json!({ "bits": 4, "lm_head": { "bits": 6 } })),
-            "6-bit",
+            with(json!({ "quant_method": "awq", "version": "gemv" })),
+            "AWQ GEMV",
+        ),
+        (
+            with(json!({ "quant_method": "gptq", "checkpoint_format": "marlin" })),
+            "GPTQ MARLIN",
+        ),
+        (
+            with(json!({ "quant_method": "fp8", "fmt": "e5m2" })),
+            "FP8 E5M2",
+        ),
+        (
+            with(json!({ "quant_method": "bitsandbytes" })),
+            "BITSANDBYTES",
+        ),
+        (
+            with(json!({ "quant_method": "compressed-tensors", "format": "nvfp4-pack-quantized" })),
+            "NVFP4",
+        ),
+        (
+            with(
+                json!({ "quant_method": "compressed-tensors", "transform_config": { "config_groups": {} } }),
+            ),
+            "SpinQuant",
+        ),
+        (
+            with(json!({ "bits": 4, "lm_head": { "mode": "mxfp4" } })),
+            "MXFP4",
         ),
         (gguf, "GGUF"),
     ] {
@@ -99,6 +122,41 @@ async fn other_formats_are_refused_by_name() {
             refusal.contains(name) && refusal.contains("--weights"),
             "{refusal}"
         );
+    }
+}
+
+#[tokio::test]
+async fn a_packed_tensor_that_is_missing_or_does_not_fit_is_named() {
+    for (format, tensor) in [
+        ("awq", "qzeros"),
+        ("gptq", "scales"),
+        ("w4a16", "weight_scale"),
+        ("fp8-block", "weight_scale_inv"),
+    ] {
+        let folder = format!("tests/fixtures/packed-{format}");
+        let bytes = std::fs::read(format!("{folder}/model.safetensors")).unwrap();
+        let file = SafeTensors::deserialize(&bytes).unwrap();
+        let name = format!("model.layers.0.mlp.down_proj.{tensor}");
+        let misfit = file.tensor("model.embed_tokens.weight").unwrap();
+        for replacement in [None, Some((name.clone(), misfit))] {
+            let others = file
+                .tensors()
+                .into_iter()
+                .filter(|(other, _)| *other != name);
+            let model = Altered::of(&folder);
+            safetensors::serialize_to_file(
+                others.chain(replacement),
+                None,
+                &model.file("model.safetensors"),
+            )
+            .unwrap();
+            let refusal = builder(&model, Device::Cpu)
+                .start()
+                .await
+                .unwrap_err()
+                .to_string();
+            assert!(refusal.contains("mlp.down_proj"), "{refusal}");
+        }
     }
 }
 

@@ -144,11 +144,38 @@ async fn smollm2_is_as_close_to_float32_as_transformers_bfloat16(device: Device)
 }
 
 async fn so_are_checkpoints_that_mlx_lm_quantised(device: Device) {
-    for name in ["mlx-qwen3-moe", "mlx-gemma4-moe"] {
+    for name in ["mlx-qwen3-moe", "mlx-gemma4-moe", "mlx-odd-widths"] {
         assert_as_close_on_average(
             check(
                 builder(format!("tests/fixtures/{name}"), device),
                 name,
+                device,
+            )
+            .await,
+        );
+    }
+}
+
+async fn so_are_the_formats_that_servers_use(device: Device) {
+    let formats = [
+        "awq",
+        "fp8-block",
+        "fp8-channel",
+        "fp8-tensor",
+        "fp8-ue8m0",
+        "gptq",
+        "gptq-3-scattered",
+        "w4a16",
+        "w8a16",
+        "w8a8",
+    ];
+    // They all load into formats that the tests above have run on the slow software rasteriser.
+    for format in formats.into_iter().take(sized(device, formats.len(), 2)) {
+        let name = format!("packed-{format}");
+        assert_as_close_on_average(
+            check(
+                builder(format!("tests/fixtures/{name}"), device),
+                &name,
                 device,
             )
             .await,
@@ -174,6 +201,7 @@ on_every_device!(
     tiny_checkpoints_are_as_close_to_float32_as_transformers_bfloat16,
     so_is_every_other_family,
     so_are_checkpoints_that_mlx_lm_quantised,
+    so_are_the_formats_that_servers_use,
     so_is_a_window_with_sinks_under_the_same_mask;
     real weights:
     smollm2_is_as_close_to_float32_as_transformers_bfloat16,

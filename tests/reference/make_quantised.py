@@ -29,6 +29,12 @@ def mixed(path: str, _: Any) -> bool | dict[str, int]:
     return True
 
 
+def odd_widths(path: str, _: Any) -> bool | dict[str, int]:
+    """The widths that do not fill a byte evenly, and the narrowest."""
+    widths = {"q_proj": 3, "k_proj": 2, "o_proj": 5, "down_proj": 6, "gate_proj": 3, "gate": 8}
+    return {"bits": widths.get(path.rsplit(".")[-1], 4), "group_size": 32}
+
+
 def add_older_keys(path: Path) -> None:
     """mlx-lm reads the spellings that published configs have, not those that transformers now writes."""
     config = json.loads(path.read_text())
@@ -108,8 +114,11 @@ def main() -> None:
         source = Path(snapshot_download(HUB_MODEL, allow_patterns=["*.json", "*.safetensors"]))
         write("smollm2-135m-mlx", make(source, Path(sys.argv[1]), "smollm2-135m", 64, None))
         return
-    for family, predicate in [("qwen3-moe", mixed), ("gemma4-moe", None)]:
-        like, name = f"tiny-{family}", f"mlx-{family}"
+    for name, like, predicate in [
+        ("mlx-qwen3-moe", "tiny-qwen3-moe", mixed),
+        ("mlx-gemma4-moe", "tiny-gemma4-moe", None),
+        ("mlx-odd-widths", "tiny-qwen3-moe", odd_widths),
+    ]:
         write(name, make(FIXTURES / like, FIXTURES / name, like, 32, predicate))
 
 

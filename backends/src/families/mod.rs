@@ -15,7 +15,7 @@ mod smollm3;
 
 use std::path::Path;
 
-use crate::model::{Program, check_quantization};
+use crate::model::{Program, Quantization};
 use crate::{Error, read_json};
 pub(crate) use config::Config;
 
@@ -58,8 +58,16 @@ pub(crate) fn program(config: Config) -> Result<Program, Error> {
             Vec::from_iter(FAMILIES.iter().map(|(name, _)| *name)).join(", ")
         )));
     };
-    for key in ["quantization", "quantization_config"] {
-        check_quantization(key, &config.get(key)?.unwrap_or_default())?;
-    }
+    quantization(&config)?;
     family(config)
+}
+
+/// The first key is mlx-lm's. It may have kept the second from the checkpoint that it converted.
+pub(crate) fn quantization(config: &Config) -> Result<Quantization, Error> {
+    let key = if config.has("quantization") {
+        "quantization"
+    } else {
+        "quantization_config"
+    };
+    Quantization::read(key, &config.get(key)?.unwrap_or_default())
 }

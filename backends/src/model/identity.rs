@@ -47,7 +47,7 @@ impl Model {
             let Source::Checkpoint(checkpoint) = &self.source else {
                 continue;
             };
-            let tensor = checkpoint.tensor(name, shape[shape.len() - 1])?;
+            let tensor = checkpoint.tensor(name, &shape)?;
             let len = shape.iter().product::<usize>();
             let mut run = vec![[0; 2]; RUN_VALUES.min(len)];
             for index in 0..RUNS {

@@ -12,7 +12,7 @@ use serde::de::DeserializeOwned;
 
 use crate::{Error, families};
 use checkpoint::Checkpoint;
-pub(crate) use checkpoint::check_quantization;
+pub(crate) use checkpoint::Quantization;
 pub use checkpoint::{SHARD_INDEX, refuse_format, shards_like, weight_files};
 pub(crate) use identity::WeightsDigest;
 pub use kv::{AttentionWindow, KvDtype, KvLayout, KvWindow, PAGE_TOKENS};
@@ -55,7 +55,7 @@ impl Model {
         }
         let config = families::read_config(folder)?;
         let mut program = families::program(config.clone())?;
-        let checkpoint = Checkpoint::open(folder)?;
+        let checkpoint = Checkpoint::open(folder, families::quantization(&config)?)?;
         // As in transformers, a head that differs from the embeddings is used even if the config ties the two.
         let has_undeclared_head = program.tensors().all(|(name, _)| name != LM_HEAD)
             && checkpoint.differ(LM_HEAD, "model.embed_tokens.weight")?;
@@ -65,15 +65,21 @@ impl Model {
             )?;
         }
         program.find_stacked_experts(|name| checkpoint.has(name));
-        for (name, shape) in program.tensors() {
-            checkpoint.check(name, &shape)?;
+        for part in program.vectors.iter().flatten() {
+            checkpoint.tensor(&part.name, &[part.len])?;
         }
         for matrix in &mut program.matrices {
-            let names = matrix.parts.iter().flat_map(|part| &part.names);
-            let quants = names.map(|name| checkpoint.quant(name, matrix.cols));
-            matrix.format = WeightFormat::common(
-                quants.map(|quant| quant.map_or(WeightFormat::Bf16, WeightFormat::Affine)),
-            );
+            let mut formats = Vec::new();
+            for part in &matrix.parts {
+                for name in &part.names {
+                    formats.push(
+                        checkpoint
+                            .tensor(name, &part.tensor_shape(matrix.cols))?
+                            .format(),
+                    );
+                }
+            }
+            matrix.format = WeightFormat::common(formats);
         }
         Ok(Self {
             program,

@@ -1,7 +1,10 @@
 //! Reads tensors from a folder of safetensors files, sharded or not.
 
 mod files;
+mod integer;
+mod layouts;
 mod mlx;
+mod quantization;
 mod tensor;
 
 use std::collections::HashMap;
@@ -12,20 +15,18 @@ use std::sync::Arc;
 use memmap2::{Mmap, MmapOptions};
 use safetensors::{Dtype, SafeTensors};
 
-use super::AffineQuant;
 use crate::Error;
 pub use files::{SHARD_INDEX, shards_like, weight_files};
-pub(crate) use mlx::check_quantization;
-pub use mlx::refuse_format;
+pub(crate) use quantization::Quantization;
+pub use quantization::refuse_format;
+use tensor::FloatTensor;
 pub(super) use tensor::StoredTensor;
-use tensor::{FloatTensor, Quantized};
-
-const FLOATS: [Dtype; 3] = [Dtype::BF16, Dtype::F16, Dtype::F32];
 
 #[derive(Debug)]
 pub(in crate::model) struct Checkpoint {
     folder: PathBuf,
     entries: HashMap<String, Entry>,
+    quantization: Quantization,
 }
 
 #[derive(Debug)]
@@ -44,7 +45,7 @@ struct Shard {
 }
 
 impl Checkpoint {
-    pub fn open(folder: &Path) -> Result<Self, Error> {
+    pub fn open(folder: &Path, quantization: Quantization) -> Result<Self, Error> {
         let mut entries = HashMap::new();
         for name in weight_files(folder)? {
             entries.extend(read_header(folder.join(name))?);
@@ -52,6 +53,7 @@ impl Checkpoint {
         Ok(Self {
             folder: folder.to_owned(),
             entries,
+            quantization,
         })
     }
 
@@ -63,57 +65,26 @@ impl Checkpoint {
     pub fn differ(&self, name: &str, other: &str) -> Result<bool, Error> {
         Ok(self.has(name)
             && self.has(other)
-            && self.map(name)?.bytes[..] != self.map(other)?.bytes[..])
+            && self.entries[name].map()?[..] != self.entries[other].map()?[..])
     }
 
-    /// The names of a quantised tensor's scales and biases.
-    fn companions(&self, name: &str) -> Option<[String; 2]> {
-        let module = name
-            .strip_suffix("weight")
-            .filter(|_| self.entries[name].dtype == Dtype::U32)?;
-        Some(["scales", "biases"].map(|kind| format!("{module}{kind}")))
-    }
-
-    /// The quantisation of a tensor that exists and has `cols` columns, or `None` if it holds floats.
-    pub fn quant(&self, name: &str, cols: usize) -> Option<AffineQuant> {
-        let last = |name: &str| self.entries.get(name)?.shape.last().copied();
-        Some(AffineQuant {
-            bits: last(name)?.checked_mul(32)? / cols,
-            group_size: cols.checked_div(last(&self.companions(name)?[0])?)?,
-        })
-    }
-
-    /// Checks that the tensor is there, with this shape and a type that can be read.
-    pub fn check(&self, name: &str, shape: &[usize]) -> Result<(), Error> {
-        let (&cols, rows) = shape.split_last().expect("no tensor is a scalar");
-        let Some(quant) = self.has(name).then(|| self.quant(name, cols)).flatten() else {
-            return self.check_entry(name, shape, &FLOATS);
-        };
-        let AffineQuant {
-            bits,
-            group_size: group,
-        } = quant;
-        if ![4, 8].contains(&bits) || ![32, 64, 128].contains(&group) || !cols.is_multiple_of(group)
-        {
-            return Err(refuse_format(&format!("{bits}-bit, group {group} MLX")));
-        }
-        self.check_entry(name, &[rows, &[quant.words(cols)]].concat(), &[Dtype::U32])?;
-        let mut companions = self.companions(name).into_iter().flatten();
-        companions.try_for_each(|name| {
-            self.check_entry(&name, &[rows, &[cols / group]].concat(), &FLOATS)
-        })
-    }
-
-    fn check_entry(&self, name: &str, shape: &[usize], dtypes: &[Dtype]) -> Result<(), Error> {
-        let Some(entry) = self.entries.get(name) else {
+    fn entry(&self, name: &str) -> Result<&Entry, Error> {
+        self.entries.get(name).ok_or_else(|| {
             let cause = format!("config.json calls for the tensor {name}, which no file holds");
-            return Err(Error::file(&self.folder, cause));
-        };
+            Error::file(&self.folder, cause)
+        })
+    }
+
+    /// A tensor that must have this shape and one of these types.
+    fn checked_entry(
+        &self,
+        name: &str,
+        shape: &[usize],
+        dtypes: &[Dtype],
+    ) -> Result<&Entry, Error> {
+        let entry = self.entry(name)?;
         if !dtypes.contains(&entry.dtype) {
-            return Err(Error::Unsupported(format!(
-                "{name} is stored as {}; use a checkpoint in bf16, f16 or f32, or an MLX one of 4 or 8 bits",
-                entry.dtype
-            )));
+            return Err(refuse_format(&format!("{} ({name})", entry.dtype)));
         }
         if entry.shape != shape {
             let cause = format!(
@@ -122,30 +93,22 @@ impl Checkpoint {
             );
             return Err(Error::file(&entry.shard.path, cause));
         }
-        Ok(())
+        Ok(entry)
     }
 
-    /// Maps a tensor that has passed [`Self::check`].
-    pub fn tensor(&self, name: &str, cols: usize) -> Result<StoredTensor, Error> {
-        Ok(match self.quant(name, cols).zip(self.companions(name)) {
-            Some((quant, [scales, biases])) => StoredTensor::Quantized(Quantized {
-                quant,
-                codes: self.map(name)?.bytes,
-                scales: self.map(&scales)?,
-                biases: self.map(&biases)?,
-            }),
-            None => StoredTensor::Float(self.map(name)?),
-        })
-    }
-
-    fn map(&self, name: &str) -> Result<FloatTensor, Error> {
-        let entry = &self.entries[name];
-        let mut range = MmapOptions::new();
-        range.offset(entry.offset as u64).len(entry.len);
+    fn floats(&self, name: &str, shape: &[usize], dtypes: &[Dtype]) -> Result<FloatTensor, Error> {
+        let entry = self.checked_entry(name, shape, dtypes)?;
         Ok(FloatTensor {
             dtype: entry.dtype,
-            bytes: entry.shard.map(&range)?,
+            bytes: entry.map()?,
         })
+    }
+}
+
+impl Entry {
+    fn map(&self) -> Result<Mmap, Error> {
+        self.shard
+            .map(MmapOptions::new().offset(self.offset as u64).len(self.len))
     }
 }
 

@@ -113,7 +113,7 @@ impl Program {
             matrix.parts.iter().flat_map(move |part| {
                 part.names
                     .iter()
-                    .map(move |name| (name.as_str(), [&part.shape[..], &[matrix.cols]].concat()))
+                    .map(move |name| (name.as_str(), part.tensor_shape(matrix.cols)))
             })
         });
         matrices.chain(

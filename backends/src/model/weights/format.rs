@@ -9,7 +9,7 @@ use half::f16;
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Default)]
 #[non_exhaustive]
 pub enum Weights {
-    /// As the checkpoint has them: in bf16, or in MLX's groups of 4 or 8 bits.
+    /// As the checkpoint has them: floats in bf16, and integer codes in groups of 4 or 8 bits.
     #[default]
     Auto,
     /// At most 8 bits a weight, and half a bit for scales.

@@ -73,6 +73,10 @@ impl MatrixPart {
         }
     }
 
+    pub fn tensor_shape(&self, cols: usize) -> Vec<usize> {
+        [&self.shape[..], &[cols]].concat()
+    }
+
     pub fn rows_per_tensor(&self) -> usize {
         self.shape.iter().product()
     }

@@ -66,7 +66,7 @@ impl Model {
                 let mut stored = vec![0.0; part.len];
                 match &self.source {
                     Source::Checkpoint(checkpoint) => checkpoint
-                        .tensor(&part.name, part.len)?
+                        .tensor(&part.name, &[part.len])?
                         .read(0, &mut stored, |value| value + part.offset),
                     Source::Random => stored.fill_with(|| {
                         count += 1;
@@ -99,7 +99,7 @@ fn read_matrix(checkpoint: &Checkpoint, matrix: &Matrix, out: &mut [u32]) -> Res
         let rows = part.rows_per_tensor();
         let tensors = names
             .iter()
-            .map(|name| checkpoint.tensor(name, matrix.cols));
+            .map(|name| checkpoint.tensor(name, &part.tensor_shape(matrix.cols)));
         let tensors = tensors.collect::<Result<Vec<_>, _>>()?;
         let mut origins = vec![(0, 0); names.len() * rows];
         for tensor in 0..names.len() {
@@ -113,11 +113,12 @@ fn read_matrix(checkpoint: &Checkpoint, matrix: &Matrix, out: &mut [u32]) -> Res
             |values, ((tensor, row), out)| {
                 let start = row * matrix.cols;
                 match (&tensors[tensor], matrix.format) {
-                    (StoredTensor::Quantized(quantized), WeightFormat::Affine(to))
-                        if quantized.quant.bits <= to.bits
-                            && quantized.quant.group_size >= to.group_size =>
+                    (StoredTensor::Integer(tensor), WeightFormat::Affine(to))
+                        if tensor.quant().is_some_and(|own| {
+                            own.bits <= to.bits && own.group_size >= to.group_size
+                        }) =>
                     {
-                        quantized.copy(start, matrix.cols, to, out)
+                        tensor.copy_row(row, to, out)
                     }
                     (tensor, WeightFormat::Affine(quant)) => {
                         tensor.read(start, values, |value| value);
