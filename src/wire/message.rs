@@ -13,8 +13,9 @@ use crate::{Message, Role, ToolCall};
 pub(crate) struct WireMessage {
     #[serde(deserialize_with = "role_or_function")]
     role: Role,
-    #[serde(default)]
-    content: Value,
+    /// `None` if the key is missing, which unlike null is more likely a misspelling than an empty text.
+    #[serde(default, deserialize_with = "present")]
+    content: Option<Value>,
     #[serde(skip_serializing_if = "Option::is_none")]
     reasoning_content: Option<String>,
     #[serde(skip_serializing)]
@@ -52,6 +53,10 @@ fn role_or_function<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Role, 
         "function" => Ok(Role::Tool),
         other => Role::deserialize(other.into_deserializer()),
     }
+}
+
+fn present<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Value>, D::Error> {
+    Value::deserialize(deserializer).map(Some)
 }
 
 fn text_of(part: &Value) -> Result<&str, String> {
@@ -95,7 +100,10 @@ impl TryFrom<WireMessage> for Message {
     type Error = String;
 
     fn try_from(wire: WireMessage) -> Result<Self, String> {
-        let message = match wire.content {
+        if wire.content.is_none() && matches!(wire.role, Role::System | Role::User) {
+            return Err("a system or user message has no content".into());
+        }
+        let message = match wire.content.unwrap_or_default() {
             Value::String(text) => Self::new(wire.role, text),
             Value::Array(parts) => Self::from_parts(
                 wire.role,
@@ -148,7 +156,7 @@ impl From<Message> for WireMessage {
         let calls: Vec<_> = message.tool_calls.into_iter().map(call).collect();
         Self {
             role: message.role,
-            content,
+            content: Some(content),
             reasoning_content: Some(message.reasoning).filter(|text| !text.is_empty()),
             reasoning: None,
             function_call: None,

@@ -57,6 +57,17 @@ async fn a_history_is_taken_as_it_happened() {
             choice(&address, with_arguments(meant)).await
         );
     }
+    let misspelled = refusal(
+        &address,
+        json!({ "messages": [{ "role": "user", "text": "Hi" }] }),
+    )
+    .await;
+    assert!(
+        misspelled["message"]
+            .as_str()
+            .unwrap()
+            .contains("has no content")
+    );
     let cut = r#"{"messages": [{"role": "user", "content": "a\ud83d"}], "max_tokens": 1}"#;
     assert_eq!(answer(post(&address, CHAT).body(cut)).await.0, 200);
 }
