@@ -156,7 +156,10 @@ fn a_replay_finds_the_violation_again_while_its_bug_is_there() {
         (status, &with_bug["details"][0]["check"]),
         (1, &"history".into())
     );
-    let without_bug = passes(&replay);
+    // Where the bug first showed is a matter of timing, so the operations may hold no generation to compare.
+    let (status, without_bug) = soak(&replay);
+    assert_eq!((status, &without_bug["violations"]), (0, &0.into()));
+    assert_eq!(without_bug["compared"], without_bug["generations"]);
     assert_eq!(
         without_bug["operations"],
         violation["operations"].as_array().unwrap().len()
