@@ -5,7 +5,7 @@
 //!
 //! ```text
 //! tokens   |  0..16  | 16..32  | 32..48  | 48..53
-//! hashes     h0 ────►  h1 ────►  h2        (not full, so never shared)
+//! hashes     h0 ────►  h1 ────►  h2        (not full, so only forks share it)
 //! index      (h0, group) → page   (h1, group) → page   ...
 //! ```
 //!

@@ -1,4 +1,4 @@
-//! Each model family's way of writing tool calls. A format is one file: how to tell it from a chat template, how to
+//! Each model family's way of writing tool calls. A format says how to tell it from a chat template, how to
 //! read a call as it comes, and the grammar that holds a call to its schema.
 
 mod bare;
@@ -21,7 +21,8 @@ pub(super) use bare::Plain;
 pub(super) use json_reader::JsonReader;
 pub(super) use mistral::ID_LEN as MISTRAL_ID_LEN;
 
-/// A model has the first of these whose markers its tokenizer knows and which its template uses, or else [`Plain`].
+/// A model has the first of these that its template uses, and whose opening and closing markers are each one token.
+/// It has [`Plain`] if there is none, or if its template does not print the tools.
 pub(super) const FORMATS: &[&dyn ToolCallFormat] = &[
     &gemma::Gemma,
     &qwen_xml::QwenXml,
