@@ -25,6 +25,7 @@ pub struct LoadOptions {
 }
 
 /// The host's memory in bytes, within the process's control group if it has one.
+#[derive(Clone, Copy)]
 pub(crate) struct Ram {
     pub total: u64,
     pub available: u64,

@@ -245,18 +245,16 @@ impl Sampling {
             self.stop_tokens.len(),
             0..=MAX_END_TOKENS,
         )?;
-        if self
-            .max_tokens
-            .is_some_and(|most| (1..self.output.min_tokens).contains(&most))
-        {
-            return Err(Error::invalid(
-                "min_tokens",
-                self.output.min_tokens,
-                "at most max_tokens",
-            ));
-        }
         if self.max_tokens == Some(0) {
             return Err(Error::invalid("max_tokens", 0, "at least 1"));
+        }
+        let min_tokens = self.output.min_tokens;
+        if self.max_tokens.is_some_and(|most| min_tokens > most) {
+            return Err(Error::invalid(
+                "min_tokens",
+                min_tokens,
+                "at most max_tokens",
+            ));
         }
         self.output.format.as_ref().map_or(Ok(()), Format::check)
     }

@@ -109,8 +109,15 @@ impl TextProcessor {
 
         let named = settings.get("eos_token").and_then(template::token_text);
         let mut end_tokens = Vec::from_iter(named.and_then(|text| tokenizer.token_to_id(text)));
-        for path in ["config.json", "generation_config.json"].map(|name| folder.join(name)) {
-            let config = Value::from(read_optional(&path)?);
+        let config = read_optional(&folder.join("config.json"))?;
+        let generation_file = read_optional(&folder.join("generation_config.json"))?;
+        let generation_config = GenerationConfig::new(&generation_file);
+        for (name, config) in [
+            ("config.json", config),
+            ("generation_config.json", generation_file),
+        ] {
+            let path = folder.join(name);
+            let config = Value::from(config);
             let places = ["/eos_token_id", "/text_config/eos_token_id"];
             let mut listed = places.iter().filter_map(|place| config.pointer(place));
             let listed = match listed.find(|ids| !ids.is_null()).cloned() {
@@ -134,9 +141,7 @@ impl TextProcessor {
         let special_tokens = SpecialTokens::new(&tokenizer)?;
         Ok(Self {
             chat_format,
-            generation_config: GenerationConfig::new(&read_optional(
-                &folder.join("generation_config.json"),
-            )?),
+            generation_config,
             vocab_size,
             token_bytes: OnceLock::new(),
             grammars: Grammars::new(),

@@ -111,7 +111,9 @@ impl CudaBackend {
             program,
             options.pool_pages(program, program.room_beside_weights(context.free_bytes()?)?)?,
         );
-        options.host_pages(program, Ram::now())?;
+        // A host budget that is too large is refused here too, though its pool is sized later.
+        let ram = Ram::now();
+        options.host_pages(program, ram)?;
         let widest = WorkspaceSize {
             sequences: MAX_SEQUENCES,
             prefill_tokens: options.prefill_chunk.unwrap_or(PREFILL_TOKENS),
@@ -166,8 +168,7 @@ impl CudaBackend {
         let room = context
             .free_bytes()?
             .saturating_sub(streams as u64 * STREAM_BYTES);
-        let (room, host_pages) =
-            options.split_room(program, room, Ram::now(), context.is_integrated)?;
+        let (room, host_pages) = options.split_room(program, room, ram, context.is_integrated)?;
         let pages = options.pool_pages(
             program,
             room.min((most_pages * program.kv.page_bytes()) as u64),

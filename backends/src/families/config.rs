@@ -143,6 +143,11 @@ impl Config {
             .map(AttentionWindow::last)
     }
 
+    /// For a family whose `sliding_window` counts only if `use_sliding_window` is set.
+    pub fn uses_sliding_window(&self) -> Result<bool, Error> {
+        Ok(self.is_set("use_sliding_window")? && self.has("sliding_window"))
+    }
+
     /// The window of a model whose layers all slide if it has a `sliding_window`.
     pub fn optional_window(&self) -> Result<AttentionWindow, Error> {
         match self.has("sliding_window") {

@@ -75,10 +75,6 @@ fn with_qwen_defaults(config: Config) -> Config {
     }))
 }
 
-fn has_sliding_layers(config: &Config) -> Result<bool, Error> {
-    Ok(config.is_set("use_sliding_window")? && config.has("sliding_window"))
-}
-
 pub(super) fn qwen2(config: Config) -> Result<Program, Error> {
     // Qwen2 has its biases whatever this key says.
     let config = with_qwen_defaults(config).with_overrides(json!({ "attention_bias": false }));
@@ -99,7 +95,7 @@ pub(super) fn qwen3(config: Config) -> Result<Program, Error> {
 }
 
 fn read_dense(config: &Config, attention: &AttentionConfig) -> Result<LlamaConfig, Error> {
-    let first_sliding_layer = match has_sliding_layers(config)? {
+    let first_sliding_layer = match config.uses_sliding_window()? {
         true => config.require("max_window_layers")?,
         false => usize::MAX,
     };
@@ -112,7 +108,7 @@ pub(super) fn qwen3_moe(config: Config) -> Result<Program, Error> {
         config.with_defaults(json!({ "num_key_value_heads": 4, "num_experts_per_tok": 8 })),
     );
     let decoder = DecoderConfig::read(&config, "hidden_act")?;
-    let window = match has_sliding_layers(&config)? {
+    let window = match config.uses_sliding_window()? {
         true => config.sliding_window()?,
         false => AttentionWindow::Full,
     };

@@ -30,7 +30,7 @@ pub(super) fn program(config: Config) -> Result<Program, Error> {
             format!("it does not have {num_layers} entries"),
         ));
     }
-    let may_slide = config.is_set("use_sliding_window")? && config.has("sliding_window");
+    let may_slide = config.uses_sliding_window()?;
     let windows = config.windows(num_layers, |layer| may_slide && !has_rope[layer])?;
     let mut model = LlamaConfig::read(&config, &AttentionConfig::read(&config)?, windows)?;
     for (layer, has_rope) in model.layers.iter_mut().zip(has_rope) {
