@@ -35,7 +35,7 @@ fn chaos(device: &str, sessions: usize) {
     for model in [
         format!("{LLAMA} --speculate ngram"),
         format!("{GEMMA} --weights int4"),
-        format!("{LLAMA} --speculate ../tests/fixtures/tiny-f16"),
+        format!("{LLAMA} --weights fp8 --speculate ../tests/fixtures/tiny-f16"),
     ] {
         let summary = passes(&format!(
             "{model} --device {device} --duration 8s --sessions {sessions} --seed 5"

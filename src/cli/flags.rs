@@ -30,7 +30,7 @@ pub struct ModelFlags {
     /// Memory for all sessions' KV, such as 64MiB; by default 90% of the device's free memory, or 45% on wgpu
     #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     pub kv_budget: Option<u64>,
-    /// How the matrices are held: auto (as stored), int8 or int4
+    /// How the matrices are held: auto (as stored), fp8, int8 or int4
     #[arg(long, value_name = "TYPE", default_value = "auto")]
     weights: Weights,
     /// How keys and values are stored: bf16, int8 or int4

@@ -10,7 +10,7 @@ const MOE: &str = "tests/fixtures/tiny-qwen3-moe";
 
 async fn more_bits_stay_closer_to_the_checkpoint(device: Device) {
     let mut logprobs = Vec::new();
-    for weights in [Weights::Auto, Weights::Int8, Weights::Int4] {
+    for weights in [Weights::Auto, Weights::Int8, Weights::Int4, Weights::Fp8] {
         let runtime = builder(MOE, device).weights(weights).start().await.unwrap();
         let mut own = Vec::new();
         for seed in 0..sized(device, 40, 12) {
@@ -38,6 +38,7 @@ async fn more_bits_stay_closer_to_the_checkpoint(device: Device) {
         error(1),
         error(2)
     );
+    assert!(error(1) < error(3) && error(3) < error(2), "{}", error(3));
 }
 
 on_every_device!(more_bits_stay_closer_to_the_checkpoint);

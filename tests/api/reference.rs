@@ -18,6 +18,8 @@ struct Probe {
     ids: Vec<u32>,
     float32: Vec<f32>,
     bfloat16: Vec<f32>,
+    /// For FP8 weights, the same with each linear's inputs in FP8.
+    fp8: Option<Vec<f32>>,
 }
 
 /// The mean and the worst.
@@ -53,7 +55,12 @@ pub async fn check(builder: RuntimeBuilder, name: &str, device: Device) -> [Erro
         let piece = reply.finish().await.unwrap().pieces.remove(0);
         assert_eq!(piece.token, reference.tokens[probe.length]);
         done = probe.length + 1;
-        for ((id, exact), rounded) in probe.ids.iter().zip(&probe.float32).zip(&probe.bfloat16) {
+        // Hopper rounds inputs to FP8, so on CUDA the fair comparison is with a run that does too.
+        let rounded = match (&probe.fp8, device) {
+            (Some(fp8), Device::Cuda(_)) => fp8,
+            _ => &probe.bfloat16,
+        };
+        for ((id, exact), rounded) in probe.ids.iter().zip(&probe.float32).zip(rounded) {
             let got = piece
                 .top_logprobs
                 .iter()
@@ -156,52 +163,44 @@ async fn so_are_checkpoints_that_mlx_lm_quantised(device: Device) {
     }
 }
 
-async fn so_are_the_formats_that_servers_use(device: Device) {
-    let formats = [
-        "awq",
-        "fp8-block",
-        "fp8-channel",
-        "fp8-tensor",
-        "fp8-ue8m0",
-        "gptq",
-        "gptq-3-scattered",
-        "w4a16",
-        "w8a16",
-        "w8a8",
-    ];
+async fn so_are_the_integer_formats_that_servers_use(device: Device) {
+    let formats = ["awq", "gptq", "gptq-3-scattered", "w4a16", "w8a16", "w8a8"];
     // They all load into formats that the tests above have run on the slow software rasteriser.
-    for format in formats.into_iter().take(sized(device, formats.len(), 2)) {
-        let name = format!("packed-{format}");
-        assert_as_close_on_average(
-            check(
-                builder(format!("tests/fixtures/{name}"), device),
-                &name,
-                device,
-            )
-            .await,
-        );
+    for format in formats.into_iter().take(sized(device, formats.len(), 1)) {
+        assert_as_close_on_average(check_packed(format, device).await);
     }
 }
 
-#[tokio::test]
-#[ignore = "needs ACTORLM_TEST_MLX_MODEL, the folder that tests/reference/make_quantised.py writes"]
-async fn so_is_smollm2_as_mlx_lm_quantised_it() {
-    let folder = std::env::var("ACTORLM_TEST_MLX_MODEL").unwrap();
-    assert_as_close(
-        check(
-            builder(folder, Device::Cpu),
-            "smollm2-135m-mlx",
-            Device::Cpu,
-        )
-        .await,
-    );
+async fn so_are_fp8_checkpoints(device: Device) {
+    let formats = ["fp8-block", "fp8-channel", "fp8-tensor", "fp8-ue8m0"];
+    for format in formats.into_iter().take(sized(device, formats.len(), 1)) {
+        let [ours, theirs] = check_packed(format, device).await;
+        // Where both runs round inputs to FP8, that is nearly all of the error, and chance decides which has less.
+        let chance = if matches!(device, Device::Cuda(_)) {
+            1.25
+        } else {
+            1.0
+        };
+        assert_as_close_on_average([ours, (chance * theirs.0, theirs.1)]);
+    }
+}
+
+async fn check_packed(format: &str, device: Device) -> [Errors; 2] {
+    let name = format!("packed-{format}");
+    check(
+        builder(format!("tests/fixtures/{name}"), device),
+        &name,
+        device,
+    )
+    .await
 }
 
 on_every_device!(
     tiny_checkpoints_are_as_close_to_float32_as_transformers_bfloat16,
     so_is_every_other_family,
     so_are_checkpoints_that_mlx_lm_quantised,
-    so_are_the_formats_that_servers_use,
+    so_are_the_integer_formats_that_servers_use,
+    so_are_fp8_checkpoints,
     so_is_a_window_with_sinks_under_the_same_mask;
     real weights:
     smollm2_is_as_close_to_float32_as_transformers_bfloat16,

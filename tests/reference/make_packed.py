@@ -94,12 +94,14 @@ def compressed(weight: torch.Tensor, kind: str, settings: Any) -> tuple[Tensors,
     return tensors, compressor.decompress(widened, scheme)["weight"]
 
 
-def fp8_blocks(weight: torch.Tensor, scale_format: str) -> tuple[Tensors, torch.Tensor]:
-    """Blocks of 32 by 64, as the matrices are too small for the usual 128 by 128."""
-    config = hf.FineGrainedFP8Config(weight_block_size=(32, 64), scale_fmt=scale_format)
+def fp8_blocks(
+    weight: torch.Tensor, block: tuple[int, int], scale_format: str
+) -> tuple[Tensors, torch.Tensor]:
+    """FP8 with a scale for each block."""
+    config = hf.FineGrainedFP8Config(weight_block_size=block, scale_fmt=scale_format)
     operation = Fp8Quantize(SimpleNamespace(quantization_config=config))
     tensors = {k[2:]: v for k, v in operation.convert({"m.weight": weight}).items()}
-    scales = torch.kron(tensors["weight_scale_inv"].float(), torch.ones(32, 64))
+    scales = torch.kron(tensors["weight_scale_inv"].float(), torch.ones(block))
     return tensors, tensors["weight"].float() * scales
 
 
@@ -112,7 +114,6 @@ def compressed_format(kind: str, **settings: Any) -> tuple[Any, Packer]:
 
 def formats() -> dict[str, tuple[Any, Packer]]:
     """Each checkpoint's `quantization_config`, and what packs its weights."""
-    blocks = {"quant_method": "fp8", "weight_block_size": [32, 64]}
     packed = partial(compressed_format, "pack-quantized")
     floats = partial(compressed_format, "float-quantized", num_bits=8, type="float")
     return {
@@ -127,18 +128,24 @@ def formats() -> dict[str, tuple[Any, Packer]]:
         "w8a8": compressed_format("int-quantized", num_bits=8, strategy="channel"),
         "fp8-channel": floats(strategy="channel"),
         "fp8-tensor": floats(strategy="tensor"),
-        "fp8-block": (blocks, partial(fp8_blocks, scale_format="float")),
-        "fp8-ue8m0": ({**blocks, "scale_fmt": "ue8m0"}, partial(fp8_blocks, scale_format="ue8m0")),
+        "fp8-block": (
+            {"quant_method": "fp8", "weight_block_size": [128, 128]},
+            partial(fp8_blocks, block=(128, 128), scale_format="float"),
+        ),
+        "fp8-ue8m0": (
+            {"quant_method": "fp8", "weight_block_size": [32, 64], "scale_fmt": "ue8m0"},
+            partial(fp8_blocks, block=(32, 64), scale_format="ue8m0"),
+        ),
     }
 
 
-def write_original(folder: Path) -> None:
+def write_original(folder: Path, width: int) -> None:
     """A Qwen3 with one dense layer and one with experts."""
     shape = {
-        "hidden_size": 64,
-        "intermediate_size": 128,
-        "moe_intermediate_size": 64,
-        "head_dim": 32,
+        "hidden_size": width,
+        "intermediate_size": 2 * width,
+        "moe_intermediate_size": 64 if width == 64 else 2 * width,
+        "head_dim": 32 if width == 64 else width,
     }
     experts = {"num_experts": 2, "num_experts_per_tok": 1, "mlp_only_layers": [0]}
     config = hf.Qwen3MoeConfig(**{**SHAPE, **shape}, **experts, tie_word_embeddings=True)
@@ -150,15 +157,18 @@ def write_original(folder: Path) -> None:
 
 
 def main() -> None:
-    """Write every checkpoint and its reference."""
+    """Write the checkpoints that the arguments name, or all, and their references."""
     torch.manual_seed(0)
     tokens = json.loads((HERE / "tiny-qwen3-moe.json").read_text())["tokens"]
-    with tempfile.TemporaryDirectory() as scratch:
-        plain = Path(scratch)
-        write_original(plain)
-        original = {k: v.clone() for k, v in load_file(plain / "model.safetensors").items()}
-        config = json.loads((plain / "config.json").read_text())
-        for name, (settings, pack) in formats().items():
+    for name, (settings, pack) in formats().items():
+        if sys.argv[1:] and name not in sys.argv[1:]:
+            continue
+        with tempfile.TemporaryDirectory() as scratch:
+            plain = Path(scratch)
+            # Rows of two whole blocks need a wider model.
+            write_original(plain, 128 if name == "fp8-block" else 64)
+            original = {k: v.clone() for k, v in load_file(plain / "model.safetensors").items()}
+            config = json.loads((plain / "config.json").read_text())
             stored, spelled = dict(original), {k: v.float() for k, v in original.items()}
             for key in [key for key in original if key.endswith("_proj.weight")]:
                 tensors, values = pack(stored.pop(key).float())
@@ -171,7 +181,7 @@ def main() -> None:
             text = json.dumps({**config, "quantization_config": settings}, indent=2)
             (folder / "config.json").write_text(text + "\n")
             save_file(spelled, plain / "model.safetensors", {"format": "pt"})
-            write(folder.name, record(scratch, tokens))
+            write(folder.name, record(scratch, tokens, in_fp8=name.startswith("fp8")))
 
 
 if __name__ == "__main__":

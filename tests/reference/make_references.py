@@ -1,11 +1,13 @@
 """Record what Hugging Face transformers computes, for tests/api/reference.rs to compare with.
 
 For each model: a token sequence, and at each probed position the five likeliest tokens with their
-log-probabilities in float32 and in bfloat16. Also the ids of a two-turn conversation.
+log-probabilities in float32, in bfloat16 and, for FP8 weights, with inputs in FP8 too. Also the ids
+of a two-turn conversation.
 """
 
 import json
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +34,7 @@ VOCAB_SIZE = 333
 TOP = 5
 # Rounding may swap two experts whose scores are closer than this, so such tokens are not probed.
 CLOSE = 0.05
+CLOSE_IN_FP8 = 0.5
 CONVERSATION = [
     {"role": "system", "content": "Be brief."},
     {"role": "user", "content": "Hello there. 🦀"},
@@ -71,8 +74,26 @@ class Float32Sums(TorchFunctionMode):
         return function(*args, **(kwargs or {}))
 
 
+class Fp8Inputs(TorchFunctionMode):
+    """Rounds each token to FP8 before a projection, as FP8 tensor cores need it."""
+
+    def __init__(self, unquantised_rows: set[int]) -> None:
+        """Matrices with these numbers of rows take their inputs as they are."""
+        super().__init__()
+        self.unquantised_rows = unquantised_rows
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if function is torch.nn.functional.linear and len(args[1]) not in self.unquantised_rows:
+            scales = args[0].float().abs().amax(-1, keepdim=True) / 448
+            rounded = (args[0] / scales).to(torch.float8_e4m3fn).float() * scales
+            args = (rounded.to(args[0].dtype), *args[1:])
+        return function(*args, **(kwargs or {}))
+
+
 def logprobs(
-    source: str, dtype: torch.dtype, tokens: list[int], windowed: bool
+    source: str, dtype: torch.dtype, tokens: list[int], windowed: bool, in_fp8: bool = False
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Log-probabilities as [tokens, vocabulary], and which tokens had a close choice of experts."""
     is_mistral3 = AutoConfig.from_pretrained(source).model_type == "mistral3"
@@ -83,22 +104,28 @@ def logprobs(
     def note_close_choices(router: Any, _: Any, output: tuple[torch.Tensor, ...]) -> None:
         scores = output[0].log() if "Gemma" in type(router).__name__ else output[0]
         ranked = scores.float().topk(output[2].shape[-1] + 1).values
-        close.logical_or_(ranked[:, -2] - ranked[:, -1] < CLOSE)
+        close.logical_or_(ranked[:, -2] - ranked[:, -1] < (CLOSE_IN_FP8 if in_fp8 else CLOSE))
 
     for module in model.modules():
         # With dozens of layers nearly every token has a close choice, and one swap matters little.
         if type(module).__name__.endswith("Router") and source not in PUBLISHED.values():
             module.register_forward_hook(note_close_choices)
     masks = window_masks(len(tokens), dtype) if windowed else None
-    with torch.no_grad(), Float32Sums():
+    inputs = Fp8Inputs({VOCAB_SIZE, model.config.num_experts}) if in_fp8 else nullcontext()
+    with torch.no_grad(), Float32Sums(), inputs:
         logits = model(torch.tensor([tokens]), attention_mask=masks, use_cache=False).logits
     return logits[0].float().log_softmax(-1), close
 
 
-def record(source: str, tokens: list[int], windowed: bool = False) -> dict[str, Any]:
+def record(
+    source: str, tokens: list[int], windowed: bool = False, in_fp8: bool = False
+) -> dict[str, Any]:
     """Probe the first positions, then a spread that crosses page, tile and split edges."""
     exact, close = logprobs(source, torch.float32, tokens, windowed)
     rounded, _ = logprobs(source, torch.bfloat16, tokens, windowed)
+    if in_fp8:
+        coarse, coarsely_close = logprobs(source, torch.bfloat16, tokens, windowed, in_fp8)
+        close |= coarsely_close
     edges = {edge + step for edge in (16, 64, 256, 512) for step in (0, 1)}
     probes = []
     for length in sorted({*range(1, 9), *edges, *range(9, len(tokens), 7)}):
@@ -113,6 +140,8 @@ def record(source: str, tokens: list[int], windowed: bool = False) -> dict[str, 
                 "bfloat16": [round(value, 6) for value in rounded[length - 1, ids].tolist()],
             }
         )
+        if in_fp8:
+            probes[-1]["fp8"] = [round(value, 6) for value in coarse[length - 1, ids].tolist()]
     conversation = CONVERSATION
     if "SmolLM3" in source:
         # This switch keeps today's date out of the prompt.

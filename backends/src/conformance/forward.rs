@@ -2,6 +2,7 @@
 
 use super::harness::Harness;
 use super::{Subject, quantized_programs, reference, varied_programs};
+use crate::model::WeightFormat;
 use crate::sampling::hash;
 use crate::{Input, Program, SampledToken, SamplingParams};
 
@@ -201,11 +202,18 @@ fn check_programs(subject: Subject, programs: Vec<(String, Program)>, len: usize
         // Rounding can swap two experts or two codes, so single positions may be far off.
         let errors = errors(&harness, &tokens, &decoded);
         // That error grows with the root of a code's step, which at 4 bits is 17 times as large.
-        let steps = if harness.model.program.kv.dtype == crate::KvDtype::Int4 {
-            4.0
-        } else {
-            1.0
-        };
+        // Inputs in FP8 have steps 16 times as large as in bf16.
+        let program = &harness.model.program;
+        let has_fp8 = program
+            .matrices
+            .iter()
+            .any(|matrix| matches!(matrix.format, WeightFormat::Fp8(_)));
+        let steps =
+            if program.kv.dtype == crate::KvDtype::Int4 || (has_fp8 && subject.has_fp8_inputs) {
+                4.0
+            } else {
+                1.0
+            };
         let [median, most] = [50, 95].map(|percent| errors[errors.len() * percent / 100]);
         println!("{name}: median error {median}, 95th percentile {most}");
         assert!(

@@ -27,6 +27,8 @@ struct Subject<'a> {
     open: Open<'a>,
     /// A software rasteriser, or a GPU under a sanitizer, gets narrower matrices and fewer tokens.
     is_slow: bool,
+    /// Whether linears over FP8 weights may round their inputs to FP8 too, which the reference does not.
+    has_fp8_inputs: bool,
 }
 
 impl<'a> Subject<'a> {
@@ -34,6 +36,7 @@ impl<'a> Subject<'a> {
         Self {
             open,
             is_slow: is_sanitized(),
+            has_fp8_inputs: false,
         }
     }
 
@@ -71,7 +74,10 @@ macro_rules! on_every_backend {
             $(#[test]
             #[ignore = "needs an NVIDIA GPU"]
             fn $check() {
-                $module::$check(Subject::hardware(&|model| open_gpu(crate::Device::Cuda(0), model)));
+                $module::$check(Subject {
+                    has_fp8_inputs: true,
+                    ..Subject::hardware(&|model| open_gpu(crate::Device::Cuda(0), model))
+                });
             })+
         }
 
@@ -83,6 +89,7 @@ macro_rules! on_every_backend {
                 $module::$check(Subject {
                     open: &|model| open_gpu(crate::Device::Wgpu, model),
                     is_slow: matches!(crate::wgpu::probe(), crate::device::ProbeResult::Software),
+                    has_fp8_inputs: false,
                 });
             })+
         }

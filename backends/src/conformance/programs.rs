@@ -7,7 +7,7 @@ use crate::families::attention::AttentionConfig;
 use crate::families::decoder::DecoderConfig;
 use crate::families::llama::{self, LlamaConfig, LlamaLayerConfig};
 use crate::families::{Config, program};
-use crate::model::{HeadShape, QueryScaling, Rope};
+use crate::model::{Fp8Scales, HeadShape, QueryScaling, Rope, ScalePrecision, WeightFormat};
 use crate::{AttentionWindow, KvDtype, Program, Weights};
 
 fn config(values: Value) -> Config {
@@ -64,12 +64,12 @@ fn mixed(vocab_size: usize, mlp_widths: [usize; 4]) -> Program {
 
 /// One layer as wide as a real model's, for which CUDA has tiles of their own.
 #[cfg(feature = "cuda")]
-pub(crate) fn wide_programs() -> [Program; 3] {
+pub(crate) fn wide_programs() -> [Program; 4] {
     let llama = config(json!({
         "model_type": "llama", "vocab_size": 6401, "hidden_size": 4096, "intermediate_size": 4160, "num_hidden_layers": 1,
         "num_attention_heads": 32, "num_key_value_heads": 8,
     }));
-    [Weights::Auto, Weights::Int8, Weights::Int4].map(|weights| {
+    [Weights::Auto, Weights::Int8, Weights::Int4, Weights::Fp8].map(|weights| {
         let mut program = program(llama.clone()).unwrap();
         program.quantize_weights(weights);
         program
@@ -131,7 +131,7 @@ pub(crate) fn varied_programs() -> [(String, Program); 4] {
     cases.map(varied)
 }
 
-/// Each weight format in each kind of matrix, with rows of fewer groups than a kernel has warps, and of more than it holds at once.
+/// Each weight format in each kind of matrix, with rows that end inside a kernel's first chunk of columns, and rows longer than it holds at once.
 pub(crate) fn quantized_programs() -> Vec<(String, Program)> {
     let llama = json!({
         "model_type": "llama", "vocab_size": 6401, "hidden_size": 64, "intermediate_size": 2368, "num_hidden_layers": 1,
@@ -145,20 +145,30 @@ pub(crate) fn quantized_programs() -> Vec<(String, Program)> {
     });
     let [llama, gemma] =
         [llama, gemma].map(|values| with_mild_scores(program(config(values)).unwrap()));
-    let quantized = |(program, weights): (&Program, Weights)| {
-        let mut program = program.clone();
-        program.quantize_weights(weights);
-        (
-            format!("{weights} weights, {} layers", program.layers.len()),
-            program,
-        )
-    };
     [
-        (&llama, Weights::Int4),
-        (&llama, Weights::Int8),
-        (&gemma, Weights::Int4),
-        (&gemma, Weights::Int8),
+        quantized(&llama, Weights::Int4, false),
+        quantized(&llama, Weights::Int8, true),
+        quantized(&llama, Weights::Fp8, true),
+        quantized(&gemma, Weights::Int4, true),
+        quantized(&gemma, Weights::Int8, false),
+        quantized(&gemma, Weights::Fp8, false),
     ]
-    .map(quantized)
     .into()
+}
+
+/// With `fine_scales`, the scales are those that only checkpoints have: in f16, or for each block.
+fn quantized(program: &Program, weights: Weights, fine_scales: bool) -> (String, Program) {
+    let mut program = program.clone();
+    program.quantize_weights(weights);
+    for matrix in &mut program.matrices {
+        match &mut matrix.format {
+            WeightFormat::Affine(quant) if fine_scales => quant.scales = ScalePrecision::F16,
+            WeightFormat::Fp8(scales) if fine_scales => *scales = Fp8Scales::Block,
+            _ => {}
+        }
+    }
+    (
+        format!("{weights} weights, {} layers", program.layers.len()),
+        program,
+    )
 }

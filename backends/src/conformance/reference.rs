@@ -38,6 +38,7 @@ pub(super) fn logprobs(model: &Model, tokens: &[u32]) -> Vec<f32> {
             let decode = |row: &[u32]| -> Vec<f32> {
                 match shape.format {
                     WeightFormat::Affine(quant) => quant.decode(row, shape.cols).collect(),
+                    WeightFormat::Fp8(scales) => scales.decode(row, shape.cols).collect(),
                     WeightFormat::Bf16 => bytemuck::cast_slice::<_, half::bf16>(row)
                         .iter()
                         .map(|&value| value.into())

@@ -1,4 +1,4 @@
-//! Matrix products over packed weights. `quantized.rs` has the sums for quantised ones.
+//! Matrix products over packed weights. `quantized.rs` and `fp8.rs` have the sums for quantised ones.
 //!
 //! In bf16, weights lie in panels of 32 output features, as `[cols / 2, 32, 2]`, and each vector lane owns
 //! one output. So an output is a single chain of additions over ascending pairs of columns,
@@ -10,8 +10,8 @@ use half::bf16;
 use rayon::prelude::*;
 
 use super::memory::Buffer;
-use super::quantized;
 use super::simd::{Isa, Kernel, LANES, Simd, fold, prefetch};
+use super::{fp8, quantized};
 use crate::Error;
 use crate::model::{Matrix, WeightFormat};
 
@@ -42,8 +42,12 @@ impl Packed {
         panels
             .zip(rows.par_chunks(PANEL * row_words))
             .for_each(|(panel, rows)| {
-                if let WeightFormat::Affine(quant) = format {
-                    return quantized::pack_panel(quant, cols, rows, panel);
+                match format {
+                    WeightFormat::Affine(quant) => {
+                        return quantized::pack_panel(quant, cols, rows, panel);
+                    }
+                    WeightFormat::Fp8(_) => return fp8::pack_panel(cols, rows, panel),
+                    WeightFormat::Bf16 => {}
                 }
                 for (feature, row) in rows.chunks(row_words).enumerate() {
                     for (pair, word) in row.iter().enumerate() {
@@ -74,6 +78,7 @@ impl Packed {
             *out = scale
                 * match self.format {
                     WeightFormat::Affine(quant) => quantized::weight_at(quant, panel, feature, col),
+                    WeightFormat::Fp8(_) => unreachable!("no table is held in FP8"),
                     WeightFormat::Bf16 => {
                         bytemuck::must_cast::<_, [bf16; 2]>(panel[col / 2 * PANEL + feature])
                             [col % 2]
@@ -114,8 +119,12 @@ impl Kernel for PackInput<'_> {
             let mean = fold(squares, 0.0, |a, b| a + b) / self.values.len() as f32;
             norm = Some((1.0 / (mean + eps).sqrt(), gain));
         }
-        if let WeightFormat::Affine(quant) = self.format {
-            return quantized::pack_input(quant, self.values, norm, self.words);
+        match self.format {
+            WeightFormat::Affine(quant) => {
+                return quantized::pack_input(quant, self.values, norm, self.words);
+            }
+            WeightFormat::Fp8(_) => return fp8::pack_input(self.values, norm, self.words),
+            WeightFormat::Bf16 => {}
         }
         let pairs = self
             .values
@@ -264,6 +273,15 @@ impl<K: Epilogue> Task<'_, K> {
             WeightFormat::Bf16 => {
                 chains::<S, T, V>(simd, bytemuck::cast_slice(panel), inputs, first, fetch, out)
             }
+            WeightFormat::Fp8(scales) => self.isa.run(fp8::Chains::<T, V> {
+                scales,
+                cols: self.weight.cols,
+                panel,
+                inputs,
+                first,
+                fetch,
+                out,
+            }),
             WeightFormat::Affine(quant) => self.isa.run(quantized::Chains::<T, V> {
                 quant,
                 panel,

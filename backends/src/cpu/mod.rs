@@ -5,6 +5,7 @@ mod elementwise;
 mod epilogue;
 mod experts;
 mod forward;
+mod fp8;
 mod linear;
 mod memory;
 mod pages;

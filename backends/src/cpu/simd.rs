@@ -8,10 +8,13 @@ use half::bf16;
 /// The lanes of every vector.
 pub(super) const LANES: usize = 16;
 
+/// What [`Simd::widen_fp8`] divides by.
+pub(super) const FP8_SHRINK: f32 = 256.0;
+
 /// Vector operations. Holding a value proves that the CPU has the instructions.
 pub(super) trait Simd: Copy {
     /// Sixteen f32.
-    type Floats: Copy;
+    type Floats: bytemuck::Pod;
     /// Sixteen pairs of bf16, ready for [`Self::dot`].
     type Pairs: Copy;
     /// Sixteen 32-bit integers, or sixteen pairs of 16-bit ones.
@@ -39,6 +42,19 @@ pub(super) trait Simd: Copy {
     fn to_floats(self, ints: Self::Ints) -> Self::Floats;
     /// The f16 values in the low and in the high halves.
     fn widen_halves(self, words: &[u32; LANES]) -> [Self::Floats; 2];
+
+    #[inline(always)]
+    fn load_floats(self, values: &[f32; LANES]) -> Self::Floats {
+        bytemuck::cast(*values)
+    }
+
+    /// E4M3 values divided by [`FP8_SHRINK`], which is what their bits mean as an f16.
+    #[inline(always)]
+    fn widen_fp8(self, codes: &[u8; LANES]) -> Self::Floats {
+        // Moved into an f32 instead, they are smaller by another 2^112.
+        let moved = |code: u32| f32::from_bits((code & 0x80) << 24 | (code & 0x7f) << 20);
+        self.load_floats(&codes.map(|code| moved(code.into()) * f32::from_bits((127 + 112) << 23)))
+    }
 
     /// Rounds two values to bf16, in the form that is quickest to repeat.
     #[inline(always)]

@@ -103,6 +103,13 @@ impl CudaBackend {
     ) -> Result<Checked<Self>, Error> {
         let program = &model.program;
         let plan = Plan::new(program, TARGET)?;
+        if let Some(matrix) = program
+            .matrices
+            .iter()
+            .find(|matrix| matches!(matrix.format, WeightFormat::Fp8(_)))
+        {
+            return Err(TARGET.decline(&matrix.format));
+        }
         let allocator = Allocator::new(index)?;
         let context = &allocator.context;
         let threads = Threads::start(options.threads)?;
@@ -131,6 +138,7 @@ impl CudaBackend {
             _ => model.load_matrices(&threads.pool, progress, &mut digest, |matrix, rows| {
                 match matrix.format {
                     WeightFormat::Bf16 => allocator.upload(&rows),
+                    WeightFormat::Fp8(_) => unreachable!("FP8 is refused when the model is opened"),
                     WeightFormat::Affine(quant) => allocator.upload(
                         &threads
                             .pool

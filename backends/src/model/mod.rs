@@ -23,8 +23,8 @@ pub(crate) use weights::RandomInit;
 use weights::Source;
 pub use weights::Weights;
 pub(crate) use weights::{
-    AffineQuant, Matrix, MatrixPart, Pairing, ROW_MULTIPLE, VectorPart, WeightFormat, pack_scale,
-    padded, unpack_scale,
+    AffineQuant, FP8_BLOCK_COLS, Fp8Scales, Matrix, MatrixPart, Pairing, ROW_MULTIPLE,
+    ScalePrecision, VectorPart, WeightFormat, from_e4m3, pack_scale, padded, unpack_scale,
 };
 
 const LM_HEAD: &str = "lm_head.weight";
@@ -81,6 +81,7 @@ impl Model {
             }
             matrix.format = WeightFormat::common(formats);
         }
+        program.widen_fp8_tables();
         Ok(Self {
             program,
             source: Source::Checkpoint(checkpoint),

@@ -38,7 +38,20 @@ fn load<V: bytemuck::Pod>(values: &[bf16]) -> V {
     pod_read_unaligned(bytemuck::cast_slice(values))
 }
 
-/// The integer operations that both kinds of AVX-512 share.
+/// Moves E4M3 codes into the bits of f16 values. Extending the sign sets one bit too many, which the mask clears.
+///
+/// # Safety
+/// The CPU must have AVX2.
+#[inline(always)]
+unsafe fn fp8_as_halves(codes: &[u8; LANES]) -> __m256i {
+    // SAFETY: the caller vouches for AVX2.
+    unsafe {
+        let moved = _mm256_slli_epi16::<7>(_mm256_cvtepi8_epi16(must_cast(*codes)));
+        _mm256_and_si256(moved, _mm256_set1_epi16(!0x4000))
+    }
+}
+
+/// The operations on codes that both kinds of AVX-512 share.
 macro_rules! avx512_ints {
     () => {
         type Ints = __m512i;
@@ -57,6 +70,12 @@ macro_rules! avx512_ints {
                     _mm512_set1_epi16((1 << BITS) - 1),
                 )
             }
+        }
+
+        #[inline(always)]
+        fn widen_fp8(self, codes: &[u8; LANES]) -> __m512 {
+            // SAFETY: `self` proves AVX-512, which includes AVX2.
+            unsafe { _mm512_cvtph_ps(fp8_as_halves(codes)) }
         }
 
         #[inline(always)]
@@ -221,6 +240,15 @@ impl Simd for Avx2 {
                 _mm256_add_epi32(sum[0], _mm256_madd_epi16(pairs[0], pair)),
                 _mm256_add_epi32(sum[1], _mm256_madd_epi16(pairs[1], pair)),
             ]
+        }
+    }
+
+    #[inline(always)]
+    fn widen_fp8(self, codes: &[u8; LANES]) -> Self::Floats {
+        // SAFETY: `self` proves AVX2 and F16C.
+        unsafe {
+            let [low, high]: [__m128i; 2] = must_cast(fp8_as_halves(codes));
+            [_mm256_cvtph_ps(low), _mm256_cvtph_ps(high)]
         }
     }
 

@@ -18,6 +18,7 @@ impl Pass<'_> {
             bits: matrix.format.bits() as u16,
             group: match matrix.format {
                 WeightFormat::Bf16 => 0,
+                WeightFormat::Fp8(_) => unreachable!("FP8 is refused when the model is opened"),
                 WeightFormat::Affine(quant) => quant.group_size as u16,
             },
         }

@@ -34,6 +34,7 @@ pub(in crate::cuda) enum LinearTile {
 impl LinearTile {
     pub fn choose(chip: Chip, shape: GemmShape) -> Self {
         match shape.format {
+            WeightFormat::Fp8(_) => unreachable!("FP8 is refused when the model is opened"),
             WeightFormat::Affine(quant) => {
                 Self::Quantized(QuantizedTile::choose(chip, shape, quant))
             }
@@ -48,6 +49,7 @@ impl LinearTile {
     pub fn for_experts(chip: Chip, routing: Routing, tokens: usize, format: WeightFormat) -> Self {
         let each = tokens * routing.top_k / routing.num_experts;
         match format {
+            WeightFormat::Fp8(_) => unreachable!("FP8 is refused when the model is opened"),
             WeightFormat::Affine(quant) => {
                 Self::Quantized(QuantizedTile::new(quant, each * 3 / 2, true))
             }

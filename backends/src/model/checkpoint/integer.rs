@@ -4,9 +4,10 @@
 
 use half::f16;
 use memmap2::Mmap;
+use safetensors::Dtype;
 
 use super::tensor::FloatTensor;
-use crate::model::{AffineQuant, pack_scale};
+use crate::model::{AffineQuant, ScalePrecision, pack_scale};
 
 /// Where each of eight neighbouring columns lies in one of AWQ's words.
 const AWQ_NIBBLES: [usize; 8] = [0, 4, 1, 5, 2, 6, 3, 7];
@@ -83,8 +84,25 @@ impl IntegerTensor {
     /// The kernels' format that holds the same codes, if there is one.
     pub fn quant(&self) -> Option<AffineQuant> {
         let quant = AffineQuant::for_columns(self.codes.bits.next_multiple_of(4), self.group_size)?;
-        (self.group_of_column.is_none() && self.cols.is_multiple_of(quant.group_size))
-            .then_some(quant)
+        (self.group_of_column.is_none() && self.cols.is_multiple_of(quant.group_size)).then(|| {
+            AffineQuant {
+                scales: self.scale_precision(),
+                ..quant
+            }
+        })
+    }
+
+    fn scale_precision(&self) -> ScalePrecision {
+        let biases_follow = match &self.offsets {
+            Offsets::Biases(biases) => biases.dtype == Dtype::BF16,
+            // The scale times a power of two needs no more digits.
+            Offsets::Symmetric => true,
+            Offsets::ZeroPoints { .. } => false,
+        };
+        match biases_follow && self.scales.dtype == Dtype::BF16 {
+            true => ScalePrecision::Bf16,
+            false => ScalePrecision::F16,
+        }
     }
 
     fn get(&self, matrix: &PackedMatrix, row: usize, col: usize) -> u32 {

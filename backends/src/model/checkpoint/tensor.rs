@@ -7,7 +7,7 @@ use memmap2::Mmap;
 use safetensors::Dtype;
 
 use super::integer::IntegerTensor;
-use crate::model::WeightFormat;
+use crate::model::{FP8_BLOCK_COLS, Fp8Scales, WeightFormat, from_e4m3};
 
 pub(in crate::model) enum StoredTensor {
     Float(FloatTensor),
@@ -29,19 +29,8 @@ pub(in crate::model) struct Fp8Tensor {
     pub block: [usize; 2],
 }
 
-/// E4M3 has a sign, four bits of exponent with a bias of 7, and three of mantissa. It has a NaN but no infinity.
-static E4M3: LazyLock<[f32; 256]> = LazyLock::new(|| {
-    std::array::from_fn(|byte| {
-        let exponent = (byte >> 3 & 15) as i32;
-        let mantissa = (byte & 7) as f32 / 8.0;
-        let magnitude = match exponent {
-            _ if byte & 0x7f == 0x7f => f32::NAN,
-            0 => mantissa / 64.0,
-            _ => (1.0 + mantissa) * 2_f32.powi(exponent - 7),
-        };
-        if byte < 0x80 { magnitude } else { -magnitude }
-    })
-});
+static E4M3: LazyLock<[f32; 256]> =
+    LazyLock::new(|| std::array::from_fn(|code| from_e4m3(code as u8)));
 
 impl FloatTensor {
     fn read<T>(&self, start: usize, out: &mut [T], convert: impl Fn(f32) -> T) {
@@ -74,16 +63,42 @@ impl FloatTensor {
 }
 
 impl Fp8Tensor {
-    fn read<T>(&self, mut start: usize, mut out: &mut [T], convert: impl Fn(f32) -> T) {
+    /// The kernels' scales that can take this tensor's, if there are any.
+    pub fn scales(&self) -> Option<Fp8Scales> {
+        let [_, block_cols] = self.block;
+        if block_cols >= self.shape[1] {
+            Some(Fp8Scales::Row)
+        } else {
+            block_cols
+                .is_multiple_of(FP8_BLOCK_COLS)
+                .then_some(Fp8Scales::Block)
+        }
+    }
+
+    fn scale_at(&self, row: usize, col: usize) -> f32 {
         let [rows, cols] = self.shape;
         let [block_rows, block_cols] = self.block;
+        let scale_row = row / rows * rows.div_ceil(block_rows) + row % rows / block_rows;
+        self.scales
+            .get(scale_row * cols.div_ceil(block_cols) + col / block_cols)
+    }
+
+    /// Copies a row's codes, unchanged, into a format whose scales are no coarser than [`scales`](Self::scales).
+    pub fn copy_row(&self, row: usize, to: Fp8Scales, out: &mut [u32]) {
+        let cols = self.shape[1];
+        to.copy(
+            &self.values.bytes[row * cols..][..cols],
+            |col| self.scale_at(row, col),
+            out,
+        );
+    }
+
+    fn read<T>(&self, mut start: usize, mut out: &mut [T], convert: impl Fn(f32) -> T) {
+        let cols = self.shape[1];
+        let block_cols = self.block[1];
         while !out.is_empty() {
-            let row = start / cols;
             let col = start % cols;
-            let scale_row = row / rows * rows.div_ceil(block_rows) + row % rows / block_rows;
-            let scale = self
-                .scales
-                .get(scale_row * cols.div_ceil(block_cols) + col / block_cols);
+            let scale = self.scale_at(start / cols, col);
             let len = (block_cols - col % block_cols)
                 .min(cols - col)
                 .min(out.len());
@@ -99,7 +114,10 @@ impl StoredTensor {
     /// The format in memory that loses nothing of it, or else bf16.
     pub fn format(&self) -> WeightFormat {
         match self {
-            Self::Float(_) | Self::Fp8(_) => WeightFormat::Bf16,
+            Self::Float(_) => WeightFormat::Bf16,
+            Self::Fp8(tensor) => tensor
+                .scales()
+                .map_or(WeightFormat::Bf16, WeightFormat::Fp8),
             Self::Integer(tensor) => tensor
                 .quant()
                 .map_or(WeightFormat::Bf16, WeightFormat::Affine),

@@ -7,7 +7,7 @@ mod rope;
 mod validate;
 
 use super::kv_quant::HADAMARD_SIZE;
-use super::{AffineQuant, KvLayout, Matrix, VectorPart, WeightFormat, Weights};
+use super::{AffineQuant, Fp8Scales, KvLayout, Matrix, VectorPart, WeightFormat, Weights};
 use crate::{AttentionWindow, Error, KvDtype, KvWindow, PAGE_TOKENS};
 pub(crate) use builder::ProgramBuilder;
 pub(crate) use layers::*;
@@ -163,6 +163,7 @@ impl Program {
     pub fn quantize_weights(&mut self, weights: Weights) {
         let bits = match weights {
             Weights::Auto => return,
+            Weights::Fp8 => return self.quantize_to_fp8(),
             Weights::Int8 => 8,
             Weights::Int4 => 4,
         };
@@ -171,6 +172,35 @@ impl Program {
             if matrix.format.bits() > bits {
                 let quant = AffineQuant::for_columns(bits, matrix.cols);
                 matrix.format = quant.map_or(WeightFormat::Bf16, WeightFormat::Affine);
+            }
+        }
+    }
+
+    /// As in published FP8 checkpoints, the embeddings, the output layer and routers keep their bits.
+    fn quantize_to_fp8(&mut self) {
+        let head = self.ops.iter().rev().find_map(|op| match op {
+            Op::Linear { weight, .. } => Some(*weight),
+            _ => None,
+        });
+        for (index, matrix) in self.matrices.iter_mut().enumerate() {
+            if matrix.format == WeightFormat::Bf16
+                && matrix.min_bits == 0
+                && head != Some(MatrixId(index))
+            {
+                matrix.format = WeightFormat::Fp8(Fp8Scales::Row);
+            }
+        }
+        self.widen_fp8_tables();
+    }
+
+    /// Holds in bf16 any matrix in FP8 whose rows are looked up, as no back end has a kernel for that.
+    pub fn widen_fp8_tables(&mut self) {
+        for op in &self.ops {
+            if let Op::Embedding { table, .. }
+            | Op::PerLayerEmbedding(PerLayerEmbedding { table, .. }) = op
+                && let format @ WeightFormat::Fp8(_) = &mut self.matrices[table.0].format
+            {
+                *format = WeightFormat::Bf16;
             }
         }
     }

@@ -114,11 +114,18 @@ fn read_matrix(checkpoint: &Checkpoint, matrix: &Matrix, out: &mut [u32]) -> Res
                 let start = row * matrix.cols;
                 match (&tensors[tensor], matrix.format) {
                     (StoredTensor::Integer(tensor), WeightFormat::Affine(to))
-                        if tensor.quant().is_some_and(|own| {
-                            own.bits <= to.bits && own.group_size >= to.group_size
-                        }) =>
+                        if tensor.quant().is_some_and(|own| to.holds(own)) =>
                     {
                         tensor.copy_row(row, to, out)
+                    }
+                    (StoredTensor::Fp8(tensor), WeightFormat::Fp8(to))
+                        if tensor.scales().is_some_and(|own| own <= to) =>
+                    {
+                        tensor.copy_row(row, to, out)
+                    }
+                    (tensor, WeightFormat::Fp8(scales)) => {
+                        tensor.read(start, values, |value| value);
+                        scales.encode(values, out);
                     }
                     (tensor, WeightFormat::Affine(quant)) => {
                         tensor.read(start, values, |value| value);

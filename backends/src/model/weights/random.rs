@@ -3,7 +3,8 @@
 use half::bf16;
 use rayon::prelude::*;
 
-use super::{AffineQuant, Matrix, WeightFormat, pack_scale};
+use super::fp8::{LARGEST, to_e4m3};
+use super::{AffineQuant, Matrix, ScalePrecision, WeightFormat, pack_scale};
 use crate::sampling::hash;
 
 /// A matrix's values are uniform within `±bound`, from the random sequence `key`.
@@ -25,6 +26,7 @@ impl RandomInit {
         match matrix.format {
             WeightFormat::Bf16 => self.fill_bf16(bytemuck::cast_slice_mut(out)),
             WeightFormat::Affine(quant) => self.fill_affine(matrix, quant, out),
+            WeightFormat::Fp8(_) => self.fill_fp8(matrix, out),
         }
     }
 
@@ -51,7 +53,32 @@ impl RandomInit {
                 } else {
                     let edge = (self.bound * (1.0 + 0.25 * signed_unit(bits)))
                         .copysign(signed_unit(bits >> 16));
-                    pack_scale(-2.0 * edge / quant.max_code() as f32, edge)
+                    let [scale, bias] =
+                        [-2.0 * edge / quant.max_code() as f32, edge].map(|value| {
+                            match quant.scales {
+                                ScalePrecision::Bf16 => bf16::from_f32(value).into(),
+                                ScalePrecision::F16 => value,
+                            }
+                        });
+                    pack_scale(scale, bias)
+                };
+            }
+        });
+    }
+
+    /// Uses scales that differ from row to row, and from block to block.
+    fn fill_fp8(self, matrix: &Matrix, out: &mut [u32]) {
+        let rows = out.par_chunks_mut(matrix.row_words()).enumerate();
+        rows.for_each(|(index, row)| {
+            let key = hash(self.key, index as u64);
+            for (at, word) in row.iter_mut().enumerate() {
+                let bits = hash(key, at as u64);
+                *word = if at < matrix.cols / 4 {
+                    u32::from_le_bytes(
+                        [0, 16, 32, 48].map(|shift| to_e4m3(LARGEST * signed_unit(bits >> shift))),
+                    )
+                } else {
+                    (self.bound / LARGEST * (1.0 + 0.25 * signed_unit(bits))).to_bits()
                 };
             }
         });

@@ -1,27 +1,32 @@
-//! Reads a shard of a matrix, whose rows are as `model/weights/format.rs` describes them, or else in bf16.
+//! Reads a shard of a matrix, whose rows are as `model/weights/affine.rs` and `fp8.rs` describe them, or else in bf16.
 
 use cubecl::prelude::*;
 
-use crate::model::{AffineQuant, Matrix, WeightFormat};
+use crate::model::{AffineQuant, Matrix, ScalePrecision, WeightFormat};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub(in crate::wgpu) struct RowFormat {
     pub cols: usize,
     words: usize,
-    /// bf16 is read as codes of 16 bits with no scales.
+    /// bf16 is read as codes of 16 bits with no scales, and FP8 as codes of 8 bits in groups that share a scale.
     quant: AffineQuant,
+    is_fp8: bool,
 }
 
 impl RowFormat {
     pub fn of(matrix: &Matrix) -> Self {
+        let codes = |bits, group_size| AffineQuant {
+            bits,
+            group_size,
+            scales: ScalePrecision::F16,
+        };
         Self {
             cols: matrix.cols,
+            is_fp8: matches!(matrix.format, WeightFormat::Fp8(_)),
             words: matrix.row_words(),
             quant: match matrix.format {
-                WeightFormat::Bf16 => AffineQuant {
-                    bits: 16,
-                    group_size: 1,
-                },
+                WeightFormat::Bf16 => codes(16, 1),
+                WeightFormat::Fp8(scales) => codes(8, scales.span(matrix.cols)),
                 WeightFormat::Affine(quant) => quant,
             },
         }
@@ -41,7 +46,16 @@ fn widen_half(word: u32) -> f32 {
     f32::cast_from(digits) * f32::reinterpret((power << 23) | ((word & 0x8000u32) << 16))
 }
 
-/// One weight, from a shard that is bound as words.
+/// An E4M3 code, built from integers for the same reason.
+#[cube]
+fn widen_fp8(code: u32) -> f32 {
+    let exponent = (code >> 3) & 15u32;
+    let digits = (code & 7u32) | select(exponent == 0u32, 0u32, 8u32);
+    f32::cast_from(digits)
+        * f32::reinterpret(((exponent.max(1u32) + 117u32) << 23) | ((code & 0x80u32) << 24))
+}
+
+/// One weight of a table, which is never in FP8, from a shard that is bound as words.
 #[cube]
 pub(super) fn weight_at(
     shard: &Array<u32>,
@@ -93,8 +107,11 @@ pub(super) fn load_run<N: Size>(
             for index in 0..comptime!(32 / bits) {
                 let code =
                     (word >> comptime!((index * bits) as u32)) & comptime!(format.quant.max_code());
-                to[comptime!(at + part * 32 / bits + index)] =
-                    fma(f32::cast_from(code), scale, bias);
+                to[comptime!(at + part * 32 / bits + index)] = if comptime!(format.is_fp8) {
+                    widen_fp8(code) * f32::reinterpret(packed)
+                } else {
+                    fma(f32::cast_from(code), scale, bias)
+                };
             }
         }
     } else {
