@@ -131,6 +131,17 @@ fn cuda_tiles_for_large_matrices_give_equal_bits() {
     }
 }
 
+#[cfg(feature = "cuda")]
+#[test]
+#[ignore = "needs an NVIDIA GPU"]
+fn cuda_kernels_for_chips_without_wgmma_are_right_and_exact_too() {
+    crate::cuda::probe(0).unwrap();
+    let open = |model: &Model| -> Box<dyn Backend> {
+        Box::new(crate::cuda::CudaBackend::open_without_wgmma(model, &OPTIONS).unwrap())
+    };
+    forward::quantised_weights_are_right_and_exact(Subject::hardware(&open));
+}
+
 #[cfg(any(feature = "cuda", feature = "wgpu"))]
 fn open_gpu(device: crate::Device, model: &Model) -> Box<dyn Backend> {
     crate::open(device, model, &OPTIONS, &|_, _| ()).unwrap()

@@ -58,7 +58,7 @@ pub(super) struct Outcome {
     pub top: [Logprob; MAX_TOP_LOGPROBS],
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub(super) enum EpilogueKind {
     Qkv,
     Residual,
@@ -168,8 +168,9 @@ pub(super) struct AddNorm {
 pub(super) struct Table {
     pub words: Address,
     pub cols: u32,
-    pub bits: u16,
-    pub group: u16,
+    pub bits: u8,
+    pub group: u8,
+    pub has_f16_scales: u16,
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -205,8 +206,27 @@ pub(super) struct Route {
     pub padding: u32,
 }
 
-/// The rows of a linear over experts.
 #[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub(super) struct QuantizedLinear {
+    pub weight: Address,
+    pub input: Address,
+    pub input_scales: Address,
+    pub count: Address,
+    pub experts: ExpertRows,
+    pub cols: u32,
+    pub padding: u32,
+}
+
+#[derive(Clone, Copy, Default, Pod, Zeroable)]
+#[repr(C)]
+pub(super) struct Fp8Rows {
+    pub codes: Address,
+    pub scales: Address,
+}
+
+/// The rows of a linear over experts.
+#[derive(Clone, Copy, Default, Pod, Zeroable)]
 #[repr(C)]
 pub(super) struct ExpertRows {
     pub tiles: Address,
@@ -280,7 +300,9 @@ struct_layouts! {
         residual, dense, routed, weights, scale, count, dense_norm, routed_norm, sum_norm, next,
         normed
     }
-    Table { words, cols, bits, group }
+    Table { words, cols, bits, group, has_f16_scales }
+    QuantizedLinear { weight, input, input_scales, count, experts, cols, padding }
+    Fp8Rows { codes, scales }
     PerLayerEmbedding { table, projected, gates, gain, out, width, first, eps, scale, activation }
     Route {
         scores, scales, count, weights, members, tallies, tiles, earlier_experts, experts,

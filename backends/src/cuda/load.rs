@@ -4,7 +4,7 @@ use cudarc::driver::result;
 
 use super::driver::{Allocator, Buffer, Chip, Stream};
 use super::forward::LoadedModel;
-use super::gemm::{Gemms, quantized};
+use super::gemm::{Gemms, quantized::Records};
 use super::jit::{Kernels, nvrtc_version};
 use super::transfer::{HostPool, Pools, TransferThreads};
 use super::workspace::Workspace;
@@ -101,16 +101,29 @@ impl CudaBackend {
         options: &LoadOptions,
         progress: &dyn Fn(u64, u64),
     ) -> Result<Checked<Self>, Error> {
+        Self::load(Allocator::new(index)?, index, model, options, progress)
+    }
+
+    /// Loads with the kernels of chips other than Hopper, so that one card can test both kinds.
+    #[cfg(test)]
+    pub fn open_without_wgmma(
+        model: &Model,
+        options: &LoadOptions,
+    ) -> Result<Checked<Self>, Error> {
+        let mut allocator = Allocator::new(0)?;
+        allocator.context.chip.is_hopper = false;
+        Self::load(allocator, 0, model, options, &|_, _| ())
+    }
+
+    fn load(
+        allocator: Allocator,
+        index: usize,
+        model: &Model,
+        options: &LoadOptions,
+        progress: &dyn Fn(u64, u64),
+    ) -> Result<Checked<Self>, Error> {
         let program = &model.program;
         let plan = Plan::new(program, TARGET)?;
-        if let Some(matrix) = program
-            .matrices
-            .iter()
-            .find(|matrix| matches!(matrix.format, WeightFormat::Fp8(_)))
-        {
-            return Err(TARGET.decline(&matrix.format));
-        }
-        let allocator = Allocator::new(index)?;
         let context = &allocator.context;
         let threads = Threads::start(options.threads)?;
         // Refuses what cannot fit before the slow part.
@@ -138,12 +151,10 @@ impl CudaBackend {
             _ => model.load_matrices(&threads.pool, progress, &mut digest, |matrix, rows| {
                 match matrix.format {
                     WeightFormat::Bf16 => allocator.upload(&rows),
-                    WeightFormat::Fp8(_) => unreachable!("FP8 is refused when the model is opened"),
-                    WeightFormat::Affine(quant) => allocator.upload(
-                        &threads
-                            .pool
-                            .install(|| quantized::arrange(matrix, quant, &rows)),
-                    ),
+                    format => {
+                        let records = Records::new(context.chip, format);
+                        allocator.upload(&threads.pool.install(|| records.arrange(matrix, &rows)))
+                    }
                 }
             })?,
         };

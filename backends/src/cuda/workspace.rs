@@ -4,10 +4,11 @@ use std::collections::{HashMap, VecDeque};
 
 use super::abi::{ExpertTile, Outcome, Summary};
 use super::driver::{Allocator, Buffer, Event, Graph, Mapped};
+use super::gemm::quantized::LINE_BYTES;
 use super::inputs::{GraphKey, Inputs};
 use super::jit::SUMMARY_CHUNK;
 use super::padding::padded_tokens;
-use crate::model::Routing;
+use crate::model::{Routing, WeightFormat};
 use crate::plan::{BufferId, Epilogue, Layout, Plan};
 use crate::{Error, PAGE_TOKENS, Program, SampledToken, WorkspaceSize};
 
@@ -57,6 +58,9 @@ pub(super) struct Scratch {
     pub routes: HashMap<BufferId, Routes>,
     /// Where cuBLASLt leaves its output for the epilogue kernel.
     pub gemm_output: Buffer,
+    /// One input of a linear in FP8, and the scale of each of its rows.
+    pub fp8_codes: Buffer,
+    pub fp8_scales: Buffer,
     /// For each RoPE, `[tokens, head_dim / 2, (cos, sin)]`.
     pub cos_sin: Vec<Buffer>,
     /// The results of attention's KV splits, and the counts of the blocks that have finished them.
@@ -131,6 +135,16 @@ impl Workspace {
         let gemm_width = with_epilogue
             .map(|linear| program.matrices[linear.weight.0].padded_rows())
             .max();
+        let mut fp8_rows = 0;
+        let mut fp8_bytes = 0;
+        for (index, matrix) in program.matrices.iter().enumerate() {
+            if matches!(matrix.format, WeightFormat::Fp8(_)) {
+                let moe = program.moes.iter().find(|moe| moe.down.0 == index);
+                let rows = tokens * moe.map_or(1, |moe| moe.routing.top_k);
+                fp8_rows = fp8_rows.max(rows);
+                fp8_bytes = fp8_bytes.max(rows * matrix.cols.next_multiple_of(LINE_BYTES));
+            }
+        }
         let cos_sin = program
             .ropes
             .iter()
@@ -139,6 +153,8 @@ impl Workspace {
             buffers,
             routes,
             gemm_output: allocator.zeroed(tokens * gemm_width.unwrap_or(0) * 2)?,
+            fp8_codes: allocator.zeroed(fp8_bytes)?,
+            fp8_scales: allocator.zeroed(fp8_rows * 4)?,
             cos_sin: cos_sin.collect::<Result<_, _>>()?,
             partials: allocator
                 .zeroed(inputs.max_partials * (query_width + 4 * query_heads) * 4)?,

@@ -2,6 +2,7 @@
 //! [`Context`], and only streams pass between those.
 
 mod memory;
+mod tensor_map;
 
 use std::ffi::{CStr, c_void};
 use std::marker::PhantomData;
@@ -14,6 +15,7 @@ use cudarc::driver::{DriverError, result};
 use crate::Error;
 use crate::budget::Ram;
 pub(super) use memory::{Allocator, Buffer};
+pub(super) use tensor_map::{TensorMap, line_map, tensor_map};
 
 /// An address in device memory, or in mapped host memory.
 pub(in crate::cuda) type Address = u64;
@@ -41,6 +43,8 @@ fn created<T>(create: impl FnOnce(*mut *mut T) -> CUresult) -> Result<*mut T, Er
 pub(in crate::cuda) struct Chip {
     /// Such as 90 for sm_90.
     pub arch: usize,
+    /// Whether it has wgmma, which later chips lack too.
+    pub is_hopper: bool,
     pub multiprocessors: usize,
     /// The most shared memory that a block can have.
     pub shared_bytes: usize,
@@ -51,9 +55,11 @@ impl Chip {
         // SAFETY: `device` came from the driver.
         let get =
             |which| unsafe { result::device::get_attribute(device, which) }.map(|v| v as usize);
+        let arch = get(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)? * 10
+            + get(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
         Ok(Self {
-            arch: get(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)? * 10
-                + get(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?,
+            arch,
+            is_hopper: arch == 90,
             multiprocessors: get(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?,
             shared_bytes: get(Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?,
         })
@@ -303,34 +309,6 @@ pub(in crate::cuda) struct Kernel {
 pub(in crate::cuda) trait Argument {}
 
 impl<T: Pod> Argument for T {}
-
-/// Describes a matrix of bf16 to TMA, in warpgroup.cu's boxes of `box_rows` rows.
-pub(in crate::cuda) fn tensor_map(
-    address: Address,
-    [rows, cols]: [usize; 2],
-    box_rows: usize,
-) -> Result<[u64; 16], Error> {
-    let mut map = sys::CUtensorMap { opaque: [0; 16] };
-    // SAFETY: the arrays have the lengths that a rank of 2 asks for, and the address is only recorded.
-    unsafe {
-        sys::cuTensorMapEncodeTiled(
-            &raw mut map,
-            sys::CUtensorMapDataType::CU_TENSOR_MAP_DATA_TYPE_BFLOAT16,
-            2,
-            address as *mut c_void,
-            [cols as u64, rows as u64].as_ptr(),
-            [2 * cols as u64].as_ptr(),
-            [64, box_rows as u32].as_ptr(),
-            [1, 1].as_ptr(),
-            sys::CUtensorMapInterleave::CU_TENSOR_MAP_INTERLEAVE_NONE,
-            sys::CUtensorMapSwizzle::CU_TENSOR_MAP_SWIZZLE_128B,
-            sys::CUtensorMapL2promotion::CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
-            sys::CUtensorMapFloatOOBfill::CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
-        )
-    }
-    .result()?;
-    Ok(map.opaque)
-}
 
 impl Kernel {
     pub fn with_shared_bytes(self, shared_bytes: usize) -> Result<Self, Error> {

@@ -6,21 +6,25 @@ use crate::cuda::TARGET;
 use crate::cuda::abi::{self, MAX_NORMED_OUTPUTS};
 use crate::cuda::inputs::Section;
 use crate::cuda::jit::{BLOCK, Specialization};
-use crate::model::{MatrixId, Norm, PerLayerEmbedding, ValueId, WeightFormat};
-use crate::plan::{AddNorm, LinearInput};
+use crate::model::{MatrixId, Norm, PerLayerEmbedding, ScalePrecision, ValueId, WeightFormat};
+use crate::plan::{AddNorm, FusedOp, LinearInput};
 
 impl Pass<'_> {
     fn table(&self, id: MatrixId) -> abi::Table {
         let matrix = &self.loaded.program.matrices[id.0];
+        let quant = match matrix.format {
+            WeightFormat::Bf16 => None,
+            WeightFormat::Affine(quant) => Some(quant),
+            WeightFormat::Fp8(_) => unreachable!("no table is held in FP8"),
+        };
         abi::Table {
             words: self.loaded.matrices[id.0].address,
             cols: matrix.cols as u32,
-            bits: matrix.format.bits() as u16,
-            group: match matrix.format {
-                WeightFormat::Bf16 => 0,
-                WeightFormat::Fp8(_) => unreachable!("FP8 is refused when the model is opened"),
-                WeightFormat::Affine(quant) => quant.group_size as u16,
-            },
+            bits: matrix.format.bits() as u8,
+            group: quant.map_or(0, |quant| quant.group_size as u8),
+            has_f16_scales: quant
+                .is_some_and(|quant| quant.scales == ScalePrecision::F16)
+                .into(),
         }
     }
 
@@ -49,8 +53,13 @@ impl Pass<'_> {
         }
     }
 
-    /// Writes `input` in bf16.
-    pub(super) fn normalize(&self, input: LinearInput, output: ValueId) -> Result<(), Error> {
+    /// Writes `input` in bf16. A norm also writes it in FP8 if the `next` operation reads it so.
+    pub(super) fn normalize(
+        &self,
+        input: LinearInput,
+        output: ValueId,
+        next: Option<&FusedOp>,
+    ) -> Result<(), Error> {
         let grid = [self.padded_rows(output), 1, 1];
         if grid[0] == 0 {
             return Ok(());
@@ -63,6 +72,11 @@ impl Pass<'_> {
         let samples = match input.select_sampled {
             true => self.scratch.inputs.address(Section::Samples),
             false => 0,
+        };
+        let fp8 = match input.norm.is_some() && next.is_some_and(|op| self.reads_in_fp8(op, output))
+        {
+            true => self.claim_fp8_rows(output),
+            false => abi::Fp8Rows::default(),
         };
         // SAFETY: these are the arguments of `rms_norm` and `to_bf16`; see `new`.
         unsafe {
@@ -78,6 +92,7 @@ impl Pass<'_> {
                         &out,
                         &cols,
                         &eps,
+                        &fp8,
                     ],
                 ),
                 None if input.select_sampled => Err(TARGET.decline(&input)),

@@ -2,7 +2,7 @@
 //!
 //! A slot is one of a token's top k experts.
 
-use super::Pass;
+use super::{GemmRows, Pass};
 use crate::Error;
 use crate::cuda::abi::{self, EpilogueKind};
 use crate::cuda::driver::{Argument, tensor_map};
@@ -18,7 +18,18 @@ impl Pass<'_> {
 
     fn expert_tile(&self, moe: &Moe, matrix: MatrixId) -> LinearTile {
         let format = self.loaded.program.matrices[matrix.0].format;
-        LinearTile::for_experts(self.loaded.chip, moe.routing, self.sizes.tokens, format)
+        let epilogue = if matrix == moe.gate_up {
+            EpilogueKind::Gate
+        } else {
+            EpilogueKind::Narrow
+        };
+        LinearTile::for_experts(
+            self.loaded.chip,
+            moe.routing,
+            self.sizes.tokens,
+            format,
+            epilogue,
+        )
     }
 
     /// The most tokens that the routing may put in a tile, so that it suits both GEMMs.
@@ -112,6 +123,15 @@ impl Pass<'_> {
         let cols = self.stride(input);
         let features = epilogue.features as usize;
         let tile = self.expert_tile(moe, weight);
+        if let LinearTile::Quantized(tile) = tile {
+            return self.quantized_gemm(
+                tile,
+                weight,
+                input,
+                GemmRows::Routed(rows, most_tiles),
+                epilogue,
+            );
+        }
         let mut kernel = self.loaded.kernels.get(Specialization::Linear(tile));
         kernel.shared_bytes = tile.shared_bytes(cols);
         let address = self.loaded.matrices[weight.0].address;

@@ -3,17 +3,21 @@
 mod attention;
 mod elementwise;
 mod experts;
+mod quantized;
+
+use std::cell::Cell;
 
 use super::TARGET;
 use super::abi::{self, EpilogueKind};
 use super::driver::{Address, Buffer, Chip, Stream};
 use super::gemm::{Call, GemmShape, Gemms, Operands};
 use super::inputs::{GraphKey, SECTIONS, Section};
-use super::jit::{Kernels, Phase, SUMMARY_CHUNK};
+use super::jit::{Kernels, LinearTile, Phase, SUMMARY_CHUNK};
 use super::workspace::Scratch;
 use crate::model::{Rows, ValueId, VectorId};
 use crate::plan::{Epilogue, FusedOp, Linear, Plan};
 use crate::{Error, Program};
+use quantized::GemmRows;
 
 /// What all steps share.
 pub(super) struct LoadedModel {
@@ -39,6 +43,8 @@ pub(super) struct Pass<'a> {
     scratch: &'a Scratch,
     stream: &'a Stream,
     sizes: GraphKey,
+    /// The value that the workspace's FP8 rows hold after the launches so far.
+    value_in_fp8: Cell<Option<ValueId>>,
 }
 
 impl<'a> Pass<'a> {
@@ -56,20 +62,24 @@ impl<'a> Pass<'a> {
             scratch,
             stream,
             sizes,
+            value_in_fp8: Cell::new(None),
         }
     }
 
     pub fn launch(&self) -> Result<(), Error> {
         self.stage_inputs()?;
         let mut has_cos_sin = false;
-        for op in &self.loaded.plan.ops {
+        let ops = &self.loaded.plan.ops;
+        for (index, op) in ops.iter().enumerate() {
             match *op {
                 FusedOp::Embedding {
                     table,
                     scale,
                     output,
                 } => self.embedding(table, scale, output)?,
-                FusedOp::Normalize { input, output } => self.normalize(input, output)?,
+                FusedOp::Normalize { input, output } => {
+                    self.normalize(input, output, ops.get(index + 1))?
+                }
                 FusedOp::Linear(ref linear) => self.linear(linear)?,
                 FusedOp::QkNormRope {
                     qkv,
@@ -177,6 +187,15 @@ impl<'a> Pass<'a> {
             },
             Epilogue::Qkv { layer } => self.qkv_epilogue(layer, linear.output),
         };
+        if let LinearTile::Quantized(tile) = LinearTile::choose(loaded.chip, shape) {
+            return self.quantized_gemm(
+                tile,
+                linear.weight,
+                linear.input.value,
+                GemmRows::Dense,
+                epilogue,
+            );
+        }
         let call = Call {
             shape,
             operands: Operands {

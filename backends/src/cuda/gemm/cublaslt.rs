@@ -7,6 +7,7 @@ use cudarc::cublaslt::result::{self, CublasError};
 use cudarc::cublaslt::sys::{self, cudaDataType_t as DataType};
 
 use crate::Error;
+use crate::cuda::abi::EpilogueKind;
 use crate::cuda::driver::{Address, Stream};
 use crate::model::WeightFormat;
 
@@ -25,7 +26,7 @@ pub(in crate::cuda) struct GemmShape {
     pub rows: usize,
     pub cols: usize,
     pub tokens: usize,
-    pub output: Precision,
+    pub epilogue: EpilogueKind,
     /// cuBLASLt takes only bf16.
     pub format: WeightFormat,
 }
@@ -34,6 +35,17 @@ pub(in crate::cuda) struct GemmShape {
 pub(in crate::cuda) enum Precision {
     Bf16,
     F32,
+}
+
+impl GemmShape {
+    /// What cuBLASLt must store for the epilogue.
+    pub fn output(self) -> Precision {
+        if self.epilogue == EpilogueKind::Wide {
+            Precision::F32
+        } else {
+            Precision::Bf16
+        }
+    }
 }
 
 /// Where a GEMM's three matrices are.
@@ -102,7 +114,7 @@ impl Blas {
                     result::create_matrix_layout(kind, width as u64, count as u64, width as i64);
                 layout.map(|layout| Owned(layout, result::destroy_matrix_layout))
             };
-            let output = match shape.output {
+            let output = match shape.output() {
                 Precision::Bf16 => DataType::CUDA_R_16BF,
                 Precision::F32 => DataType::CUDA_R_32F,
             };

@@ -1,4 +1,4 @@
-//! Runs each linear with the fused kernel or with cuBLASLt, whichever suits its size.
+//! Runs each linear in bf16 with the fused kernel or with cuBLASLt, whichever suits its size.
 //!
 //! NVIDIA does not promise an order of summation. So at start-up every cuBLASLt algorithm that
 //! would be used must reproduce the fused kernel's bits; one that does not is never used.
@@ -9,7 +9,7 @@ mod verify;
 
 use std::collections::{HashMap, HashSet};
 
-use super::abi;
+use super::abi::{self, EpilogueKind};
 use super::driver::{Address, Allocator, Chip, Stream, tensor_map};
 use super::jit::{BLOCK, Kernels, LinearTile, Specialization, is_best_fused};
 use super::padding::{padded_sizes, padded_tokens};
@@ -41,17 +41,17 @@ impl GemmShape {
     /// The GEMM of `linear` over a padded number of tokens.
     pub fn of(program: &Program, linear: &Linear, tokens: usize) -> Self {
         let matrix = &program.matrices[linear.weight.0];
-        let output = match linear.epilogue {
-            Epilogue::Store { .. } => Precision::F32,
-            Epilogue::Qkv { .. } | Epilogue::AddResidual { .. } | Epilogue::Gate(_) => {
-                Precision::Bf16
-            }
+        let epilogue = match linear.epilogue {
+            Epilogue::Store { .. } => EpilogueKind::Wide,
+            Epilogue::Qkv { .. } => EpilogueKind::Qkv,
+            Epilogue::AddResidual { .. } => EpilogueKind::Residual,
+            Epilogue::Gate(_) => EpilogueKind::Gate,
         };
         Self {
             rows: matrix.padded_rows(),
             cols: matrix.cols,
             tokens,
-            output,
+            epilogue,
             format: matrix.format,
         }
     }
@@ -125,7 +125,7 @@ impl Gemms {
             let (Some(blas), Some(algorithm)) = (&self.blas, self.algorithms.get(&shape)) else {
                 return self.launch_fused(kernels, stream, call);
             };
-            if shape.output == Precision::F32 {
+            if shape.output() == Precision::F32 {
                 return blas.multiply(
                     algorithm,
                     Operands {

@@ -84,7 +84,7 @@ impl<'a> GemmVerifier<'a> {
         shape: GemmShape,
     ) -> Result<Option<Algorithm>, Error> {
         let len = (shape.tokens * shape.rows) as u64;
-        let rounded = u32::from(shape.output == Precision::Bf16);
+        let rounded = u32::from(shape.output() == Precision::Bf16);
         for algorithm in blas.candidates(shape)? {
             self.differs.values()[0] = 0;
             let weight = self.weight.address;

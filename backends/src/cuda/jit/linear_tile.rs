@@ -1,12 +1,14 @@
 //! Chooses the build of the kernel `linear` for a GEMM. No choice changes a bit of output.
 
 use super::compile::KernelSource;
+use super::quantized_tile::QuantizedTile;
+use crate::cuda::abi::EpilogueKind;
 use crate::cuda::driver::Chip;
 use crate::cuda::gemm::{GemmShape, Precision};
-use crate::model::{AffineQuant, Routing, WeightFormat};
+use crate::model::{Routing, WeightFormat};
 
 /// Room for the kernels' barriers and slots.
-const STATIC_SHARED_BYTES: usize = 1024;
+pub(super) const STATIC_SHARED_BYTES: usize = 1024;
 
 /// Whether our own kernel is faster than cuBLASLt with a separate epilogue.
 pub(in crate::cuda) fn is_best_fused(chip: Chip, shape: GemmShape) -> bool {
@@ -34,9 +36,8 @@ pub(in crate::cuda) enum LinearTile {
 impl LinearTile {
     pub fn choose(chip: Chip, shape: GemmShape) -> Self {
         match shape.format {
-            WeightFormat::Fp8(_) => unreachable!("FP8 is refused when the model is opened"),
-            WeightFormat::Affine(quant) => {
-                Self::Quantized(QuantizedTile::choose(chip, shape, quant))
+            WeightFormat::Affine(_) | WeightFormat::Fp8(_) => {
+                Self::Quantized(QuantizedTile::choose(chip, shape))
             }
             WeightFormat::Bf16 => WarpgroupTile::choose(chip, shape).map_or_else(
                 || Self::Bf16(Bf16Tile::choose(chip, shape)),
@@ -46,14 +47,19 @@ impl LinearTile {
     }
 
     /// For all of a layer's experts, in a step of this many tokens.
-    pub fn for_experts(chip: Chip, routing: Routing, tokens: usize, format: WeightFormat) -> Self {
+    pub fn for_experts(
+        chip: Chip,
+        routing: Routing,
+        tokens: usize,
+        format: WeightFormat,
+        epilogue: EpilogueKind,
+    ) -> Self {
         let each = tokens * routing.top_k / routing.num_experts;
         match format {
-            WeightFormat::Fp8(_) => unreachable!("FP8 is refused when the model is opened"),
-            WeightFormat::Affine(quant) => {
-                Self::Quantized(QuantizedTile::new(quant, each * 3 / 2, true))
+            WeightFormat::Affine(_) | WeightFormat::Fp8(_) => {
+                Self::Quantized(QuantizedTile::for_experts(chip, format, epilogue, each))
             }
-            WeightFormat::Bf16 if chip.arch == 90 && each > 24 => {
+            WeightFormat::Bf16 if chip.is_hopper && each > 24 => {
                 Self::Warpgroup(WarpgroupTile::FOR_EXPERTS)
             }
             WeightFormat::Bf16 => Self::Bf16(Bf16Tile::for_experts(chip, each)),
@@ -64,7 +70,7 @@ impl LinearTile {
         match self {
             Self::Bf16(tile) => 16 * tile.feature_warps,
             Self::Warpgroup(tile) => tile.features,
-            Self::Quantized(tile) => 16 * tile.feature_tiles,
+            Self::Quantized(tile) => tile.features(),
         }
     }
 
@@ -72,7 +78,7 @@ impl LinearTile {
         match self {
             Self::Bf16(tile) => 8 * tile.token_tiles * tile.token_warps,
             Self::Warpgroup(tile) => tile.tokens,
-            Self::Quantized(tile) => 8 * tile.token_tiles,
+            Self::Quantized(tile) => tile.tokens(),
         }
     }
 
@@ -82,7 +88,7 @@ impl LinearTile {
                 32 * tile.feature_warps * tile.token_warps + if tile.bulk { 64 } else { 128 }
             }
             Self::Warpgroup(tile) => tile.tokens.div_ceil(64) * 128 + 64,
-            Self::Quantized(_) => 256,
+            Self::Quantized(tile) => tile.threads(),
         }
     }
 
@@ -91,7 +97,7 @@ impl LinearTile {
         match self {
             Self::Bf16(tile) => tile.stages.min(cols.div_ceil(tile.chunk)) * tile.stage_bytes(),
             Self::Warpgroup(tile) => tile.shared_bytes(cols),
-            Self::Quantized(_) => 0,
+            Self::Quantized(tile) => tile.shared_bytes(),
         }
     }
 
@@ -100,68 +106,6 @@ impl LinearTile {
             Self::Bf16(tile) => tile.source(),
             Self::Warpgroup(tile) => tile.source(),
             Self::Quantized(tile) => tile.source(),
-        }
-    }
-}
-
-/// The parameters of quantized.cu.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub(in crate::cuda) struct QuantizedTile {
-    quant: AffineQuant,
-    feature_tiles: usize,
-    token_tiles: usize,
-    depth: usize,
-    grouped: bool,
-}
-
-impl QuantizedTile {
-    fn choose(chip: Chip, shape: GemmShape, quant: AffineQuant) -> Self {
-        let new = |tokens| Self::new(quant, tokens, false);
-        match (is_tall(chip, shape), shape.tokens) {
-            (true, 0..=8) => Self {
-                feature_tiles: 4,
-                depth: 1,
-                ..new(8)
-            },
-            // A third block fits on a multiprocessor, so that all of them run at once.
-            (false, 0..=8) if shape.rows > 32 * chip.multiprocessors => Self { depth: 2, ..new(8) },
-            (false, tokens @ 0..=64) => new(tokens.min(16)),
-            (_, tokens) => new(tokens),
-        }
-    }
-
-    /// The largest tiles are all that the registers hold.
-    fn new(quant: AffineQuant, tokens: usize, grouped: bool) -> Self {
-        let [feature_tiles, token_tiles, depth] = match tokens {
-            0..=8 => [1, 1, 4],
-            9..=16 => [2, 2, 2],
-            _ => [16 / quant.bits, 4, 2],
-        };
-        Self {
-            quant,
-            feature_tiles,
-            token_tiles,
-            depth,
-            grouped,
-        }
-    }
-
-    fn source(self) -> KernelSource {
-        KernelSource {
-            name: "quantized",
-            source: concat!(
-                include_str!("../kernels/block_tile.cuh"),
-                "#line 1\n",
-                include_str!("../kernels/quantized.cu")
-            ),
-            defines: vec![
-                ("BITS", self.quant.bits),
-                ("GROUP", self.quant.group_size),
-                ("FEATURE_TILES", self.feature_tiles),
-                ("TOKEN_TILES", self.token_tiles),
-                ("DEPTH", self.depth),
-                ("GROUPED", self.grouped.into()),
-            ],
         }
     }
 }
@@ -275,11 +219,11 @@ impl WarpgroupTile {
         let tall = is_tall(chip, shape);
         let is_fastest = match shape.tokens {
             0..=16 => rows.min(cols) >= 4096,
-            17..=64 => shape.output == Precision::Bf16,
-            65..=128 => shape.output == Precision::Bf16 && tall,
+            17..=64 => shape.output() == Precision::Bf16,
+            65..=128 => shape.output() == Precision::Bf16 && tall,
             _ => false,
         };
-        if chip.arch != 90 || shape.format != WeightFormat::Bf16 || !is_fastest {
+        if !chip.is_hopper || shape.format != WeightFormat::Bf16 || !is_fastest {
             return None;
         }
         let tokens = shape.tokens.next_power_of_two();
@@ -328,6 +272,7 @@ impl WarpgroupTile {
             source: concat!(
                 include_str!("../kernels/block_tile.cuh"),
                 include_str!("../kernels/barriers.cuh"),
+                include_str!("../kernels/hopper.cuh"),
                 "#line 1\n",
                 include_str!("../kernels/warpgroup.cu")
             ),

@@ -3,12 +3,14 @@
 mod attention_tile;
 mod compile;
 mod linear_tile;
+mod quantized_tile;
 
 use std::collections::hash_map::Entry;
 use std::collections::{HashMap, HashSet};
 
 use rayon::prelude::*;
 
+use super::abi::EpilogueKind;
 use super::driver::{Chip, Kernel, Module};
 use super::gemm::GemmShape;
 use super::padding::padded_sizes;
@@ -19,6 +21,7 @@ pub(super) use attention_tile::{AttentionTile, Phase, SPAN_TOKENS, SPLIT_KEYS, u
 pub(super) use compile::nvrtc_version;
 use compile::{KernelSource, cache_folder};
 pub(super) use linear_tile::{LinearTile, is_best_fused};
+pub(super) use quantized_tile::QuantizedTile;
 
 /// The threads in a block of elementwise.cu, of random.cu and of `summarize`.
 pub(super) const BLOCK: usize = 256;
@@ -41,6 +44,7 @@ pub(super) struct Kernels {
     pub rope_cos_sin: Kernel,
     pub rms_norm: Kernel,
     pub to_bf16: Kernel,
+    pub to_fp8: Kernel,
     pub per_layer_embedding: Kernel,
     pub softcap: Kernel,
     pub finish: Kernel,
@@ -110,12 +114,16 @@ impl Specialization {
                     let moe = program.moes[experts.moe.0];
                     all.insert(Self::Route(moe.routing));
                     for tokens in padded_sizes(max_tokens) {
-                        for matrix in [moe.gate_up, moe.down] {
+                        for (matrix, epilogue) in [
+                            (moe.gate_up, EpilogueKind::Gate),
+                            (moe.down, EpilogueKind::Narrow),
+                        ] {
                             all.insert(Self::Linear(LinearTile::for_experts(
                                 chip,
                                 moe.routing,
                                 tokens,
                                 program.matrices[matrix.0].format,
+                                epilogue,
                             )));
                         }
                     }
@@ -216,6 +224,7 @@ impl Kernels {
             rope_cos_sin: elementwise.kernel(c"rope_cos_sin", BLOCK)?,
             rms_norm: elementwise.kernel(c"rms_norm", BLOCK)?,
             to_bf16: elementwise.kernel(c"to_bf16", BLOCK)?,
+            to_fp8: elementwise.kernel(c"to_fp8", BLOCK)?,
             per_layer_embedding: elementwise.kernel(c"per_layer_embedding", BLOCK)?,
             softcap: elementwise.kernel(c"softcap", BLOCK)?,
             finish: elementwise.kernel(c"finish", BLOCK)?,
@@ -243,16 +252,19 @@ mod tests {
     const CHIPS: [Chip; 3] = [
         Chip {
             arch: 80,
+            is_hopper: false,
             multiprocessors: 108,
             shared_bytes: 166_912,
         },
         Chip {
             arch: 86,
+            is_hopper: false,
             multiprocessors: 2,
             shared_bytes: 101_376,
         },
         Chip {
             arch: 90,
+            is_hopper: true,
             multiprocessors: 132,
             shared_bytes: 232_448,
         },

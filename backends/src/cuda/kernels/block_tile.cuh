@@ -5,14 +5,6 @@ struct BlockTile {
     u32 tokens;  // With GROUPED how many it has, else the first of them.
 };
 
-// With GROUPED, each block takes one of route.cu's tiles, whose slots are the rows of the output.
-struct ExpertRows {
-    const ExpertTile* tiles;
-    const u32* members;
-    u32 slots_per_input;
-    u32 follows_routing;  // If not, an earlier kernel has waited for the routing before releasing this one.
-};
-
 #if GROUPED
 
 typedef ExpertRows Rows;

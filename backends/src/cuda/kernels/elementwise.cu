@@ -49,10 +49,67 @@ rope_cos_sin(const float* frequencies, const Token* tokens, const u32* count, fl
     cos_sin[blockIdx.x * blockDim.x + threadIdx.x] = turn;
 }
 
-// RMS norm of each token, or with `samples` of each token that samples. Grid: (rows of out).
+// Rows in FP8, each with the scale that takes its largest value to 448. They are padded with zeros to a multiple of 128 columns.
+struct Fp8Rows {
+    u32* codes;
+    float* scales;
+};
+
+// Visits this thread's share of a row of `groups` groups of four values in bf16, and of its padding. The thread has its first
+// groups in `kept`, and reads the rest from `row`.
+template <u32 KEPT, typename Visit>
+DEVICE void own_groups(const uint2 (&kept)[KEPT], const uint2* row, u32 groups, u32 padded, Visit visit) {
+#pragma unroll
+    for (u32 i = 0, group = threadIdx.x; i < KEPT; i++, group += THREADS) {
+        if (group < padded) visit(group, unpack(kept[i].x), unpack(kept[i].y));
+    }
+    for (u32 group = KEPT * THREADS + threadIdx.x; group < padded; group += THREADS) {
+        const uint2 four = group < groups ? row[group] : uint2{};
+        visit(group, unpack(four.x), unpack(four.y));
+    }
+}
+
+template <u32 KEPT>
+DEVICE void quantize_row(const uint2 (&kept)[KEPT], const uint2* row, u32 groups, Fp8Rows to) {
+    const u32 padded = (groups + 31) / 32 * 32;
+    float largest = 1e-30f;
+    own_groups(kept, row, groups, padded, [&](u32, float2 a, float2 b) {
+        largest = fmaxf(largest, fmaxf(fmaxf(fabsf(a.x), fabsf(a.y)), fmaxf(fabsf(b.x), fabsf(b.y))));
+    });
+    largest = across_block<THREADS / 32>(largest, Max());
+    if (threadIdx.x == 0) to.scales[blockIdx.x] = largest / 448.0f;
+    const float factor = 448.0f / largest;
+    own_groups(kept, row, groups, padded, [&](u32 group, float2 a, float2 b) {
+        to.codes[(u64)blockIdx.x * padded + group] = pack_fp8(a.x * factor, a.y * factor) | pack_fp8(b.x * factor, b.y * factor) << 16;
+    });
+}
+
+template <u32 KEPT>
+DEVICE void quantize_stored_row(const uint2* row, u32 groups, Fp8Rows to) {
+    uint2 kept[KEPT] = {};
+#pragma unroll
+    for (u32 i = 0, group = threadIdx.x; i < KEPT; i++, group += THREADS) {
+        if (group < groups) kept[i] = row[group];
+    }
+    quantize_row(kept, row, groups, to);
+}
+
+// values: [count * rows_per_token, cols] in bf16. Grid: (rows).
+extern "C" __global__ void __launch_bounds__(THREADS)
+to_fp8(const uint2* values, const u32* count, u32 rows_per_token, u32 cols, Fp8Rows to) {
+    release_next_kernel();
+    if (blockIdx.x >= *count * rows_per_token) return;
+    await_inputs();
+    const u32 groups = cols / 4;
+    if (groups <= 4 * THREADS) quantize_stored_row<4>(values + (u64)blockIdx.x * groups, groups, to);
+    else quantize_stored_row<16>(values + (u64)blockIdx.x * groups, groups, to);
+}
+
+// RMS norm of each token, or with `samples` of each token that samples. Unless `fp8` is null, it also gets the result.
+// Grid: (rows of out).
 extern "C" __global__ void __launch_bounds__(THREADS)
 rms_norm(const float4* residual, const float4* gain, const SampleRequest* samples, const u32* count,
-         uint2* out, u32 cols, float eps) {
+         uint2* out, u32 cols, float eps, Fp8Rows fp8) {
     // This many groups stay in registers, with their gains fetched before the wait.
     constexpr u32 KEPT = 4;
     release_next_kernel();
@@ -84,13 +141,15 @@ rms_norm(const float4* residual, const float4* gain, const SampleRequest* sample
         return make_uint2(pack(v.x * scale * g.x, v.y * scale * g.y),
                           pack(v.z * scale * g.z, v.w * scale * g.w));
     };
+    uint2 normed[KEPT] = {};
 #pragma unroll
     for (u32 i = 0, group = threadIdx.x; i < KEPT; i++, group += THREADS) {
-        if (group < groups) out[group] = scaled(values[i], gains[i]);
+        if (group < groups) out[group] = normed[i] = scaled(values[i], gains[i]);
     }
     for (u32 group = KEPT * THREADS + threadIdx.x; group < groups; group += THREADS) {
         out[group] = scaled(residual[group], gain[group]);
     }
+    if (fp8.codes) quantize_row(normed, out, groups, fp8);
 }
 
 // Rounds the residual stream to bf16. Grid: (tokens).

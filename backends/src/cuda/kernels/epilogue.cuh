@@ -13,21 +13,37 @@ struct Epilogue {
     float2 activation;    // GATE: its coefficients
 };
 
+// Stores that take no branch, so that the compiler can interleave the epilogues of many pairs.
+DEVICE void store_if(bool wanted, void* to, bf16 value) {
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.b16 [%1], %2; }" :: "r"((u32)wanted), "l"(to), "h"(value));
+}
+
+DEVICE void store_if(bool wanted, void* to, u32 value) {
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.b32 [%1], %2; }" :: "r"((u32)wanted), "l"(to), "r"(value));
+}
+
+DEVICE void store_if(bool wanted, void* to, float2 value) {
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.v2.f32 [%1], {%2, %3}; }"
+                 :: "r"((u32)wanted), "l"(to), "f"(value.x), "f"(value.y));
+}
+
 // What a pair's epilogue reads. It is fetched apart, so that several pairs share one wait.
 struct Fetched {
     float2 pair;  // QKV: the turn. RESIDUAL: the sums so far.
     u32 slot;
 };
 
+// QKV: the layer group whose page holds a feature.
+DEVICE u32 group_of(const Epilogue& e, u32 feature) {
+    if (e.slot_heads >= e.kv_heads || feature < e.width) return 0;
+    return (feature - e.width) / e.head_dim % e.kv_heads / e.slot_heads;
+}
+
 DEVICE Fetched fetch(const Epilogue& e, u32 token, u32 feature) {
     if (e.kind == QKV) {
-        u32 group = 0;
-        if (e.slot_heads < e.kv_heads && feature >= e.width) {
-            group = (feature - e.width) / e.head_dim % e.kv_heads / e.slot_heads;
-        }
-        return {e.cos_sin[(token * e.head_dim + feature % e.head_dim) / 2], e.slots[token * e.groups + group]};
+        return {(e.cos_sin + feature % e.head_dim / 2)[(u64)token * (e.head_dim / 2)], e.slots[token * e.groups + group_of(e, feature)]};
     }
-    if (e.kind == RESIDUAL) return {*(float2*)((float*)e.out + (u64)token * e.width + feature)};
+    if (e.kind == RESIDUAL) return {*(float2*)((float*)e.out + feature + (u64)token * e.width)};
     return {};
 }
 
@@ -35,43 +51,55 @@ DEVICE float2 rotate(float2 pair, float2 turn) {
     return make_float2(pair.x * turn.x - pair.y * turn.y, pair.y * turn.x + pair.x * turn.y);
 }
 
-DEVICE void finish_qkv(const Epilogue& e, u32 token, u32 feature, float2 pair, Fetched fetched) {
-    const u32 at = feature % e.head_dim, kv_width = e.kv_heads * e.head_dim, slot = fetched.slot;
+// Where one feature of QKV goes, for token 0 or for slot 0.
+struct QkvColumn {
+    bf16* start;
+    bool is_query, is_value;
+};
+
+DEVICE QkvColumn qkv_column(const Epilogue& e, u32 feature) {
+    if (feature < e.width) return {(bf16*)e.out + feature, true, false};
+    const u32 kv_width = e.kv_heads * e.head_dim;
     const bool is_value = feature >= e.width + kv_width;
-    if (!is_value) pair = rotate(pair, fetched.pair);
-    bf16* to = (bf16*)e.out + (u64)token * e.width + feature;
-    if (feature >= e.width) {
-        u32 head = (feature - e.width) % kv_width / e.head_dim;
-        if (e.slot_heads < e.kv_heads) head %= e.slot_heads;
-        const u32 line = (head * 2 + is_value) * PAGE_TOKENS + slot % PAGE_TOKENS;
-        to = e.pages + (u64)(slot / PAGE_TOKENS) * e.slot_len + line * e.head_dim + at;
-    }
-    *(u32*)to = pack(pair.x, pair.y);
+    u32 head = (feature - e.width - is_value * kv_width) / e.head_dim;
+    if (e.slot_heads < e.kv_heads) head %= e.slot_heads;
+    return {e.pages + (head * 2 + is_value) * PAGE_TOKENS * e.head_dim + feature % e.head_dim, false, is_value};
+}
+
+DEVICE void finish_qkv(const Epilogue& e, u32 token, const QkvColumn& column, float2 pair, Fetched fetched, bool is_live = true) {
+    const float2 turned = rotate(pair, fetched.pair);
+    const u32 outer = column.is_query ? token : fetched.slot / PAGE_TOKENS;
+    const u32 inner = column.is_query ? 0 : fetched.slot % PAGE_TOKENS * e.head_dim;
+    bf16* to = column.start + (u64)outer * (column.is_query ? e.width : e.slot_len) + inner;
+    store_if(is_live, to, pack(column.is_value ? pair.x : turned.x, column.is_value ? pair.y : turned.y));
 }
 
 DEVICE float gate(float2 pair, float2 activation) {
     const float inner = pair.x * fmaf(activation.y * pair.x, pair.x, activation.x);
-    return __fdividef(pair.x, 1.0f + __expf(-inner)) * pair.y;
+    float power, sigmoid;
+    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(inner * -1.442695f));
+    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(sigmoid) : "f"(1.0f + power));
+    return pair.x * sigmoid * pair.y;
 }
 
-DEVICE void finish_wide(const Epilogue& e, u32 token, u32 feature, float2 pair) {
-    *(float2*)((float*)e.out + (u64)token * e.width + feature) = pair;
+DEVICE void finish_wide(const Epilogue& e, u32 token, u32 feature, float2 pair, bool is_live = true) {
+    store_if(is_live, (float*)e.out + feature + (u64)token * e.width, pair);
 }
 
 // Takes outputs `feature` and `feature + 1` of one token.
-DEVICE void finish_pair(const Epilogue& e, u32 token, u32 feature, float2 pair, Fetched fetched) {
+DEVICE void finish_pair(const Epilogue& e, u32 token, u32 feature, float2 pair, Fetched fetched, bool is_live = true) {
     const u64 row = (u64)token * e.width;
-    if (e.kind == WIDE) return finish_wide(e, token, feature, pair);
+    if (e.kind == WIDE) return finish_wide(e, token, feature, pair, is_live);
     // cuBLASLt hands over bf16.
     pair = unpack(pack(pair.x, pair.y));
     if (e.kind == QKV) {
-        finish_qkv(e, token, feature, pair, fetched);
+        finish_qkv(e, token, qkv_column(e, feature), pair, fetched, is_live);
     } else if (e.kind == RESIDUAL) {
-        *(float2*)((float*)e.out + row + feature) = make_float2(fetched.pair.x + pair.x, fetched.pair.y + pair.y);
+        finish_wide(e, token, feature, make_float2(fetched.pair.x + pair.x, fetched.pair.y + pair.y), is_live);
     } else if (e.kind == NARROW) {
-        *(u32*)((bf16*)e.out + row + feature) = pack(pair.x, pair.y);
+        store_if(is_live, (bf16*)e.out + feature + row, pack(pair.x, pair.y));
     } else {
-        ((bf16*)e.out)[row + feature / 2] = (bf16)pack(gate(pair, e.activation), 0.0f);
+        store_if(is_live, (bf16*)e.out + feature / 2 + row, (bf16)pack(gate(pair, e.activation), 0.0f));
     }
 }
 
@@ -96,6 +124,6 @@ DEVICE void finish_eight(const Epilogue& e, u32 token, u32 feature, uint4 eight)
 #pragma unroll
         for (u32 i = 0; i < 4; i++) fetched[i] = fetch(e, token, feature + 2 * i);
 #pragma unroll
-        for (u32 i = 0; i < 4; i++) finish_qkv(e, token, feature + 2 * i, pairs[i], fetched[i]);
+        for (u32 i = 0; i < 4; i++) finish_qkv(e, token, qkv_column(e, feature + 2 * i), pairs[i], fetched[i]);
     }
 }

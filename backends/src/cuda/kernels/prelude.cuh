@@ -45,6 +45,14 @@ struct ExpertTile {
     u32 expert, first, live;
 };
 
+// The rows of a linear over experts: route.cu's tiles, whose slots are the rows of the output.
+struct ExpertRows {
+    const ExpertTile* tiles;
+    const u32* members;
+    u32 slots_per_input;
+    u32 follows_routing;  // If not, an earlier kernel has waited for the routing before releasing this one.
+};
+
 // The same as model/kv/quant.rs's sizes.
 DEVICE constexpr u32 scale_group(u32 bits) {
     return bits == 4 ? 32 : 64;
@@ -79,16 +87,34 @@ DEVICE u32 pack(float first, float second) {
     return pair;
 }
 
+// Two values in E4M3. Only Hopper's kernels call this.
+DEVICE u32 pack_fp8(float first, float second) {
+    unsigned short pair = 0;
+#if __CUDA_ARCH__ >= 900
+    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(second), "f"(first));
+#endif
+    return pair;
+}
+
 DEVICE float2 unpack(u32 pair) {
     return make_float2(__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000u));
 }
 
-// Quantised weights lie in tiles of 16 rows, with a record for each group of columns. A record has a plane for the low and for any
-// high four bits of the codes, as [8 rows, group / 4] words, and then the rows' scales as [8, 2]. A word holds four columns
-// of rows i and i + 8, placed so that each shift by four bits brings out the next register of an mma.
-DEVICE constexpr u32 record_words(u32 bits, u32 group) {
-    return group * bits / 2 + 16;
+// Quantised weights lie in slabs of 64 rows. For each line of `cols` columns a slab has four records, one for each 16 rows.
+// A record has the codes, and then a word of scales for each group and row. If a whole row shares a scale, those end the slab.
+// Rows 2i and 2i+1 of a record are rows i and i+8 of an mma, which puts both outputs of a pair in one lane.
+// The codes are pieces of [32 lanes, 4] words. Over its pieces, a lane has its words in the order of the steps that use them:
+//   4 bits:  a word for each step. Its low half has, from the bottom, columns c and c+8 of both rows; its high half c+1 and c+9.
+//   8 bits:  a word for columns c and c+1 of both rows, and one for c+8 and c+9.
+//   FP8 for wgmma, in lines of 128:  the four registers of that instruction's A operand.
+// Lane l has i = l / 4 and c = l % 4 * 2.
+DEVICE constexpr u32 record_bytes(u32 cols, u32 bits, u32 group) {
+    return 2 * cols * bits + (group == 0 ? 0 : (cols + group - 1) / group * 64);
 }
+
+// A word of scales is an f32 for FP8, and else a scale and a bias. If those are in bf16, the scale is the factor for a code
+// that is read as a subnormal bf16. To keep that factor finite, they give the weight divided by this.
+constexpr float WEIGHT_SHRINK = 0x1p22f;
 
 // The scale and the bias, from f16.
 DEVICE float2 unpack_scale(u32 word) {
@@ -102,18 +128,21 @@ DEVICE float2 unpack_scale(u32 word) {
 struct Table {
     const u32* words;
     u32 cols;
-    unsigned short bits, group;
+    unsigned char bits, group;
+    unsigned short has_f16_scales;
 };
 
 DEVICE float weight_at(const Table& table, u32 row, u32 col) {
     if (table.bits == 16) return unpack(((const bf16*)table.words)[(u64)row * table.cols + col]).x;
-    const u32 group = table.group, len = record_words(table.bits, group), half = row % 16 / 8;
-    const u32* record = table.words + ((u64)(row / 16) * (table.cols / group) + col / group) * len;
-    const u32 at = (row % 8 * group + col % group) / 4, shift = 4 * half + col % 4 / 2 * 8 + col % 2 * 16;
-    u32 code = record[at] >> shift & 15;
-    if (table.bits == 8) code |= (record[2 * group + at] >> shift & 15) << 4;
-    const float2 scale = unpack_scale(record[len - 16 + row % 8 * 2 + half]);
-    return fmaf((float)code, scale.x, scale.y);
+    const u32 bits = table.bits, len = record_bytes(64, bits, table.group) / 4;
+    const u32* record = table.words + (((u64)(row / 64) * ((table.cols + 63) / 64) + col / 64) * 4 + row % 64 / 16) * len;
+    const u32 lane = row % 16 / 2 * 4 + col % 8 / 2, word = col % 64 / (64 / bits);
+    const u32 shift = col % 2 * 16 + row % 2 * bits + (bits == 4 ? col & 8 : 0);
+    const float code = record[word / 4 * 128 + 4 * lane + word % 4] >> shift & ((1 << bits) - 1);
+    const u32 scale = record[32 * bits + col % 64 / table.group * 16 + row % 16];
+    if (table.has_f16_scales) return fmaf(code, unpack_scale(scale).x, unpack_scale(scale).y);
+    const float unit = (bits == 4 && row % 2 ? 16.0f : 1.0f) * 0x1p-111f;
+    return fmaf(code * unit, unpack(scale).x, unpack(scale).y * WEIGHT_SHRINK);
 }
 
 DEVICE u32 shared_address(const void* pointer) {

@@ -50,10 +50,7 @@ DEVICE void stream_rows(u32 lines, Row from, u32 live, u32 cols) {
         __syncwarp();
         for (u32 row = lane; row < rows; row += 32) {
             const u32 to = lines + stage * STAGE_BYTES + line_offset<WEIGHTS>(row);
-            asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
-                         "[%0], [%1], %2, [%3], %4;"
-                         :: "r"(to), "l"(from(row) + col), "r"(bytes), "r"(barrier), "l"(policy)
-                         : "memory");
+            request_bytes(to, from(row) + col, bytes, barrier, policy);
         }
     }
 }

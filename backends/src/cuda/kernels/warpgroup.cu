@@ -7,7 +7,7 @@
 //
 // Order of summation: that of linear.cu.
 
-constexpr u32 LINE_COLS = 64, LINE_BYTES = 128, CHUNK = LINES * LINE_COLS;
+constexpr u32 LINE_COLS = 64, CHUNK = LINES * LINE_COLS;
 constexpr u32 CONSUMERS = (TOKENS + 63) / 64 * 128, THREADS = CONSUMERS + 64;
 // The inputs come first, so that an instruction that has fewer than its 64 tokens reads on into the weights.
 // Rows of a product never mix.
@@ -16,53 +16,55 @@ constexpr u32 STAGE_BYTES = LINES * PANEL_BYTES;
 // The features of one instruction.
 constexpr u32 PIECE = FEATURES % 64 == 0 ? 64 : FEATURES % 32 == 0 ? 32 : 16, PIECES = FEATURES / PIECE;
 
-// A matrix, to be read in boxes of 64 columns with the 128-byte swizzle.
-struct __align__(64) TensorMap {
-    u64 opaque[16];
-};
-
 __shared__ u64 filled[STAGES], drained[STAGES];
-
-DEVICE u64 describe(u32 lines) {
-    return (lines & 0x3ffff) >> 4 | 1ull << 16 | u64(8 * LINE_BYTES >> 4) << 32 | 1ull << 62;
-}
-
-#define EIGHT(at) "+f"(sums[at]), "+f"(sums[at + 1]), "+f"(sums[at + 2]), "+f"(sums[at + 3]), \
-                  "+f"(sums[at + 4]), "+f"(sums[at + 5]), "+f"(sums[at + 6]), "+f"(sums[at + 7])
 
 // sums[64 x N] += inputs[64 x 16] * weights[N x 16]. Each warp has 16 tokens, laid out as in mma.
 template <u32 N>
 DEVICE void multiply(float (&sums)[N / 2], u64 inputs, u64 weights) {
     if constexpr (N == 16) {
-        asm volatile("wgmma.mma_async.sync.aligned.m64n16k16.f32.bf16.bf16 {%0, %1, %2, %3, %4, %5, %6, %7}, %8, %9, 1, 1, 1, 0, 0;"
-                     : EIGHT(0) : "l"(inputs), "l"(weights));
+        asm volatile("wgmma.mma_async.sync.aligned.m64n16k16.f32.bf16.bf16 {" PLACES_8 "}, %8, %9, 1, 1, 1, 0, 0;"
+                     : SUMS_8(0) : "l"(inputs), "l"(weights));
     } else if constexpr (N == 32) {
-        asm volatile("wgmma.mma_async.sync.aligned.m64n32k16.f32.bf16.bf16 {%0, %1, %2, %3, %4, %5, %6, %7, "
-                     "%8, %9, %10, %11, %12, %13, %14, %15}, %16, %17, 1, 1, 1, 0, 0;"
-                     : EIGHT(0), EIGHT(8) : "l"(inputs), "l"(weights));
+        asm volatile("wgmma.mma_async.sync.aligned.m64n32k16.f32.bf16.bf16 {" PLACES_16 "}, %16, %17, 1, 1, 1, 0, 0;"
+                     : SUMS_16(0) : "l"(inputs), "l"(weights));
     } else {
-        asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 {%0, %1, %2, %3, %4, %5, %6, %7, "
-                     "%8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, %19, %20, %21, %22, %23, "
-                     "%24, %25, %26, %27, %28, %29, %30, %31}, %32, %33, 1, 1, 1, 0, 0;"
-                     : EIGHT(0), EIGHT(8), EIGHT(16), EIGHT(24) : "l"(inputs), "l"(weights));
+        asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 {" PLACES_32 "}, %32, %33, 1, 1, 1, 0, 0;"
+                     : SUMS_32(0) : "l"(inputs), "l"(weights));
     }
 }
 
-// Keeps the compiler from moving a use of the sums across this point.
-DEVICE void pin(float (&all)[PIECES][PIECE / 2]) {
-#pragma unroll
-    for (u32 i = 0; i < FEATURES / 2; i++) asm volatile("" : "+f"(all[i / (PIECE / 2)][i % (PIECE / 2)]) :: "memory");
+DEVICE void meet_cluster() {
+    if constexpr (CLUSTER == 1) __syncthreads();
+    else asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
 }
 
-DEVICE void meet_cluster() {
-    if (CLUSTER == 1) return __syncthreads();
-    asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+DEVICE void arrive_in_block(u32 barrier, u32 rank) {
+    asm volatile("{ .reg .b32 far; mapa.shared::cluster.u32 far, %0, %1; mbarrier.arrive.shared::cluster.b64 _, [far]; }"
+                 :: "r"(barrier), "r"(rank) : "memory");
+}
+
+DEVICE void request_box(u32 to, const TensorMap& map, u32 col, u32 row, u32 barrier, u64 policy) {
+    asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
+                 "[%0], [%1, {%2, %3}], [%4], %5;"
+                 :: "r"(to), "l"(&map), "r"(col), "r"(row), "r"(barrier), "l"(policy) : "memory");
+}
+
+// The box reaches the same place in every block of the cluster.
+DEVICE void request_box_for_cluster(u32 to, const TensorMap& map, u32 col, u32 row, u32 barrier) {
+    if constexpr (CLUSTER == 1) {
+        request_box(to, map, col, row, barrier, evict_normal());
+    } else {
+        asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster "
+                     "[%0], [%1, {%2, %3}], [%4], %5;"
+                     :: "r"(to), "l"(&map), "r"(col), "r"(row), "r"(barrier), "h"((unsigned short)((1 << CLUSTER) - 1))
+                     : "memory");
+    }
 }
 
 // One thread requests a box of `map` for each panel: rows from `row` on, to `lines` within the panel.
 template <bool WEIGHTS>
 DEVICE void request_chunks(const TensorMap& map, u32 lines, u32 row, u32 chunks) {
-    const u64 policy = WEIGHTS && gridDim.y == 1 ? evict_first() : evict_normal();
+    const u64 policy = gridDim.y == 1 ? evict_first() : evict_normal();
     for (u32 chunk = 0; chunk < chunks; chunk++) {
         const u32 stage = chunk % STAGES, barrier = shared_address(filled + stage);
         if (chunk >= STAGES) await_barrier(drained + stage, chunk / STAGES - 1);
@@ -70,16 +72,8 @@ DEVICE void request_chunks(const TensorMap& map, u32 lines, u32 row, u32 chunks)
 #pragma unroll
         for (u32 line = 0; line < LINES; line++) {
             const u32 to = lines + stage * STAGE_BYTES + line * PANEL_BYTES, col = chunk * CHUNK + line * LINE_COLS;
-            if (WEIGHTS || CLUSTER == 1) {
-                asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
-                             "[%0], [%1, {%2, %3}], [%4], %5;"
-                             :: "r"(to), "l"(&map), "r"(col), "r"(row), "r"(barrier), "l"(policy) : "memory");
-            } else {
-                asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster "
-                             "[%0], [%1, {%2, %3}], [%4], %5;"
-                             :: "r"(to), "l"(&map), "r"(col), "r"(row), "r"(barrier), "h"((unsigned short)((1 << CLUSTER) - 1))
-                             : "memory");
-            }
+            if (WEIGHTS) request_box(to, map, col, row, barrier, policy);
+            else request_box_for_cluster(to, map, col, row, barrier);
         }
     }
 }
@@ -99,24 +93,17 @@ DEVICE void gather_chunks(const bf16* input, const BlockTile& block_tile, const 
             const u32 token = 4 * i + lane / 8, to = lines + stage * STAGE_BYTES + token * LINE_BYTES + (lane ^ token) % 8 * 16;
             if (token < live) copy_async(to, (const uint4*)input + starts[i] + (present ? piece : 0), present);
         }
-        // The barrier also waits for each lane's copies.
-        asm volatile("cp.async.mbarrier.arrive.shared.b64 [%0];" :: "r"(barrier) : "memory");
-        __syncwarp();
-        if (lane == 0) arrive(barrier);
+        arrive_after_copies(barrier);
     }
-    asm volatile("cp.async.wait_all;" ::: "memory");
+    await_all_copies();
 }
 
 // Tells every block of the cluster that this warp is done with the chunk.
 DEVICE void leave_chunk(u32 chunk) {
     const u32 lane = threadIdx.x % 32, barrier = shared_address(drained + chunk % STAGES);
     if (lane >= CLUSTER) return;
-    if (CLUSTER == 1) {
-        arrive(barrier);
-    } else {
-        asm volatile("{ .reg .b32 far; mapa.shared::cluster.u32 far, %0, %1; mbarrier.arrive.shared::cluster.b64 _, [far]; }"
-                     :: "r"(barrier), "r"(lane) : "memory");
-    }
+    if (CLUSTER == 1) arrive(barrier);
+    else arrive_in_block(barrier, lane);
 }
 
 DEVICE void add_chunks(float (&sums)[PIECES][PIECE / 2], u32 base, u32 chunks) {
@@ -126,17 +113,17 @@ DEVICE void add_chunks(float (&sums)[PIECES][PIECE / 2], u32 base, u32 chunks) {
         if (GROUPED) asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
         const u32 stage = base + chunk % STAGES * STAGE_BYTES;
         const u64 inputs = describe(stage + threadIdx.x / 128 * 64 * LINE_BYTES), weights = describe(stage + INPUT_BYTES);
-        asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+        begin_products();
 #pragma unroll
         for (u32 i = 0; i < CHUNK / 16 * PIECES; i++) {
             const u32 step = i / PIECES, piece = i % PIECES, at = step / 4 * PANEL_BYTES + step % 4 * 32;
             multiply<PIECE>(sums[piece], inputs + at / 16, weights + (at + piece * PIECE * LINE_BYTES) / 16);
         }
-        asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
-        asm volatile("wgmma.wait_group.sync.aligned 1;" ::: "memory");
+        commit_products();
+        await_products<1>();
         if (chunk > 0 && chunk - 1 + STAGES < chunks) leave_chunk(chunk - 1);
     }
-    asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
+    await_products<0>();
     pin(sums);
 }
 
