@@ -3,7 +3,7 @@
 use crate::{PAGE_TOKENS, SampleRequest};
 
 /// A page of KV, on the device or in host memory.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct PageId(pub u32);
 
 /// One of a back end's command streams. Each remembers the last token sampled for it.

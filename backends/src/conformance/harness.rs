@@ -45,11 +45,39 @@ impl Harness {
 
     /// Fresh pages for `len` positions.
     pub fn session(&mut self, stream: usize, len: usize) -> TestSession {
-        let pages = len.div_ceil(PAGE_TOKENS);
         let windows = self.model.program.kv.windows.iter();
-        let tables: Vec<_> = windows
-            .map(|&window| (window, self.free.split_off(self.free.len() - pages)))
-            .collect();
+        self.extended(
+            windows.map(|&window| (window, Vec::new())).collect(),
+            stream,
+            len,
+        )
+    }
+
+    /// The first `shared_pages` pages of `parent`, and fresh ones for the rest of `len` positions.
+    pub fn fork(
+        &mut self,
+        parent: &TestSession,
+        shared_pages: usize,
+        stream: usize,
+        len: usize,
+    ) -> TestSession {
+        let shared = parent
+            .tables
+            .iter()
+            .map(|(window, pages)| (*window, pages[..shared_pages].to_vec()));
+        self.extended(shared.collect(), stream, len)
+    }
+
+    fn extended(
+        &mut self,
+        mut tables: Vec<(AttentionWindow, Vec<PageId>)>,
+        stream: usize,
+        len: usize,
+    ) -> TestSession {
+        for (_, pages) in &mut tables {
+            let more = len.div_ceil(PAGE_TOKENS) - pages.len();
+            pages.extend(self.free.split_off(self.free.len() - more));
+        }
         let spans = |(window, pages): &(AttentionWindow, Vec<PageId>)| {
             let (kept, rest) = pages.split_at(window.sink_pages());
             (0..=window.skippable_pages(len))

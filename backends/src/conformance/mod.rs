@@ -5,6 +5,7 @@ pub(crate) mod harness;
 mod programs;
 mod reference;
 mod sampling;
+mod sharing;
 mod transfer;
 
 use crate::cpu::{CpuBackend, Isa};
@@ -107,6 +108,7 @@ on_every_backend!(
     forward::quantised_weights_are_right_and_exact,
     forward::a_sequence_can_sample_after_each_of_its_tokens,
     forward::a_sequence_that_reads_nan_fails_alone,
+    sharing::a_shared_prefix_does_not_change_a_bit,
     sampling::samples_follow_the_definition,
     sampling::samples_are_as_frequent_as_they_are_likely,
     sampling::a_mask_forbids_like_a_ban,

@@ -30,6 +30,7 @@ pub(super) struct Span {
     pub sequence: u32,
     pub partials: u32,
     pub first_new: u32,
+    pub shared_splits: u32,
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -108,6 +109,7 @@ pub(super) struct Attention {
     pub pages: Address,
     pub spans: Address,
     pub span_count: Address,
+    pub decode_spans: Address,
     pub tables: Address,
     pub partials: Address,
     pub arrivals: Address,
@@ -120,7 +122,7 @@ pub(super) struct Attention {
     pub scale_log2: f32,
     pub sink: u32,
     pub slot_heads: u32,
-    pub padding: u32,
+    pub overlaps: u32,
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -280,7 +282,7 @@ struct_layouts! {
     LogitAdjustment { token, in_prompt, generated, bias }
     Logprob { token, logprob }
     Token { id, stream, position }
-    Span { token, count, position, sequence, partials, first_new }
+    Span { token, count, position, sequence, partials, first_new, shared_splits }
     SampleRequest {
         noise_key, adjustments, adjustment_count, token, top_k, top_logprobs, temperature, top_p,
         min_p, penalties, mask
@@ -291,8 +293,8 @@ struct_layouts! {
         slot_heads, activation
     }
     Attention {
-        queries, out, pages, spans, span_count, tables, partials, arrivals, query_heads, kv_heads,
-        slot_len, groups, group, window, scale_log2, sink, slot_heads, padding
+        queries, out, pages, spans, span_count, decode_spans, tables, partials, arrivals, query_heads, kv_heads,
+        slot_len, groups, group, window, scale_log2, sink, slot_heads, overlaps
     }
     QkNormRope { projected, bias, gains, count, tokens, stride, heads, norms_values, eps, query_beta, query_period }
     Norm { gain, eps, padding }

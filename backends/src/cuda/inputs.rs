@@ -7,8 +7,9 @@ use bytemuck::Pod;
 
 use super::abi::{NONE, SampleRequest, Span, Token};
 use super::driver::{Address, Allocator, Buffer, Mapped};
-use super::jit::{SPAN_TOKENS, SPLIT_KEYS, uses_kv_splits};
+use super::jit::{SPAN_TOKENS, SPLIT_KEYS};
 use super::padding::padded_tokens;
+use super::spans::Spans;
 use crate::backend::Batch;
 use crate::{Error, KvLayout, PAGE_TOKENS, WorkspaceSize};
 
@@ -16,7 +17,7 @@ use crate::{Error, KvLayout, PAGE_TOKENS, WorkspaceSize};
 type Quad = [u32; 4];
 
 /// The most splits whose partial results one step keeps. Sequences past that are each done by one block.
-const MAX_PARTIALS: usize = 2048;
+const MAX_PARTIALS: usize = 4096;
 
 #[derive(Clone, Copy)]
 pub(super) enum Section {
@@ -28,10 +29,11 @@ pub(super) enum Section {
     Samples,
     DecodeSpans,
     PrefillSpans,
+    SharedSpans,
     Tables,
 }
 
-pub(super) const SECTIONS: usize = 7;
+pub(super) const SECTIONS: usize = 8;
 
 /// The sizes that decide a step's launches. Steps with equal keys can share a CUDA graph.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -40,6 +42,7 @@ pub(super) struct GraphKey {
     pub samples: usize,
     pub decode_spans: usize,
     pub prefill_spans: usize,
+    pub shared_spans: usize,
     /// How many blocks share the KV of each decoding sequence.
     pub num_kv_splits: usize,
 }
@@ -73,6 +76,8 @@ impl Inputs {
         groups: usize,
         max_pages: usize,
     ) -> Result<Self, Error> {
+        let max_partials = MAX_PARTIALS
+            .min(workspace.sequences * ((max_pages * PAGE_TOKENS).div_ceil(SPLIT_KEYS) + 1));
         let bytes = [
             4 * SECTIONS,
             size_of::<Token>() * workspace.tokens(),
@@ -80,6 +85,7 @@ impl Inputs {
             size_of::<SampleRequest>() * workspace.sequences,
             size_of::<Span>() * workspace.sequences,
             size_of::<Span>() * (workspace.sequences + workspace.tokens() / SPAN_TOKENS),
+            size_of::<Span>() * max_partials,
             4 * workspace.sequences * groups * (2 + max_pages),
         ];
         let mut quads = 0;
@@ -93,10 +99,7 @@ impl Inputs {
             device: allocator.zeroed(quads * size_of::<Quad>())?,
             lengths: Mapped::zeroed(SECTIONS)?,
             starts,
-            max_partials: MAX_PARTIALS.min(
-                workspace.sequences * (max_pages * PAGE_TOKENS).div_ceil(SPLIT_KEYS)
-                    + workspace.sequences,
-            ),
+            max_partials,
             extras: Mapped::zeroed(4096)?,
             outgrown: Vec::new(),
             sections: Default::default(),
@@ -129,7 +132,17 @@ impl Inputs {
         self.sections[Section::Counts as usize].resize(SECTIONS, 0);
         batch.append_page_tables(&mut self.sections[Section::Tables as usize]);
         self.write_tokens(batch, kv);
-        let most_splits = self.write_spans(batch, kv);
+        let spans = Spans::new(batch, kv, self.max_partials);
+        let most_splits = spans.most_splits;
+        for (section, spans) in [
+            (Section::DecodeSpans, spans.decode),
+            (Section::PrefillSpans, spans.prefill),
+            (Section::SharedSpans, spans.shared),
+        ] {
+            for span in spans {
+                self.push(section, span);
+            }
+        }
         self.write_samples(batch)?;
         for (section, words) in self.sections.iter().enumerate() {
             let quads = &mut self.host.values()[self.starts[section] as usize..];
@@ -151,6 +164,10 @@ impl Inputs {
             samples: padded_tokens(self.len(Section::Samples)),
             decode_spans,
             prefill_spans: self.len(Section::PrefillSpans),
+            shared_spans: match self.len(Section::SharedSpans) {
+                0 => 0,
+                count => count.next_power_of_two().max(32),
+            },
             num_kv_splits: num_kv_splits.min(MAX_PARTIALS / decode_spans.max(1)).max(1),
         })
     }
@@ -174,54 +191,6 @@ impl Inputs {
                 );
             }
         }
-    }
-
-    /// Cuts each sequence into spans for the attention kernel. Returns the most KV splits that any span has.
-    fn write_spans(&mut self, batch: &Batch<'_>, kv: &KvLayout) -> usize {
-        let sink_splits = usize::from(kv.windows.iter().any(|window| window.sink() > 0));
-        let width = batch
-            .sequences
-            .iter()
-            .map(|sequence| sequence.sample_count.max(1))
-            .sum();
-        let mut partials = 0;
-        let mut most_splits = 1;
-        for (index, sequence) in batch.sequences.iter().enumerate() {
-            let token_count = sequence.tokens.len();
-            let start = batch.tokens[sequence.tokens.start].position;
-            let span = |offset: usize| Span {
-                token: (sequence.tokens.start + offset) as u32,
-                count: (token_count - offset).min(SPAN_TOKENS) as u32,
-                position: (start + offset) as u32,
-                sequence: index as u32,
-                partials: NONE,
-                first_new: start as u32,
-            };
-            if token_count > sequence.sample_count.max(1) {
-                // Late spans have the most keys, so they should start first.
-                for offset in (0..token_count).step_by(SPAN_TOKENS).rev() {
-                    self.push(Section::PrefillSpans, span(offset));
-                }
-                continue;
-            }
-            // Each token of a draft decodes like a sequence of its own, so that the step is one graph.
-            let splits = (start + token_count).div_ceil(SPLIT_KEYS);
-            for offset in 0..token_count {
-                let mut span = Span {
-                    count: 1,
-                    ..span(offset)
-                };
-                if partials + splits + sink_splits <= self.max_partials
-                    && uses_kv_splits(width, splits)
-                {
-                    span.partials = partials as u32;
-                    partials += splits + sink_splits;
-                    most_splits = most_splits.max(splits);
-                }
-                self.push(Section::DecodeSpans, span);
-            }
-        }
-        most_splits
     }
 
     fn write_samples(&mut self, batch: &Batch<'_>) -> Result<(), Error> {

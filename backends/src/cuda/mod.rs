@@ -11,6 +11,7 @@ mod inputs;
 mod jit;
 mod load;
 mod padding;
+mod spans;
 mod transfer;
 mod workspace;
 

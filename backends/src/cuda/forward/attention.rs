@@ -104,13 +104,14 @@ impl Pass<'_> {
         let (section, spans) = match phase {
             Phase::Decode => (Section::DecodeSpans, self.sizes.decode_spans),
             Phase::Prefill => (Section::PrefillSpans, self.sizes.prefill_spans),
+            Phase::SharedPrefix => (Section::SharedSpans, self.sizes.shared_spans),
         };
-        if spans == 0 {
-            return Ok(());
-        }
         let attention = program.attention(layer);
         let heads = attention.heads;
         let sliding = attention.window.sliding();
+        if spans == 0 || (phase == Phase::SharedPrefix && sliding.is_some()) {
+            return Ok(());
+        }
         let site = program.kv.sites[layer.0];
         let arguments = abi::Attention {
             queries: self.address(queries),
@@ -118,6 +119,7 @@ impl Pass<'_> {
             pages: self.loaded.kv_buffers[site.buffer].address,
             spans: scratch.inputs.address(section),
             span_count: scratch.inputs.count(section),
+            decode_spans: scratch.inputs.address(Section::DecodeSpans),
             tables: scratch.inputs.address(Section::Tables),
             partials: scratch.partials.address,
             arrivals: scratch.arrivals.address,
@@ -130,7 +132,7 @@ impl Pass<'_> {
             sink: attention.window.sink() as u32,
             slot_heads: site.slot_heads as u32,
             scale_log2: attention.scale * std::f32::consts::LOG2_E,
-            padding: 0,
+            overlaps: (self.sizes.prefill_spans > 0 && self.sizes.decode_spans > 0).into(),
         };
         let tile =
             AttentionTile::choose(self.loaded.chip, attention, program.kv.dtype, phase, spans);
@@ -147,7 +149,7 @@ impl Pass<'_> {
                     spans,
                 ]
             }
-            Phase::Prefill => [1, query_blocks(SPAN_TOKENS), spans],
+            Phase::Prefill | Phase::SharedPrefix => [1, query_blocks(SPAN_TOKENS), spans],
         };
         let kernel = self.loaded.kernels.get(Specialization::Attention(tile));
         // SAFETY: this is the argument of `attention`; see `new`.

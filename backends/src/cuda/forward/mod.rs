@@ -91,8 +91,9 @@ impl<'a> Pass<'a> {
                     layer,
                     output,
                 } => {
-                    self.attention(queries, layer, output, Phase::Prefill)?;
-                    self.attention(queries, layer, output, Phase::Decode)?;
+                    for phase in [Phase::SharedPrefix, Phase::Prefill, Phase::Decode] {
+                        self.attention(queries, layer, output, phase)?;
+                    }
                 }
                 FusedOp::Route {
                     scores,

@@ -15,12 +15,14 @@ pub(in crate::cuda) fn uses_kv_splits(sequences: usize, splits: usize) -> bool {
     splits > if sequences <= 48 { 1 } else { 4 }
 }
 
-/// The two kinds of span, each with its own build of attention.cu.
+/// The kinds of span, each with its own build of attention.cu.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub(in crate::cuda) enum Phase {
     /// A span of one token.
     Decode,
     Prefill,
+    /// One split that several decoding sequences have in common.
+    SharedPrefix,
 }
 
 /// The parameters of attention.cu.
@@ -29,6 +31,7 @@ pub(in crate::cuda) struct AttentionTile {
     head_dim: usize,
     dtype: KvDtype,
     has_sink: bool,
+    is_shared_prefix: bool,
     warps: usize,
     parts: usize,
     halves: usize,
@@ -48,13 +51,14 @@ impl AttentionTile {
         let head_dim = layer.heads.dim;
         let warps = match phase {
             Phase::Decode => 1,
-            Phase::Prefill if head_dim > 256 => 2,
-            Phase::Prefill => 4,
+            _ if head_dim > 256 => 2,
+            _ => 4,
         };
         let with = |stages| Self {
             head_dim,
             dtype,
             has_sink: layer.window.sink() > 0,
+            is_shared_prefix: phase == Phase::SharedPrefix,
             warps,
             parts: 1,
             halves: match phase {
@@ -65,7 +69,7 @@ impl AttentionTile {
         };
         let with = |stages| match phase {
             Phase::Decode => with(stages).parted(),
-            Phase::Prefill => with(stages),
+            Phase::Prefill | Phase::SharedPrefix => with(stages),
         };
         let deepest = if with(1).keys() == 64 || head_dim > 256 {
             2
@@ -77,7 +81,7 @@ impl AttentionTile {
                 deepest,
                 (spans * layer.heads.kv).div_ceil(chip.multiprocessors),
             ),
-            Phase::Prefill => (deepest, 1),
+            Phase::Prefill | Phase::SharedPrefix => (deepest, 1),
         };
         let fitting = (2..=deepest)
             .map(with)
@@ -152,6 +156,7 @@ impl AttentionTile {
                 ("TILE", self.keys()),
                 ("BITS", self.dtype.bits()),
                 ("SINKS", self.has_sink.into()),
+                ("SHARED_PREFIX", self.is_shared_prefix.into()),
                 ("WARPS", self.warps),
                 ("PARTS", self.parts),
                 ("HALVES", self.halves),

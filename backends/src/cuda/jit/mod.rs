@@ -16,7 +16,7 @@ use super::gemm::GemmShape;
 use super::padding::padded_sizes;
 use crate::model::{LayerId, Routing};
 use crate::plan::{AddNorm, FusedOp, Plan};
-use crate::{Error, Program};
+use crate::{AttentionWindow, Error, Program};
 pub(super) use attention_tile::{AttentionTile, Phase, SPAN_TOKENS, SPLIT_KEYS, uses_kv_splits};
 pub(super) use compile::nvrtc_version;
 use compile::{KernelSource, cache_folder};
@@ -99,7 +99,11 @@ impl Specialization {
                 }
                 FusedOp::Attention { layer, .. } => {
                     for spans in [1, 2].into_iter().chain(padded_sizes(max_tokens)) {
-                        for phase in [Phase::Decode, Phase::Prefill] {
+                        let phases = [Phase::Decode, Phase::Prefill].into_iter().chain(
+                            (program.attention(layer).window == AttentionWindow::Full)
+                                .then_some(Phase::SharedPrefix),
+                        );
+                        for phase in phases {
                             all.insert(Self::Attention(AttentionTile::choose(
                                 chip,
                                 program.attention(layer),

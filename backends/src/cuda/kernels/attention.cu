@@ -11,6 +11,9 @@
 // query cannot see leaves its sums exactly as they were. So it does not matter which queries share a
 // block, nor whether one block walks all splits or, for a decoding sequence, several blocks take them and
 // the last to finish merges.
+//
+// With SHARED_PREFIX, a block takes one split for several decoding sequences that have the same pages there, and so reads it
+// once for all of them. It only leaves partial results, which the kernel for decoding then merges with the sequences' own.
 
 constexpr u32 SPLIT = 256;
 constexpr u32 PARTIAL_LEN = HEAD_DIM + 4;  // The output sums, the row's maximum and sum, and padding.
@@ -19,11 +22,13 @@ constexpr u32 TEAM = SLICES * PARTS;  // The warps that have the same queries.
 // A row's maximum before any key. It is finite, so that the difference of two maxima is never NaN.
 constexpr float NO_MAX = -1e30f;
 
-// Up to 64 consecutive tokens of one sequence.
+// Up to 64 consecutive tokens of one sequence. With SHARED_PREFIX it is up to 64 decoding spans from index `token` on,
+// and the split that begins at `position`.
 struct Span {
     u32 token, count, position, sequence;
     u32 partials;  // The sequence's first slot for partial results, or NONE to walk in one block.
     u32 first_new;  // The sequence's first position in this step.
+    u32 shared_splits;  // In layers without a window, so many of its first splits are done with SHARED_PREFIX.
 };
 
 struct Attention {
@@ -32,12 +37,14 @@ struct Attention {
     const bf16* pages;  // [pages, slot_heads, (key, value)] of blocks
     const Span* spans;
     const u32* span_count;
+    const Span* decode_spans;
     const int* tables;  // [sequences, groups, 2] of where each table would start and does, then the tables
     float* partials;    // [slots, query_heads, PARTIAL_LEN]
     u32* arrivals;      // [spans, grid.y], zero between kernels
     u32 query_heads, kv_heads, slot_len, groups, group, window;
     float scale_log2;
-    u32 sink, slot_heads, padding;
+    u32 sink, slot_heads;
+    u32 overlaps;  // Whether the step has both a kernel for prompts and one for decoding. They then run side by side.
 };
 
 // A lane's share of two queries: rows lane / 4 and lane / 4 + 8 of the warp's sixteen. If HALVES is 1,
@@ -193,12 +200,12 @@ DEVICE void walk_keys(const Walk& walk, bool is_sink, u32 begin, u32 end, Keep k
         if (first < end) load_tile(walk.keys, first_key, end, first, stages + stage * STAGE_BYTES);
         commit_copies();
     }
-    await_inputs();
+    if (!walk.keys.are_ready) await_inputs();
     u32 queries[SLICE / 16][4];
 #pragma unroll
     for (u32 i = 0; i < SLICE / 4; i++) {
         const bf16* pair = walk.args.queries + walk.offsets[i % 2] + walk.slice + i / 2 * 8 + threadIdx.x % 4 * 2;
-        queries[i / 4][i % 4] = *(const u32*)pair;
+        queries[i / 4][i % 4] = __ldcg((const u32*)pair);
     }
 
     Sums sums;
@@ -269,32 +276,46 @@ DEVICE void merge_partials(const Attention& args, const float* partials, u32 spl
     }
 }
 
-// Takes every gridDim.x-th split of a single token's keys, for `heads` heads from `first_head` on.
-DEVICE void attend_shared(const Walk& walk, const Span& span, u32 first_head, u32 heads) {
+DEVICE void store_partial(const Walk& walk, const Sums& sums, u32 half, float* partial) {
+    float2* to = (float2*)partial;
+#pragma unroll
+    for (u32 i = 0; i < PART_DIMS / 8; i++) {
+        const float* pair = sums.out[i] + 2 * half;
+        to[walk.part / 2 + i * 4 + threadIdx.x % 4] = make_float2(pair[0], pair[1]);
+    }
+    if (threadIdx.x % 4 == 0 && walk.part == 0) to[HEAD_DIM / 2] = make_float2(sums.row_max[half], sums.row_sum[half]);
+}
+
+// `heads` counts from the first head of the first slot of partial results.
+DEVICE void attend_to_shared_split(const Walk& walk, const u32 (&heads)[2]) {
+    walk_keys(walk, false, walk.first_key, walk.end_key, [&](const Sums& sums) {
+#pragma unroll
+        for (u32 half = 0; half < 2; half++) {
+            if (walk.live[half]) store_partial(walk, sums, half, walk.args.partials + (u64)heads[half] * PARTIAL_LEN);
+        }
+    });
+}
+
+// Takes every gridDim.x-th split of a single token's own keys, for `heads` heads from `first_head` on.
+DEVICE void attend_in_splits(const Walk& walk, const Span& span, u32 first_head, u32 heads) {
     const Attention& args = walk.args;
     const u32 first_split = walk.first_key / SPLIT, splits = (walk.end_key - 1) / SPLIT + 1 - first_split + SINKS;
-    if (blockIdx.x >= splits) return;
+    const u32 done = args.window == NONE ? span.shared_splits : 0;
+    if (done + blockIdx.x >= splits) return;
     float* partials = args.partials + ((u64)span.partials * args.query_heads + first_head) * PARTIAL_LEN;
-    for (u32 split = blockIdx.x; split < splits; split += gridDim.x) {
+    for (u32 split = done + blockIdx.x; split < splits; split += gridDim.x) {
         const u32 begin = (first_split + split - SINKS) * SPLIT;
         walk_keys(walk, SINKS && split == 0, begin, begin + SPLIT, [&](const Sums& sums) {
 #pragma unroll
             for (u32 half = 0; half < 2; half++) {
-                if (!walk.live[half]) continue;
                 const u32 head = split * args.query_heads + threadIdx.x % 32 / 4 + half * 8;
-                float2* to = (float2*)(partials + (u64)head * PARTIAL_LEN);
-#pragma unroll
-                for (u32 i = 0; i < PART_DIMS / 8; i++) {
-                    const float* pair = sums.out[i] + 2 * half;
-                    to[walk.part / 2 + i * 4 + threadIdx.x % 4] = make_float2(pair[0], pair[1]);
-                }
-                if (threadIdx.x % 4 == 0 && walk.part == 0) to[HEAD_DIM / 2] = make_float2(sums.row_max[half], sums.row_sum[half]);
+                if (walk.live[half]) store_partial(walk, sums, half, partials + (u64)head * PARTIAL_LEN);
             }
         });
     }
     __threadfence();
     __syncthreads();
-    const u32 others = min(splits, gridDim.x) - 1;
+    const u32 others = min(splits - done, gridDim.x) - 1;
     u32* arrivals = args.arrivals + blockIdx.z * gridDim.y + blockIdx.y;
     // The last arrival wraps the counter back to zero.
     if (!__syncthreads_or(threadIdx.x == 0 && atomicInc(arrivals, others) == others)) return;
@@ -303,11 +324,7 @@ DEVICE void attend_shared(const Walk& walk, const Span& span, u32 first_head, u3
     merge_partials(args, partials, splits, heads, args.out + offset);
 }
 
-// Grid: (blocks that share a decoding sequence's splits, kv_heads * blocks of queries in a span, spans).
-extern "C" __global__ void __launch_bounds__(THREADS, PARTS > 1 ? 512 / THREADS : 1)
-attention(const __grid_constant__ Attention args) {
-    extern __shared__ __align__(16) char stages[];
-    release_next_kernel();
+DEVICE void attend(const Attention& args, char* stages) {
     if (blockIdx.z >= *args.span_count) return;
     const Span span = args.spans[blockIdx.z];
     const u32 group = args.query_heads / args.kv_heads, kv_head = blockIdx.y % args.kv_heads;
@@ -318,27 +335,50 @@ attention(const __grid_constant__ Attention args) {
     Walk walk = {args};
     const int* starts = args.tables + 2 * (span.sequence * args.groups + args.group + kv_head / args.slot_heads);
     walk.keys = {(const char*)args.pages + kv_head % args.slot_heads * 2 * BLOCK_BYTES, args.tables + starts[0],
-                 args.tables + starts[1], 2 * args.slot_len, WARPS == 1 ? span.first_new : 0};
+                 args.tables + starts[1], 2 * args.slot_len, WARPS == 1 || SHARED_PREFIX ? span.first_new : 0,
+                 WARPS == 1 && args.overlaps};
     walk.shared = stages;
     walk.part = threadIdx.x / 32 % TEAM * PART_DIMS;
     walk.slice = walk.part / SLICE * SLICE;
-    walk.first_key = first_visible(span.position + first_query / group, args);
-    walk.end_key = span.position + (end_query - 1) / group + 1;
+    auto position_of = [&](u32 query) { return span.position + (SHARED_PREFIX ? SPLIT - 1 : query / group); };
+    walk.first_key = SHARED_PREFIX ? span.position : first_visible(position_of(first_query), args);
+    walk.end_key = position_of(end_query - 1) + 1;
     const u32 warp_query = first_query + threadIdx.x / 32 / TEAM * 16;
-    walk.last_position = span.position + min(warp_query + 15, end_query - 1) / group;
+    walk.last_position = position_of(min(warp_query + 15, end_query - 1));
+    u32 partial_heads[2];
 #pragma unroll
     for (u32 half = 0; half < 2; half++) {
         // Spare rows repeat the block's last query, and are not stored.
         const u32 wanted = warp_query + threadIdx.x % 32 / 4 + half * 8, query = min(wanted, end_query - 1);
-        const u64 token = span.token + query / group;
+        const u32 head = kv_head * group + query % group;
+        u64 token = span.token + query / group;
+        if (SHARED_PREFIX) {
+            const Span& member = args.decode_spans[token];
+            partial_heads[half] = (member.partials + span.position / SPLIT) * args.query_heads + head;
+            token = member.token;
+        }
         walk.live[half] = half < HALVES && wanted < end_query;
-        walk.positions[half] = span.position + query / group;
-        walk.offsets[half] = (token * args.query_heads + kv_head * group + query % group) * HEAD_DIM;
+        walk.positions[half] = position_of(query);
+        walk.offsets[half] = (token * args.query_heads + head) * HEAD_DIM;
     }
 
-    if (WARPS == 1 && span.partials != NONE) {
-        attend_shared(walk, span, kv_head * group + first_query, end_query - first_query);
+    if (SHARED_PREFIX) {
+        attend_to_shared_split(walk, partial_heads);
+    } else if (WARPS == 1 && span.partials != NONE) {
+        attend_in_splits(walk, span, kv_head * group + first_query, end_query - first_query);
     } else if (blockIdx.x == 0) {
         attend_alone(walk);
     }
+}
+
+// Grid: (blocks that share a decoding sequence's splits, kv_heads * blocks of queries in a span, spans).
+extern "C" __global__ void __launch_bounds__(THREADS, PARTS > 1 ? 512 / THREADS : 1)
+attention(const __grid_constant__ Attention args) {
+    extern __shared__ __align__(16) char stages[];
+    // Prompts are bound by arithmetic and decoding by memory, so they do well together. The kernel for prompts waits for the
+    // inputs of both before it releases the other, which then waits only in its last block, so as not to end first.
+    if (WARPS > 1 && !SHARED_PREFIX && args.overlaps) await_inputs();
+    release_next_kernel();
+    attend(args, stages);
+    if (WARPS == 1 && blockIdx.x == gridDim.x - 1 && blockIdx.y == gridDim.y - 1 && blockIdx.z == gridDim.z - 1) await_inputs();
 }

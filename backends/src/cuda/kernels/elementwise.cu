@@ -4,7 +4,7 @@
 // ascending order, and the threads' sums meet in a fixed tree.
 
 constexpr u32 THREADS = 256;
-constexpr u32 SECTIONS = 7;
+constexpr u32 SECTIONS = 8;
 
 struct Sections {
     u32 starts[SECTIONS];  // In units of 16 bytes.

@@ -18,6 +18,7 @@ struct Keys {
     const int* first_page;
     u32 slot_bytes;
     u32 first_new;  // Keys from here on are written by this step.
+    bool are_ready;  // Whether an earlier kernel has waited for them, and for the queries.
 };
 
 // Calls `visit` with the page in the tile and the piece of its keys, for each that this thread has.
@@ -34,7 +35,7 @@ DEVICE void own_pieces(Visit visit) {
 
 // Keys outside `begin` to `end` become zeros without being read: a recycled page may hold NaN.
 DEVICE void load_tile(const Keys& keys, u32 begin, u32 end, u32 first, u32 stage) {
-    if (first + TILE > keys.first_new) await_inputs();
+    if (first + TILE > keys.first_new && !keys.are_ready) await_inputs();
     int pages[TILE / PAGE_TOKENS];
 #pragma unroll
     for (u32 page = 0; page < TILE / PAGE_TOKENS; page++) {
