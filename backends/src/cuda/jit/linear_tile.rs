@@ -62,7 +62,7 @@ impl LinearTile {
             WeightFormat::Bf16 if chip.is_hopper && each > 24 => {
                 Self::Warpgroup(WarpgroupTile::FOR_EXPERTS)
             }
-            WeightFormat::Bf16 => Self::Bf16(Bf16Tile::for_experts(chip, each)),
+            WeightFormat::Bf16 => Self::Bf16(Bf16Tile::for_experts(chip, each, epilogue)),
         }
     }
 
@@ -127,6 +127,9 @@ impl Bf16Tile {
     /// pipeline in each. Blocks leave room for the next kernel's, which start early.
     fn choose(chip: Chip, shape: GemmShape) -> Self {
         let sizes = match (is_tall(chip, shape), shape.tokens) {
+            // With more blocks than multiprocessors, the last ones could not start early.
+            (false, 0..=8) if shape.rows > 32 * chip.multiprocessors => [4, 1, 1, 256, 4],
+            (false, 0..=8) if shape.rows > 16 * chip.multiprocessors => [2, 1, 1, 512, 4],
             (false, 0..=8) => [1, 1, 1, 512, 6],
             (false, 9..=16) => [2, 2, 1, 512, 4],
             (false, 17..=64) => [2, 2, 1, 256, 4],
@@ -137,9 +140,11 @@ impl Bf16Tile {
         Self::fitted(chip, sizes, false)
     }
 
-    fn for_experts(chip: Chip, tokens_each: usize) -> Self {
+    fn for_experts(chip: Chip, tokens_each: usize, epilogue: EpilogueKind) -> Self {
         let sizes = match tokens_each {
-            0..=5 => [2, 1, 1, 256, 2],
+            // The second linear has short rows, so a block takes more of them.
+            0..=5 if epilogue == EpilogueKind::Narrow => [4, 1, 1, 256, 2],
+            0..=5 => [2, 1, 1, 256, 3],
             6..=24 => [4, 2, 2, 128, 4],
             _ => [4, 1, 8, 64, 4],
         };

@@ -35,6 +35,14 @@ DEVICE void await_all_copies() {
 }
 
 // The rest needs sm_90.
+
+// Whether this is the one lane of its warp that acts for it. The compiler knows that no other does, and keeps its values uniform.
+DEVICE bool is_elected() {
+    u32 elected;
+    asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }" : "=r"(elected));
+    return elected;
+}
+
 DEVICE void expect_bytes(u32 barrier, u32 bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" :: "r"(barrier), "r"(bytes) : "memory");
 }

@@ -8,13 +8,6 @@ struct __align__(64) TensorMap {
     u64 opaque[16];
 };
 
-// Whether this is the one lane of its warp that acts for it. The compiler knows that no other does, and keeps its values uniform.
-DEVICE bool is_elected() {
-    u32 elected;
-    asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }" : "=r"(elected));
-    return elected;
-}
-
 // The descriptor of an operand of wgmma.
 DEVICE u64 describe(u32 lines) {
     return (lines & 0x3ffff) >> 4 | 1ull << 16 | u64(8 * LINE_BYTES >> 4) << 32 | 1ull << 62;

@@ -42,15 +42,23 @@ template <u32 ROWS, bool WEIGHTS, typename Row>
 DEVICE void stream_rows(u32 lines, Row from, u32 live, u32 cols) {
     const u64 policy = WEIGHTS ? evict_first() : evict_last();
     const u32 lane = threadIdx.x % 32, rows = min(live, ROWS);
+    // Lanes that make requests side by side take turns, at several times the cost of one lane's requests in a row.
+    if (WEIGHTS && !is_elected()) return;
     for (u32 chunk = 0, col = 0; col < cols; chunk++, col += CHUNK) {
         const u32 stage = chunk % STAGES, bytes = 2 * min(cols - col, CHUNK);
         const u32 barrier = shared_address(filled + stage);
+        auto request = [&](u32 row) {
+            request_bytes(lines + stage * STAGE_BYTES + line_offset<WEIGHTS>(row), from(row) + col, bytes, barrier, policy);
+        };
         if (chunk >= STAGES) await_barrier(drained + stage, chunk / STAGES - 1);
-        if (lane == 0) expect_bytes(barrier, rows * bytes);
-        __syncwarp();
-        for (u32 row = lane; row < rows; row += 32) {
-            const u32 to = lines + stage * STAGE_BYTES + line_offset<WEIGHTS>(row);
-            request_bytes(to, from(row) + col, bytes, barrier, policy);
+        if (WEIGHTS) {
+            expect_bytes(barrier, ROWS * bytes);
+#pragma unroll
+            for (u32 row = 0; row < ROWS; row++) request(row);
+        } else {
+            if (lane == 0) expect_bytes(barrier, rows * bytes);
+            __syncwarp();
+            for (u32 row = lane; row < rows; row += 32) request(row);
         }
     }
 }
