@@ -112,17 +112,18 @@ impl QuantizedTile {
             }
         };
         if shape.tokens <= FEW_TOKENS && slabs > chip.multiprocessors {
+            let size = |warpgroups| TileSize::new(warpgroups, 1, shape.tokens.next_power_of_two());
             // Converting codes takes more warps than reading FP8 does.
-            let is_wide =
-                chip.is_hopper && !records.is_native_fp8 && slabs > 2 * chip.multiprocessors;
-            let size = TileSize::new(
-                1 + usize::from(is_wide),
-                1,
-                shape.tokens.next_power_of_two(),
-            );
+            let (tile, prefetched_lines) = match chip.is_hopper && !records.is_native_fp8 {
+                true => (
+                    fitted(size(slabs.div_ceil(chip.multiprocessors).min(4)), 1, 204),
+                    16,
+                ),
+                false => (fitted(size(1), 2, 104), 8),
+            };
             return Self {
-                prefetched_lines: if records.is_native_fp8 { 8 } else { 16 },
-                ..fitted(size, 2, 104)
+                prefetched_lines,
+                ..tile
             };
         }
         // Smaller tiles than these cannot hide the conversion of their weights.
@@ -240,7 +241,7 @@ impl QuantizedTile {
         match (self.size.warpgroups, self.size.sums(self.records.format)) {
             _ if !self.is_hopper || self.resident_blocks > 1 => 0,
             (2, 64..) => 224,
-            (3, _) => 152,
+            (3, 48..) => 152,
             _ => 0,
         }
     }
@@ -262,6 +263,9 @@ impl QuantizedTile {
         let format = self.records.format;
         let has_f16_scales =
             matches!(format, WeightFormat::Affine(quant) if quant.scales == ScalePrecision::F16);
+        // For eight tokens mma is a little faster, and has the same bits.
+        let uses_wgmma =
+            self.is_hopper && (self.records.is_native_fp8 || self.size.tokens > 8 || self.grouped);
         KernelSource {
             name: "quantized",
             source: concat!(
@@ -279,7 +283,7 @@ impl QuantizedTile {
                 ("FP8", matches!(format, WeightFormat::Fp8(_)).into()),
                 ("F16_SCALES", has_f16_scales.into()),
                 ("EPILOGUE", self.epilogue as usize),
-                ("WGMMA", self.is_hopper.into()),
+                ("WGMMA", uses_wgmma.into()),
                 ("BULK", self.is_hopper.into()),
                 ("WARPGROUPS", self.size.warpgroups),
                 ("GROUP_SLABS", self.size.group_slabs),
