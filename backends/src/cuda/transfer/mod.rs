@@ -11,13 +11,14 @@ use std::sync::mpsc::{Receiver, Sender, channel};
 
 use super::driver::{Address, Context, Mapped, Stream};
 use crate::model::KeyOrder;
-use crate::threads::Joined;
+use crate::threads::{Joined, Threads};
 use crate::{Error, FinishedTransfer, PageId, Program, StreamId, Transfer};
 use copier::Copier;
 pub(super) use host_pool::HostPool;
 
 /// Snapshots pass through pinned memory of about this size.
 const STAGING_BYTES: usize = 8 << 20;
+const PINNING_THREADS: usize = 4;
 
 /// Where pages are.
 pub(in crate::cuda) struct Pools {
@@ -35,6 +36,10 @@ pub(in crate::cuda) struct TransferThreads {
     outbound: Sender<Job>,
     inbound: Sender<Job>,
     pub ended: Receiver<FinishedTransfer>,
+    pinners: Threads,
+    /// How many slabs of the host pool they have been asked for.
+    slabs_requested: usize,
+    device: usize,
     pools: Arc<Pools>,
     _joined: Joined,
 }
@@ -70,17 +75,27 @@ impl TransferThreads {
             outbound,
             inbound,
             ended,
+            pinners: Threads::start(Some(PINNING_THREADS))?,
+            slabs_requested: 0,
+            device,
             pools,
             _joined: joined,
         })
     }
 
     /// `transfer` must fit the capacity.
-    pub fn queue(&self, id: StreamId, stream: Arc<Stream>, transfer: Transfer) {
+    pub fn queue(&mut self, id: StreamId, stream: Arc<Stream>, transfer: Transfer) {
         let is_outbound = match &transfer {
-            Transfer::Copy(pairs) => pairs
-                .iter()
-                .any(|(_, to)| self.pools.host_index(*to).is_some()),
+            Transfer::Copy(pairs) => {
+                let last = pairs
+                    .iter()
+                    .filter_map(|(_, to)| self.pools.host_index(*to))
+                    .max();
+                if let Some(index) = last {
+                    self.pin_ahead_of(index);
+                }
+                last.is_some()
+            }
             Transfer::Read(_) => true,
             Transfer::Write(..) => false,
         };
@@ -91,6 +106,18 @@ impl TransferThreads {
         };
         jobs.send((id, stream, transfer))
             .expect("a worker runs until its queue is closed");
+    }
+
+    fn pin_ahead_of(&mut self, host_page: usize) {
+        for slab in self.slabs_requested..self.pools.host.slabs_wanted(host_page) {
+            let pools = self.pools.clone();
+            let device = self.device;
+            // A failure comes again, and is reported, when a transfer needs the slab.
+            self.pinners.pool.spawn_fifo(move || {
+                drop(Context::enter(device).and_then(|_context| pools.host.slab_address(slab)))
+            });
+            self.slabs_requested = slab + 1;
+        }
     }
 }
 
