@@ -60,8 +60,8 @@ impl<const T: usize, const V: usize> Kernel for Chains<'_, T, V> {
         } = self;
         let stride = inputs.len() / T;
         assert!(cols <= stride && first + V <= 2);
-        // SAFETY: `token < T` and `col < cols`, which the assertion keeps inside the token's stride.
         let input = |token: usize, col: usize| {
+            // SAFETY: `token < T` and `col < cols`, which the assertion keeps inside the token's stride.
             f32::from_bits(unsafe { *inputs.get_unchecked(token * stride + col) })
         };
         let (codes, scales) = self.panel.split_at(PANEL * cols / 4);

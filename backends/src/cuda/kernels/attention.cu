@@ -205,7 +205,7 @@ DEVICE void walk_keys(const Walk& walk, bool is_sink, u32 begin, u32 end, Keep k
 #pragma unroll
     for (u32 i = 0; i < SLICE / 4; i++) {
         const bf16* pair = walk.args.queries + walk.offsets[i % 2] + walk.slice + i / 2 * 8 + threadIdx.x % 4 * 2;
-        queries[i / 4][i % 4] = __ldcg((const u32*)pair);
+        queries[i / 4][i % 4] = *(const u32*)pair;
     }
 
     Sums sums;
