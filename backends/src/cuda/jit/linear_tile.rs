@@ -126,10 +126,12 @@ impl Bf16Tile {
     /// A matrix with few rows needs a block for every 16 of them to occupy the chip, and a deep
     /// pipeline in each. Blocks leave room for the next kernel's, which start early.
     fn choose(chip: Chip, shape: GemmShape) -> Self {
+        // Blocks with long rows fill a multiprocessor, so with more of them than those, the last could not start early.
+        let overflows =
+            |features: usize| shape.cols >= 2048 && shape.rows > features * chip.multiprocessors;
         let sizes = match (is_tall(chip, shape), shape.tokens) {
-            // With more blocks than multiprocessors, the last ones could not start early.
-            (false, 0..=8) if shape.rows > 32 * chip.multiprocessors => [4, 1, 1, 256, 4],
-            (false, 0..=8) if shape.rows > 16 * chip.multiprocessors => [2, 1, 1, 512, 4],
+            (false, 0..=8) if overflows(32) => [4, 1, 1, 256, 4],
+            (false, 0..=8) if overflows(16) => [2, 1, 1, 512, 4],
             (false, 0..=8) => [1, 1, 1, 512, 6],
             (false, 9..=16) => [2, 2, 1, 512, 4],
             (false, 17..=64) => [2, 2, 1, 256, 4],
