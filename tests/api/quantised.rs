@@ -132,6 +132,8 @@ async fn a_packed_tensor_that_is_missing_or_does_not_fit_is_named() {
         ("awq", "qzeros"),
         ("gptq", "scales"),
         ("w4a16", "weight_scale"),
+        ("w4a16", "weight_zero_point"),
+        ("gptq-3-scattered", "g_idx"),
         ("fp8-block", "weight_scale_inv"),
     ] {
         let folder = format!("tests/fixtures/packed-{format}");
@@ -156,9 +158,25 @@ async fn a_packed_tensor_that_is_missing_or_does_not_fit_is_named() {
                 .await
                 .unwrap_err()
                 .to_string();
-            assert!(refusal.contains("mlp.down_proj"), "{refusal}");
+            assert!(refusal.contains(&name), "{refusal}");
         }
     }
+}
+
+#[tokio::test]
+async fn fp8_scales_for_other_blocks_than_the_configs_are_refused() {
+    let settings =
+        json!({ "quantization_config": { "quant_method": "fp8", "weight_block_size": [64, 64] } });
+    let model = Altered::of("tests/fixtures/packed-fp8-block").set("config.json", settings);
+    let refusal = builder(&model, Device::Cpu)
+        .start()
+        .await
+        .unwrap_err()
+        .to_string();
+    assert!(
+        refusal.contains("weight_scale_inv has the shape"),
+        "{refusal}"
+    );
 }
 
 #[tokio::test]

@@ -10,6 +10,8 @@ use crate::Error;
 
 const FLOATS: [Dtype; 3] = [Dtype::BF16, Dtype::F16, Dtype::F32];
 const FP8_SCALES: [Dtype; 4] = [Dtype::BF16, Dtype::F16, Dtype::F32, Dtype::F8_E8M0];
+/// The blocks of FP8 weights whose config names none.
+const USUAL_BLOCK: [usize; 2] = [128, 128];
 const WORDS: [Dtype; 2] = [Dtype::U32, Dtype::I32];
 
 /// A weight as the config calls for it.
@@ -65,6 +67,12 @@ impl Checkpoint {
             (None, None) if self.has(&wanted.sibling("weight_packed")) => {
                 self.compressed_packed(wanted)
             }
+            (None, None) if self.has(&wanted.sibling("qweight")) => {
+                return Err(Error::file(
+                    &self.folder,
+                    "its weights are packed as by AWQ or GPTQ, but config.json has no quantization_config that says which",
+                ));
+            }
             _ => return self.floats(name, shape, &FLOATS).map(StoredTensor::Float),
         };
         integer.map(StoredTensor::Integer)
@@ -87,12 +95,15 @@ impl Checkpoint {
     }
 
     /// The size of the groups of a row that has so many scales.
-    fn group_size(name: &str, cols: usize, groups: usize) -> Result<usize, Error> {
+    fn group_size(&self, name: &str, cols: usize, groups: usize) -> Result<usize, Error> {
         match groups > 0 && cols.is_multiple_of(groups) {
             true => Ok(cols / groups),
-            false => Err(refuse_format(&format!(
-                "unevenly grouped ({name} has {groups} groups for {cols} values)"
-            ))),
+            false => Err(Error::file(
+                &self.folder,
+                format!(
+                    "{name} has {groups} groups for {cols} columns, and only groups of equal size are read"
+                ),
+            )),
         }
     }
 
@@ -133,7 +144,7 @@ impl Checkpoint {
             is_transposed: false,
             rows: wanted.rows(),
             cols: wanted.cols,
-            group_size: Self::group_size(&scales, wanted.cols, groups)?,
+            group_size: self.group_size(&scales, wanted.cols, groups)?,
             group_of_column: self.group_of_column(
                 &wanted.sibling("weight_g_idx"),
                 wanted.cols,
@@ -163,14 +174,12 @@ impl Checkpoint {
     /// compressed-tensors' `pack-quantized`.
     fn compressed_packed(&self, wanted: Wanted<'_>) -> Result<IntegerTensor, Error> {
         let codes = self.packed_rows(wanted, &wanted.sibling("weight_packed"))?;
-        let shape = |groups| [words(wanted.rows(), codes.bits), groups];
-        let groups = self.extent(&wanted.sibling("weight_scale"), true)?;
-        let offsets =
-            self.compressed_zero_points(wanted, &shape(groups), codes.bits, BitOrder::DownColumns)?;
-        Ok(IntegerTensor {
-            offsets,
-            ..self.by_rows(wanted, codes, "weight_scale")?
-        })
+        let mut tensor = self.by_rows(wanted, codes, "weight_scale")?;
+        let bits = tensor.codes.bits;
+        let shape = [words(wanted.rows(), bits), wanted.cols / tensor.group_size];
+        tensor.offsets =
+            self.compressed_zero_points(wanted, &shape, bits, BitOrder::DownColumns)?;
+        Ok(tensor)
     }
 
     /// compressed-tensors' `int-quantized`.
@@ -197,13 +206,15 @@ impl Checkpoint {
         order: BitOrder,
     ) -> Result<Offsets, Error> {
         let name = wanted.sibling("weight_zero_point");
-        Ok(match self.has(&name) {
-            true => Offsets::ZeroPoints {
-                stored: self.packed(&name, shape, bits, order)?,
-                offset: 0,
+        Ok(
+            match self.has(&name) || self.quantization.needs_zero_points {
+                true => Offsets::ZeroPoints {
+                    stored: self.packed(&name, shape, bits, order)?,
+                    offset: 0,
+                },
+                false => Offsets::Symmetric,
             },
-            false => Offsets::Symmetric,
-        })
+        )
     }
 
     fn awq_or_gptq(&self, wanted: Wanted<'_>, packing: Packing) -> Result<IntegerTensor, Error> {
@@ -212,6 +223,8 @@ impl Checkpoint {
         let rows = wanted.rows();
         let cols = wanted.cols;
         let groups = self.extent(&scales, false)?;
+        let group_size = self.group_size(&scales, cols, groups)?;
+        let scales = self.floats(&scales, &[groups, rows], &FLOATS)?;
         let (codes, zeros_order, offset) = match packing {
             Packing::Awq => (
                 self.packed(&qweight, &[cols, words(rows, 4)], 4, BitOrder::Awq)?,
@@ -240,12 +253,12 @@ impl Checkpoint {
         )?;
         Ok(IntegerTensor {
             codes,
-            scales: self.floats(&scales, &[groups, rows], &FLOATS)?,
+            scales,
             offsets: Offsets::ZeroPoints { stored, offset },
             is_transposed: true,
             rows,
             cols,
-            group_size: Self::group_size(&scales, cols, groups)?,
+            group_size,
             group_of_column: self.group_of_column(&wanted.sibling("g_idx"), cols, groups)?,
         })
     }
@@ -257,7 +270,7 @@ impl Checkpoint {
         cols: usize,
         groups: usize,
     ) -> Result<Option<Vec<usize>>, Error> {
-        if !self.has(name) {
+        if !self.has(name) && !self.quantization.needs_group_index {
             return Ok(None);
         }
         let bytes = self.checked_entry(name, &[cols], &WORDS)?.map()?;
@@ -274,7 +287,7 @@ impl Checkpoint {
                 format!("{name} names a group that has no scale"),
             ));
         }
-        let group_size = Self::group_size(name, cols, groups)?;
+        let group_size = self.group_size(name, cols, groups)?;
         let is_plain = indices
             .iter()
             .enumerate()
@@ -288,7 +301,7 @@ impl Checkpoint {
         let name = names
             .iter()
             .find(|name| self.has(name))
-            .unwrap_or(&names[1]);
+            .unwrap_or(&names[usize::from(self.quantization.block.is_none())]);
         let stored_shape = &self.entry(name)?.shape;
         let (&rows, experts) = wanted.leading.split_last().unwrap_or((&1, &[]));
         let (shape, block, scales_shape) = match stored_shape[..] {
@@ -306,18 +319,19 @@ impl Checkpoint {
                 let shape = [rows, wanted.cols];
                 let counts =
                     |block: &[usize; 2]| [0, 1].map(|axis| shape[axis].div_ceil(block[axis]));
-                let declared = self
-                    .quantization
-                    .block
-                    .filter(|block| counts(block) == [down, across]);
-                let block = match declared {
-                    Some(block) => block,
-                    None => [
-                        Self::group_size(name, rows, down)?,
-                        Self::group_size(name, wanted.cols, across)?,
-                    ],
+                let declared = self.quantization.block;
+                let block = match [down, across] {
+                    [1, 1] => shape,
+                    [_, 1] if down == rows => [1, wanted.cols],
+                    _ if down == rows && declared.is_none() => {
+                        [1, self.group_size(name, wanted.cols, across)?]
+                    }
+                    _ if declared.is_none() && counts(&USUAL_BLOCK) == [down, across] => {
+                        USUAL_BLOCK
+                    }
+                    _ => declared.unwrap_or([1, wanted.cols]),
                 };
-                (shape, block, [experts, &[down, across]].concat())
+                (shape, block, [experts, &counts(&block)].concat())
             }
         };
         Ok(Fp8Tensor {

@@ -21,6 +21,10 @@ pub(crate) struct Quantization {
     pub(super) packing: Option<Packing>,
     /// The rows and columns that share an FP8 scale, if they form blocks.
     pub(super) block: Option<[usize; 2]>,
+    /// Whether every integer weight must have zero points. Without them it would be read as symmetric.
+    pub(super) needs_zero_points: bool,
+    /// Whether every integer weight must list its columns' groups. Without that they would be read in plain order.
+    pub(super) needs_group_index: bool,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -89,12 +93,13 @@ impl Quantization {
                 quantization.packing = Some(Packing::Gptq {
                     zero_offset: u32::from(format != "gptq_v2"),
                 });
+                quantization.needs_group_index = settings["desc_act"] == true;
             }
             "fp8" => {
                 expect("FP8 ", &settings["fmt"], &["e4m3"])?;
                 quantization.block = block_of(&settings["weight_block_size"]);
             }
-            "compressed-tensors" => quantization.block = check_compressed_tensors(settings)?,
+            "compressed-tensors" => quantization = read_compressed_tensors(settings)?,
             other => return Err(refuse_named(other)),
         }
         Ok(quantization)
@@ -117,8 +122,7 @@ fn check_mlx(key: &str, settings: &Value) -> Result<(), Error> {
     Ok(())
 }
 
-/// Gives the size of any blocks.
-fn check_compressed_tensors(settings: &Value) -> Result<Option<[usize; 2]>, Error> {
+fn read_compressed_tensors(settings: &Value) -> Result<Quantization, Error> {
     expect("", &settings["format"], &COMPRESSED_FORMATS)?;
     expect("", &settings["sparsity_config"]["format"], &["dense"])?;
     // These rotate activations at run time, without which the weights mean nothing.
@@ -131,6 +135,7 @@ fn check_compressed_tensors(settings: &Value) -> Result<Option<[usize; 2]>, Erro
         ));
     }
     let mut block = None;
+    let mut integer_schemes = Vec::new();
     for group in settings["config_groups"]
         .as_object()
         .into_iter()
@@ -142,6 +147,17 @@ fn check_compressed_tensors(settings: &Value) -> Result<Option<[usize; 2]>, Erro
             return Err(refuse_named(&format!("FP{}", weights["num_bits"])));
         }
         block = block.or(block_of(&weights["block_structure"]));
+        if weights["type"] == "int" {
+            integer_schemes.push(weights);
+        }
     }
-    Ok(block)
+    let all = |holds: fn(&Value) -> bool| {
+        !integer_schemes.is_empty() && integer_schemes.iter().all(|weights| holds(weights))
+    };
+    Ok(Quantization {
+        packing: None,
+        block,
+        needs_zero_points: all(|weights| weights["symmetric"] == false),
+        needs_group_index: all(|weights| weights["actorder"] == "group"),
+    })
 }
