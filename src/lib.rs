@@ -43,12 +43,12 @@ pub use actorlm_actors::{
     ReplyTo, SessionId, SessionInfo, SortBy, Stats, Target,
 };
 pub use actorlm_backends::{
-    Device, Dispatch, Error as ModelError, KvDtype, KvWindow, Logprob, Weights,
+    Device, DeviceFact, Dispatch, Error as ModelError, KvDtype, KvWindow, Logprob, Weights,
 };
 pub use chat::{Message, Piece, Role, Tool, ToolCall, ToolCallDelta, ToolChoice, Turn};
 /// The version of ractor whose types this crate uses.
 pub use ractor;
-pub use runtime::{Admin, Progress, Runtime, RuntimeBuilder, Speculation};
+pub use runtime::{Admin, Progress, Runtime, RuntimeBuilder, Speculation, describe_device};
 pub use session::{
     Completion, Delivery, Input, Reply, ReplyMessage, Sampling, Session, SessionOptions,
 };

@@ -18,4 +18,5 @@ jobs:
     steps:
       - uses: actions/checkout@v4
       - run: rustup toolchain install 1.95 --profile minimal && rustup default 1.95
+      - run: cargo run --features wgpu -- doctor
       - run: cargo test --features wgpu

@@ -14,6 +14,7 @@ mod cpu;
 mod cuda;
 mod device;
 mod error;
+mod facts;
 mod families;
 mod model;
 mod plan;
@@ -33,6 +34,7 @@ pub use backend::{
 pub use budget::{LoadOptions, host_memory_bytes, return_large_blocks};
 pub use device::{Device, DeviceChoice, choose, open};
 pub use error::Error;
+pub use facts::{DeviceFact, describe};
 use model::Program;
 pub use model::{
     AttentionWindow, KvDtype, KvLayout, KvWindow, Model, PAGE_TOKENS, SHARD_INDEX, Weights,

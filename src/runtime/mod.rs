@@ -207,3 +207,8 @@ where
         Err(Err(_cancelled)) => Err(Error::ShutDown),
     }
 }
+
+/// A device's name, its limits and the libraries that were found for it, or why it cannot be used. This loads no model, and blocks while a driver starts.
+pub fn describe_device(device: crate::Device) -> Result<Vec<crate::DeviceFact>, Error> {
+    Ok(actorlm_backends::describe(device)?)
+}

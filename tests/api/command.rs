@@ -341,3 +341,20 @@ fn smollm2_remembers_earlier_turns_and_once_cached_needs_no_network() {
     hub.set_nonblocking(true).unwrap();
     assert!(hub.accept().is_err());
 }
+
+#[test]
+fn doctor_checks_every_dispatch_mode_and_ends_with_a_block() {
+    let ran = run(&mut command(TINY, &["doctor"]), b"");
+    assert_eq!(ran.status, 0, "{}", ran.err);
+    assert_eq!(ran.out.matches("9 of 9 sessions").count(), 3, "{}", ran.out);
+    assert!(ran.out.contains("instructions:") && ran.out.contains("ms a step, over 32"));
+    assert!(ran.out.ends_with("healthy\n```\n"), "{}", ran.out);
+}
+
+#[test]
+fn doctor_still_prints_its_block_when_the_model_does_not_load() {
+    let ran = run(&mut command("./absent\n```", &["doctor"]), b"");
+    assert_eq!(ran.status, 1);
+    assert!(ran.out.contains("instructions:") && !ran.out.contains("healthy"));
+    assert_eq!(ran.out.matches("\n```").count(), 2, "{}", ran.out);
+}

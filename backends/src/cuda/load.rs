@@ -2,7 +2,7 @@
 
 use cudarc::driver::result;
 
-use super::driver::{Allocator, Buffer, Chip, Stream};
+use super::driver::{Allocator, Buffer, Chip, Context, Stream};
 use super::forward::LoadedModel;
 use super::gemm::{Gemms, quantized::Records};
 use super::jit::{Kernels, nvrtc_version};
@@ -15,7 +15,8 @@ use crate::model::{RandomInit, WeightFormat, WeightsDigest};
 use crate::plan::Plan;
 use crate::threads::Threads;
 use crate::{
-    Capacity, Error, LoadOptions, Model, PAGE_TOKENS, PARKING_STREAMS, Program, WorkspaceSize,
+    Capacity, DeviceFact, Error, LoadOptions, Model, PAGE_TOKENS, PARKING_STREAMS, Program,
+    WorkspaceSize,
 };
 
 const MAX_SEQUENCES: usize = 512;
@@ -64,6 +65,30 @@ pub(crate) fn probe(index: usize) -> Result<(), Error> {
         ));
     }
     Ok(())
+}
+
+/// Describes a device that has passed [`probe`].
+pub(crate) fn describe(index: usize) -> Result<Vec<DeviceFact>, Error> {
+    let context = Context::enter(index)?;
+    let chip = context.chip;
+    let mut driver = 0;
+    // SAFETY: the pointer is to a live integer.
+    unsafe { cudarc::driver::sys::cuDriverGetVersion(&raw mut driver) }.result()?;
+    let (major, minor) = nvrtc_version();
+    // SAFETY: this only tries to load NVIDIA's library.
+    let has_cublaslt = unsafe { cudarc::cublaslt::sys::is_culib_present() };
+    Ok(vec![
+        DeviceFact::new("card", format!("{} (sm_{})", context.name, chip.arch)),
+        DeviceFact::new("multiprocessors", chip.multiprocessors),
+        DeviceFact::new("shared memory", format!("{} KiB", chip.shared_bytes >> 10)),
+        DeviceFact::mebibytes("free memory", context.free_bytes()?),
+        DeviceFact::new(
+            "driver",
+            format!("for CUDA {}.{}", driver / 1000, driver % 1000 / 10),
+        ),
+        DeviceFact::new("NVRTC", format!("{major}.{minor}")),
+        DeviceFact::new("cuBLASLt", if has_cublaslt { "found" } else { "not found" }),
+    ])
 }
 
 /// Generates random bf16 weights on the device, which for a large model saves most of the start.

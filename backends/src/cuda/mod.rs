@@ -23,7 +23,7 @@ use crate::plan::Target;
 use crate::{Dispatch, Error, FinishedStep, FinishedTransfer, StreamId, Transfer, WorkspaceId};
 use driver::{Allocator, Stream};
 use forward::{LoadedModel, Pass};
-pub(crate) use load::probe;
+pub(crate) use load::{describe, probe};
 use transfer::TransferThreads;
 use workspace::Workspace;
 

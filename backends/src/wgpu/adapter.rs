@@ -10,8 +10,8 @@ use wgpu::{
 };
 
 use super::kernels::MAX_THREADS;
-use crate::Error;
 use crate::device::{GraphicsApi, Platform, ProbeResult};
+use crate::{DeviceFact, Error};
 
 /// The most that any kernel uses, rounded up. Apple's GPUs have 32 KiB.
 pub(super) const WORKGROUP_BYTES: u32 = 20 << 10;
@@ -99,6 +99,37 @@ pub(crate) fn probe() -> ProbeResult {
         Ok(_) => ProbeResult::Hardware,
         Err(cause) => ProbeResult::Unusable(cause),
     }
+}
+
+pub(crate) fn describe() -> Result<Vec<DeviceFact>, Error> {
+    let (_, adapter) = best()?;
+    let info = adapter.get_info();
+    let limits = adapter.limits();
+    let subgroups = match adapter.features().contains(Features::SUBGROUP) {
+        true => format!(
+            "{} to {} threads",
+            info.subgroup_min_size, info.subgroup_max_size
+        ),
+        false => "none".into(),
+    };
+    Ok(vec![
+        DeviceFact::new(
+            "adapter",
+            format!("{} ({:?}, {:?})", info.name, info.backend, info.device_type),
+        ),
+        DeviceFact::new("driver", format!("{} {}", info.driver, info.driver_info)),
+        DeviceFact::mebibytes("largest buffer", limits.max_buffer_size),
+        DeviceFact::mebibytes("largest binding", limits.max_storage_buffer_binding_size),
+        DeviceFact::new(
+            "workgroup memory",
+            format!("{} KiB", limits.max_compute_workgroup_storage_size >> 10),
+        ),
+        DeviceFact::new(
+            "workgroup threads",
+            limits.max_compute_invocations_per_workgroup,
+        ),
+        DeviceFact::new("subgroups", subgroups),
+    ])
 }
 
 pub(super) struct Gpu {

@@ -23,7 +23,7 @@ use std::collections::VecDeque;
 
 use crate::backend::{Batch, Executor};
 use crate::{Error, FinishedStep, FinishedTransfer, StreamId, Transfer, WorkspaceId};
-pub(crate) use adapter::probe;
+pub(crate) use adapter::{describe, probe};
 use load::LoadedModel;
 use transfer::TransferWorker;
 use workspace::Workspace;

@@ -6,6 +6,7 @@
 mod admin;
 mod bench;
 mod chat;
+mod doctor;
 mod generate;
 mod recall;
 mod request;
@@ -33,6 +34,8 @@ enum Command {
     Bench(bench::Flags),
     /// Check that each session finds its own needle and no other's, and compare KV policies
     Recall(recall::Flags),
+    /// Describe this machine's devices, check that output is exact on one, and print a block for a bug report
+    Doctor(doctor::Flags),
     /// Serve sessions over gRPC and OpenAI's HTTP interface until SIGTERM, then drain
     #[cfg(feature = "serve")]
     Serve(serve::Flags),
@@ -86,6 +89,7 @@ fn run(command: Command) -> Result<(), Failure> {
                     Command::Generate(flags) => generate::run(flags).await,
                     Command::Bench(flags) => bench::run(flags).await,
                     Command::Recall(flags) => recall::run(flags).await,
+                    Command::Doctor(flags) => doctor::run(flags).await,
                     #[cfg(feature = "serve")]
                     Command::Serve(flags) => serve::run(flags).await,
                     #[cfg(feature = "serve")]

@@ -300,7 +300,7 @@ fn random_numbers(seed: impl Hash) -> impl Iterator<Item = u64> {
     })
 }
 
-fn random_prompt(seed: impl Hash, len: usize, vocab_size: usize) -> Vec<u32> {
+pub fn random_prompt(seed: impl Hash, len: usize, vocab_size: usize) -> Vec<u32> {
     random_numbers(seed)
         .map(|number| (number % vocab_size as u64) as u32)
         .take(len)
