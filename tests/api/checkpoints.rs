@@ -7,21 +7,14 @@ use actorlm::{Completion, Device, Runtime};
 use safetensors::SafeTensors;
 use serde_json::json;
 
-use crate::fixtures::{Altered, TINY, builder, complete, greedy, read_json, start, tokens};
+use crate::fixtures::{
+    Altered, TINY, assert_refused, builder, complete, greedy, read_json, start, tokens,
+};
 
 const SHARDED: &str = "tests/fixtures/tiny-f32-sharded";
 
 async fn answer(model: impl AsRef<Path>) -> Completion {
     complete(&start(&model, Device::Cpu).await, tokens(1, 200), greedy(4)).await
-}
-
-async fn assert_refused(model: impl AsRef<Path>, words: &[&str]) {
-    let refusal = builder(&model, Device::Cpu)
-        .start()
-        .await
-        .unwrap_err()
-        .to_string();
-    assert!(words.iter().all(|word| refusal.contains(word)), "{refusal}");
 }
 
 #[tokio::test]

@@ -4,8 +4,8 @@ use actorlm::{Device, Dispatch, KvDtype, RuntimeBuilder};
 use serde_json::json;
 
 use crate::fixtures::{
-    Altered, TINY, builder, complete, complete_all, go_on, greedy, read_json, sized, start, tokens,
-    until_quiet,
+    Altered, TINY, assert_refused, builder, complete, complete_all, go_on, greedy, read_json,
+    sized, start, tokens, until_quiet,
 };
 
 const GEMMA: &str = "tests/fixtures/tiny-gemma4-moe";
@@ -227,11 +227,6 @@ async fn a_gemma_setting_that_is_not_implemented_is_refused_by_name() {
     ] {
         let key = changes.as_object().unwrap().keys().next().unwrap().clone();
         let model = with_text_config(model, changes);
-        let refusal = builder(&model, Device::Cpu)
-            .start()
-            .await
-            .unwrap_err()
-            .to_string();
-        assert!(refusal.contains(&key), "{refusal}");
+        assert_refused(&model, &[&key]).await;
     }
 }

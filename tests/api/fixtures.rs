@@ -175,3 +175,13 @@ impl AsRef<Path> for Altered {
         self.0.path()
     }
 }
+
+/// The model must fail to start, with all of `words` in the error.
+pub async fn assert_refused(model: impl AsRef<Path>, words: &[&str]) {
+    let refusal = builder(&model, Device::Cpu)
+        .start()
+        .await
+        .unwrap_err()
+        .to_string();
+    assert!(words.iter().all(|word| refusal.contains(word)), "{refusal}");
+}

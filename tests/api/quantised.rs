@@ -4,7 +4,7 @@ use actorlm::{Device, Weights};
 use safetensors::SafeTensors;
 use serde_json::json;
 
-use crate::fixtures::{Altered, TINY, builder, complete, greedy, sized, tokens};
+use crate::fixtures::{Altered, TINY, assert_refused, builder, complete, greedy, sized, tokens};
 
 const MOE: &str = "tests/fixtures/tiny-qwen3-moe";
 
@@ -114,15 +114,7 @@ async fn other_formats_are_refused_by_name() {
         ),
         (gguf, "GGUF"),
     ] {
-        let refusal = builder(&model, Device::Cpu)
-            .start()
-            .await
-            .unwrap_err()
-            .to_string();
-        assert!(
-            refusal.contains(name) && refusal.contains("--weights"),
-            "{refusal}"
-        );
+        assert_refused(&model, &[name, "--weights"]).await;
     }
 }
 
@@ -153,12 +145,7 @@ async fn a_packed_tensor_that_is_missing_or_does_not_fit_is_named() {
                 &model.file("model.safetensors"),
             )
             .unwrap();
-            let refusal = builder(&model, Device::Cpu)
-                .start()
-                .await
-                .unwrap_err()
-                .to_string();
-            assert!(refusal.contains(&name), "{refusal}");
+            assert_refused(&model, &[&name]).await;
         }
     }
 }
@@ -168,15 +155,7 @@ async fn fp8_scales_for_other_blocks_than_the_configs_are_refused() {
     let settings =
         json!({ "quantization_config": { "quant_method": "fp8", "weight_block_size": [64, 64] } });
     let model = Altered::of("tests/fixtures/packed-fp8-block").set("config.json", settings);
-    let refusal = builder(&model, Device::Cpu)
-        .start()
-        .await
-        .unwrap_err()
-        .to_string();
-    assert!(
-        refusal.contains("weight_scale_inv has the shape"),
-        "{refusal}"
-    );
+    assert_refused(&model, &["weight_scale_inv has the shape"]).await;
 }
 
 #[tokio::test]

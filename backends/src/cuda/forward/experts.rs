@@ -17,18 +17,12 @@ impl Pass<'_> {
     }
 
     fn expert_tile(&self, moe: &Moe, matrix: MatrixId) -> LinearTile {
-        let format = self.loaded.program.matrices[matrix.0].format;
-        let epilogue = if matrix == moe.gate_up {
-            EpilogueKind::Gate
-        } else {
-            EpilogueKind::Narrow
-        };
         LinearTile::for_experts(
             self.loaded.chip,
-            moe.routing,
+            &self.loaded.program,
+            moe,
+            matrix,
             self.sizes.tokens,
-            format,
-            epilogue,
         )
     }
 

@@ -8,7 +8,7 @@ mod quantized;
 use std::cell::Cell;
 
 use super::TARGET;
-use super::abi::{self, EpilogueKind};
+use super::abi;
 use super::driver::{Address, Buffer, Chip, Stream};
 use super::gemm::{Call, GemmShape, Gemms, Operands};
 use super::inputs::{GraphKey, SECTIONS, Section};
@@ -170,21 +170,18 @@ impl<'a> Pass<'a> {
             return Ok(());
         }
         let features = loaded.program.matrices[linear.weight.0].rows();
-        let plain = |kind| {
-            abi::Epilogue::new(
-                kind,
-                self.address(linear.output),
-                features,
-                self.stride(linear.output),
-            )
-        };
+        let plain = abi::Epilogue::new(
+            shape.epilogue,
+            self.address(linear.output),
+            features,
+            self.stride(linear.output),
+        );
         let epilogue = match linear.epilogue {
-            Epilogue::Store { softcap: None } => plain(EpilogueKind::Wide),
+            Epilogue::Store { softcap: None } | Epilogue::AddResidual { .. } => plain,
             Epilogue::Store { softcap: Some(_) } => return Err(TARGET.decline(linear)),
-            Epilogue::AddResidual { .. } => plain(EpilogueKind::Residual),
             Epilogue::Gate(activation) => abi::Epilogue {
                 activation: activation.coefficients(),
-                ..plain(EpilogueKind::Gate)
+                ..plain
             },
             Epilogue::Qkv { layer } => self.qkv_epilogue(layer, linear.output),
         };

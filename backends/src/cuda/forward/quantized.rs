@@ -40,11 +40,10 @@ impl Pass<'_> {
         if self.value_in_fp8.get() == Some(value) {
             return Ok(());
         }
-        let rows_per_token =
-            match self.loaded.plan.buffers[self.loaded.plan.value(value).buffer.0].layout {
-                Layout::ExpertSlots(routing) => routing.top_k,
-                _ => 1,
-            };
+        let rows_per_token = match self.loaded.plan.value(value).layout {
+            Layout::ExpertSlots(routing) => routing.top_k,
+            _ => 1,
+        };
         // SAFETY: these are the arguments of `to_fp8`; see `new`.
         unsafe {
             self.loaded.kernels.to_fp8.launch(

@@ -5,7 +5,7 @@ use super::quantized_tile::QuantizedTile;
 use crate::cuda::abi::EpilogueKind;
 use crate::cuda::driver::Chip;
 use crate::cuda::gemm::{GemmShape, Precision};
-use crate::model::{Routing, WeightFormat};
+use crate::model::{MatrixId, Moe, Program, WeightFormat};
 
 /// Room for the kernels' barriers and slots.
 pub(super) const STATIC_SHARED_BYTES: usize = 1024;
@@ -46,15 +46,21 @@ impl LinearTile {
         }
     }
 
-    /// For all of a layer's experts, in a step of this many tokens.
+    /// For `matrix`, which is one of the two that hold all of a layer's experts, in a step of this many tokens.
     pub fn for_experts(
         chip: Chip,
-        routing: Routing,
+        program: &Program,
+        moe: &Moe,
+        matrix: MatrixId,
         tokens: usize,
-        format: WeightFormat,
-        epilogue: EpilogueKind,
     ) -> Self {
-        let each = tokens * routing.top_k / routing.num_experts;
+        let format = program.matrices[matrix.0].format;
+        let epilogue = if matrix == moe.gate_up {
+            EpilogueKind::Gate
+        } else {
+            EpilogueKind::Narrow
+        };
+        let each = tokens * moe.routing.top_k / moe.routing.num_experts;
         match format {
             WeightFormat::Affine(_) | WeightFormat::Fp8(_) => {
                 Self::Quantized(QuantizedTile::for_experts(chip, format, epilogue, each))

@@ -10,7 +10,6 @@ use std::collections::{HashMap, HashSet};
 
 use rayon::prelude::*;
 
-use super::abi::EpilogueKind;
 use super::driver::{Chip, Kernel, Module};
 use super::gemm::GemmShape;
 use super::padding::padded_sizes;
@@ -118,16 +117,9 @@ impl Specialization {
                     let moe = program.moes[experts.moe.0];
                     all.insert(Self::Route(moe.routing));
                     for tokens in padded_sizes(max_tokens) {
-                        for (matrix, epilogue) in [
-                            (moe.gate_up, EpilogueKind::Gate),
-                            (moe.down, EpilogueKind::Narrow),
-                        ] {
+                        for matrix in [moe.gate_up, moe.down] {
                             all.insert(Self::Linear(LinearTile::for_experts(
-                                chip,
-                                moe.routing,
-                                tokens,
-                                program.matrices[matrix.0].format,
-                                epilogue,
+                                chip, program, &moe, matrix, tokens,
                             )));
                         }
                     }

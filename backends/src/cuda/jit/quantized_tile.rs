@@ -205,11 +205,6 @@ impl QuantizedTile {
         resident_blocks: usize,
         kilobytes: usize,
     ) -> Self {
-        let resident_blocks = if chip.is_hopper {
-            resident_blocks
-        } else {
-            resident_blocks.min(2)
-        };
         let budget = (kilobytes << 10)
             .min(chip.shared_bytes / resident_blocks - ALIGNMENT - STATIC_SHARED_BYTES);
         let all_lines = budget / size.line_bytes(records);

@@ -42,43 +42,47 @@ impl RandomInit {
 
     /// Uses random codes, with scales of either sign that differ from group to group.
     fn fill_affine(self, matrix: &Matrix, quant: AffineQuant, out: &mut [u32]) {
-        let code_words = quant.words(matrix.cols);
+        let round = |value| match quant.scales {
+            ScalePrecision::Bf16 => bf16::from_f32(value).into(),
+            ScalePrecision::F16 => value,
+        };
+        let scales = |bits: u64| {
+            let edge =
+                (self.bound * (1.0 + 0.25 * signed_unit(bits))).copysign(signed_unit(bits >> 16));
+            pack_scale(round(-2.0 * edge / quant.max_code() as f32), round(edge))
+        };
+        self.fill_rows(matrix, out, |bits| bits as u32, scales);
+    }
+
+    /// Uses scales that differ from row to row, and from block to block.
+    fn fill_fp8(self, matrix: &Matrix, out: &mut [u32]) {
+        let codes = |bits: u64| {
+            u32::from_le_bytes(
+                [0, 16, 32, 48].map(|shift| to_e4m3(LARGEST * signed_unit(bits >> shift))),
+            )
+        };
+        let scale = |bits| (self.bound / LARGEST * (1.0 + 0.25 * signed_unit(bits))).to_bits();
+        self.fill_rows(matrix, out, codes, scale);
+    }
+
+    /// Makes each word of a quantised row from random bits: first those of its codes, and then those of its scales.
+    fn fill_rows(
+        self,
+        matrix: &Matrix,
+        out: &mut [u32],
+        codes: impl Fn(u64) -> u32 + Sync,
+        scales: impl Fn(u64) -> u32 + Sync,
+    ) {
+        let code_words = matrix.cols * matrix.format.bits() / 32;
         let rows = out.par_chunks_mut(matrix.row_words()).enumerate();
         rows.for_each(|(index, row)| {
             let key = hash(self.key, index as u64);
             for (at, word) in row.iter_mut().enumerate() {
                 let bits = hash(key, at as u64);
                 *word = if at < code_words {
-                    bits as u32
+                    codes(bits)
                 } else {
-                    let edge = (self.bound * (1.0 + 0.25 * signed_unit(bits)))
-                        .copysign(signed_unit(bits >> 16));
-                    let [scale, bias] =
-                        [-2.0 * edge / quant.max_code() as f32, edge].map(|value| {
-                            match quant.scales {
-                                ScalePrecision::Bf16 => bf16::from_f32(value).into(),
-                                ScalePrecision::F16 => value,
-                            }
-                        });
-                    pack_scale(scale, bias)
-                };
-            }
-        });
-    }
-
-    /// Uses scales that differ from row to row, and from block to block.
-    fn fill_fp8(self, matrix: &Matrix, out: &mut [u32]) {
-        let rows = out.par_chunks_mut(matrix.row_words()).enumerate();
-        rows.for_each(|(index, row)| {
-            let key = hash(self.key, index as u64);
-            for (at, word) in row.iter_mut().enumerate() {
-                let bits = hash(key, at as u64);
-                *word = if at < matrix.cols / 4 {
-                    u32::from_le_bytes(
-                        [0, 16, 32, 48].map(|shift| to_e4m3(LARGEST * signed_unit(bits >> shift))),
-                    )
-                } else {
-                    (self.bound / LARGEST * (1.0 + 0.25 * signed_unit(bits))).to_bits()
+                    scales(bits)
                 };
             }
         });
