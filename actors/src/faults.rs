@@ -134,6 +134,10 @@ impl Backend for FaultyBackend {
         Ok(())
     }
 
+    fn wait_for_step(&mut self, timeout: std::time::Duration) -> Result<bool, Error> {
+        self.inner.wait_for_step(timeout)
+    }
+
     fn collect(&mut self) -> Result<FinishedStep, Error> {
         if let Some(finished) = self.finished.pop_front() {
             return Ok(finished);

@@ -5,6 +5,7 @@
 //! Sessions' transfers are only started and polled here, and run on their own streams meanwhile.
 
 mod batching;
+mod pacing;
 mod running;
 mod speculation;
 
@@ -23,11 +24,15 @@ use crate::ids::TicketId;
 use crate::protocol::{SupervisorMessage, Ticket};
 use crate::shared::SharedState;
 use crate::{Audit, Drafting, ReplyTo};
+use pacing::Pacing;
 use running::{Chunk, RunningTicket};
 use speculation::Speculation;
 
 /// How often transfers are looked at while no step runs.
 const TRANSFER_POLL: Duration = Duration::from_micros(50);
+/// How often commands and transfers are looked at while a step runs. A wake that waited for a step's end at each
+/// of its stages would cost several steps, and parks could not keep up with a busy pool.
+const STEP_POLL: Duration = Duration::from_micros(500);
 
 pub(crate) enum Command {
     Admit(Box<Ticket>),
@@ -76,6 +81,7 @@ pub(crate) struct StepThread {
     running: BTreeMap<TicketId, RunningTicket>,
     transferring: HashMap<StreamId, Box<Ticket>>,
     workspaces: Vec<Option<InFlight>>,
+    pacing: Pacing,
     /// The furthest pass that stride scheduling has served.
     global_pass: u64,
 }
@@ -93,6 +99,7 @@ impl StepThread {
             link,
             running: BTreeMap::new(),
             transferring: HashMap::new(),
+            pacing: Pacing::default(),
             global_pass: 0,
         };
         let failure = match catch_unwind(AssertUnwindSafe(|| thread.serve())) {
@@ -140,6 +147,10 @@ impl StepThread {
                 Dispatch::Batched | Dispatch::Serial => 2,
                 Dispatch::Streams => self.workspaces.len(),
             };
+            let delay = self.delay_of_next_step().min(STEP_POLL);
+            if !delay.is_zero() && !self.backend.wait_for_step(delay)? {
+                continue;
+            }
             for workspace in 0..workspaces {
                 // A batch that ran ahead would leave out the tickets that wait to draft.
                 let waits = self.dispatch == Dispatch::Batched
@@ -149,7 +160,9 @@ impl StepThread {
                     self.submit(WorkspaceId(workspace))?;
                 }
             }
-            if self.workspaces.iter().any(Option::is_some) {
+            if self.workspaces.iter().any(Option::is_some)
+                && self.backend.wait_for_step(STEP_POLL)?
+            {
                 self.collect()?;
             }
             for (_, running) in self
@@ -163,6 +176,18 @@ impl StepThread {
             }
         }
         Ok(())
+    }
+
+    /// How long to leave the running batch without a step queued behind it.
+    fn delay_of_next_step(&self) -> Duration {
+        let mut in_flight = self.workspaces.iter().flatten();
+        match (self.dispatch, in_flight.next(), in_flight.next()) {
+            (Dispatch::Batched, Some(running), None) => {
+                let due = self.pacing.next_step_due(running.since);
+                due.saturating_duration_since(Instant::now())
+            }
+            _ => Duration::ZERO,
+        }
     }
 
     /// Waits for a command if there is nothing to do. Says whether to go on.
@@ -323,6 +348,7 @@ impl StepThread {
             .take()
             .expect("its step was submitted");
         let _span = span.enter();
+        self.pacing.record_step(since, Instant::now());
         let totals = &self.link.shared.totals;
         totals.sampled_tokens.add(finished.sampled.len());
         totals.experts.add(finished.experts);

@@ -8,6 +8,10 @@ pub(crate) trait Executor {
     /// The batch must be of a step that the [`WorkValidator`] for this executor's capacity counts as in flight until it is collected.
     unsafe fn submit(&mut self, batch: Batch<'_>) -> Result<(), Error>;
 
+    fn wait_for_step(&mut self, _timeout: Duration) -> Result<bool, Error> {
+        Ok(true)
+    }
+
     fn collect(&mut self) -> Result<FinishedStep, Error>;
 
     /// # Safety
@@ -72,6 +76,10 @@ impl<E: Executor> Backend for Checked<E> {
             self.validator.end_step(step.workspace);
         }
         queued
+    }
+
+    fn wait_for_step(&mut self, timeout: Duration) -> Result<bool, Error> {
+        self.executor.wait_for_step(timeout)
     }
 
     fn collect(&mut self) -> Result<FinishedStep, Error> {

@@ -8,6 +8,8 @@ mod step;
 mod transfer;
 mod validator;
 
+use std::time::Duration;
+
 use crate::{Error, KvLayout, SampledToken};
 pub(crate) use batch::Batch;
 pub(crate) use checked::{Checked, Executor};
@@ -37,6 +39,12 @@ pub trait Backend {
     /// [`Error::Memory`] means that there was no room for the samples' adjustments and masks. Nothing
     /// was queued then, and the back end can still be used.
     fn submit(&mut self, step: &Step<'_>) -> Result<(), Error>;
+
+    /// Waits up to `timeout` for a submitted step to end, and says whether it is time to [`collect`](Self::collect).
+    /// A back end whose kernels need the caller's core says so at once.
+    fn wait_for_step(&mut self, _timeout: Duration) -> Result<bool, Error> {
+        Ok(true)
+    }
 
     /// Waits for a submitted step to end. Steps that share a stream end in the order of submission.
     fn collect(&mut self) -> Result<FinishedStep, Error>;

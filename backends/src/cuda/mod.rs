@@ -48,6 +48,8 @@ pub(crate) struct CudaBackend {
     transfer_threads: TransferThreads,
     /// The steps in flight, in the order of submission.
     in_flight: Vec<InFlight>,
+    /// About when the oldest of them began to run.
+    oldest_started: Instant,
     workspaces: Vec<Workspace>,
     loaded: LoadedModel,
     _allocator: Allocator,
@@ -76,6 +78,20 @@ impl CudaBackend {
             }
         }
         Ok(found)
+    }
+
+    fn await_first_ended(&self, timeout: Duration) -> Result<Option<usize>, Error> {
+        let started = Instant::now();
+        loop {
+            let found = self.first_ended()?;
+            if found.is_some() || started.elapsed() >= timeout {
+                return Ok(found);
+            } else if self.oldest_started.elapsed() < SPIN {
+                std::thread::yield_now();
+            } else {
+                std::thread::sleep(POLL_INTERVAL);
+            }
+        }
     }
 }
 
@@ -120,6 +136,9 @@ impl Executor for CudaBackend {
         };
         launched.map_err(Error::into_fatal)?;
         workspace.ended.record(stream).map_err(Error::into_fatal)?;
+        if self.in_flight.is_empty() {
+            self.oldest_started = Instant::now();
+        }
         self.in_flight.push(InFlight {
             workspace: batch.workspace,
             samples: batch.samples.len(),
@@ -127,25 +146,21 @@ impl Executor for CudaBackend {
         Ok(())
     }
 
+    fn wait_for_step(&mut self, timeout: Duration) -> Result<bool, Error> {
+        Ok(self.await_first_ended(timeout)?.is_some())
+    }
+
     fn collect(&mut self) -> Result<FinishedStep, Error> {
-        let started = Instant::now();
-        loop {
-            if let Some(index) = self.first_ended()? {
-                let InFlight { workspace, samples } = self.in_flight.remove(index);
-                return Ok(FinishedStep {
-                    workspace,
-                    experts: self.workspaces[workspace.0]
-                        .scratch
-                        .distinct_experts
-                        .values()[0] as usize,
-                    sampled: self.workspaces[workspace.0].sampled(samples),
-                });
-            } else if started.elapsed() < SPIN {
-                std::thread::yield_now();
-            } else {
-                std::thread::sleep(POLL_INTERVAL);
-            }
-        }
+        let index = self.await_first_ended(Duration::MAX)?;
+        let InFlight { workspace, samples } =
+            self.in_flight.remove(index.expect("the wait has no limit"));
+        self.oldest_started = Instant::now();
+        let buffers = &mut self.workspaces[workspace.0];
+        Ok(FinishedStep {
+            workspace,
+            experts: buffers.scratch.distinct_experts.values()[0] as usize,
+            sampled: buffers.sampled(samples),
+        })
     }
 
     unsafe fn transfer(&mut self, id: StreamId, transfer: Transfer) -> Result<(), Error> {
