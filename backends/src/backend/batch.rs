@@ -23,7 +23,7 @@ pub(crate) struct Batch<'a> {
 pub(crate) struct BatchSequence {
     pub stream: StreamId,
     /// Its part of [`Batch::tokens`].
-    #[cfg_attr(not(feature = "cuda"), expect(dead_code))]
+    #[cfg_attr(not(any(feature = "cuda", feature = "wgpu")), expect(dead_code))]
     pub tokens: Range<usize>,
     #[cfg_attr(not(feature = "cuda"), expect(dead_code))]
     pub sample_count: usize,

@@ -9,7 +9,7 @@ use crate::{
 /// One more than the 8-token tile, so that the batch spans two tiles.
 const SESSIONS: usize = 9;
 /// Each session has this many pages of each layer group, if the pool has them.
-const PAGES: usize = 2;
+const PAGES: usize = 3;
 
 /// A session that prefills all but the last of its tokens in one step, and then decodes that one.
 struct Probe {
@@ -49,12 +49,12 @@ impl Probe {
     }
 }
 
-/// As many sessions of different lengths as the back end can have in one step.
-fn probes(backend: &dyn Backend) -> Vec<Probe> {
+/// As many sessions as the back end can have in one step, up to `most`, each as near to its `length` as fits.
+fn probes(backend: &dyn Backend, most: usize, length: fn(usize) -> usize) -> Vec<Probe> {
     let capacity = backend.capacity();
     let workspace = capacity.workspaces[0];
     let groups = capacity.kv.windows.len();
-    let sessions = SESSIONS
+    let sessions = most
         .min(workspace.sequences)
         .min(capacity.streams)
         .min(capacity.pages / groups);
@@ -68,7 +68,7 @@ fn probes(backend: &dyn Backend) -> Vec<Probe> {
         let page = |group, index| PageId(((index * groups + group) * sessions + session) as u32);
         Probe {
             stream: StreamId(session as u32),
-            tokens: (0..longest.min(2 + 3 * session)).map(token).collect(),
+            tokens: (0..longest.min(length(session))).map(token).collect(),
             tables: (0..groups)
                 .map(|group| {
                     (
@@ -115,9 +115,18 @@ fn run(
     Ok(samples)
 }
 
+/// What one session samples after a prompt that ends in its third page, and after one more token. No page or stream may be in use.
+#[cfg(feature = "wgpu")]
+pub(crate) fn sample_after_prompt(
+    backend: &mut dyn Backend,
+) -> Result<Vec<Option<SampledToken>>, Error> {
+    let probes = probes(backend, 1, |_| 2 * PAGE_TOKENS + 3);
+    run(backend, &probes, Dispatch::Serial)
+}
+
 /// How batched steps differ from serial ones, if they do. No page or stream may be in use.
 pub(crate) fn batch_invariance_fault(backend: &mut dyn Backend) -> Result<Option<String>, Error> {
-    let probes = probes(backend);
+    let probes = probes(backend, SESSIONS, |session| 2 + 3 * session);
     // Batched steps go first, so that they cannot lean on KV that the serial ones left.
     let batched = run(backend, &probes, Dispatch::Batched)?;
     let serial = run(backend, &probes, Dispatch::Serial)?;

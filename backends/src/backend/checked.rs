@@ -56,9 +56,10 @@ impl<E: Executor> Checked<E> {
         Ok(())
     }
 
-    #[cfg(all(test, feature = "wgpu"))]
-    pub fn executor(&self) -> &E {
-        &self.executor
+    /// Work must not be given to it directly.
+    #[cfg(feature = "wgpu")]
+    pub fn executor_mut(&mut self) -> &mut E {
+        &mut self.executor
     }
 }
 

@@ -12,6 +12,8 @@ use std::time::Duration;
 
 use crate::{Error, KvLayout, SampledToken};
 pub(crate) use batch::Batch;
+#[cfg(feature = "wgpu")]
+pub(crate) use batch::BatchSequence;
 pub(crate) use checked::{Checked, Executor};
 pub use step::{Dispatch, Input, PageId, PageTable, Sequence, Step, StreamId, WorkspaceId};
 pub use transfer::{FinishedTransfer, PagePart, Transfer};

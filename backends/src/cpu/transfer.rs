@@ -34,7 +34,7 @@ impl LoadedModel {
                     out.extend_from_slice(bytemuck::cast_slice(slot));
                 }
                 self.program
-                    .zero_unwritten(parts, &mut out, KeyOrder::ByPair);
+                    .zero_unwritten(parts, &mut out, KeyOrder::Pairs);
             }
             Transfer::Write(pages, bytes) => {
                 let slots = pages.iter().flat_map(|&page| write(page));

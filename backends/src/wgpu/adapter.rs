@@ -13,8 +13,8 @@ use super::kernels::MAX_THREADS;
 use crate::device::{GraphicsApi, Platform, ProbeResult};
 use crate::{DeviceFact, Error};
 
-/// The most that any kernel uses, rounded up. Apple's GPUs have 32 KiB.
-pub(super) const WORKGROUP_BYTES: u32 = 20 << 10;
+/// What Apple's GPUs have. No kernel uses more.
+pub(super) const WORKGROUP_BYTES: u32 = 32 << 10;
 
 fn unavailable(cause: impl std::fmt::Display) -> Error {
     Error::DeviceUnavailable(format!("{cause}, or use --device cpu"))
@@ -33,7 +33,7 @@ fn lacks(adapter: &Adapter) -> Option<&'static str> {
         ),
         (
             limits.max_compute_workgroup_storage_size >= WORKGROUP_BYTES,
-            "20 KiB of workgroup memory",
+            "32 KiB of workgroup memory",
         ),
         (
             limits.max_storage_buffers_per_shader_stage >= 8,

@@ -1,7 +1,9 @@
 //! Writes a batch as the words that the kernels read, and reads their outcomes back.
 
-use super::kernels::{abi, layout};
-use crate::backend::Batch;
+use super::kernels::{TILE_QUERIES, abi, layout};
+use super::launch::StepSize;
+use super::tiling::Tiling;
+use crate::backend::{Batch, BatchSequence};
 use crate::{
     LogitAdjustment, Logprob, PAGE_TOKENS, Penalties, Program, SampledToken, WorkspaceSize,
 };
@@ -11,6 +13,7 @@ pub(super) struct Inputs {
     pub words: Vec<u32>,
     /// Masks lie among the adjustments, each padded to whole entries.
     pub adjustments: Vec<LogitAdjustment>,
+    pub size: StepSize,
 }
 
 impl Inputs {
@@ -23,11 +26,11 @@ impl Inputs {
             .sum();
         let tables = program.kv.windows.len() * (2 + max_context.div_ceil(PAGE_TOKENS));
         layout::TOKENS
-            + workspace.tokens() * (layout::TOKEN_WORDS + cos_sin)
+            + workspace.tokens() * (layout::TOKEN_WORDS + cos_sin + 2)
             + workspace.sequences * (tables + abi::SAMPLE_WORDS)
     }
 
-    pub fn new(program: &Program, batch: &Batch<'_>) -> Self {
+    pub fn new(program: &Program, tiling: Tiling, batch: &Batch<'_>) -> Self {
         let mut words = vec![0; layout::TOKENS + batch.tokens.len() * layout::TOKEN_WORDS];
         words[layout::TOKEN_COUNT] = batch.tokens.len() as u32;
         words[layout::SAMPLE_COUNT] = batch.samples.len() as u32;
@@ -51,10 +54,34 @@ impl Inputs {
             record[layout::COS_SIN] = cos_sin_start;
         }
 
+        let mut single_queries = Vec::new();
+        let mut query_tiles = Vec::new();
+        for BatchSequence { tokens, .. } in &batch.sequences {
+            if tiling.tiles_queries(tokens.len()) {
+                // The tiles with the most keys start first.
+                let firsts = tokens.clone().step_by(TILE_QUERIES).rev();
+                query_tiles.extend(
+                    firsts.map(|first| [first as u32, TILE_QUERIES.min(tokens.end - first) as u32]),
+                );
+            } else {
+                single_queries.extend(tokens.clone().map(|token| token as u32));
+            }
+        }
+        words[layout::SINGLE_QUERIES] = words.len() as u32;
+        words.extend(&single_queries);
+        words[layout::QUERY_TILES] = words.len() as u32;
+        words.extend(query_tiles.as_flattened());
+
         words[layout::SAMPLES] = words.len() as u32;
         let mut inputs = Self {
             words,
             adjustments: Vec::new(),
+            size: StepSize {
+                tokens: batch.tokens.len(),
+                samples: batch.samples.len(),
+                single_queries: single_queries.len(),
+                query_tiles: query_tiles.len(),
+            },
         };
         for index in 0..batch.samples.len() {
             inputs.add_sample(batch, index);

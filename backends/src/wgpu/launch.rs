@@ -1,6 +1,7 @@
 //! One kernel with its buffers and its grid.
 
-use super::kernels::{Kernel, Output, TILE_ROWS, TILE_TOKENS};
+use super::kernels::{Kernel, Output};
+use super::tiling::{RowSource, TileSize, Tiling};
 use crate::model::{MatrixId, Routing, VectorId};
 use crate::plan::BufferId;
 
@@ -15,6 +16,8 @@ pub(super) enum Operand {
     Scratch(BufferId),
     /// The tiles that go with a buffer of routes, as `kernels/route.rs` describes them.
     ExpertTiles(BufferId),
+    /// The input of a tiled linear, after its norm.
+    Normalized,
     Shard(MatrixId, usize),
     Vector(VectorId),
     LastSampled,
@@ -25,25 +28,54 @@ pub(super) enum Operand {
 pub(super) struct Launch {
     pub kernel: Kernel,
     pub operands: Vec<Operand>,
+    /// If this is set, only the steps that choose this build for those rows run the kernel.
+    pub build: Option<(RowSource, TileSize)>,
+}
+
+/// The counts of one step that decide its grids.
+#[derive(Debug, Clone, Copy)]
+pub(super) struct StepSize {
+    pub tokens: usize,
+    pub samples: usize,
+    pub single_queries: usize,
+    pub query_tiles: usize,
 }
 
 /// The most tiles that this many tokens' experts can need.
-pub(super) fn most_tiles(routing: Routing, tokens: usize) -> usize {
+pub(super) fn most_tiles(routing: Routing, tokens: usize, tile_tokens: usize) -> usize {
     let slots = tokens * routing.top_k;
-    slots.min(routing.num_experts + slots / TILE_TOKENS)
+    slots.min(routing.num_experts + slots / tile_tokens)
 }
 
 impl Launch {
-    pub fn grid(&self, tokens: usize, samples: usize) -> [usize; 2] {
+    /// It is empty if the step does not run this kernel.
+    pub fn grid(&self, tiling: Tiling, step: StepSize) -> [usize; 2] {
+        let StepSize {
+            tokens, samples, ..
+        } = step;
+        if let Some((source, size)) = self.build
+            && tiling.choose(source, tokens, samples) != size
+        {
+            return [0, 0];
+        }
         match self.kernel {
-            Kernel::Linear(linear) => match (linear.group, linear.output) {
-                (Some(group), _) => [most_tiles(group.routing, tokens), linear.rows / TILE_ROWS],
-                (_, Output::Logits(_)) => {
-                    [samples.div_ceil(TILE_TOKENS), linear.shard_rows / TILE_ROWS]
-                }
-                _ => [tokens.div_ceil(TILE_TOKENS), linear.shard_rows / TILE_ROWS],
+            Kernel::Linear(linear) => {
+                let (token_tiles, rows) = match (linear.group, linear.output) {
+                    (Some(group), _) => (
+                        most_tiles(group.routing, tokens, linear.tile_tokens),
+                        linear.rows,
+                    ),
+                    (_, Output::Logits(_)) => {
+                        (samples.div_ceil(linear.tile_tokens), linear.shard_rows)
+                    }
+                    _ => (tokens.div_ceil(linear.tile_tokens), linear.shard_rows),
+                };
+                [token_tiles, rows.div_ceil(linear.tile_rows())]
+            }
+            Kernel::Attention(attention) => match attention.is_tiled {
+                true => [attention.place.heads.query, step.query_tiles],
+                false => [attention.place.heads.query, step.single_queries],
             },
-            Kernel::Attention(attention) => [attention.place.heads.query, tokens],
             Kernel::QkNormRope(heads) => [heads.count, tokens],
             Kernel::SortByExpert(_) => [1, 1],
             _ => [tokens, 1],

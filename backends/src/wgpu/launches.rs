@@ -3,6 +3,7 @@
 use super::kernels::{self, ExpertGroup, Kernel, LayerKv, Lookup, Output, Pool, Qkv};
 use super::launch::{Launch, Operand};
 use super::limits::Limits;
+use super::tiling::{RowSource, TileSize, Tiling};
 use crate::Error;
 use crate::model::*;
 use crate::plan::{AddNorm, Epilogue, Experts, FusedOp, Linear, LinearInput, Plan, Target};
@@ -38,11 +39,18 @@ pub(super) struct Launches {
 }
 
 impl Launches {
-    pub fn new(program: &Program, plan: &Plan, limits: Limits, pool: Pool) -> Result<Self, Error> {
+    pub fn new(
+        program: &Program,
+        plan: &Plan,
+        limits: Limits,
+        tiling: Tiling,
+        pool: Pool,
+    ) -> Result<Self, Error> {
         let mut builder = Builder {
             program,
             plan,
             limits,
+            tiling,
             pool,
             launches: Vec::new(),
         };
@@ -70,6 +78,7 @@ struct Builder<'a> {
     program: &'a Program,
     plan: &'a Plan,
     limits: Limits,
+    tiling: Tiling,
     pool: Pool,
     launches: Vec<Launch>,
 }
@@ -91,6 +100,20 @@ impl Builder<'_> {
         self.launches.push(Launch {
             kernel,
             operands: operands.into(),
+            build: None,
+        });
+    }
+
+    fn push_build(
+        &mut self,
+        build: (RowSource, TileSize),
+        kernel: Kernel,
+        operands: impl Into<Vec<Operand>>,
+    ) {
+        self.launches.push(Launch {
+            kernel,
+            operands: operands.into(),
+            build: Some(build),
         });
     }
 
@@ -135,23 +158,7 @@ impl Builder<'_> {
                 queries,
                 layer,
                 output,
-            } => {
-                let attention = self.program.attention(layer);
-                let kernel = kernels::Attention {
-                    place: self.qkv(layer).place,
-                    window: attention.window,
-                    scale: attention.scale.to_bits(),
-                };
-                self.push(
-                    Kernel::Attention(kernel),
-                    [
-                        Operand::Inputs,
-                        self.scratch(queries),
-                        self.scratch(output),
-                        self.banks(layer),
-                    ],
-                );
-            }
+            } => self.attention(queries, layer, output),
             FusedOp::Route {
                 scores,
                 moe,
@@ -220,6 +227,26 @@ impl Builder<'_> {
         }
     }
 
+    fn attention(&mut self, queries: ValueId, layer: LayerId, output: ValueId) {
+        let attention = self.program.attention(layer);
+        let has_tiles = self.tiling.tiles_queries(usize::MAX);
+        for is_tiled in [false].into_iter().chain(has_tiles.then_some(true)) {
+            let kernel = kernels::Attention {
+                place: self.qkv(layer).place,
+                window: attention.window,
+                scale: attention.scale.to_bits(),
+                is_tiled,
+            };
+            let operands = [
+                Operand::Inputs,
+                self.scratch(queries),
+                self.scratch(output),
+                self.banks(layer),
+            ];
+            self.push(Kernel::Attention(kernel), operands);
+        }
+    }
+
     fn qk_norm_rope(&mut self, qkv: ValueId, layer: LayerId, queries: ValueId) {
         let attention = self.program.attention(layer);
         let kernel = kernels::QkNormRope {
@@ -273,30 +300,53 @@ impl Builder<'_> {
         let matrix = &self.program.matrices[gemm.weight.0];
         let mut rows = matrix.rows();
         let mut token_list = Operand::Inputs;
+        let mut source = match gemm.epilogue {
+            Output::Logits(_) => RowSource::Samples,
+            _ => RowSource::Tokens,
+        };
         if let Some((routes, group)) = gemm.experts {
             rows /= group.routing.num_experts;
             token_list = self.expert_tiles(routes);
+            source = RowSource::Experts(group.routing);
         }
-        for (shard, range) in self.limits.shards(matrix)?.into_iter().enumerate() {
-            let kernel = kernels::Linear {
-                first_row: range.start,
-                shard_rows: range.len(),
-                rows,
-                format: kernels::RowFormat::of(matrix),
-                norm: eps(gemm.input.norm),
-                output: gemm.epilogue,
-                width: self.plan.value(gemm.output).stride,
-                group: gemm.experts.map(|(_, group)| group),
-            };
-            let mut operands = vec![
-                token_list,
-                Operand::Shard(gemm.weight, shard),
-                self.scratch(gemm.input.value),
-                gain(gemm.input.norm),
-                self.scratch(gemm.output),
-            ];
-            operands.extend(gemm.banks);
-            self.push(Kernel::Linear(kernel), operands);
+        let norm = gemm.input.norm;
+        for size in self.tiling.builds() {
+            let mut input = self.scratch(gemm.input.value);
+            if let (TileSize::Tiled, Some(eps)) = (size, eps(norm)) {
+                let kernel = Kernel::Normalize(kernels::Normalize {
+                    cols: matrix.cols,
+                    eps,
+                });
+                self.push_build(
+                    (source, size),
+                    kernel,
+                    [Operand::Inputs, input, gain(norm), Operand::Normalized],
+                );
+                input = Operand::Normalized;
+            }
+            for (shard, range) in self.limits.shards(matrix)?.into_iter().enumerate() {
+                let kernel = kernels::Linear {
+                    first_row: range.start,
+                    shard_rows: range.len(),
+                    rows,
+                    format: kernels::RowFormat::of(matrix),
+                    norm: eps(norm),
+                    output: gemm.epilogue,
+                    width: self.plan.value(gemm.output).stride,
+                    group: gemm.experts.map(|(_, group)| group),
+                    tile_tokens: self.tiling.tile_tokens(size, source),
+                };
+                let shard = Operand::Shard(gemm.weight, shard);
+                let mut operands = vec![
+                    token_list,
+                    shard,
+                    input,
+                    gain(norm),
+                    self.scratch(gemm.output),
+                ];
+                operands.extend(gemm.banks);
+                self.push_build((source, size), Kernel::Linear(kernel), operands);
+            }
         }
         Ok(())
     }
@@ -319,15 +369,20 @@ impl Builder<'_> {
                 self.scratch(routes),
             ],
         );
-        self.push(
-            Kernel::SortByExpert(routing),
-            [
+        let source = RowSource::Experts(routing);
+        for size in self.tiling.builds() {
+            let kernel = kernels::SortByExpert {
+                routing,
+                tile_tokens: self.tiling.tile_tokens(size, source),
+            };
+            let operands = [
                 Operand::Inputs,
                 self.scratch(routes),
                 self.expert_tiles(routes),
                 Operand::Outcomes,
-            ],
-        );
+            ];
+            self.push_build((source, size), Kernel::SortByExpert(kernel), operands);
+        }
     }
 
     fn experts(&mut self, op: Experts) -> Result<(), Error> {

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::kernels::{Pool, TILE_ROWS};
+use super::kernels::{PANEL_ROWS, Pool};
 use crate::model::Matrix;
 use crate::{Error, Program};
 
@@ -48,8 +48,9 @@ impl Limits {
 
     /// The rows of each shard of a matrix, padding included.
     pub fn shards(self, matrix: &Matrix) -> Result<Vec<Range<usize>>, Error> {
-        let tiles = self.fitting(4 * TILE_ROWS * matrix.row_words(), "16 rows of a matrix")?;
-        let step = tiles.min(MAX_GRID) * TILE_ROWS;
+        let panels = self.fitting(4 * PANEL_ROWS * matrix.row_words(), "32 rows of a matrix")?;
+        // A workgroup takes at least half a panel.
+        let step = panels.min(MAX_GRID / 2) * PANEL_ROWS;
         let rows = matrix.padded_rows();
         Ok((0..rows)
             .step_by(step)

@@ -3,15 +3,20 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
+use rayon::prelude::*;
+
 use super::WgpuBackend;
 use super::adapter::Gpu;
+use super::kernels::PANEL_ROWS;
 use super::launches::{Launches, TARGET};
 use super::limits::Limits;
 use super::memory::{Allocator, Buffer};
 use super::pipelines::Pipelines;
+use super::tiling::{TileSize, Tiling};
 use super::transfer::TransferWorker;
 use super::workspace::{Workspace, buffer_sizes};
 use crate::backend::Checked;
+use crate::backend::batch_invariance::sample_after_prompt;
 use crate::budget::{Ram, log_memory_use};
 use crate::model::WeightsDigest;
 use crate::model::padded;
@@ -23,13 +28,14 @@ use crate::{
 };
 
 const MAX_SEQUENCES: usize = 64;
-const PREFILL_TOKENS: usize = 256;
+const PREFILL_TOKENS: usize = 512;
 const NARROW_WORKSPACES: usize = 2;
 
 /// All that steps and transfers share.
 pub(super) struct LoadedModel {
     pub program: Program,
     pub limits: Limits,
+    pub tiling: Tiling,
     pub plan: Plan,
     pub launches: Launches,
     pub pipelines: Pipelines,
@@ -48,6 +54,7 @@ fn workspace_sizes(
     plan: &Plan,
     options: &LoadOptions,
     limits: Limits,
+    tiling: Tiling,
 ) -> Result<Vec<WorkspaceSize>, Error> {
     // A sample can have an adjustment for every token, a spare and a mask.
     let vocab_size = padded(program.vocab_size);
@@ -59,7 +66,7 @@ fn workspace_sizes(
         sequences: rows.min(MAX_SEQUENCES),
         prefill_tokens: options.prefill_chunk.unwrap_or(PREFILL_TOKENS),
     };
-    for (_, bytes) in buffer_sizes(program, plan, widest, options.max_context) {
+    for (_, bytes) in buffer_sizes(program, plan, tiling, widest, options.max_context) {
         limits.fitting(bytes, "one step's values")?;
     }
     Ok(widest.with_single_sequence_workspaces(NARROW_WORKSPACES))
@@ -89,6 +96,40 @@ pub(super) fn budget(
     Ok((options.pool_pages(program, room)?, host_pages))
 }
 
+/// Transposes each panel of a matrix's rows, as `kernels/weights.rs` reads them.
+fn arrange_in_panels(rows: &mut [u32], row_words: usize) {
+    let panels = rows.par_chunks_mut(PANEL_ROWS * row_words);
+    panels.for_each_init(Vec::new, |copy, panel| {
+        panel.clone_into(copy);
+        for (word, line) in panel.chunks_mut(PANEL_ROWS).enumerate() {
+            for (row, value) in line.iter_mut().enumerate() {
+                *value = copy[row * row_words + word];
+            }
+        }
+    });
+}
+
+/// Reads one prompt with each build of the kernels. If the driver's compiler has given any other bits than the plain
+/// build's, that one serves all steps.
+pub(super) fn keep_exact_builds(backend: &mut Checked<WgpuBackend>) -> Result<(), Error> {
+    let mut samples = Vec::new();
+    for size in TileSize::ALL {
+        backend.executor_mut().loaded.tiling.only = Some(size);
+        samples.push(sample_after_prompt(backend)?);
+    }
+    let plain = &samples[TileSize::PLAIN as usize];
+    let mut builds = TileSize::ALL.into_iter().zip(&samples);
+    let differing = builds.find(|(_, sample)| *sample != plain);
+    if let Some((build, _)) = differing {
+        tracing::warn!(
+            ?build,
+            "this driver gives a build of the kernels other bits, so only the plain one is used, which is slower"
+        );
+    }
+    backend.executor_mut().loaded.tiling.only = differing.map(|_| TileSize::PLAIN);
+    Ok(())
+}
+
 impl WgpuBackend {
     pub fn open(
         model: &Model,
@@ -97,7 +138,11 @@ impl WgpuBackend {
     ) -> Result<Checked<Self>, Error> {
         let gpu = Gpu::shared()?;
         let limits = Limits::of(&gpu.device.limits());
-        let mut backend = Self::load(gpu, limits, model, options, progress)?;
+        let tiling = Tiling::of(&gpu.info);
+        let mut backend = Self::load(gpu, limits, tiling, model, options, progress)?;
+        if tiling.only.is_none() {
+            keep_exact_builds(&mut backend)?;
+        }
         backend.check_batch_invariance()?;
         Ok(backend)
     }
@@ -105,16 +150,17 @@ impl WgpuBackend {
     pub(super) fn load(
         gpu: Arc<Gpu>,
         limits: Limits,
+        tiling: Tiling,
         model: &Model,
         options: &LoadOptions,
         progress: &dyn Fn(u64, u64),
     ) -> Result<Checked<Self>, Error> {
         let program = &model.program;
         let plan = Plan::new(program, TARGET)?;
-        let sizes = workspace_sizes(program, &plan, options, limits)?;
+        let sizes = workspace_sizes(program, &plan, options, limits, tiling)?;
         let scratch = sizes
             .iter()
-            .flat_map(|&size| buffer_sizes(program, &plan, size, options.max_context))
+            .flat_map(|&size| buffer_sizes(program, &plan, tiling, size, options.max_context))
             .map(|(_, bytes)| bytes);
         let (pages, host_pages) = budget(
             program,
@@ -134,7 +180,7 @@ impl WgpuBackend {
         log_memory_use(program, pages);
         let pool = limits.pool(program, pages);
         let streams = options.max_sessions.min(pages) + PARKING_STREAMS;
-        let launches = Launches::new(program, &plan, limits, pool)?;
+        let launches = Launches::new(program, &plan, limits, tiling, pool)?;
 
         let wgpu::AdapterInfo {
             name,
@@ -146,15 +192,22 @@ impl WgpuBackend {
         let allocator = Allocator::new(gpu);
         let threads = Threads::start(options.threads)?;
         let mut digest = WeightsDigest::default();
-        let matrices =
-            model.load_matrices(&threads.pool, progress, &mut digest, |matrix, values| {
+        let matrices = model.load_matrices(
+            &threads.pool,
+            progress,
+            &mut digest,
+            |matrix, mut values| {
+                threads
+                    .pool
+                    .install(|| arrange_in_panels(&mut values, matrix.row_words()));
                 let upload = |rows: std::ops::Range<usize>| {
                     allocator.upload(
                         &values[rows.start * matrix.row_words()..rows.end * matrix.row_words()],
                     )
                 };
                 limits.shards(matrix)?.into_iter().map(upload).collect()
-            })?;
+            },
+        )?;
         let vectors = model
             .load_vectors()?
             .iter()
@@ -173,6 +226,7 @@ impl WgpuBackend {
         let mut loaded = LoadedModel {
             program: program.clone(),
             limits,
+            tiling,
             plan,
             launches,
             pipelines,

@@ -13,6 +13,7 @@ mod limits;
 mod load;
 mod memory;
 mod pipelines;
+mod tiling;
 mod transfer;
 mod workspace;
 

@@ -6,9 +6,11 @@ use naga::valid::{Capabilities, ValidationFlags, Validator};
 
 use super::WgpuBackend;
 use super::adapter::{Gpu, WORKGROUP_BYTES};
+use super::kernels::{Kernel, Output};
 use super::launches::{Launches, TARGET};
 use super::limits::Limits;
-use super::load::budget;
+use super::load::{budget, keep_exact_builds};
+use super::tiling::{TileSize, Tiling};
 use crate::budget::Ram;
 use crate::conformance::harness::Harness;
 use crate::conformance::{OPTIONS, mixed_program, quantized_programs, varied_programs};
@@ -40,11 +42,12 @@ fn every_kernel_translates_to_metal_and_fits_an_apple_gpu() {
         .map(|(_, program)| program)
         .chain([mixed_program()]);
     let plans = programs.flat_map(|program| {
-        [SMALL, roomy].map(|limits| {
+        [(SMALL, Tiling::SMALL_GPU), (roomy, Tiling::NVIDIA)].map(|(limits, tiling)| {
             Launches::new(
                 &program,
                 &Plan::new(&program, TARGET).unwrap(),
                 limits,
+                tiling,
                 limits.pool(&program, 100),
             )
             .unwrap()
@@ -87,6 +90,45 @@ fn every_kernel_translates_to_metal_and_fits_an_apple_gpu() {
 }
 
 #[test]
+fn every_build_of_the_kernels_gives_the_same_bits() {
+    let [(_, gemma), _, (_, experts), _] = varied_programs();
+    let (_, int4) = quantized_programs().remove(0);
+    for (program, tiling) in [
+        (gemma, Tiling::SMALL_GPU),
+        (experts, Tiling::NVIDIA),
+        (int4, Tiling::NVIDIA),
+    ] {
+        let gpu = Gpu::shared().unwrap();
+        let limits = Limits::of(&gpu.device.limits());
+        let model = Model::random(program);
+        let mut backend =
+            WgpuBackend::load(gpu, limits, tiling, &model, &OPTIONS, &|_, _| ()).unwrap();
+        keep_exact_builds(&mut backend).unwrap();
+        assert_eq!(backend.executor_mut().loaded.tiling.only, None);
+    }
+}
+
+#[test]
+fn a_build_with_other_bits_leaves_only_the_plain_one() {
+    let gpu = Gpu::shared().unwrap();
+    let limits = Limits::of(&gpu.device.limits());
+    let [_, _, _, (_, program)] = varied_programs();
+    let model = Model::random(program);
+    let mut backend =
+        WgpuBackend::load(gpu, limits, Tiling::SMALL_GPU, &model, &OPTIONS, &|_, _| ()).unwrap();
+    // The tiled build loses one of its linears to another build.
+    let launches = &mut backend.executor_mut().loaded.launches.forward;
+    let residual = launches.iter_mut().filter(|launch| matches!(launch.kernel, Kernel::Linear(linear) if linear.output == Output::Residual));
+    let mut builds = residual.filter_map(|launch| launch.build.as_mut());
+    builds.find(|(_, size)| *size == TileSize::Tiled).unwrap().1 = TileSize::Eight;
+    keep_exact_builds(&mut backend).unwrap();
+    assert_eq!(
+        backend.executor_mut().loaded.tiling.only,
+        Some(TileSize::PLAIN)
+    );
+}
+
+#[test]
 fn shards_and_banks_change_no_bit() {
     // The embedding, and the experts' first matrix.
     check_pieces(mixed_program(), 0, (3, 8));
@@ -99,10 +141,18 @@ fn check_pieces(program: crate::Program, matrix: usize, expected: (usize, usize)
         let open = |model: &Model| -> Box<dyn crate::Backend> {
             let gpu = Gpu::shared().unwrap();
             let used = limits.unwrap_or(Limits::of(&gpu.device.limits()));
-            let backend = WgpuBackend::load(gpu, used, model, &SMALL_OPTIONS, &|_, _| ()).unwrap();
+            let mut backend = WgpuBackend::load(
+                gpu,
+                used,
+                Tiling::SMALL_GPU,
+                model,
+                &SMALL_OPTIONS,
+                &|_, _| (),
+            )
+            .unwrap();
             let pieces = (
-                backend.executor().loaded.matrices[matrix].len(),
-                backend.executor().loaded.kv_banks[0].len(),
+                backend.executor_mut().loaded.matrices[matrix].len(),
+                backend.executor_mut().loaded.kv_banks[0].len(),
             );
             assert_eq!(pieces, if limits.is_some() { expected } else { (1, 1) });
             Box::new(backend)
@@ -143,10 +193,16 @@ fn what_the_bindings_cannot_hold_is_refused() {
             "lower --prefill-chunk",
         ),
     ] {
-        let refusal =
-            WgpuBackend::load(Gpu::shared().unwrap(), SMALL, &model, &options, &|_, _| ())
-                .err()
-                .unwrap();
+        let refusal = WgpuBackend::load(
+            Gpu::shared().unwrap(),
+            SMALL,
+            Tiling::SMALL_GPU,
+            &model,
+            &options,
+            &|_, _| (),
+        )
+        .err()
+        .unwrap();
         assert!(refusal.to_string().contains(cure), "{refusal}");
     }
 }
@@ -201,8 +257,16 @@ fn in_one_memory_parked_kv_comes_out_of_the_same_room() {
 fn a_lost_device_fails_steps_and_transfers() {
     let gpu = Gpu::open().unwrap();
     let limits = Limits::of(&gpu.device.limits());
-    let load =
-        |model: &Model| WgpuBackend::load(gpu.clone(), limits, model, &SMALL_OPTIONS, &|_, _| ());
+    let load = |model: &Model| {
+        WgpuBackend::load(
+            gpu.clone(),
+            limits,
+            Tiling::SMALL_GPU,
+            model,
+            &SMALL_OPTIONS,
+            &|_, _| (),
+        )
+    };
     let mut harness = Harness::of(&|model| Box::new(load(model).unwrap()), mixed_program());
     let session = harness.session(0, 20);
     let params = SamplingParams::default();

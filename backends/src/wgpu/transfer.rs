@@ -115,7 +115,7 @@ impl TransferWorker {
                 if let (Transfer::Read(parts), Ok(())) = (&job.transfer, &outcome) {
                     loaded
                         .program
-                        .zero_unwritten(parts, &mut job.out, KeyOrder::ByPosition);
+                        .zero_unwritten(parts, &mut job.out, KeyOrder::Pieces);
                 }
                 return Some(FinishedTransfer {
                     stream: job.stream,

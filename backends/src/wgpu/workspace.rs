@@ -4,13 +4,14 @@ use std::collections::HashMap;
 
 use super::inputs::{Inputs, read_outcome};
 use super::kernels::abi::{EXPERTS, OUTCOME_WORDS};
-use super::kernels::tile;
+use super::kernels::{Normalize, tile};
 use super::launch::{Operand, most_tiles};
 use super::load::LoadedModel;
 use super::memory::{Buffer, Readback};
 use super::pipelines::Bound;
+use super::tiling::{RowSource, TileSize, Tiling};
 use crate::backend::Batch;
-use crate::plan::{BufferId, Layout, Plan};
+use crate::plan::{BufferId, FusedOp, Layout, Plan};
 use crate::{Error, FinishedStep, Program, WorkspaceId, WorkspaceSize};
 
 const FIRST_ADJUSTMENT_BYTES: usize = 64 << 10;
@@ -31,6 +32,7 @@ pub(super) struct Workspace {
 pub(super) fn buffer_sizes(
     program: &Program,
     plan: &Plan,
+    tiling: Tiling,
     size: WorkspaceSize,
     max_context: usize,
 ) -> Vec<(Operand, usize)> {
@@ -40,14 +42,22 @@ pub(super) fn buffer_sizes(
             Inputs::max_words(program, size, max_context),
         ),
         (Operand::Outcomes, size.sequences * OUTCOME_WORDS),
+        (
+            Operand::Normalized,
+            size.tokens() * Normalize::stride(widest_normed_input(program, plan)),
+        ),
     ];
     for (index, buffer) in plan.buffers.iter().enumerate() {
         let id = BufferId(index);
         if let Layout::Routes(routing) = buffer.layout {
             words.push((Operand::Scratch(id), 2 * size.tokens() * routing.top_k));
+            let tile_words = TileSize::ALL.map(|build| {
+                let tile_tokens = tiling.tile_tokens(build, RowSource::Experts(routing));
+                1 + most_tiles(routing, size.tokens(), tile_tokens) * tile::words(tile_tokens)
+            });
             words.push((
                 Operand::ExpertTiles(id),
-                1 + most_tiles(routing, size.tokens()) * tile::WORDS,
+                tile_words.into_iter().fold(0, usize::max),
             ));
         } else {
             words.push((Operand::Scratch(id), buffer.len(size, |rows| rows)));
@@ -57,6 +67,20 @@ pub(super) fn buffer_sizes(
         .into_iter()
         .map(|(operand, words)| (operand, 4 * words))
         .collect()
+}
+
+fn widest_normed_input(program: &Program, plan: &Plan) -> usize {
+    let normed = plan.ops.iter().filter_map(|op| match op {
+        FusedOp::Linear(linear) => linear.input.norm.map(|_| linear.weight),
+        FusedOp::Experts(experts) => experts
+            .input
+            .norm
+            .map(|_| program.moes[experts.moe.0].gate_up),
+        _ => None,
+    });
+    normed
+        .map(|matrix| program.matrices[matrix.0].cols)
+        .fold(0, usize::max)
 }
 
 fn bind_sample(
@@ -85,7 +109,13 @@ impl Workspace {
     ) -> Result<Self, Error> {
         let allocator = &loaded.allocator;
         let mut buffers = HashMap::new();
-        for (operand, bytes) in buffer_sizes(&loaded.program, &loaded.plan, size, max_context) {
+        for (operand, bytes) in buffer_sizes(
+            &loaded.program,
+            &loaded.plan,
+            loaded.tiling,
+            size,
+            max_context,
+        ) {
             buffers.insert(operand, allocator.reserve(bytes)?);
         }
         let mut forward = Vec::new();
@@ -93,6 +123,7 @@ impl Workspace {
             let bindings = launch.operands.iter().flat_map(|operand| match *operand {
                 Operand::Inputs
                 | Operand::Outcomes
+                | Operand::Normalized
                 | Operand::Scratch(_)
                 | Operand::ExpertTiles(_) => std::slice::from_ref(&buffers[operand]),
                 Operand::Shard(matrix, shard) => {
@@ -121,9 +152,12 @@ impl Workspace {
 
     /// Records a step on an encoder of its own, and submits that. The workspace must be free.
     pub fn submit(&mut self, loaded: &mut LoadedModel, batch: &Batch<'_>) -> Result<(), Error> {
-        let Inputs { words, adjustments } = Inputs::new(&loaded.program, batch);
+        let Inputs {
+            words,
+            adjustments,
+            size,
+        } = Inputs::new(&loaded.program, loaded.tiling, batch);
         let adjustments: &[u8] = bytemuck::cast_slice(&adjustments);
-        let tokens = batch.tokens.len();
         let samples = batch.samples.len();
         if adjustments.len() > self.adjustments.bytes {
             let larger = loaded.allocator.reserve(
@@ -156,7 +190,7 @@ impl Workspace {
             encoder.clear_buffer(&outcomes.raw, 4 * EXPERTS as u64, Some(4));
             let mut pass = encoder.begin_compute_pass(&Default::default());
             for (bound, launch) in self.forward.iter().zip(&loaded.launches.forward) {
-                bound.dispatch(&mut pass, launch.grid(tokens, samples));
+                bound.dispatch(&mut pass, launch.grid(loaded.tiling, size));
             }
             self.sample.dispatch(&mut pass, [samples, 1]);
             drop(pass);

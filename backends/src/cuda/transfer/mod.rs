@@ -196,7 +196,7 @@ impl<'a> TransferWorker<'a> {
                 }
                 pools
                     .program
-                    .zero_unwritten(parts, &mut out, KeyOrder::ByPosition);
+                    .zero_unwritten(parts, &mut out, KeyOrder::Positions);
             }
             Transfer::Write(pages, bytes) => {
                 for (pages, bytes) in pages

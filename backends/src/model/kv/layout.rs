@@ -124,10 +124,13 @@ impl KvLayout {
 /// How a back end orders the codes in a block of keys. Values always go position by position.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum KeyOrder {
-    #[cfg_attr(not(any(feature = "cuda", feature = "wgpu")), expect(dead_code))]
-    ByPosition,
+    #[cfg_attr(not(feature = "cuda"), expect(dead_code))]
+    Positions,
+    /// `[pieces, 16 positions]` of 16 bytes each.
+    #[cfg_attr(not(feature = "wgpu"), expect(dead_code))]
+    Pieces,
     /// `[head_dim / 2, 16 positions, 2]`
-    ByPair,
+    Pairs,
 }
 
 impl Program {
@@ -160,10 +163,10 @@ impl Program {
                 };
                 for (index, block) in used.chunks_mut(dtype.block_bytes(dim)).enumerate() {
                     let (codes, scales) = block.split_at_mut(dtype.code_bytes(dim));
-                    let together = if index % 2 == 0 && keys == KeyOrder::ByPair {
-                        2
-                    } else {
-                        dim
+                    let together = match keys {
+                        KeyOrder::Pairs if index % 2 == 0 => 2,
+                        KeyOrder::Pieces if index % 2 == 0 => 128 / dtype.bits(),
+                        _ => dim,
                     };
                     blank(codes, together * dtype.bits() / 8);
                     blank(scales, 4);

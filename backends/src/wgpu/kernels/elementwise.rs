@@ -5,8 +5,8 @@
 
 use cubecl::prelude::*;
 
-use super::weights::{RowFormat, weight_at};
-use super::{Bindings, activate, token_id};
+use super::weights::{RUN, RowFormat, look_up_run};
+use super::{Bindings, Packed, activate, token_id};
 use crate::model::{Activation, padded};
 
 const THREADS: usize = 128;
@@ -46,7 +46,7 @@ impl Lookup {
 fn embed(
     inputs: &Array<u32>,
     last_sampled: &Array<u32>,
-    table: &Array<u32>,
+    table: &Array<Packed>,
     out: &mut Array<f32>,
     #[comptime] spec: Lookup,
 ) {
@@ -54,9 +54,18 @@ fn embed(
     // This wraps for a row of an earlier shard.
     let row = token_id(inputs, last_sampled, token) as usize - spec.first_row;
     if row < spec.rows {
-        for col in range_stepped(UNIT_POS_X as usize, spec.format.cols, THREADS) {
-            out[token * spec.format.cols + col] =
-                weight_at(table, row, col, spec.format) * comptime!(f32::from_bits(spec.scale));
+        let mut values = Array::<f32>::new(RUN);
+        for run in range_stepped(
+            UNIT_POS_X as usize,
+            comptime!(spec.format.cols / RUN),
+            THREADS,
+        ) {
+            look_up_run(table, row, run, &mut values, spec.format);
+            #[unroll]
+            for col in 0..RUN {
+                out[token * spec.format.cols + run * RUN + col] =
+                    values[col] * comptime!(f32::from_bits(spec.scale));
+            }
         }
     }
 }
@@ -118,7 +127,7 @@ impl PerLayerEmbedding {
 fn per_layer_embedding(
     inputs: &Array<u32>,
     last_sampled: &Array<u32>,
-    table: &Array<u32>,
+    table: &Array<Packed>,
     projected: &Array<f32>,
     gates: &Array<f32>,
     gain: &Array<f32>,
@@ -140,10 +149,17 @@ fn per_layer_embedding(
     );
     let row = token_id(inputs, last_sampled, token) as usize - spec.table.first_row;
     if row < spec.table.rows {
+        let mut stored = Array::<f32>::new(RUN);
         for index in range_stepped(UNIT_POS_X as usize, spec.width, THREADS) {
-            let stored = weight_at(table, row, first + index, spec.table.format);
+            look_up_run(
+                table,
+                row,
+                (first + index) / RUN,
+                &mut stored,
+                spec.table.format,
+            );
             let input = projected[own + index] * scale * gain[index]
-                + stored * comptime!(f32::from_bits(spec.table.scale));
+                + stored[index % RUN] * comptime!(f32::from_bits(spec.table.scale));
             out[token * spec.width + index] = activate(
                 gates[token * comptime!(padded(spec.width)) + index],
                 spec.activation,

@@ -1,7 +1,7 @@
 //! The CubeCL kernels, and their way to WGSL.
 //!
-//! Each is built for one shape of model, and the same build serves every batch, so they are
-//! batch-invariant whatever a driver's compiler does. They use no subgroup operation, no f16 and no f64.
+//! Each is built for one shape of model. Linears and attention have several builds with one order of summation,
+//! and `tiling.rs` says which a step takes. They use no subgroup operation, no f16 and no f64.
 //! bf16 values are packed in u32, and activations are f32.
 
 // CubeCL's macro expands to plain index loops and long argument lists, and knows few std methods.
@@ -30,20 +30,20 @@ use cubecl::wgpu::WgslCompiler;
 use cubecl::{Compiler, ExecutionMode};
 
 use crate::Error;
-use crate::model::{Activation, Routing};
-pub(super) use attention::Attention;
+use crate::model::Activation;
+pub(super) use attention::{Attention, TILE_QUERIES};
 pub(super) use elementwise::{AddNorm, Lookup, PerLayerEmbedding};
-pub(super) use linear::{ExpertGroup, Linear, Output, Qkv, TILE_ROWS, TILE_TOKENS};
+pub(super) use linear::{ExpertGroup, Linear, MAX_SLICED_TOKENS, Normalize, Output, Qkv};
 pub(super) use pages::{LayerKv, PageCopy, Pool};
 pub(super) use qk_norm_rope::QkNormRope;
-pub(super) use route::{TopK, tile};
+pub(super) use route::{SortByExpert, TopK, tile};
 pub(super) use sample::Sample;
-pub(super) use weights::RowFormat;
+pub(super) use weights::{PANEL_ROWS, RowFormat};
 
 /// The most threads in any workgroup.
 pub(super) const MAX_THREADS: u32 = 256;
 
-/// Eight bf16 values.
+/// Four words, such as eight bf16 values.
 type Packed = Vector<u32, Const<4>>;
 type Floats = Vector<f32, Const<4>>;
 
@@ -53,8 +53,12 @@ pub(super) mod layout {
     pub const SAMPLE_COUNT: usize = 1;
     /// Holds the place of the first sample's record.
     pub const SAMPLES: usize = 2;
+    /// Holds the place of a list of the tokens that attend one at a time.
+    pub const SINGLE_QUERIES: usize = 3;
+    /// Holds the place of a list of the tiles of all other tokens, each as its first token and its length.
+    pub const QUERY_TILES: usize = 4;
     /// The first token's record.
-    pub const TOKENS: usize = 3;
+    pub const TOKENS: usize = 5;
 
     /// A token's record. `TABLES` holds the place of a list with two places for each layer group:
     /// where its table would begin with no pages skipped, and where it does. `COS_SIN` holds that of its `(cos, sin)` pairs for every rope.
@@ -81,6 +85,23 @@ fn token_id(inputs: &Array<u32>, last_sampled: &Array<u32>, token: usize) -> u32
         id = last_sampled[token_field(inputs, token, layout::STREAM) as usize];
     }
     id
+}
+
+/// The number 1, which a compiler cannot know. The first word of the inputs, or of the experts' tiles, is a count that is never zero.
+#[cube]
+fn opaque_one(inputs: &Array<u32>) -> f32 {
+    f32::cast_from(inputs[0].min(1u32))
+}
+
+/// What the `index`th term of a sum is multiplied by, in a chain of multiply-adds that no compiler regroups. Metal may regroup
+/// plain additions, and Mesa neighbouring products with the same factor.
+#[cube]
+fn one_for_term(one: f32, #[comptime] index: usize) -> f32 {
+    if comptime!(index % 2 == 0) {
+        one
+    } else {
+        one * one
+    }
 }
 
 /// An integer that is larger for a higher value.
@@ -135,7 +156,8 @@ pub(super) enum Kernel {
     AddNorm(AddNorm),
     QkNormRope(QkNormRope),
     TopK(TopK),
-    SortByExpert(Routing),
+    SortByExpert(SortByExpert),
+    Normalize(Normalize),
     Linear(Linear),
     Attention(Attention),
     Sample(Sample),
@@ -203,7 +225,8 @@ impl Kernel {
             Self::AddNorm(kernel) => kernel.define(&mut bindings),
             Self::QkNormRope(kernel) => kernel.define(&mut bindings),
             Self::TopK(kernel) => kernel.define(&mut bindings),
-            Self::SortByExpert(routing) => route::define_sort_by_expert(routing, &mut bindings),
+            Self::SortByExpert(kernel) => kernel.define(&mut bindings),
+            Self::Normalize(kernel) => kernel.define(&mut bindings),
             Self::Linear(kernel) => kernel.define(&mut bindings),
             Self::Attention(kernel) => kernel.define(&mut bindings),
             Self::Sample(kernel) => kernel.define(&mut bindings),

@@ -1,7 +1,7 @@
 //! How kernels reach a layer's KV, which may be cut into several banks to fit a binding.
 //!
-//! A block's codes are `[16 positions, head_dim]`, with the first in a word's lowest bits. Offsets count
-//! two bytes each.
+//! A block of values has its codes as `[16 positions, head_dim]`, with the first in a word's lowest bits. A block of keys is
+//! `[pieces, 16 positions]` of 16 bytes each, so that threads with neighbouring keys read neighbouring bytes. Offsets count two bytes each.
 
 use cubecl::prelude::*;
 
@@ -52,6 +52,23 @@ pub(super) fn block_of(head: usize, is_value: bool, #[comptime] place: LayerKv) 
         * comptime!(place.dtype.block_bytes(place.heads.dim) / 2)
 }
 
+/// The offset in a block of the code of one dimension.
+#[cube]
+pub(super) fn code_offset(
+    position: usize,
+    dimension: usize,
+    is_value: bool,
+    #[comptime] place: LayerKv,
+) -> usize {
+    let bits = comptime!(place.dtype.bits());
+    let within = dimension * bits / 16;
+    select(
+        is_value,
+        position % PAGE_TOKENS * comptime!(place.heads.dim * bits / 16) + within,
+        (within / 8 * PAGE_TOKENS + position % PAGE_TOKENS) * 8 + within % 8,
+    )
+}
+
 #[cube]
 fn word_of(words: Packed, index: usize) -> u32 {
     select(
@@ -61,20 +78,21 @@ fn word_of(words: Packed, index: usize) -> u32 {
     )
 }
 
-/// Gives the `run`th eight dimensions of one position of a block.
+/// Gives the `run`th eight dimensions of one key or value.
 #[cube]
 pub(super) fn decode(
     banks: &Sequence<Array<Packed>>,
     page: usize,
-    block: usize,
+    is_value: bool,
+    head: usize,
     position: usize,
     run: usize,
     out: &mut Array<f32>,
     #[comptime] place: LayerKv,
 ) {
     let bits = comptime!(place.dtype.bits());
-    let offset =
-        (position % PAGE_TOKENS * comptime!(place.heads.dim / 8) + run) * comptime!(bits / 2);
+    let block = block_of(head, is_value, place);
+    let offset = code_offset(position, 8 * run, is_value, place);
     let words = load(banks, page, block + offset, place.pool);
     if comptime!(bits == 16) {
         #[unroll]

@@ -8,7 +8,7 @@
 use cubecl::prelude::*;
 
 use super::linear::Qkv;
-use super::pages::{block_of, page_of, store};
+use super::pages::{block_of, code_offset, page_of, store};
 use super::{Bindings, layout, round, token_field};
 use crate::model::kv_quant::HADAMARD_SIZE;
 use crate::model::padded;
@@ -145,7 +145,7 @@ fn qk_norm_rope(
         let page = page_of(inputs, token, kv_head, position, place);
         let block = block_of(kv_head, is_value, place);
         let bits = comptime!(place.dtype.bits());
-        let line = block + (position % PAGE_TOKENS * dim + at) * bits / 16;
+        let line = block + code_offset(position, at, is_value, place);
         if comptime!(bits == 16) {
             store::<u32>(
                 banks,

@@ -7,7 +7,6 @@
 
 use cubecl::prelude::*;
 
-use super::linear::TILE_TOKENS;
 use super::{Bindings, abi, layout, ordered};
 use crate::model::{Routing, padded};
 
@@ -15,9 +14,12 @@ use crate::model::{Routing, padded};
 pub(in crate::wgpu) mod tile {
     pub const EXPERT: usize = 0;
     pub const LIVE: usize = 1;
+    /// From here on, each token's slot and its routing weight.
     pub const SLOTS: usize = 2;
-    pub const WEIGHTS: usize = SLOTS + super::TILE_TOKENS;
-    pub const WORDS: usize = WEIGHTS + super::TILE_TOKENS;
+
+    pub fn words(tile_tokens: usize) -> usize {
+        SLOTS + 2 * tile_tokens
+    }
 }
 
 /// Gives each slot its expert and its weight.
@@ -83,20 +85,30 @@ fn top_k(
 }
 
 /// Bindings: the inputs, the choices, the tiles, the outcomes. Grid: one workgroup.
-pub(super) fn define_sort_by_expert(routing: Routing, bindings: &mut Bindings) -> usize {
-    let inputs = bindings.read();
-    let choices = bindings.read();
-    let tiles = bindings.write();
-    let outcomes = bindings.write();
-    sort_by_expert::expand(
-        &mut bindings.builder.scope,
-        inputs,
-        choices,
-        tiles,
-        outcomes,
-        routing,
-    );
-    routing.num_experts
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub(in crate::wgpu) struct SortByExpert {
+    pub routing: Routing,
+    pub tile_tokens: usize,
+}
+
+impl SortByExpert {
+    pub(super) fn define(self, bindings: &mut Bindings) -> usize {
+        let inputs = bindings.read();
+        let choices = bindings.read();
+        let tiles = bindings.write();
+        let outcomes = bindings.write();
+        let scope = &mut bindings.builder.scope;
+        sort_by_expert::expand(
+            scope,
+            inputs,
+            choices,
+            tiles,
+            outcomes,
+            self.routing,
+            self.tile_tokens,
+        );
+        self.routing.num_experts
+    }
 }
 
 #[cube]
@@ -106,6 +118,7 @@ fn sort_by_expert(
     tiles: &mut Array<u32>,
     outcomes: &mut Array<u32>,
     #[comptime] routing: Routing,
+    #[comptime] tile_tokens: usize,
 ) {
     let expert = UNIT_POS_X as usize;
     let slots = inputs[layout::TOKEN_COUNT] as usize * routing.top_k;
@@ -114,7 +127,7 @@ fn sort_by_expert(
         members += select(choices[2 * slot] == UNIT_POS_X, 1usize, 0usize);
     }
     let mut counts = SharedMemory::<u32>::new(routing.num_experts);
-    counts[expert] = ((members + comptime!(TILE_TOKENS - 1)) / TILE_TOKENS) as u32;
+    counts[expert] = ((members + comptime!(tile_tokens - 1)) / tile_tokens) as u32;
     sync_cube();
     let mut first = 0usize;
     let mut running = counts[expert].min(1u32);
@@ -125,11 +138,11 @@ fn sort_by_expert(
     let mut done = 0usize;
     for slot in 0..slots {
         if choices[2 * slot] == UNIT_POS_X {
-            let record = 1 + (first + done / TILE_TOKENS) * tile::WORDS;
+            let record = 1 + (first + done / tile_tokens) * comptime!(tile::words(tile_tokens));
             tiles[record + tile::EXPERT] = UNIT_POS_X;
-            tiles[record + tile::LIVE] = (done % TILE_TOKENS + 1) as u32;
-            tiles[record + tile::SLOTS + done % TILE_TOKENS] = slot as u32;
-            tiles[record + tile::WEIGHTS + done % TILE_TOKENS] = choices[2 * slot + 1];
+            tiles[record + tile::LIVE] = (done % tile_tokens + 1) as u32;
+            tiles[record + tile::SLOTS + done % tile_tokens * 2] = slot as u32;
+            tiles[record + tile::SLOTS + done % tile_tokens * 2 + 1] = choices[2 * slot + 1];
             done += 1;
         }
     }

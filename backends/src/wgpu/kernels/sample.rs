@@ -14,7 +14,7 @@ use layout::NONE;
 
 const THREADS: usize = MAX_THREADS as usize;
 /// The loads that a thread keeps in flight in the passes that every sample makes.
-const COS_SIN: usize = 8;
+const LOADS_IN_FLIGHT: usize = 8;
 
 /// Bindings: the inputs, the logits, the adjustments, the last sampled tokens, the outcomes.
 /// Grid: (samples).
@@ -73,12 +73,12 @@ fn best_below(
     let mut first = UNIT_POS_X as usize;
     while first < spec.vocab_size {
         #[unroll]
-        for turn in 0..COS_SIN {
+        for turn in 0..LOADS_IN_FLIGHT {
             let token = (first + comptime!(turn * THREADS)).min(comptime!(spec.vocab_size - 1));
             let rank = rank(score_at(logits, token, spec), token);
             best = best.max(select(rank < ceiling, rank, 0u64));
         }
-        first += comptime!(COS_SIN * THREADS);
+        first += comptime!(LOADS_IN_FLIGHT * THREADS);
     }
     across(tree, best, Combine::Max)
 }
@@ -315,7 +315,7 @@ fn sample(
     let mut first = thread;
     while first < spec.vocab_size {
         #[unroll]
-        for turn in 0..COS_SIN {
+        for turn in 0..LOADS_IN_FLIGHT {
             let token = first + comptime!(turn * THREADS);
             let logit = score_at(logits, token.min(comptime!(spec.vocab_size - 1)), spec);
             let bits = u32::reinterpret(logit);
@@ -324,7 +324,7 @@ fn sample(
             // By its bits, as fast arithmetic may assume that there is no NaN.
             unsound |= select((bits & 0x7f80_0000u32) == 0x7f80_0000u32, 1u32, 0u32);
         }
-        first += comptime!(COS_SIN * THREADS);
+        first += comptime!(LOADS_IN_FLIGHT * THREADS);
     }
     let sum_exp = across(
         &mut tree,

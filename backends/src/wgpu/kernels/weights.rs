@@ -1,8 +1,18 @@
 //! Reads a shard of a matrix, whose rows are as `model/weights/affine.rs` and `fp8.rs` describe them, or else in bf16.
+//!
+//! A shard lies in panels of 32 rows, as `[row_words, 32]`. So one load gives a thread the same word of four
+//! neighbouring rows, a quad, and eight threads read a whole cache line. Every weight is widened by the same operations in
+//! every kernel.
 
 use cubecl::prelude::*;
 
+use super::{Floats, Packed};
 use crate::model::{AffineQuant, Matrix, ScalePrecision, WeightFormat};
+
+pub(in crate::wgpu) const PANEL_ROWS: usize = 32;
+const PANEL_QUADS: usize = PANEL_ROWS / 4;
+/// The columns that are widened together.
+pub(super) const RUN: usize = 8;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub(in crate::wgpu) struct RowFormat {
@@ -35,91 +45,167 @@ impl RowFormat {
     pub(super) fn is_quantized(self) -> bool {
         self.quant.bits < 16
     }
-}
 
-/// The f16 in the low half of a word. It is built from integers, as a GPU may flush what is subnormal.
-#[cube]
-fn widen_half(word: u32) -> f32 {
-    let exponent = (word >> 10) & 31u32;
-    let digits = (word & 1023u32) | select(exponent == 0u32, 0u32, 1024u32);
-    let power = select(exponent == 31u32, 255u32, exponent.max(1u32) + 102u32);
-    f32::cast_from(digits) * f32::reinterpret((power << 23) | ((word & 0x8000u32) << 16))
-}
+    /// The words of codes that [`fetch`] reads for `span` columns.
+    fn code_words(self, span: usize) -> usize {
+        span * self.quant.bits / 32
+    }
 
-/// An E4M3 code, built from integers for the same reason.
-#[cube]
-fn widen_fp8(code: u32) -> f32 {
-    let exponent = (code >> 3) & 15u32;
-    let digits = (code & 7u32) | select(exponent == 0u32, 0u32, 8u32);
-    f32::cast_from(digits)
-        * f32::reinterpret(((exponent.max(1u32) + 117u32) << 23) | ((code & 0x80u32) << 24))
-}
-
-/// One weight of a table, which is never in FP8, from a shard that is bound as words.
-#[cube]
-pub(super) fn weight_at(
-    shard: &Array<u32>,
-    row: usize,
-    col: usize,
-    #[comptime] format: RowFormat,
-) -> f32 {
-    let per_word = comptime!(format.quant.per_word());
-    let start = row * format.words;
-    let code = (shard[start + col / per_word] >> (col % per_word * format.quant.bits) as u32)
-        & comptime!(format.quant.max_code());
-    if comptime!(format.is_quantized()) {
-        let scale = shard
-            [start + comptime!(format.quant.words(format.cols)) + col / format.quant.group_size];
-        fma(
-            f32::cast_from(code),
-            widen_half(scale),
-            widen_half(scale >> 16),
-        )
-    } else {
-        f32::reinterpret(code << 16)
+    /// Those and the word of scales.
+    pub(super) fn fetched_words(self, span: usize) -> usize {
+        self.code_words(span) + usize::from(self.is_quantized())
     }
 }
 
-/// Puts the `run`th eight weights of a row at `to[at..]`. A shard in bf16 is bound as vectors of four words, and any other as words.
+/// Where the first word of the quad that starts at `row` is.
 #[cube]
-pub(super) fn load_run<N: Size>(
-    shard: &Array<Vector<u32, N>>,
-    row: usize,
-    run: usize,
-    to: &mut Array<f32>,
-    #[comptime] at: usize,
+pub(super) fn quad_start(row: usize, #[comptime] format: RowFormat) -> usize {
+    row / PANEL_ROWS * comptime!(format.words * PANEL_QUADS) + row % PANEL_ROWS / 4
+}
+
+/// Reads what a quad has for the `index`th span of 8, 16 or 32 columns.
+#[cube]
+pub(super) fn fetch(
+    shard: &Array<Packed>,
+    quad: usize,
+    index: usize,
+    fetched: &mut Array<Packed>,
+    #[comptime] span: usize,
     #[comptime] format: RowFormat,
 ) {
+    let count = comptime!(format.code_words(span));
+    let first = quad + index * comptime!(count * PANEL_QUADS);
+    #[unroll]
+    for word in 0..count {
+        fetched[word] = shard[first + comptime!(word * PANEL_QUADS)];
+    }
     if comptime!(format.is_quantized()) {
-        let bits = comptime!(format.quant.bits);
-        let start = row * format.words;
-        let packed = u32::cast_from(
-            shard[start
-                + comptime!(format.quant.words(format.cols))
-                + run / comptime!(format.quant.group_size / 8)],
-        );
-        let scale = widen_half(packed);
-        let bias = widen_half(packed >> 16);
-        #[unroll]
-        for part in 0..comptime!(bits / 4) {
-            let word = u32::cast_from(shard[start + run * comptime!(bits / 4) + part]);
-            #[unroll]
-            for index in 0..comptime!(32 / bits) {
-                let code =
-                    (word >> comptime!((index * bits) as u32)) & comptime!(format.quant.max_code());
-                to[comptime!(at + part * 32 / bits + index)] = if comptime!(format.is_fp8) {
-                    widen_fp8(code) * f32::reinterpret(packed)
-                } else {
-                    fma(f32::cast_from(code), scale, bias)
-                };
-            }
-        }
+        let word = comptime!(format.code_words(format.cols))
+            + index / comptime!(format.quant.group_size / span);
+        fetched[count] = shard[quad + word * PANEL_QUADS];
+    }
+}
+
+/// Moves bit `from` of each word to bit `to`, and keeps `bits` bits from there up.
+#[cube]
+fn move_field(
+    words: Packed,
+    #[comptime] from: usize,
+    #[comptime] to: usize,
+    #[comptime] bits: usize,
+) -> Packed {
+    let moved = if comptime!(from < to) {
+        words << Packed::new(comptime!((to - from) as u32))
     } else {
-        let words = shard[row * comptime!(format.cols / 8) + run];
-        #[unroll]
-        for pair in 0..4usize {
-            to[comptime!(at + 2 * pair)] = f32::reinterpret(words[pair] << 16);
-            to[comptime!(at + 2 * pair + 1)] = f32::reinterpret(words[pair] & 0xffff_0000u32);
-        }
+        words >> Packed::new(comptime!((from - to) as u32))
+    };
+    moved & Packed::new(comptime!(((1u32 << bits) - 1) << to))
+}
+
+/// Widens floats of `bits` bits that start at bit `from`. No subnormal f32 comes up on the way, as a GPU may flush those.
+#[cube]
+fn widen_small_floats(
+    words: Packed,
+    #[comptime] from: usize,
+    #[comptime] bits: usize,
+    #[comptime] mantissa: usize,
+) -> Floats {
+    let bias = comptime!((1i32 << (bits - mantissa - 2)) - 1);
+    let digits = move_field(words, from, comptime!(23 - mantissa), comptime!(bits - 1));
+    let normal = Floats::reinterpret(digits + Packed::new(comptime!(((127 - bias) as u32) << 23)));
+    // Where the exponent is zero this is the value, and elsewhere it is too large.
+    let subnormal = fma(
+        normal,
+        Floats::new(2.0f32),
+        Floats::new(comptime!(-2f32.powi(1 - bias))),
+    );
+    let sign = move_field(words, comptime!(from + bits - 1), 31usize, 1usize);
+    Floats::reinterpret(Packed::reinterpret(normal.min(subnormal)) | sign)
+}
+
+/// The f16 values at bit `from`. One that is not finite stays so.
+#[cube]
+fn widen_halves(words: Packed, #[comptime] from: usize) -> Floats {
+    let exponent = move_field(words, comptime!(from + 10), 0usize, 5usize);
+    let all_ones =
+        ((exponent + Packed::new(1u32)) >> Packed::new(5u32)) * Packed::new(0x7f80_0000u32);
+    Floats::reinterpret(
+        Packed::reinterpret(widen_small_floats(words, from, 16usize, 10usize)) | all_ones,
+    )
+}
+
+/// `code * scale + bias`, for the codes at bit `from`. GPUs convert integers slowly, so a code is moved to bit `to` of a
+/// mantissa instead, which gives it plus a power of two, and that power is taken out of the bias.
+#[cube]
+fn dequantize(
+    words: Packed,
+    scale: Floats,
+    bias: Floats,
+    #[comptime] from: usize,
+    #[comptime] to: usize,
+    #[comptime] bits: usize,
+) -> Floats {
+    let power = comptime!((1u32 << (23 - to)) as f32);
+    let raised = move_field(words, from, to, bits) | Packed::new(comptime!(power.to_bits()));
+    let lowered = fma(scale, Floats::new(comptime!(-power)), bias);
+    fma(Floats::reinterpret(raised), scale, lowered)
+}
+
+/// Gives a quad's weights in the `run`th eight columns of what [`fetch`] read.
+#[cube]
+pub(super) fn widen_run(
+    fetched: &Array<Packed>,
+    weights: &mut Array<Floats>,
+    #[comptime] run: usize,
+    #[comptime] span: usize,
+    #[comptime] format: RowFormat,
+) {
+    let bits = comptime!(format.quant.bits);
+    let scales = fetched[comptime!(format.fetched_words(span) - 1)];
+    #[unroll]
+    for col in 0..RUN {
+        let words = fetched[comptime!((run * RUN + col) * bits / 32)];
+        let from = comptime!(col * bits % 32);
+        weights[col] = if comptime!(!format.is_quantized()) {
+            Floats::reinterpret(move_field(words, from, 16usize, 16usize))
+        } else if comptime!(format.is_fp8) {
+            widen_small_floats(words, from, 8usize, 3usize) * Floats::reinterpret(scales)
+        } else {
+            // Three nibbles fit the top of a mantissa, so they share one shift.
+            let to = comptime!(if bits == 4 { 11 + col % 3 * 4 } else { 15 });
+            let scale = widen_halves(scales, 0usize);
+            dequantize(words, scale, widen_halves(scales, 16usize), from, to, bits)
+        };
+    }
+}
+
+/// Gives the `run`th eight weights of one row of a table.
+#[cube]
+pub(super) fn look_up_run(
+    shard: &Array<Packed>,
+    row: usize,
+    run: usize,
+    values: &mut Array<f32>,
+    #[comptime] format: RowFormat,
+) {
+    let mut fetched = Array::<Packed>::new(comptime!(format.fetched_words(RUN)));
+    fetch(
+        shard,
+        quad_start(row, format),
+        run,
+        &mut fetched,
+        RUN,
+        format,
+    );
+    let mut weights = Array::<Floats>::new(RUN);
+    widen_run(&fetched, &mut weights, 0usize, RUN, format);
+    #[unroll]
+    for col in 0..RUN {
+        let quad = weights[col];
+        values[col] = select(
+            row % 4 < 2,
+            select(row % 4 == 0, quad[0], quad[1]),
+            select(row % 4 == 2, quad[2], quad[3]),
+        );
     }
 }

@@ -1,0 +1,89 @@
+//! Paged attention. `single.rs` has the kernel for one query and `tiled.rs` the one for a prompt's, with the same bits.
+//!
+//! Order of summation: a score is one chain over ascending dimensions. Keys are cut into splits of 32 at absolute
+//! positions. A key's weight is relative to the highest score up to the end of its split. Each split sums its weights and its
+//! weighted values in one chain over ascending keys, and the splits are folded in ascending order. A key that a query
+//! cannot see adds nothing to it, whatever its page holds.
+
+mod single;
+mod tiled;
+
+use cubecl::prelude::*;
+
+use super::Bindings;
+use super::pages::LayerKv;
+use crate::AttentionWindow;
+pub(in crate::wgpu) use tiled::TILE_QUERIES;
+
+const SPLIT: usize = 32;
+/// Far below any score, and finite, as Metal's fast arithmetic assumes.
+const MASKED: f32 = -1e30;
+
+/// Bindings: the inputs, the queries, the attended values, the banks. Grid: (query heads, the step's single queries or its tiles of queries).
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub(in crate::wgpu) struct Attention {
+    pub place: LayerKv,
+    pub window: AttentionWindow,
+    /// The bits of the scores' scale.
+    pub scale: u32,
+    pub is_tiled: bool,
+}
+
+impl Attention {
+    pub(super) fn define(self, bindings: &mut Bindings) -> usize {
+        let inputs = bindings.read();
+        let queries = bindings.read();
+        if self.is_tiled {
+            let out = bindings.write();
+            let banks = bindings.banks(self.place.pool, false);
+            tiled::attend::expand(
+                &mut bindings.builder.scope,
+                inputs,
+                queries,
+                out,
+                banks,
+                self,
+            );
+            tiled::THREADS
+        } else {
+            let out = bindings.write();
+            let banks = bindings.banks(self.place.pool, false);
+            single::attend::expand(
+                &mut bindings.builder.scope,
+                inputs,
+                queries,
+                out,
+                banks,
+                self,
+            );
+            single::THREADS
+        }
+    }
+}
+
+/// The first position after the sink that a query at `position` sees.
+#[cube]
+fn window_start(position: usize, #[comptime] window: AttentionWindow) -> usize {
+    let behind = comptime!(
+        window
+            .sliding()
+            .map_or(u32::MAX as usize, |window| window.recent - 1)
+    );
+    position - position.min(behind)
+}
+
+/// `position` if it is visible, or else `last`.
+#[cube]
+fn in_sight(position: usize, first: usize, last: usize, #[comptime] sink: usize) -> usize {
+    select(
+        position >= first || position < sink,
+        position.min(last),
+        last,
+    )
+}
+
+/// What the sums so far are multiplied by when the highest score rises.
+#[cube]
+fn fade(before: f32, after: f32) -> f32 {
+    select(before == after, 1.0f32, (before - after).exp())
+}
