@@ -1,6 +1,7 @@
 //! Finds an adapter, and opens the one device on it that all of a process's runtimes share.
 
 use std::sync::{Arc, Mutex, OnceLock};
+use std::time::Duration;
 
 use burn_wgpu::{MemoryConfiguration, RuntimeOptions, WgpuDevice, WgpuSetup, init_device};
 use cubecl::future::block_on;
@@ -232,19 +233,25 @@ impl Gpu {
         }
     }
 
-    /// Runs the callbacks of work that has ended, first waiting for it if `until` names any.
-    pub fn poll(&self, until: Option<wgpu::SubmissionIndex>) -> Result<(), Error> {
+    /// Makes all later work on the device fail, and returns the error for the present work.
+    pub fn lose(&self, cause: &str) -> Error {
+        Error::DeviceFailed(self.lost.get_or_init(|| cause.into()).clone())
+    }
+
+    /// Waits for a submission, though no longer than `timeout` and perhaps less, and runs the callbacks of all work that has ended.
+    pub fn poll(&self, submission: &wgpu::SubmissionIndex, timeout: Duration) -> Result<(), Error> {
         // Other runtimes on the device cannot submit during a wait, and a loss must not be missed.
-        const PATIENCE: std::time::Duration = std::time::Duration::from_millis(20);
+        const PATIENCE: Duration = Duration::from_millis(20);
         self.check()?;
-        let wait = |index| wgpu::PollType::Wait {
-            submission_index: Some(index),
-            timeout: Some(PATIENCE),
+        let wait = match timeout {
+            Duration::ZERO => wgpu::PollType::Poll,
+            _ => wgpu::PollType::Wait {
+                submission_index: Some(submission.clone()),
+                timeout: Some(timeout.min(PATIENCE)),
+            },
         };
         // wgpu reports a device that is lost during the call by panicking.
-        let poll = std::panic::AssertUnwindSafe(|| {
-            self.device.poll(until.map_or(wgpu::PollType::Poll, wait))
-        });
+        let poll = std::panic::AssertUnwindSafe(|| self.device.poll(wait));
         match std::panic::catch_unwind(poll) {
             Ok(Ok(_) | Err(wgpu::PollError::Timeout)) => self.check(),
             Ok(Err(cause)) => Err(Error::DeviceFailed(cause.to_string())),

@@ -12,6 +12,7 @@ use super::launches::{Launches, TARGET};
 use super::limits::Limits;
 use super::memory::{Allocator, Buffer};
 use super::pipelines::Pipelines;
+use super::stream::Stream;
 use super::tiling::{TileSize, Tiling};
 use super::transfer::TransferWorker;
 use super::workspace::{Workspace, buffer_sizes};
@@ -244,6 +245,7 @@ impl WgpuBackend {
             workspaces: workspaces.collect::<Result<_, _>>()?,
             worker: TransferWorker::new(&mut loaded, pages, host_pages)?,
             in_flight: VecDeque::new(),
+            streams: (0..=streams).map(|_| Stream::default()).collect(),
             loaded,
         };
         let capacity = Capacity {

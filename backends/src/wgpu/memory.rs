@@ -2,7 +2,8 @@
 
 use std::any::Any;
 use std::sync::Arc;
-use std::sync::mpsc::{Receiver, TryRecvError, channel};
+use std::sync::mpsc::{TryRecvError, channel};
+use std::time::Duration;
 
 use burn_tensor::Tensor;
 use burn_wgpu::{CubeBackend, WgpuRuntime};
@@ -107,7 +108,7 @@ impl Allocator {
             .queue
             .on_submitted_work_done(move || _ = done.send(()));
         while ended.try_recv() == Err(TryRecvError::Empty) {
-            self.gpu.poll(Some(index.clone()))?;
+            self.gpu.poll(&index, Duration::MAX)?;
         }
         Ok(())
     }
@@ -121,75 +122,5 @@ impl Drop for Allocator {
             let _ = self.client.flush();
             let _ = self.finish();
         }
-    }
-}
-
-type Mapped = Result<(), wgpu::BufferAsyncError>;
-
-/// Memory that the host can read once the device has filled it. burn's pools have none to lend.
-pub(super) struct Readback {
-    raw: wgpu::Buffer,
-    /// The submission that fills it, how much, and the news of its end.
-    awaited: Option<(wgpu::SubmissionIndex, u64, Receiver<Mapped>)>,
-}
-
-impl Readback {
-    pub fn new(gpu: &Gpu, bytes: usize) -> Result<Self, Error> {
-        let usage = wgpu::BufferUsages::MAP_READ | wgpu::BufferUsages::COPY_DST;
-        let request = wgpu::BufferDescriptor {
-            label: None,
-            size: bytes as u64,
-            usage,
-            mapped_at_creation: false,
-        };
-        Ok(Self {
-            raw: gpu.guard(|| Ok(gpu.device.create_buffer(&request)))?,
-            awaited: None,
-        })
-    }
-
-    /// Submits `encoder`'s work, and then a copy of the first `bytes` of `from`.
-    pub fn submit(
-        &mut self,
-        gpu: &Gpu,
-        mut encoder: wgpu::CommandEncoder,
-        from: &Buffer,
-        bytes: usize,
-    ) {
-        // With nothing to read, the mapping still tells when the work has ended.
-        let bytes = bytes.max(4) as u64;
-        let (done, ended) = channel();
-        encoder.copy_buffer_to_buffer(&from.raw, 0, &self.raw, 0, bytes);
-        let index = gpu.queue.submit([encoder.finish()]);
-        self.raw
-            .map_async(wgpu::MapMode::Read, ..bytes, move |outcome| {
-                drop(done.send(outcome))
-            });
-        self.awaited = Some((index, bytes, ended));
-    }
-
-    /// Hands the bytes to `read` if they have come, or with `waits`, once they have.
-    pub fn take<T>(
-        &mut self,
-        gpu: &Gpu,
-        waits: bool,
-        read: impl FnOnce(&[u8]) -> T,
-    ) -> Result<Option<T>, Error> {
-        let (index, bytes, ended) = self.awaited.as_ref().expect("something was submitted");
-        loop {
-            gpu.poll(waits.then(|| index.clone()))?;
-            match ended.try_recv() {
-                Ok(Ok(())) => break,
-                Err(TryRecvError::Empty) if waits => {}
-                Err(TryRecvError::Empty) => return Ok(None),
-                Ok(Err(_)) | Err(TryRecvError::Disconnected) => {
-                    return Err(failed("its results could not be read"));
-                }
-            }
-        }
-        let value = read(&self.raw.get_mapped_range(..*bytes));
-        self.raw.unmap();
-        self.awaited = None;
-        Ok(Some(value))
     }
 }

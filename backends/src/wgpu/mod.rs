@@ -1,8 +1,7 @@
 //! The wgpu back end, on Metal or Vulkan: burn-wgpu owns the memory, and CubeCL kernels run on it.
 //!
-//! The kernels are bound to their buffers once, and recorded straight onto wgpu encoders. The device has
-//! one queue, so a session has no stream of its own here: steps and transfers run in the order of
-//! their submission.
+//! The kernels are bound to their buffers once, and recorded straight onto wgpu encoders. Each session has a
+//! stream for its own steps and transfers, and batched steps have one more.
 
 mod adapter;
 mod inputs;
@@ -13,6 +12,8 @@ mod limits;
 mod load;
 mod memory;
 mod pipelines;
+mod readback;
+mod stream;
 mod tiling;
 mod transfer;
 mod workspace;
@@ -21,21 +22,32 @@ mod workspace;
 mod tests;
 
 use std::collections::VecDeque;
+use std::time::Duration;
 
 use crate::backend::{Batch, Executor};
-use crate::{Error, FinishedStep, FinishedTransfer, StreamId, Transfer, WorkspaceId};
+use crate::{Dispatch, Error, FinishedStep, FinishedTransfer, StreamId, Transfer, WorkspaceId};
 pub(crate) use adapter::{describe, probe};
 use load::LoadedModel;
+use stream::Stream;
 use transfer::TransferWorker;
 use workspace::Workspace;
 
 pub(crate) struct WgpuBackend {
-    /// The workspaces of the steps in flight, in the order of submission.
-    in_flight: VecDeque<WorkspaceId>,
+    /// The steps in flight, in the order of submission, which is the order in which they end.
+    in_flight: VecDeque<InFlight>,
+    /// One for each session's stream id, and last the one for batched steps.
+    streams: Vec<Stream>,
     workspaces: Vec<Workspace>,
     worker: TransferWorker,
     /// Declared last, as it frees what has been dropped.
     loaded: LoadedModel,
+}
+
+#[derive(Clone, Copy)]
+struct InFlight {
+    workspace: WorkspaceId,
+    /// An index into the streams.
+    stream: usize,
 }
 
 impl Drop for WgpuBackend {
@@ -47,14 +59,26 @@ impl Drop for WgpuBackend {
 
 impl Executor for WgpuBackend {
     unsafe fn submit(&mut self, batch: Batch<'_>) -> Result<(), Error> {
-        self.workspaces[batch.workspace.0].submit(&mut self.loaded, &batch)?;
-        self.in_flight.push_back(batch.workspace);
+        let workspace = batch.workspace;
+        let stream = match batch.dispatch {
+            Dispatch::Batched => self.streams.len() - 1,
+            Dispatch::Serial | Dispatch::Streams => batch.sequences[0].stream.0 as usize,
+        };
+        self.workspaces[workspace.0].submit(&mut self.loaded, &mut self.streams[stream], &batch)?;
+        self.in_flight.push_back(InFlight { workspace, stream });
         Ok(())
     }
 
+    fn wait_for_step(&mut self, timeout: Duration) -> Result<bool, Error> {
+        let oldest = self.in_flight.front().expect("a step is in flight");
+        self.streams[oldest.stream].wait(&self.loaded.allocator.gpu, timeout)
+    }
+
     fn collect(&mut self) -> Result<FinishedStep, Error> {
-        let id = self.in_flight.pop_front().expect("a step is in flight");
-        self.workspaces[id.0].collect(id, &self.loaded)
+        self.wait_for_step(Duration::MAX)?;
+        let InFlight { workspace, stream } = self.in_flight.pop_front().expect("it has ended");
+        self.streams[stream].retire();
+        self.workspaces[workspace.0].collect(workspace, &self.loaded)
     }
 
     unsafe fn transfer(&mut self, stream: StreamId, transfer: Transfer) -> Result<(), Error> {
@@ -63,7 +87,7 @@ impl Executor for WgpuBackend {
     }
 
     fn transferred(&mut self) -> Option<FinishedTransfer> {
-        self.worker.advance(&self.loaded)
+        self.worker.advance(&self.loaded, &mut self.streams)
     }
 
     fn driver_bytes(&self) -> Option<u64> {

@@ -10,6 +10,10 @@ use super::kernels::{Kernel, Output};
 use super::launches::{Launches, TARGET};
 use super::limits::Limits;
 use super::load::{budget, keep_exact_builds};
+use super::memory::Allocator;
+use super::pipelines::Pipelines;
+use super::readback::Readback;
+use super::stream::Stream;
 use super::tiling::{TileSize, Tiling};
 use crate::budget::Ram;
 use crate::conformance::harness::Harness;
@@ -59,7 +63,7 @@ fn every_kernel_translates_to_metal_and_fits_an_apple_gpu() {
             .iter()
             .map(|launch| launch.kernel)
             .chain(plan.page_copies)
-            .chain([plan.sample])
+            .chain([plan.sample, Kernel::Echo])
     });
     for kernel in kernels.collect::<HashSet<_>>() {
         let source = kernel.shader().unwrap().source;
@@ -298,4 +302,65 @@ fn a_lost_device_fails_steps_and_transfers() {
         .unwrap();
     assert!(matches!(ended.outcome, Err(Error::DeviceFailed(_))));
     assert!(matches!(load(&harness.model), Err(Error::DeviceFailed(_))));
+}
+
+#[test]
+fn work_that_ends_without_having_run_loses_the_device() {
+    let gpu = Gpu::open().unwrap();
+    let limits = Limits::of(&gpu.device.limits());
+    let open = |model: &Model| -> Box<dyn crate::Backend> {
+        let tiling = Tiling::of(&gpu.info);
+        let mut backend = WgpuBackend::load(
+            gpu.clone(),
+            limits,
+            tiling,
+            model,
+            &SMALL_OPTIONS,
+            &|_, _| (),
+        )
+        .unwrap();
+        // The first workspace's serial number no longer gets through, as when Metal abandons a command buffer.
+        let [first, second, ..] = &mut backend.executor_mut().workspaces[..] else {
+            unreachable!("there are at least two workspaces")
+        };
+        std::mem::swap(&mut first.readback.echo, &mut second.readback.echo);
+        Box::new(backend)
+    };
+    let mut harness = Harness::of(&open, mixed_program());
+    let session = harness.session(0, 20);
+    let params = SamplingParams::default();
+    harness.submit(
+        0,
+        vec![session.sequence(0, Input::Tokens(&[1, 2]), &params, &[])],
+    );
+    let failure = harness.backend.collect().unwrap_err();
+    assert!(
+        failure.to_string().contains("a command buffer failed"),
+        "{failure}"
+    );
+    assert!(matches!(gpu.check(), Err(Error::DeviceFailed(_))));
+}
+
+#[test]
+fn a_stream_signals_its_own_work_in_order() {
+    let allocator = Allocator::new(Gpu::shared().unwrap());
+    let gpu = &allocator.gpu;
+    let mut pipelines = Pipelines::default();
+    let mut streams = [Stream::default(), Stream::default()];
+    let mut submitted = Vec::new();
+    for (value, stream) in [(7_u32, 0), (8, 1), (9, 0)] {
+        let results = allocator.upload(&[value]).unwrap();
+        let mut readback = Readback::new(&allocator, &mut pipelines, 4).unwrap();
+        readback.record(gpu, streams[stream].encoder(gpu), |_| (), &results, 4);
+        streams[stream].submit(gpu, &readback);
+        submitted.push((readback, results));
+    }
+    // Work that a stream has recorded but not submitted holds up no wait.
+    streams[1].encoder(gpu);
+    for (stream, index, value) in [(1, 1, 8), (0, 0, 7), (0, 2, 9)] {
+        assert!(streams[stream].wait(gpu, std::time::Duration::MAX).unwrap());
+        streams[stream].retire();
+        let read = submitted[index].0.read(gpu, |bytes| bytes[0]);
+        assert_eq!(read.unwrap(), value);
+    }
 }

@@ -1,13 +1,16 @@
-//! Runs transfers in parts through a small staging buffer, each part on an encoder of its own. Steps run between
+//! Runs transfers in parts through a small staging buffer, each part on its session's stream. Steps run between
 //! the parts, and transfers take turns, so a long one holds up neither.
 
 use std::collections::VecDeque;
+use std::time::Duration;
 
 use memmap2::MmapMut;
 
 use super::load::LoadedModel;
-use super::memory::{Buffer, Readback};
+use super::memory::Buffer;
 use super::pipelines::Bound;
+use super::readback::Readback;
+use super::stream::Stream;
 use crate::model::KeyOrder;
 use crate::{Error, FinishedTransfer, PageId, StreamId, Transfer};
 
@@ -73,7 +76,7 @@ impl TransferWorker {
             jobs: VecDeque::new(),
             staged_pages: 0,
             page_copies: [bind(GATHER)?, bind(SCATTER)?],
-            readback: Readback::new(&allocator.gpu, staging.bytes)?,
+            readback: Readback::new(allocator, &mut loaded.pipelines, staging.bytes)?,
             staging,
             staging_pages,
             _layers: layers,
@@ -97,18 +100,23 @@ impl TransferWorker {
     }
 
     /// Reads the staging buffer if its copy has finished, and submits the next part. Returns a transfer that has ended.
-    pub fn advance(&mut self, loaded: &LoadedModel) -> Option<FinishedTransfer> {
+    pub fn advance(
+        &mut self,
+        loaded: &LoadedModel,
+        streams: &mut [Stream],
+    ) -> Option<FinishedTransfer> {
         let mut job = self.jobs.pop_front()?;
+        let stream = &mut streams[job.stream.0 as usize];
         let outcome = if self.staged_pages == 0 {
-            self.send(loaded, &job)
+            self.send(loaded, stream, &job)
         } else {
-            self.receive(loaded, &mut job)
+            self.receive(loaded, stream, &mut job)
         };
         match outcome {
             Ok(()) if self.staged_pages > 0 => self.jobs.push_front(job),
             Ok(()) if job.done < job.transfer.pages() => {
                 self.jobs.push_back(job);
-                return self.advance(loaded);
+                return self.advance(loaded, streams);
             }
             outcome => {
                 self.staged_pages = 0;
@@ -132,7 +140,7 @@ impl TransferWorker {
         Some(start..start + self.page_bytes)
     }
 
-    fn send(&mut self, loaded: &LoadedModel, job: &Job) -> Result<(), Error> {
+    fn send(&mut self, loaded: &LoadedModel, stream: &mut Stream, job: &Job) -> Result<(), Error> {
         let gpu = &loaded.allocator.gpu;
         let page_bytes = self.page_bytes;
         let span = job.done..job.transfer.pages().min(job.done + self.staging_pages);
@@ -172,33 +180,44 @@ impl TransferWorker {
             for (offset, bytes) in (0..).step_by(page_bytes).zip(uploads) {
                 gpu.queue.write_buffer(&self.staging.raw, offset, bytes);
             }
-            let mut encoder = gpu.device.create_command_encoder(&Default::default());
-            let mut pass = encoder.begin_compute_pass(&Default::default());
-            for ((page_copies, list), pages) in self
-                .page_copies
-                .iter()
-                .zip(&lists)
-                .filter(|(_, pages)| !pages.is_empty())
-            {
-                let ids: Vec<_> = pages.iter().map(|page| page.0).collect();
-                gpu.queue
-                    .write_buffer(&list.raw, 0, bytemuck::cast_slice(&ids));
-                page_copies
+            let kernels = |pass: &mut wgpu::ComputePass<'_>| {
+                for ((page_copies, list), pages) in self
+                    .page_copies
                     .iter()
-                    .for_each(|page_copy| page_copy.dispatch(&mut pass, [ids.len(), 1]));
-            }
-            drop(pass);
+                    .zip(&lists)
+                    .filter(|(_, pages)| !pages.is_empty())
+                {
+                    let ids: Vec<_> = pages.iter().map(|page| page.0).collect();
+                    gpu.queue
+                        .write_buffer(&list.raw, 0, bytemuck::cast_slice(&ids));
+                    for page_copy in page_copies {
+                        page_copy.dispatch(pass, [ids.len(), 1]);
+                    }
+                }
+            };
             let for_host = if lists[SCATTER].is_empty() {
                 self.staged_pages * page_bytes
             } else {
                 0
             };
-            self.readback.submit(gpu, encoder, &self.staging, for_host);
+            self.readback
+                .record(gpu, stream.encoder(gpu), kernels, &self.staging, for_host);
+            stream.submit(gpu, &self.readback);
             Ok(())
         })
     }
 
-    fn receive(&mut self, loaded: &LoadedModel, job: &mut Job) -> Result<(), Error> {
+    fn receive(
+        &mut self,
+        loaded: &LoadedModel,
+        stream: &mut Stream,
+        job: &mut Job,
+    ) -> Result<(), Error> {
+        let gpu = &loaded.allocator.gpu;
+        if !stream.wait(gpu, Duration::ZERO)? {
+            return Ok(());
+        }
+        stream.retire();
         let places: Vec<_> = match &job.transfer {
             Transfer::Copy(pairs) => pairs[job.done..][..self.staged_pages]
                 .iter()
@@ -206,17 +225,15 @@ impl TransferWorker {
                 .collect(),
             _ => Vec::new(),
         };
-        let taken = self.readback.take(&loaded.allocator.gpu, false, |bytes| {
+        self.readback.read(gpu, |bytes| {
             if let Transfer::Read(_) = job.transfer {
                 job.out.extend_from_slice(bytes);
             }
             for (place, page) in places.into_iter().zip(bytes.chunks(self.page_bytes)) {
                 self.host[place].copy_from_slice(page);
             }
-        });
-        if taken?.is_some() {
-            job.done += std::mem::take(&mut self.staged_pages);
-        }
+        })?;
+        job.done += std::mem::take(&mut self.staged_pages);
         Ok(())
     }
 }

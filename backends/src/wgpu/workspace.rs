@@ -7,8 +7,10 @@ use super::kernels::abi::{EXPERTS, OUTCOME_WORDS};
 use super::kernels::{Normalize, tile};
 use super::launch::{Operand, most_tiles};
 use super::load::LoadedModel;
-use super::memory::{Buffer, Readback};
+use super::memory::Buffer;
 use super::pipelines::Bound;
+use super::readback::Readback;
+use super::stream::Stream;
 use super::tiling::{RowSource, TileSize, Tiling};
 use crate::backend::Batch;
 use crate::plan::{BufferId, FusedOp, Layout, Plan};
@@ -23,7 +25,7 @@ pub(super) struct Workspace {
     buffers: HashMap<Operand, Buffer>,
     /// Logit adjustments and masks. It grows as needed, as few steps have many.
     adjustments: Buffer,
-    readback: Readback,
+    pub readback: Readback,
     /// For each sample of the step in flight, how many of the likeliest tokens it reports.
     top_counts: Vec<usize>,
 }
@@ -141,7 +143,11 @@ impl Workspace {
         }
         let adjustments = allocator.reserve(FIRST_ADJUSTMENT_BYTES)?;
         Ok(Self {
-            readback: Readback::new(&allocator.gpu, buffers[&Operand::Outcomes].bytes)?,
+            readback: Readback::new(
+                allocator,
+                &mut loaded.pipelines,
+                buffers[&Operand::Outcomes].bytes,
+            )?,
             sample: bind_sample(loaded, &buffers, &adjustments)?,
             forward,
             buffers,
@@ -150,8 +156,13 @@ impl Workspace {
         })
     }
 
-    /// Records a step on an encoder of its own, and submits that. The workspace must be free.
-    pub fn submit(&mut self, loaded: &mut LoadedModel, batch: &Batch<'_>) -> Result<(), Error> {
+    /// Records a step on a stream, and submits it. The workspace must be free.
+    pub fn submit(
+        &mut self,
+        loaded: &mut LoadedModel,
+        stream: &mut Stream,
+        batch: &Batch<'_>,
+    ) -> Result<(), Error> {
         let Inputs {
             words,
             adjustments,
@@ -185,29 +196,30 @@ impl Workspace {
                 gpu.queue
                     .write_buffer(&self.adjustments.raw, 0, adjustments);
             }
-            let mut encoder = gpu.device.create_command_encoder(&Default::default());
+            let encoder = stream.encoder(gpu);
             let outcomes = &self.buffers[&Operand::Outcomes];
             encoder.clear_buffer(&outcomes.raw, 4 * EXPERTS as u64, Some(4));
-            let mut pass = encoder.begin_compute_pass(&Default::default());
-            for (bound, launch) in self.forward.iter().zip(&loaded.launches.forward) {
-                bound.dispatch(&mut pass, launch.grid(loaded.tiling, size));
-            }
-            self.sample.dispatch(&mut pass, [samples, 1]);
-            drop(pass);
-            self.readback
-                .submit(gpu, encoder, outcomes, 4 * samples.max(1) * OUTCOME_WORDS);
+            let kernels = |pass: &mut wgpu::ComputePass<'_>| {
+                for (bound, launch) in self.forward.iter().zip(&loaded.launches.forward) {
+                    bound.dispatch(pass, launch.grid(loaded.tiling, size));
+                }
+                self.sample.dispatch(pass, [samples, 1]);
+            };
+            let bytes = 4 * samples.max(1) * OUTCOME_WORDS;
+            self.readback.record(gpu, encoder, kernels, outcomes, bytes);
+            stream.submit(gpu, &self.readback);
             Ok(())
         })
         .map_err(Error::into_fatal)
     }
 
-    /// Waits for the step in flight. `id` is this workspace's.
+    /// Reads the step in flight, which has ended. `id` is this workspace's.
     pub fn collect(
         &mut self,
         id: WorkspaceId,
         loaded: &LoadedModel,
     ) -> Result<FinishedStep, Error> {
-        let finished = self.readback.take(&loaded.allocator.gpu, true, |bytes| {
+        self.readback.read(&loaded.allocator.gpu, |bytes| {
             let words: Vec<u32> = bytemuck::pod_collect_to_vec(bytes);
             let outcomes = words.chunks(OUTCOME_WORDS).zip(&self.top_counts);
             FinishedStep {
@@ -217,7 +229,6 @@ impl Workspace {
                     .collect(),
                 experts: words[EXPERTS] as usize,
             }
-        });
-        Ok(finished?.expect("it waited"))
+        })
     }
 }

@@ -148,6 +148,11 @@ fn round(value: f32) -> u32 {
     )
 }
 
+#[cube]
+fn echo(from: &Array<u32>, to: &mut Array<u32>) {
+    to[0] = from[0];
+}
+
 /// One build of one kernel.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub(super) enum Kernel {
@@ -162,6 +167,8 @@ pub(super) enum Kernel {
     Attention(Attention),
     Sample(Sample),
     PageCopy(PageCopy),
+    /// Copies one word from its first binding to its second.
+    Echo,
 }
 
 pub(super) struct Shader {
@@ -231,6 +238,12 @@ impl Kernel {
             Self::Attention(kernel) => kernel.define(&mut bindings),
             Self::Sample(kernel) => kernel.define(&mut bindings),
             Self::PageCopy(kernel) => kernel.define(&mut bindings),
+            Self::Echo => {
+                let from = bindings.read();
+                let to = bindings.write();
+                echo::expand(&mut bindings.builder.scope, from, to);
+                1
+            }
         };
         let Bindings { builder, writes } = bindings;
         let settings = KernelSettings::default()
