@@ -10,6 +10,7 @@ use wgpu::{
     InstanceFlags,
 };
 
+use super::gpu_memory::GpuMemory;
 use super::kernels::MAX_THREADS;
 use crate::device::{GraphicsApi, Platform, ProbeResult};
 use crate::{DeviceFact, Error};
@@ -138,8 +139,7 @@ pub(super) struct Gpu {
     pub device: wgpu::Device,
     pub queue: wgpu::Queue,
     pub burn: WgpuDevice,
-    /// The size of a discrete card's own memory. `None` where it is the host's.
-    pub own_bytes: Option<u64>,
+    adapter: Adapter,
     lost: Arc<OnceLock<String>>,
 }
 
@@ -182,10 +182,9 @@ impl Gpu {
             drop(note.set(format!("it was lost ({reason:?}) {text}")))
         });
 
-        let own_bytes = (info.device_type == DeviceType::DiscreteGpu).then(|| own_bytes(&adapter));
         let setup = WgpuSetup {
             instance,
-            adapter,
+            adapter: adapter.clone(),
             device: device.clone(),
             queue: queue.clone(),
             backend: info.backend,
@@ -202,9 +201,13 @@ impl Gpu {
             device,
             queue,
             burn,
-            own_bytes,
+            adapter,
             lost,
         }))
+    }
+
+    pub fn memory(&self) -> GpuMemory {
+        GpuMemory::of(&self.adapter, &self.device)
     }
 
     pub fn check(&self) -> Result<(), Error> {
@@ -258,28 +261,4 @@ impl Gpu {
             Err(_) => Err(Error::DeviceFailed("it was lost".into())),
         }
     }
-}
-
-/// The largest heap on the card.
-#[cfg(not(target_vendor = "apple"))]
-fn own_bytes(adapter: &Adapter) -> u64 {
-    const DEVICE_LOCAL: u32 = 1;
-    // SAFETY: the handles are live while `adapter` is, and are only asked for their properties.
-    let memory = unsafe {
-        adapter.as_hal::<wgpu::hal::api::Vulkan>().map(|vulkan| {
-            let instance = vulkan.shared_instance().raw_instance();
-            instance.get_physical_device_memory_properties(vulkan.raw_physical_device())
-        })
-    };
-    let heaps = memory
-        .iter()
-        .flat_map(|memory| memory.memory_heaps_as_slice());
-    let own = heaps.filter(|heap| heap.flags.as_raw() & DEVICE_LOCAL != 0);
-    own.map(|heap| heap.size).max().unwrap_or_default()
-}
-
-/// wgpu does not pass on Metal's figure for a discrete card, but one buffer can always be this large.
-#[cfg(target_vendor = "apple")]
-fn own_bytes(adapter: &Adapter) -> u64 {
-    adapter.limits().max_buffer_size
 }

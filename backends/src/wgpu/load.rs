@@ -7,6 +7,7 @@ use rayon::prelude::*;
 
 use super::WgpuBackend;
 use super::adapter::Gpu;
+use super::gpu_memory::GpuMemory;
 use super::kernels::PANEL_ROWS;
 use super::launches::{Launches, TARGET};
 use super::limits::Limits;
@@ -73,21 +74,22 @@ fn workspace_sizes(
     Ok(widest.with_single_sequence_workspaces(NARROW_WORKSPACES))
 }
 
-/// The pages on the device and on the host, given the size of the card's own memory if it has any.
+/// The pages on the device and on the host.
 pub(super) fn budget(
     program: &Program,
     options: &LoadOptions,
     scratch_bytes: u64,
-    own_bytes: Option<u64>,
+    memory: GpuMemory,
     ram: Ram,
 ) -> Result<(usize, usize), Error> {
     let page_bytes = program.kv.page_bytes() as u64;
     let room = program.room_beside_weights(
-        own_bytes
+        memory
+            .free_bytes
             .unwrap_or(ram.available)
             .saturating_sub(scratch_bytes),
     )?;
-    let (room, host_pages) = options.split_room(program, room, ram, own_bytes.is_none())?;
+    let (room, host_pages) = options.split_room(program, room, ram, memory.is_shared)?;
     // The pool is taken whole at the start, and wgpu cannot tell what other programs use.
     let room = if options.kv_budget.is_some() {
         room
@@ -167,7 +169,7 @@ impl WgpuBackend {
             program,
             options,
             scratch.sum::<usize>() as u64,
-            gpu.own_bytes,
+            gpu.memory(),
             Ram::now(),
         )?;
         let max_pages = limits.max_pages(program)?;

@@ -4,6 +4,7 @@
 //! stream for its own steps and transfers, and batched steps have one more.
 
 mod adapter;
+mod gpu_memory;
 mod inputs;
 mod kernels;
 mod launch;

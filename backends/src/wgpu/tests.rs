@@ -6,6 +6,7 @@ use naga::valid::{Capabilities, ValidationFlags, Validator};
 
 use super::WgpuBackend;
 use super::adapter::{Gpu, WORKGROUP_BYTES};
+use super::gpu_memory::GpuMemory;
 use super::kernels::{Kernel, Output};
 use super::launches::{Launches, TARGET};
 use super::limits::Limits;
@@ -216,7 +217,7 @@ fn in_one_memory_parked_kv_comes_out_of_the_same_room() {
     let program = mixed_program();
     let page = program.kv.page_bytes() as u64;
     let weights = program.weight_bytes();
-    let pages = |kv_budget, host_budget, own_bytes, available| {
+    let pages = |kv_budget, host_budget, own_bytes: Option<u64>, available| {
         let options = LoadOptions {
             kv_budget,
             host_budget,
@@ -226,7 +227,10 @@ fn in_one_memory_parked_kv_comes_out_of_the_same_room() {
             &program,
             &options,
             0,
-            own_bytes,
+            GpuMemory {
+                free_bytes: own_bytes,
+                is_shared: own_bytes.is_none(),
+            },
             Ram {
                 total: 1 << 40,
                 available,
@@ -255,6 +259,30 @@ fn in_one_memory_parked_kv_comes_out_of_the_same_room() {
             .unwrap_err()
             .ends_with("MiB) or a smaller model")
     );
+}
+
+#[test]
+fn a_working_set_counts_in_place_of_available_memory() {
+    let program = mixed_program();
+    let working_set = GpuMemory {
+        free_bytes: Some(program.weight_bytes() + 1000 * program.kv.page_bytes() as u64),
+        is_shared: true,
+    };
+    let options = LoadOptions {
+        kv_budget: None,
+        host_budget: None,
+        ..OPTIONS
+    };
+    for available in [0, 1 << 40] {
+        let ram = Ram {
+            total: 1 << 40,
+            available,
+        };
+        assert_eq!(
+            budget(&program, &options, 0, working_set, ram).unwrap(),
+            (450, 0)
+        );
+    }
 }
 
 #[test]
