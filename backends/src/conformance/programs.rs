@@ -7,7 +7,9 @@ use crate::families::attention::AttentionConfig;
 use crate::families::decoder::DecoderConfig;
 use crate::families::llama::{self, LlamaConfig, LlamaLayerConfig};
 use crate::families::{Config, program};
-use crate::model::{Fp8Scales, HeadShape, QueryScaling, Rope, ScalePrecision, WeightFormat};
+use crate::model::{
+    AffineQuant, Fp8Scales, HeadShape, Levels, QueryScaling, Rope, ScalePrecision, WeightFormat,
+};
 use crate::{AttentionWindow, KvDtype, Program, Weights};
 
 fn config(values: Value) -> Config {
@@ -146,6 +148,8 @@ pub(crate) fn quantized_programs() -> Vec<(String, Program)> {
     let [llama, gemma] =
         [llama, gemma].map(|values| with_mild_scores(program(config(values)).unwrap()));
     [
+        with_gguf_formats(&llama, 0),
+        with_gguf_formats(&gemma, 1),
         quantized(&llama, Weights::Int4, false),
         quantized(&llama, Weights::Int8, true),
         quantized(&llama, Weights::Fp8, true),
@@ -154,6 +158,38 @@ pub(crate) fn quantized_programs() -> Vec<(String, Program)> {
         quantized(&gemma, Weights::Fp8, false),
     ]
     .into()
+}
+
+/// Gives the matrices in turn the formats that only GGUF files have, from the `first`th on.
+fn with_gguf_formats(program: &Program, first: usize) -> (String, Program) {
+    let formats = [
+        (6, 16, Levels::Symmetric),
+        (5, 32, Levels::Symmetric),
+        (4, 32, Levels::Nonlinear),
+        (8, 32, Levels::Symmetric),
+        (5, 32, Levels::Asymmetric),
+        (4, 32, Levels::Symmetric),
+    ];
+    let formats = formats.map(|(bits, group_size, levels)| AffineQuant {
+        bits,
+        group_size,
+        scales: ScalePrecision::F16,
+        levels,
+    });
+    let mut turns = formats.into_iter().cycle().skip(first);
+    let mut program = program.clone();
+    for matrix in program
+        .matrices
+        .iter_mut()
+        .filter(|matrix| matrix.cols.is_multiple_of(32))
+    {
+        let fitting = turns.find(|quant| matrix.cols.is_multiple_of(quant.scale_span()));
+        matrix.format = WeightFormat::Affine(fitting.expect("the turns have no end"));
+    }
+    (
+        format!("GGUF's formats, {} layers", program.layers.len()),
+        program,
+    )
 }
 
 /// With `fine_scales`, the scales are those that only checkpoints have: in f16, or for each block.

@@ -1,13 +1,13 @@
 //! Matrix products over quantised weights, in integers.
 //!
-//! A panel has a record for each group of columns: its words of codes as `[words, 32]`, and then the 32 features' scales.
+//! A panel has a record for each word of scales. It is a short row for each of the 32 features, as `[words, 32]`: codes, any high bits, and that word.
 //! Each group of an input is rounded to 16-bit integers with a step of its own.
 //!
 //! Order of summation: within a group the sum is exact, and the groups are added in ascending order.
 
 use super::linear::{Fetch, PANEL};
 use super::simd::{Kernel, LANES, Simd, fold, max, prefetch};
-use crate::model::AffineQuant;
+use crate::model::{AffineQuant, Levels};
 
 /// After a group's pairs of integers come its step and its sum.
 const EXTRA_WORDS: usize = 2;
@@ -17,26 +17,29 @@ const ROUNDER: f32 = 12_582_912.0;
 
 /// Rearranges the 32 rows of one panel.
 pub(super) fn pack_panel(quant: AffineQuant, cols: usize, rows: &[u32], panel: &mut [u32]) {
-    let words = quant.words(quant.group_size);
+    let span = quant.scale_span();
+    let low_words = span / quant.per_word();
+    let high_words = quant.words(span) - low_words;
     for (feature, row) in rows.chunks(rows.len() / PANEL).enumerate() {
         let (codes, scales) = row.split_at(quant.words(cols));
-        for ((codes, scale), record) in codes
-            .chunks(words)
-            .zip(scales)
-            .zip(panel.chunks_mut((words + 1) * PANEL))
+        let (lows, highs) = codes.split_at(cols / quant.per_word());
+        for (index, record) in panel
+            .chunks_mut((quant.words(span) + 1) * PANEL)
+            .enumerate()
         {
-            for (index, word) in codes.iter().chain([scale]).enumerate() {
-                record[index * PANEL + feature] = *word;
+            let lows = &lows[index * low_words..][..low_words];
+            let highs = &highs[index * high_words..][..high_words];
+            for (line, word) in lows.iter().chain(highs).chain([&scales[index]]).enumerate() {
+                record[line * PANEL + feature] = *word;
             }
         }
     }
 }
 
 pub(super) fn weight_at(quant: AffineQuant, panel: &[u32], feature: usize, col: usize) -> f32 {
-    let words = quant.words(quant.group_size);
-    let record = &panel[col / quant.group_size * (words + 1) * PANEL + feature..];
-    let [scale, bias] = crate::model::unpack_scale(record[words * PANEL]);
-    quant.code(record[quant.words(col % quant.group_size) * PANEL], col) as f32 * scale + bias
+    let span = quant.scale_span();
+    let record = &panel[col / span * (quant.words(span) + 1) * PANEL + feature..];
+    quant.weight_at(|line| record[line * PANEL], span, col % span)
 }
 
 /// Packs `values`, times `scale` and `gain`. A shift and a mask take one code from each half of a word, so the
@@ -48,9 +51,10 @@ pub(super) fn pack_input(
     norm: Option<(f32, &[f32])>,
     words: &mut [u32],
 ) {
-    match (quant.bits, quant.group_size) {
-        (4, 64) => pack_groups::<4, 64>(values, norm, words),
-        (4, _) => pack_groups::<4, 32>(values, norm, words),
+    match (quant.per_word(), quant.group_size) {
+        (8, 64) => pack_groups::<4, 64>(values, norm, words),
+        (8, 32) => pack_groups::<4, 32>(values, norm, words),
+        (8, _) => pack_groups::<4, 16>(values, norm, words),
         (_, 64) => pack_groups::<2, 64>(values, norm, words),
         _ => pack_groups::<2, 32>(values, norm, words),
     }
@@ -109,10 +113,75 @@ impl<const T: usize, const V: usize> Kernel for Chains<'_, T, V> {
 
     #[inline(always)]
     fn run<S: Simd>(self, simd: S) {
-        if self.quant.bits == 4 {
-            chains::<S, T, V, 4>(simd, self)
+        match (self.quant.levels, self.quant.bits) {
+            (Levels::Nonlinear, _) => chains::<S, T, V, NONLINEAR>(simd, self),
+            (_, 4) => chains::<S, T, V, 4>(simd, self),
+            (_, 5) => chains::<S, T, V, 5>(simd, self),
+            (_, 6) => chains::<S, T, V, 6>(simd, self),
+            _ => chains::<S, T, V, 8>(simd, self),
+        }
+    }
+}
+
+/// In place of a number of bits, this stands for nibbles that index the nonlinear codes.
+const NONLINEAR: u32 = 0;
+
+/// One word of codes for each lane, from which pairs of codes can be taken.
+#[derive(Clone, Copy)]
+struct Codes<S: Simd> {
+    /// The word itself, or if its nibbles had to be widened, the even ones as bytes.
+    even: S::Ints,
+    odd: S::Ints,
+}
+
+impl<S: Simd> Codes<S> {
+    /// Reads the `word`th word of a record whose high bits start at `low_words`.
+    #[inline(always)]
+    fn load<const BITS: u32>(
+        simd: S,
+        record: &[[[u32; LANES]; 2]],
+        vector: usize,
+        word: usize,
+        low_words: usize,
+    ) -> Self {
+        const NIBBLES: u32 = 0x0f0f_0f0f;
+        let low = &record[word][vector];
+        if BITS == 4 || BITS == 8 {
+            let even = simd.load_ints(low);
+            return Self { even, odd: even };
+        }
+        let mut even = [0; LANES];
+        let mut odd = [0; LANES];
+        for lane in 0..LANES {
+            even[lane] = low[lane] & NIBBLES;
+            odd[lane] = low[lane] >> 4 & NIBBLES;
+        }
+        if BITS == NONLINEAR {
+            even = simd.look_up_nonlinear(even);
+            odd = simd.look_up_nonlinear(odd);
         } else {
-            chains::<S, T, V, 8>(simd, self)
+            let before = word * (BITS % 4) as usize;
+            let high = &record[low_words + before / 4][vector];
+            let mask = 0x1010_1010 * ((1 << (BITS % 4)) - 1);
+            for lane in 0..LANES {
+                let own = high[lane] >> (before % 4);
+                even[lane] |= own << 4 & mask;
+                odd[lane] |= own & mask;
+            }
+        }
+        Self {
+            even: simd.load_ints(&even),
+            odd: simd.load_ints(&odd),
+        }
+    }
+
+    #[inline(always)]
+    fn pair<const BITS: u32>(self, simd: S, index: u32) -> S::Ints {
+        match BITS {
+            4 => simd.field::<4>(self.even, index),
+            8 => simd.field::<8>(self.even, index),
+            _ if index.is_multiple_of(2) => simd.field::<8>(self.even, index / 2),
+            _ => simd.field::<8>(self.odd, index / 2),
         }
     }
 }
@@ -123,66 +192,91 @@ fn chains<S: Simd, const T: usize, const V: usize, const BITS: u32>(
     work: Chains<'_, T, V>,
 ) {
     let Chains {
-        quant: AffineQuant {
-            group_size: group, ..
-        },
+        quant,
         panel,
         inputs,
         first,
         fetch,
         out,
     } = work;
+    let group = quant.group_size;
     let stride = inputs.len() / T;
-    let fields = 16 / BITS as usize;
+    let fields = if BITS == 8 { 2 } else { 4 };
     let group_words = group / 2 + EXTRA_WORDS;
     let lines = panel.as_chunks::<LANES>().0.as_chunks::<2>().0;
     let words = group / 2 / fields;
-    assert!(lines.len() / (words + 1) * group_words <= stride && first + V <= 2);
+    let record_groups = quant.scale_span() / group;
+    let low_words = record_groups * words;
+    let record_lines = quant.words(quant.scale_span()) + 1;
+    assert!(lines.len() / record_lines * record_groups * group_words <= stride && first + V <= 2);
     // SAFETY: `token < T`, and the assertion keeps every group inside the token's stride.
     let input = |token: usize, at: usize| unsafe { *inputs.get_unchecked(token * stride + at) };
-    let mut sums = [[simd.splat(0.0); V]; T];
+    let zero = simd.splat(0.0);
+    let minus_zero_code = simd.splat(-(quant.zero_code() as f32));
+    let mut sums = [[zero; V]; T];
     let mut ahead = fetch.from;
-    for (index, record) in lines.chunks_exact(words + 1).enumerate() {
-        let start = index * group_words;
-        let mut exact = [[simd.load_ints(&[0; LANES]); V]; T];
-        for (word, line) in record[..words].iter().enumerate() {
-            let mut packed = [simd.load_ints(&line[first]); V];
-            for (vector, packed) in packed.iter_mut().enumerate() {
+    let mut start = 0;
+    for record in lines.chunks_exact(record_lines) {
+        for _ in low_words..record_lines {
+            for vector in 0..V {
                 prefetch(ahead.wrapping_add(vector * LANES));
-                *packed = simd.load_ints(&line[first + vector]);
             }
-            // Written out, as the compiler would leave a loop this long rolled and its sums in memory.
-            macro_rules! add_fields {
-                ($($field:literal)+) => {$(
-                    if $field < fields {
-                        let mut codes = packed;
-                        for codes in &mut codes {
-                            *codes = simd.field::<BITS>(*codes, $field);
-                        }
-                        for (token, exact) in exact.iter_mut().enumerate() {
-                            let pair = input(token, start + word * fields + $field);
-                            for vector in 0..V {
-                                exact[vector] = simd.dot_ints(exact[vector], codes[vector], pair);
-                            }
-                        }
-                    }
-                )+};
-            }
-            add_fields!(0 1 2 3);
             ahead = ahead.wrapping_add(fetch.pace);
         }
-        for vector in 0..V {
-            prefetch(ahead.wrapping_add(vector * LANES));
-            let [scale, bias] = simd.widen_halves(&record[words][first + vector]);
-            for token in 0..T {
-                let step = simd.splat(f32::from_bits(input(token, start + group / 2)));
-                let sum = simd.splat(f32::from_bits(input(token, start + group / 2 + 1)));
-                let product = simd.fma(simd.splat(0.0), simd.to_floats(exact[token][vector]), step);
-                sums[token][vector] =
-                    simd.fma(simd.fma(sums[token][vector], product, scale), bias, sum);
+        for part in 0..record_groups {
+            let mut exact = [[simd.load_ints(&[0; LANES]); V]; T];
+            for word in 0..words {
+                let mut codes =
+                    [Codes::load::<BITS>(simd, record, first, part * words + word, low_words); V];
+                for (vector, codes) in codes.iter_mut().enumerate() {
+                    prefetch(ahead.wrapping_add(vector * LANES));
+                    *codes = Codes::load::<BITS>(
+                        simd,
+                        record,
+                        first + vector,
+                        part * words + word,
+                        low_words,
+                    );
+                }
+                // Written out, as the compiler would leave a loop this long rolled and its sums in memory.
+                macro_rules! add_fields {
+                    ($($field:literal)+) => {$(
+                        if $field < fields {
+                            let mut pairs = exact[0];
+                            for vector in 0..V {
+                                pairs[vector] = codes[vector].pair::<BITS>(simd, $field);
+                            }
+                            for (token, exact) in exact.iter_mut().enumerate() {
+                                let pair = input(token, start + word * fields + $field);
+                                for vector in 0..V {
+                                    exact[vector] = simd.dot_ints(exact[vector], pairs[vector], pair);
+                                }
+                            }
+                        }
+                    )+};
+                }
+                add_fields!(0 1 2 3);
+                ahead = ahead.wrapping_add(fetch.pace);
             }
+            for vector in 0..V {
+                let [mut scale, mut bias] =
+                    simd.widen_halves(&record[record_lines - 1][first + vector]);
+                if record_groups == 2 {
+                    if part == 1 {
+                        scale = bias;
+                    }
+                    bias = simd.fma(zero, scale, minus_zero_code);
+                }
+                for token in 0..T {
+                    let step = simd.splat(f32::from_bits(input(token, start + group / 2)));
+                    let sum = simd.splat(f32::from_bits(input(token, start + group / 2 + 1)));
+                    let product = simd.fma(zero, simd.to_floats(exact[token][vector]), step);
+                    sums[token][vector] =
+                        simd.fma(simd.fma(sums[token][vector], product, scale), bias, sum);
+                }
+            }
+            start += group_words;
         }
-        ahead = ahead.wrapping_add(fetch.pace);
     }
     for (out, sums) in out.iter_mut().zip(sums) {
         for vector in 0..V {

@@ -5,6 +5,8 @@
 
 use half::bf16;
 
+use crate::model::NONLINEAR_CODES;
+
 /// The lanes of every vector.
 pub(super) const LANES: usize = 16;
 
@@ -46,6 +48,13 @@ pub(super) trait Simd: Copy {
     #[inline(always)]
     fn load_floats(self, values: &[f32; LANES]) -> Self::Floats {
         bytemuck::cast(*values)
+    }
+
+    /// Replaces each byte, which is below 16, by the nonlinear code with that index.
+    #[inline(always)]
+    fn look_up_nonlinear(self, words: [u32; LANES]) -> [u32; LANES] {
+        let bytes: [u8; 4 * LANES] = bytemuck::must_cast(words);
+        bytemuck::must_cast(bytes.map(|index| NONLINEAR_CODES[usize::from(index & 15)]))
     }
 
     /// E4M3 values divided by [`FP8_SHRINK`], which is what their bits mean as an f16.

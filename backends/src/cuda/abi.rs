@@ -172,7 +172,8 @@ pub(super) struct Table {
     pub cols: u32,
     pub bits: u8,
     pub group: u8,
-    pub has_f16_scales: u16,
+    pub has_f16_scales: u8,
+    pub levels: u8,
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -302,7 +303,7 @@ struct_layouts! {
         residual, dense, routed, weights, scale, count, dense_norm, routed_norm, sum_norm, next,
         normed
     }
-    Table { words, cols, bits, group, has_f16_scales }
+    Table { words, cols, bits, group, has_f16_scales, levels }
     QuantizedLinear { weight, input, input_scales, count, experts, cols, padding }
     Fp8Rows { codes, scales }
     PerLayerEmbedding { table, projected, gates, gain, out, width, first, eps, scale, activation }

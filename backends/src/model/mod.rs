@@ -23,8 +23,9 @@ pub(crate) use weights::RandomInit;
 use weights::Source;
 pub use weights::Weights;
 pub(crate) use weights::{
-    AffineQuant, FP8_BLOCK_COLS, Fp8Scales, Matrix, MatrixPart, Pairing, ROW_MULTIPLE,
-    ScalePrecision, VectorPart, WeightFormat, from_e4m3, pack_scale, padded, unpack_scale,
+    AffineQuant, FP8_BLOCK_COLS, Fp8Scales, Levels, Matrix, MatrixPart, NONLINEAR_CODES, Pairing,
+    ROW_MULTIPLE, ScalePrecision, VectorPart, WeightFormat, from_e4m3, pack_scale, padded,
+    unpack_scale,
 };
 
 const LM_HEAD: &str = "lm_head.weight";

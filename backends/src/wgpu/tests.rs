@@ -97,11 +97,11 @@ fn every_kernel_translates_to_metal_and_fits_an_apple_gpu() {
 #[test]
 fn every_build_of_the_kernels_gives_the_same_bits() {
     let [(_, gemma), _, (_, experts), _] = varied_programs();
-    let (_, int4) = quantized_programs().remove(0);
+    let (_, quantized) = quantized_programs().remove(0);
     for (program, tiling) in [
         (gemma, Tiling::SMALL_GPU),
         (experts, Tiling::NVIDIA),
-        (int4, Tiling::NVIDIA),
+        (quantized, Tiling::NVIDIA),
     ] {
         let gpu = Gpu::shared().unwrap();
         let limits = Limits::of(&gpu.device.limits());

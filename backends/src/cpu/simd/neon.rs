@@ -6,6 +6,7 @@ use bytemuck::must_cast;
 use half::bf16;
 
 use super::{LANES, Simd};
+use crate::model::NONLINEAR_CODES;
 
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct Neon(());
@@ -21,6 +22,13 @@ impl Simd for Neon {
     const ROOMY: bool = false;
     pairs_as_floats!();
     ints_as_arrays!();
+
+    #[inline(always)]
+    fn look_up_nonlinear(self, words: [u32; LANES]) -> [u32; LANES] {
+        let indices: [uint8x16_t; 4] = must_cast(words);
+        // SAFETY: `self` proves NEON.
+        must_cast(indices.map(|bytes| unsafe { vqtbl1q_u8(must_cast(NONLINEAR_CODES), bytes) }))
+    }
 
     #[inline(always)]
     fn splat(self, value: f32) -> Self::Floats {

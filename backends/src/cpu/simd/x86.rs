@@ -6,6 +6,7 @@ use bytemuck::{must_cast, pod_read_unaligned};
 use half::bf16;
 
 use super::{Kernel, LANES, Simd};
+use crate::model::NONLINEAR_CODES;
 
 macro_rules! instruction_set {
     ($name:ident: $($feature:tt),+) => {
@@ -51,10 +52,29 @@ unsafe fn fp8_as_halves(codes: &[u8; LANES]) -> __m256i {
     }
 }
 
+/// [`Simd::look_up_nonlinear`] in AVX2, which every instruction set here has.
+macro_rules! look_up_by_shuffle {
+    () => {
+        #[inline(always)]
+        fn look_up_nonlinear(self, words: [u32; LANES]) -> [u32; LANES] {
+            let table = must_cast([NONLINEAR_CODES; 2]);
+            let [low, high]: [__m256i; 2] = must_cast(words);
+            // SAFETY: `self` proves AVX2.
+            must_cast(unsafe {
+                [
+                    _mm256_shuffle_epi8(table, low),
+                    _mm256_shuffle_epi8(table, high),
+                ]
+            })
+        }
+    };
+}
+
 /// The operations on codes that both kinds of AVX-512 share.
 macro_rules! avx512_ints {
     () => {
         type Ints = __m512i;
+        look_up_by_shuffle!();
 
         #[inline(always)]
         fn load_ints(self, words: &[u32; LANES]) -> __m512i {
@@ -211,6 +231,7 @@ impl Simd for Avx2 {
     type Floats = [__m256; 2];
     type Ints = [__m256i; 2];
     const ROOMY: bool = false;
+    look_up_by_shuffle!();
     pairs_as_floats!();
 
     #[inline(always)]

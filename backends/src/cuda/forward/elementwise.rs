@@ -21,7 +21,8 @@ impl Pass<'_> {
             words: self.loaded.matrices[id.0].address,
             cols: matrix.cols as u32,
             bits: matrix.format.bits() as u8,
-            group: quant.map_or(0, |quant| quant.group_size as u8),
+            group: quant.map_or(0, |quant| quant.scale_span() as u8),
+            levels: quant.map_or(0, |quant| quant.levels as u8),
             has_f16_scales: quant
                 .is_some_and(|quant| quant.scales == ScalePrecision::F16)
                 .into(),

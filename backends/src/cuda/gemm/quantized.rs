@@ -4,7 +4,7 @@ use half::bf16;
 use rayon::prelude::*;
 
 use crate::cuda::driver::Chip;
-use crate::model::{Fp8Scales, Matrix, ScalePrecision, WeightFormat, unpack_scale};
+use crate::model::{AffineQuant, Fp8Scales, Matrix, ScalePrecision, WeightFormat, unpack_scale};
 
 pub(in crate::cuda) const SLAB_ROWS: usize = 64;
 /// The bytes of an input row that one record is multiplied by.
@@ -39,13 +39,18 @@ impl Records {
         }
     }
 
-    /// The columns that share a scale, or 0 if a whole row does.
+    /// The columns that share a word of scales, or 0 if a whole row does.
     pub fn group(self) -> usize {
         match self.format {
-            WeightFormat::Affine(quant) => quant.group_size,
+            WeightFormat::Affine(quant) => quant.scale_span(),
             WeightFormat::Fp8(Fp8Scales::Block) => crate::model::FP8_BLOCK_COLS,
             WeightFormat::Fp8(Fp8Scales::Row) | WeightFormat::Bf16 => 0,
         }
+    }
+
+    /// The bits of a code that do not lie apart.
+    fn low_bits(self) -> usize {
+        self.format.bits() / 4 * 4
     }
 
     /// The bytes of codes that one row has in a line.
@@ -94,22 +99,63 @@ impl Records {
     fn fill_record(self, record: &mut [u32], rows: &[u32], cols: usize, line: usize) {
         let (codes, scales) = record.split_at_mut(RECORD_ROWS * self.code_bytes() / 4);
         let mut lines = [[0; LINE_BYTES]; RECORD_ROWS];
+        let mut high_words = [[0_u32; 4]; RECORD_ROWS];
+        let low_bytes = self.line_cols() * self.low_bits() / 8;
         for (index, row) in rows.chunks(rows.len() / RECORD_ROWS).enumerate() {
             let (row_codes, row_scales) = row.split_at(cols * self.format.bits() / 32);
-            let rest = &bytemuck::cast_slice::<_, u8>(row_codes)[line * self.code_bytes()..];
-            let len = rest.len().min(self.code_bytes());
-            lines[index][..len].copy_from_slice(&rest[..len]);
+            let (lows, highs) = row_codes.split_at(cols * self.low_bits() / 32);
+            let copy = |words: &[u32], bytes: usize, to: &mut [u8]| {
+                let rest = &bytemuck::cast_slice::<_, u8>(words)[line * bytes..];
+                let len = rest.len().min(bytes);
+                to[..len].copy_from_slice(&rest[..len]);
+            };
+            copy(lows, low_bytes, &mut lines[index]);
+            copy(
+                highs,
+                self.code_bytes() - low_bytes,
+                bytemuck::cast_slice_mut(&mut high_words[index]),
+            );
             for set in 0..self.scale_sets() {
                 let stored = row_scales.get(line * self.line_cols() / self.group() + set);
                 scales[set * RECORD_ROWS + index] =
                     stored.map_or(0, |&word| self.scale_word(word, index));
             }
         }
+        let (codes, high_codes) = codes.split_at_mut(RECORD_ROWS * low_bytes / 4);
+        self.fill_high_bits(high_codes, &high_words);
         for (piece, lanes) in codes.as_chunks_mut::<4>().0.chunks_mut(32).enumerate() {
             for (lane, words) in lanes.iter_mut().enumerate() {
                 let pair = [&lines[lane / 4 * 2], &lines[lane / 4 * 2 + 1]];
                 *words =
                     std::array::from_fn(|index| self.code_word(pair, lane % 4, 4 * piece + index));
+            }
+        }
+    }
+
+    /// Takes the high bits that each row has in one line, and places them as [`Self::code_word`] places nibbles.
+    fn fill_high_bits(self, out: &mut [u32], rows: &[[u32; 4]; RECORD_ROWS]) {
+        let WeightFormat::Affine(quant @ AffineQuant { bits: 5 | 6, .. }) = self.format else {
+            return;
+        };
+        let mask = 0x1111_1111 * ((1 << quant.high_bits()) - 1);
+        let lines = rows.map(|words| {
+            let mut line = [0; LINE_BYTES];
+            for (bytes, col) in line
+                .as_chunks_mut()
+                .0
+                .iter_mut()
+                .zip((0..self.line_cols()).step_by(8))
+            {
+                let (index, shift) = quant.high_place(col);
+                *bytes = (words[index] >> shift & mask).to_le_bytes();
+            }
+            line
+        });
+        for lane in 0..32 {
+            let pair = [&lines[lane / 4 * 2], &lines[lane / 4 * 2 + 1]];
+            for step in 0..4 {
+                let before = step * quant.high_bits();
+                out[before / 4 * 32 + lane] |= self.code_word(pair, lane % 4, step) << (before % 4);
             }
         }
     }
@@ -120,7 +166,7 @@ impl Records {
         if self.is_native_fp8 {
             let row = if index.is_multiple_of(2) { even } else { odd };
             u32::from_le_bytes(row.as_chunks().0[index / 2 * 4 + quarter])
-        } else if self.format.bits() == 8 {
+        } else if self.low_bits() == 8 {
             let at = 8 * index + 2 * quarter;
             u32::from_le_bytes([even[at], odd[at], even[at + 1], odd[at + 1]])
         } else {

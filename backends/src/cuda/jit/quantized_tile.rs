@@ -277,6 +277,13 @@ impl QuantizedTile {
                 ("GROUP", self.records.group()),
                 ("FP8", matches!(format, WeightFormat::Fp8(_)).into()),
                 ("F16_SCALES", has_f16_scales.into()),
+                (
+                    "LEVELS",
+                    match format {
+                        WeightFormat::Affine(quant) => quant.levels as usize,
+                        _ => 0,
+                    },
+                ),
                 ("EPILOGUE", self.epilogue as usize),
                 ("WGMMA", uses_wgmma.into()),
                 ("BULK", self.is_hopper.into()),

@@ -105,6 +105,8 @@ DEVICE float2 unpack(u32 pair) {
 // Rows 2i and 2i+1 of a record are rows i and i+8 of an mma, which puts both outputs of a pair in one lane.
 // The codes are pieces of [32 lanes, 4] words. Over its pieces, a lane has its words in the order of the steps that use them:
 //   4 bits:  a word for each step. Its low half has, from the bottom, columns c and c+8 of both rows; its high half c+1 and c+9.
+//   5 and 6 bits:  the same for the low four bits, and after that piece [1 or 2, 32 lanes] words. Nibble n of those has
+//            the high bits of nibble n in each step's word, with the first step's lowest.
 //   8 bits:  a word for columns c and c+1 of both rows, and one for c+8 and c+9.
 //   FP8 for wgmma, in lines of 128:  the four registers of that instruction's A operand.
 // Lane l has i = l / 4 and c = l % 4 * 2.
@@ -115,6 +117,16 @@ DEVICE constexpr u32 record_bytes(u32 cols, u32 bits, u32 group) {
 // A word of scales is an f32 for FP8, and else a scale and a bias. If those are in bf16, the scale is the factor for a code
 // that is read as a subnormal bf16. To keep that factor finite, they give the weight divided by this.
 constexpr float WEIGHT_SHRINK = 0x1p22f;
+
+// As `Levels` in affine.rs. Without a bias, a word of scales has one for each half of the group.
+enum Levels : u32 { ASYMMETRIC, SYMMETRIC, NONLINEAR };
+
+// The nonlinear codes for the indices in the lowest nibble of both halves.
+DEVICE u32 look_up_nonlinear(u32 indices) {
+    const u32 selectors = __byte_perm(indices, 0, 0x4420) & 0x0707, is_upper = (indices >> 3 & 0x00010001u) * 0xff;
+    const u32 lower = __byte_perm(0x3f2d1801u, 0x766a5d4fu, selectors), upper = __byte_perm(0xa6998d81u, 0xf1d9c5b5u, selectors);
+    return (lower & (is_upper ^ 0x00ff00ffu)) | (upper & is_upper);
+}
 
 // The scale and the bias, from f16.
 DEVICE float2 unpack_scale(u32 word) {
@@ -128,18 +140,24 @@ DEVICE float2 unpack_scale(u32 word) {
 struct Table {
     const u32* words;
     u32 cols;
-    unsigned char bits, group;
-    unsigned short has_f16_scales;
+    unsigned char bits, group, has_f16_scales, levels;
 };
 
 DEVICE float weight_at(const Table& table, u32 row, u32 col) {
     if (table.bits == 16) return unpack(((const bf16*)table.words)[(u64)row * table.cols + col]).x;
     const u32 bits = table.bits, len = record_bytes(64, bits, table.group) / 4;
     const u32* record = table.words + (((u64)(row / 64) * ((table.cols + 63) / 64) + col / 64) * 4 + row % 64 / 16) * len;
-    const u32 lane = row % 16 / 2 * 4 + col % 8 / 2, word = col % 64 / (64 / bits);
-    const u32 shift = col % 2 * 16 + row % 2 * bits + (bits == 4 ? col & 8 : 0);
-    const float code = record[word / 4 * 128 + 4 * lane + word % 4] >> shift & ((1 << bits) - 1);
+    const u32 high_bits = bits % 4, low_bits = bits - high_bits;
+    const u32 lane = row % 16 / 2 * 4 + col % 8 / 2, word = col % 64 / (64 / low_bits);
+    const u32 shift = col % 2 * 16 + row % 2 * low_bits + (low_bits == 4 ? col & 8 : 0);
+    u32 stored = record[word / 4 * 128 + 4 * lane + word % 4] >> shift & ((1 << low_bits) - 1);
+    if (high_bits) stored |= (record[128 + word * high_bits / 4 * 32 + lane] >> (shift + word * high_bits % 4) & ((1 << high_bits) - 1)) << 4;
+    const float code = table.levels == NONLINEAR ? look_up_nonlinear(stored) & 0xff : stored;
     const u32 scale = record[32 * bits + col % 64 / table.group * 16 + row % 16];
+    if (table.levels != ASYMMETRIC) {
+        const float2 halves = unpack_scale(scale);
+        return (code - (table.levels == NONLINEAR ? 128 : 1 << (bits - 1))) * (2 * col / table.group % 2 ? halves.y : halves.x);
+    }
     if (table.has_f16_scales) return fmaf(code, unpack_scale(scale).x, unpack_scale(scale).y);
     const float unit = (bits == 4 && row % 2 ? 16.0f : 1.0f) * 0x1p-111f;
     return fmaf(code * unit, unpack(scale).x, unpack(scale).y * WEIGHT_SHRINK);

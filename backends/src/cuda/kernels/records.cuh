@@ -1,7 +1,7 @@
 // Turns records of quantised weights, which prelude.cuh describes, into the A operands of tensor cores.
 //
 // A line is 128 bytes of each input row. A record holds the weights that 16 features have for one line, and is
-// multiplied in four steps. GROUP is the number of columns that share a scale, or 0 if a whole row does.
+// multiplied in four steps. GROUP is the number of columns that share a word of scales, or 0 if a whole row does.
 
 // Only wgmma multiplies FP8 itself. Everything else is widened to bf16.
 constexpr bool NATIVE_FP8 = FP8 && WGMMA;
@@ -10,6 +10,8 @@ constexpr u32 CODE_BYTES = 16 * LINE_COLS * BITS / 8, RECORD_BYTES = record_byte
 constexpr int SCALE_SETS = (RECORD_BYTES - CODE_BYTES) / 64;
 // The sums of each line are scaled on their own, and then added.
 constexpr bool BLOCK_SCALES = FP8 && GROUP > 0;
+
+constexpr int HIGH_BITS = BITS % 4, LOW_BITS = BITS - HIGH_BITS;
 
 // One lane's share of a record.
 struct Codes {
@@ -22,10 +24,12 @@ DEVICE Codes load_codes(const char* record) {
     const u32 lane = threadIdx.x % 32;
     Codes codes = {(const uint4*)record + lane};
 #pragma unroll
-    for (int i = 0; i < (NATIVE_FP8 ? 0 : BITS); i += 4) {
+    for (int i = 0; i < (NATIVE_FP8 ? 0 : LOW_BITS); i += 4) {
         const uint4 piece = codes.pieces[8 * i];
         codes.words[i] = piece.x, codes.words[i + 1] = piece.y, codes.words[i + 2] = piece.z, codes.words[i + 3] = piece.w;
     }
+#pragma unroll
+    for (int i = 0; i < HIGH_BITS; i++) codes.words[4 + i] = ((const u32*)record)[128 + 32 * i + lane];
 #pragma unroll
     for (int set = 0; set < SCALE_SETS; set++) codes.scales[set] = ((const uint2*)(record + CODE_BYTES))[8 * set + lane / 4];
     return codes;
@@ -48,12 +52,14 @@ DEVICE u32 both_halves(u32 word) {
 
 // Two integer codes as weights. Read as a bf16, a code in the low byte is itself times 2^-133, so it needs no conversion.
 // `place` is 16 for a code in the upper four bits of that byte, and else 1.
-DEVICE u32 dequantize(u32 codes, u32 scale, float place) {
+DEVICE u32 dequantize(u32 codes, u32 scale, float place, u32 step_index) {
     if (!F16_SCALES) return fma_pairs(codes, both_halves<false>(scale), both_halves<true>(scale));
     // An f16 scale is the sum of two bf16. Codes are counted from their middle, which keeps the inner sum and its rounding small.
-    constexpr float MIDDLE = 1 << (BITS - 1);
+    constexpr float MIDDLE = LEVELS == NONLINEAR ? 128 : 1 << (BITS - 1);
     const float2 affine = unpack_scale(scale);
-    const float step = affine.x * 64.0f, centre = fmaf(affine.x, MIDDLE, affine.y);
+    const bool is_second_half = LEVELS != ASYMMETRIC && (GROUP == 64 ? step_index / 2 : step_index % 2);
+    const float step = (is_second_half ? affine.y : affine.x) * 64.0f;
+    const float centre = LEVELS == ASYMMETRIC ? fmaf(affine.x, MIDDLE, affine.y) : 0.0f;
     const u32 high = pack(step, step), rest = pack(step - unpack(high).y, centre);
     const u32 centred = fma_pairs(codes, pack(0x1p127f / place, 0x1p127f / place), pack(-MIDDLE / 64, -MIDDLE / 64));
     return fma_pairs(centred, high, fma_pairs(centred, both_halves<false>(rest), both_halves<true>(rest)));
@@ -73,16 +79,24 @@ DEVICE void to_operand(u32 (&operand)[4], const Codes& codes, u32 step) {
     const uint2 scales = codes.scales[SCALE_SETS == 2 ? step / 2 : 0];
 #pragma unroll
     for (u32 i = 0; i < 2; i++) {
-        const u32 word = BITS == 4 ? codes.words[step] >> 8 * i : codes.words[(2 * step + i) % BITS];
+        const u32 word = LOW_BITS == 4 ? codes.words[step] >> 8 * i : codes.words[(2 * step + i) % BITS];
         if (FP8) {
             operand[2 * i] = widen_fp8(word << 8);
             operand[2 * i + 1] = widen_fp8(word);
+        } else if (LEVELS == NONLINEAR) {
+            operand[2 * i] = dequantize(look_up_nonlinear(word), scales.x, 1.0f, step);
+            operand[2 * i + 1] = dequantize(look_up_nonlinear(word >> 4), scales.y, 1.0f, step);
+        } else if (HIGH_BITS > 0) {
+            constexpr u32 MASK = 0x00100010u * ((1 << HIGH_BITS) - 1);
+            const u32 high = codes.words[(4 + step * HIGH_BITS / 4) % BITS] >> (8 * i + step * HIGH_BITS % 4);
+            operand[2 * i] = dequantize((word & 0x000f000fu) | (high << 4 & MASK), scales.x, 1.0f, step);
+            operand[2 * i + 1] = dequantize((word >> 4 & 0x000f000fu) | (high & MASK), scales.y, 1.0f, step);
         } else if (BITS == 4) {
-            operand[2 * i] = dequantize(word & 0x000f000fu, scales.x, 1.0f);
-            operand[2 * i + 1] = dequantize(word & 0x00f000f0u, scales.y, 16.0f);
+            operand[2 * i] = dequantize(word & 0x000f000fu, scales.x, 1.0f, step);
+            operand[2 * i + 1] = dequantize(word & 0x00f000f0u, scales.y, 16.0f, step);
         } else {
-            operand[2 * i] = dequantize(word & 0x00ff00ffu, scales.x, 1.0f);
-            operand[2 * i + 1] = dequantize(__byte_perm(word, 0, 0x4341), scales.y, 1.0f);
+            operand[2 * i] = dequantize(word & 0x00ff00ffu, scales.x, 1.0f, step);
+            operand[2 * i + 1] = dequantize(__byte_perm(word, 0, 0x4341), scales.y, 1.0f, step);
         }
     }
 }

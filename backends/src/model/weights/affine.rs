@@ -1,18 +1,37 @@
-//! Weights as integer codes of 4 or 8 bits.
+//! Weights as integer codes of 4, 5, 6 or 8 bits.
 
 use half::{bf16, f16};
 
 /// Group-wise affine quantisation: a weight is `code * scale + bias`, with a scale and a bias for each group of columns.
 ///
-/// A loaded row is its codes, packed from the low bits of each word up as MLX packs them, and then one word for each
-/// group with the scale and the bias in f16. That type holds the bf16 values of real checkpoints too.
-/// Kernels take 4 or 8 bits, in groups of 32 or 64. A checkpoint's groups may be longer.
+/// A loaded row is its codes, packed from the low bits of each word up as MLX packs them, and then its words of scales,
+/// which hold two f16 values each. That type holds the bf16 values of real checkpoints too. A checkpoint's groups may be longer.
+///
+/// Codes of 5 and 6 bits are stored as those of 4 are, and followed by words with their high bits. Each of those serves four or two
+/// words of nibbles: its nibble `n` has the high bits of their nibbles `n`, with the first word's lowest.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) struct AffineQuant {
     pub bits: usize,
     pub group_size: usize,
     pub scales: ScalePrecision,
+    pub levels: Levels,
 }
+
+/// What a code stands for, and so what a word of scales holds. Either way, such a word serves 32 or 64 columns.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) enum Levels {
+    /// The word has one group's scale and its bias.
+    Asymmetric,
+    /// The word has two groups' scales, and the middle code stands for zero.
+    Symmetric,
+    /// The same for 8-bit codes, each of which is stored as its index in [`NONLINEAR_CODES`].
+    Nonlinear,
+}
+
+/// The levels of GGUF's IQ4 types, plus 128.
+pub(crate) const NONLINEAR_CODES: [u8; 16] = [
+    1, 24, 45, 63, 79, 93, 106, 118, 129, 141, 153, 166, 181, 197, 217, 241,
+];
 
 /// What the scales and biases of a matrix need. CUDA converts codes in fewer instructions if all are bf16 values.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -46,44 +65,99 @@ impl AffineQuant {
             bits,
             group_size,
             scales: ScalePrecision::Bf16,
+            levels: Levels::Asymmetric,
         })
     }
 
     /// Whether this format can take the codes and scales of `other` unchanged.
     pub fn holds(self, other: Self) -> bool {
-        other.bits <= self.bits
+        [self.levels, other.levels] == [Levels::Asymmetric; 2]
+            && other.bits <= self.bits
             && other.group_size >= self.group_size
             && other.scales <= self.scales
     }
 
+    /// The bits of a code that lie apart from the others.
+    pub fn high_bits(self) -> usize {
+        self.bits % 4
+    }
+
+    /// The codes whose low bits share a word.
     pub fn per_word(self) -> usize {
-        32 / self.bits
+        32 / (self.bits - self.high_bits())
     }
 
     pub fn max_code(self) -> u32 {
         (1 << self.bits) - 1
     }
 
-    /// The words of `cols` codes.
+    /// The words of `cols` codes, with their high bits.
     pub fn words(self, cols: usize) -> usize {
-        cols / self.per_word()
+        cols * self.bits / 32
     }
 
-    /// The code of `col`, out of the word that holds it.
-    pub fn code(self, word: u32, col: usize) -> u32 {
-        word >> (col % self.per_word() * self.bits) & self.max_code()
+    /// The columns that one word of scales serves.
+    pub fn scale_span(self) -> usize {
+        match self.levels {
+            Levels::Asymmetric => self.group_size,
+            Levels::Symmetric | Levels::Nonlinear => 2 * self.group_size,
+        }
+    }
+
+    /// The code that stands for zero where there is no bias.
+    pub fn zero_code(self) -> u32 {
+        match self.levels {
+            Levels::Nonlinear => 128,
+            _ => 1 << (self.bits - 1),
+        }
+    }
+
+    /// The word with the high bits of `col`, counted from the first such word, and their place in it.
+    pub fn high_place(self, col: usize) -> (usize, usize) {
+        let before = col / 8 * self.high_bits();
+        (before / 4, col % 8 * 4 + before % 4)
+    }
+
+    /// The weight in `col`, out of the words of a row of `cols`.
+    pub fn weight_at(self, word: impl Fn(usize) -> u32, cols: usize, col: usize) -> f32 {
+        let low_bits = self.bits - self.high_bits();
+        let mut code = word(col / self.per_word()) >> (col * low_bits % 32) & ((1 << low_bits) - 1);
+        if self.high_bits() > 0 {
+            let (index, shift) = self.high_place(col);
+            code |= (word(cols / 8 + index) >> shift << 4) & self.max_code();
+        }
+        if self.levels == Levels::Nonlinear {
+            code = NONLINEAR_CODES[code as usize].into();
+        }
+        let halves = unpack_scale(word(self.words(cols) + col / self.scale_span()));
+        match self.levels {
+            Levels::Asymmetric => code as f32 * halves[0] + halves[1],
+            _ => (code as f32 - self.zero_code() as f32) * halves[col / self.group_size % 2],
+        }
     }
 
     /// Fills `words` with a code for each column.
     #[inline]
     pub fn pack(self, words: &mut [u32], code: impl Fn(usize) -> u32) {
-        for (word, first) in words.iter_mut().zip((0..).step_by(self.per_word())) {
-            *word = (0..self.per_word())
-                .fold(0, |word, at| word | code(first + at) << (at * self.bits));
+        let low_bits = self.bits - self.high_bits();
+        let (lows, highs) = words.split_at_mut(words.len() * low_bits / self.bits);
+        highs.fill(0);
+        for (word, first) in lows.iter_mut().zip((0..).step_by(self.per_word())) {
+            *word = 0;
+            let mut high = 0;
+            for at in 0..self.per_word() {
+                let code = code(first + at);
+                *word |= (code & ((1 << low_bits) - 1)) << (at * low_bits);
+                high |= code >> low_bits << (at * low_bits);
+            }
+            let (index, shift) = self.high_place(first);
+            if let Some(word) = highs.get_mut(index) {
+                *word |= high << shift;
+            }
         }
     }
 
-    /// Spreads each group's codes evenly from its least value to its greatest, with a scale and a bias in bf16.
+    /// Spreads each group's codes evenly from its least value to its greatest, with a scale and a bias in bf16. The levels must be asymmetric.
     pub fn encode(self, values: &[f32], row: &mut [u32]) {
         let (codes, scales) = row.split_at_mut(self.words(values.len()));
         for ((values, codes), word) in values
@@ -117,10 +191,7 @@ impl AffineQuant {
 
     #[cfg(test)]
     pub fn decode(self, row: &[u32], cols: usize) -> impl Iterator<Item = f32> {
-        (0..cols).map(move |col| {
-            let [scale, bias] = unpack_scale(row[self.words(cols) + col / self.group_size]);
-            self.code(row[self.words(col)], col) as f32 * scale + bias
-        })
+        (0..cols).map(move |col| self.weight_at(|index| row[index], cols, col))
     }
 }
 
@@ -139,6 +210,7 @@ mod tests {
                 bits,
                 group_size: group,
                 scales: ScalePrecision::Bf16,
+                levels: Levels::Asymmetric,
             };
             let mut row = vec![0; quant.words(192) + 192 / group];
             quant.encode(&values, &mut row);

@@ -65,7 +65,7 @@ impl WeightFormat {
     pub fn row_words(self, cols: usize) -> usize {
         match self {
             Self::Bf16 => cols / 2,
-            Self::Affine(quant) => quant.words(cols) + cols / quant.group_size,
+            Self::Affine(quant) => quant.words(cols) + cols / quant.scale_span(),
             Self::Fp8(scales) => cols / 4 + scales.count(cols),
         }
     }
@@ -74,6 +74,7 @@ impl WeightFormat {
     pub fn common(formats: impl IntoIterator<Item = Self>) -> Self {
         let common = formats.into_iter().reduce(|a, b| match (a, b) {
             (Self::Affine(a), Self::Affine(b)) => Self::Affine(AffineQuant {
+                levels: a.levels,
                 bits: a.bits.max(b.bits),
                 group_size: a.group_size.min(b.group_size),
                 scales: a.scales.max(b.scales),

@@ -7,7 +7,9 @@ mod layout;
 mod load;
 mod random;
 
-pub(crate) use affine::{AffineQuant, ScalePrecision, pack_scale, unpack_scale};
+pub(crate) use affine::{
+    AffineQuant, Levels, NONLINEAR_CODES, ScalePrecision, pack_scale, unpack_scale,
+};
 pub(crate) use format::WeightFormat;
 pub use format::Weights;
 pub(crate) use fp8::{FP8_BLOCK_COLS, Fp8Scales, from_e4m3};

@@ -4,7 +4,7 @@ use half::bf16;
 use rayon::prelude::*;
 
 use super::fp8::{LARGEST, to_e4m3};
-use super::{AffineQuant, Matrix, ScalePrecision, WeightFormat, pack_scale};
+use super::{AffineQuant, Levels, Matrix, ScalePrecision, WeightFormat, pack_scale};
 use crate::sampling::hash;
 
 /// A matrix's values are uniform within `±bound`, from the random sequence `key`.
@@ -49,7 +49,13 @@ impl RandomInit {
         let scales = |bits: u64| {
             let edge =
                 (self.bound * (1.0 + 0.25 * signed_unit(bits))).copysign(signed_unit(bits >> 16));
-            pack_scale(round(-2.0 * edge / quant.max_code() as f32), round(edge))
+            let step = edge / quant.zero_code() as f32;
+            match quant.levels {
+                Levels::Asymmetric => {
+                    pack_scale(round(-2.0 * edge / quant.max_code() as f32), round(edge))
+                }
+                _ => pack_scale(step, step * (0.25 * signed_unit(bits >> 32) - 1.0)),
+            }
         };
         self.fill_rows(matrix, out, |bits| bits as u32, scales);
     }

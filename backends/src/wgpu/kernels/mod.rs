@@ -8,6 +8,7 @@
 #![allow(
     clippy::too_many_arguments,
     clippy::needless_range_loop,
+    clippy::assign_op_pattern,
     clippy::collapsible_if,
     clippy::manual_div_ceil,
     clippy::manual_is_multiple_of

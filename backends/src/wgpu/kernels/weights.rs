@@ -7,7 +7,7 @@
 use cubecl::prelude::*;
 
 use super::{Floats, Packed};
-use crate::model::{AffineQuant, Matrix, ScalePrecision, WeightFormat};
+use crate::model::{AffineQuant, Levels, Matrix, NONLINEAR_CODES, ScalePrecision, WeightFormat};
 
 pub(in crate::wgpu) const PANEL_ROWS: usize = 32;
 const PANEL_QUADS: usize = PANEL_ROWS / 4;
@@ -29,6 +29,7 @@ impl RowFormat {
             bits,
             group_size,
             scales: ScalePrecision::F16,
+            levels: Levels::Asymmetric,
         };
         Self {
             cols: matrix.cols,
@@ -46,14 +47,18 @@ impl RowFormat {
         self.quant.bits < 16
     }
 
-    /// The words of codes that [`fetch`] reads for `span` columns.
-    fn code_words(self, span: usize) -> usize {
-        span * self.quant.bits / 32
+    /// The words of codes that [`fetch`] reads for `span` columns, without their high bits.
+    fn low_words(self, span: usize) -> usize {
+        span / self.quant.per_word()
+    }
+
+    fn high_words(self, span: usize) -> usize {
+        (span * self.quant.high_bits()).div_ceil(32)
     }
 
     /// Those and the word of scales.
     pub(super) fn fetched_words(self, span: usize) -> usize {
-        self.code_words(span) + usize::from(self.is_quantized())
+        self.low_words(span) + self.high_words(span) + usize::from(self.is_quantized())
     }
 }
 
@@ -73,16 +78,30 @@ pub(super) fn fetch(
     #[comptime] span: usize,
     #[comptime] format: RowFormat,
 ) {
-    let count = comptime!(format.code_words(span));
+    let count = comptime!(format.low_words(span));
     let first = quad + index * comptime!(count * PANEL_QUADS);
     #[unroll]
     for word in 0..count {
         fetched[word] = shard[first + comptime!(word * PANEL_QUADS)];
     }
+    let first_high = index * comptime!(span * format.quant.high_bits() / 8);
+    #[unroll]
+    for word in 0..comptime!(format.high_words(span)) {
+        let line = comptime!(format.low_words(format.cols) + word) + first_high / 4;
+        // The span's first high bits are moved to the bottom of each nibble.
+        fetched[comptime!(count + word)] =
+            shard[quad + line * PANEL_QUADS] >> Packed::new(first_high as u32 % 4);
+    }
     if comptime!(format.is_quantized()) {
-        let word = comptime!(format.code_words(format.cols))
-            + index / comptime!(format.quant.group_size / span);
-        fetched[count] = shard[quad + word * PANEL_QUADS];
+        let line = comptime!(format.quant.words(format.cols))
+            + index / comptime!(format.quant.scale_span() / span);
+        let mut scales = shard[quad + line * PANEL_QUADS];
+        if comptime!(format.quant.levels != Levels::Asymmetric && span <= format.quant.group_size) {
+            // The span's own scale is moved to the low half.
+            scales = scales
+                >> Packed::new((index / comptime!(format.quant.group_size / span) % 2 * 16) as u32);
+        }
+        fetched[comptime!(format.fetched_words(span) - 1)] = scales;
     }
 }
 
@@ -151,6 +170,75 @@ fn dequantize(
     fma(Floats::reinterpret(raised), scale, lowered)
 }
 
+/// The nonlinear codes whose indices are at bit `from`, in the lowest byte of each word.
+#[cube]
+fn look_up_nonlinear(words: Packed, #[comptime] from: usize) -> Packed {
+    let table = comptime!(bytemuck::must_cast::<_, [u32; 4]>(NONLINEAR_CODES));
+    let indices = move_field(words, from, 0usize, 4usize);
+    let mut codes = Packed::new(0u32);
+    #[unroll]
+    for row in 0..4usize {
+        let index = indices[row];
+        let is_odd_word = (index & 4u32) != 0u32;
+        let word = select(
+            index < 8u32,
+            select(is_odd_word, comptime!(table[1]), comptime!(table[0])),
+            select(is_odd_word, comptime!(table[3]), comptime!(table[2])),
+        );
+        codes[row] = word >> (index % 4u32 * 8u32);
+    }
+    codes
+}
+
+/// A quad's weights in one column of what [`fetch`] read, for integer codes.
+#[cube]
+fn widen_codes(
+    fetched: &Array<Packed>,
+    #[comptime] col: usize,
+    #[comptime] span: usize,
+    #[comptime] format: RowFormat,
+) -> Floats {
+    let quant = comptime!(format.quant);
+    let words = fetched[comptime!(col / quant.per_word())];
+    let from = comptime!(col * 32 / quant.per_word() % 32);
+    let scales = fetched[comptime!(format.fetched_words(span) - 1)];
+    let scale = widen_halves(scales, comptime!(col / quant.group_size * 16));
+    let bias = if comptime!(quant.levels == Levels::Asymmetric) {
+        widen_halves(scales, 16usize)
+    } else {
+        scale * Floats::new(comptime!(-(quant.zero_code() as f32)))
+    };
+    if comptime!(quant.levels == Levels::Nonlinear) {
+        dequantize(
+            look_up_nonlinear(words, from),
+            scale,
+            bias,
+            0usize,
+            15usize,
+            8usize,
+        )
+    } else if comptime!(quant.high_bits() > 0) {
+        let place = comptime!(quant.high_place(col));
+        let highs = fetched[comptime!(format.low_words(span) + place.0)];
+        let code = move_field(words, from, 15usize, 4usize)
+            | move_field(
+                highs,
+                comptime!(place.1),
+                19usize,
+                comptime!(quant.high_bits()),
+            );
+        dequantize(code, scale, bias, 15usize, 15usize, quant.bits)
+    } else {
+        // Three nibbles fit the top of a mantissa, so they share one shift.
+        let to = comptime!(if quant.bits == 4 {
+            11 + col % RUN % 3 * 4
+        } else {
+            15
+        });
+        dequantize(words, scale, bias, from, to, quant.bits)
+    }
+}
+
 /// Gives a quad's weights in the `run`th eight columns of what [`fetch`] read.
 #[cube]
 pub(super) fn widen_run(
@@ -160,21 +248,22 @@ pub(super) fn widen_run(
     #[comptime] span: usize,
     #[comptime] format: RowFormat,
 ) {
-    let bits = comptime!(format.quant.bits);
-    let scales = fetched[comptime!(format.fetched_words(span) - 1)];
     #[unroll]
-    for col in 0..RUN {
-        let words = fetched[comptime!((run * RUN + col) * bits / 32)];
-        let from = comptime!(col * bits % 32);
-        weights[col] = if comptime!(!format.is_quantized()) {
-            Floats::reinterpret(move_field(words, from, 16usize, 16usize))
+    for index in 0..RUN {
+        let col = comptime!(run * RUN + index);
+        weights[index] = if comptime!(!format.is_quantized()) {
+            let words = fetched[comptime!(col / 2)];
+            Floats::reinterpret(move_field(words, comptime!(col % 2 * 16), 16usize, 16usize))
         } else if comptime!(format.is_fp8) {
-            widen_small_floats(words, from, 8usize, 3usize) * Floats::reinterpret(scales)
+            let scale = Floats::reinterpret(fetched[comptime!(format.low_words(span))]);
+            widen_small_floats(
+                fetched[comptime!(col / 4)],
+                comptime!(col % 4 * 8),
+                8usize,
+                3usize,
+            ) * scale
         } else {
-            // Three nibbles fit the top of a mantissa, so they share one shift.
-            let to = comptime!(if bits == 4 { 11 + col % 3 * 4 } else { 15 });
-            let scale = widen_halves(scales, 0usize);
-            dequantize(words, scale, widen_halves(scales, 16usize), from, to, bits)
+            widen_codes(fetched, col, span, format)
         };
     }
 }
