@@ -38,7 +38,7 @@ pub use facts::{DeviceFact, describe};
 use model::Program;
 pub use model::{
     AttentionWindow, KvDtype, KvLayout, KvWindow, Model, PAGE_TOKENS, SHARD_INDEX, Weights,
-    read_json, read_text, refuse_format, shards_like, weight_files,
+    gguf_parts, is_gguf, read_json, read_text, refuse_gguf_type, shards_like, weight_files,
 };
 pub use sampling::{
     LogitAdjustment, Logprob, MAX_TOP_LOGPROBS, Penalties, SampleRequest, SampledToken,

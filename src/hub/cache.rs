@@ -152,10 +152,17 @@ impl ModelCache {
     /// Makes a blob appear in a snapshot under the name `file`.
     pub fn link(&self, commit: &str, file: &str, etag: &str) -> io::Result<()> {
         let snapshot = self.snapshot(commit);
-        fs::create_dir_all(&snapshot)?;
+        fs::create_dir_all(
+            snapshot
+                .join(file)
+                .parent()
+                .expect("it is inside the cache"),
+        )?;
         #[cfg(unix)]
-        let linked =
-            std::os::unix::fs::symlink(Path::new("../../blobs").join(etag), snapshot.join(file));
+        let linked = std::os::unix::fs::symlink(
+            format!("{}../blobs/{etag}", "../".repeat(file.split('/').count())),
+            snapshot.join(file),
+        );
         #[cfg(not(unix))]
         let linked = fs::hard_link(self.folder.join("blobs").join(etag), snapshot.join(file));
         match linked {

@@ -134,7 +134,9 @@ impl HubClient {
     }
 
     fn file_url(&self, file: &str, revision: &str) -> Url {
-        self.url(&[&self.owner, &self.name, "resolve", revision, file])
+        let mut parts = vec![&self.owner, &self.name, "resolve", revision];
+        parts.extend(file.split('/'));
+        self.url(&parts)
     }
 
     /// The names of the files in a commit.

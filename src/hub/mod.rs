@@ -3,6 +3,7 @@
 mod cache;
 mod checksum;
 mod client;
+mod gguf;
 
 use std::path::{Path, PathBuf};
 
@@ -24,12 +25,15 @@ const OPTIONAL_FILES: [&str; 5] = [
     SHARD_INDEX,
 ];
 
-/// The folder of a model. If all of it is cached, the network is not used.
+/// The folder of a model, or its GGUF file. If all of it is cached, the network is not used.
 pub(crate) async fn fetch(
     id: HubId<'_>,
     config_only: bool,
     on_progress: &OnProgress,
 ) -> Result<PathBuf, Error> {
+    if let Some(quantization) = id.quantization {
+        return gguf::fetch(id, quantization, on_progress).await;
+    }
     let cache = ModelCache::from_environment(id.owner, id.name);
     let has_required_files = |commit: &String| {
         let folder = cache.snapshot(commit);
@@ -42,10 +46,7 @@ pub(crate) async fn fetch(
             return Ok(cache.snapshot(commit));
         }
     } else if is_offline() {
-        return Err(Error::Download(format!(
-            "{id} is not a folder, HF_HUB_OFFLINE is set, and {} does not hold all of it; unset the variable",
-            cache.folder().display()
-        )));
+        return Err(not_cached(id, &cache));
     }
 
     let failed = |cause| explain(id, &cache, cause);
@@ -83,6 +84,13 @@ pub(crate) async fn fetch(
     Ok(folder)
 }
 
+fn not_cached(id: HubId<'_>, cache: &ModelCache) -> Error {
+    Error::Download(format!(
+        "{id} is not a folder, HF_HUB_OFFLINE is set, and {} does not hold all of it; unset the variable",
+        cache.folder().display()
+    ))
+}
+
 fn is_offline() -> bool {
     let value = variable("HF_HUB_OFFLINE").or_else(|| variable("TRANSFORMERS_OFFLINE"));
     value.is_some_and(|value| ["1", "ON", "YES", "TRUE"].contains(&value.to_uppercase().as_str()))
@@ -99,7 +107,8 @@ fn explain(id: HubId<'_>, cache: &ModelCache, cause: HubError) -> Error {
         HubError::Denied(_) => {
             "check the name, and for a gated model accept its terms and set HF_TOKEN".into()
         }
-        HubError::NotFound(file) if file == CONFIG => "check the name and the revision".into(),
+        HubError::NotFound(file) if file == CONFIG => "check the name and the revision, and for a GGUF file add its quantisation, as in OWNER/NAME:Q4_K_M".into(),
+        HubError::NotFound(_) if id.quantization.is_some() => "check the name and the revision".into(),
         HubError::NotFound(_) => {
             "use a copy of the model that has safetensors weights and a tokenizer.json".into()
         }

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use actorlm_actors::{Drafting, Engine, MemoryBudget, SessionStore, Settings};
-use actorlm_backends::{DeviceChoice, LoadOptions, Model, PAGE_TOKENS, refuse_format};
+use actorlm_backends::{DeviceChoice, LoadOptions, Model, PAGE_TOKENS, is_gguf};
 
 use super::blocking;
 use super::hub_id::HubId;
@@ -74,19 +74,21 @@ impl RuntimeBuilder {
     }
 
     async fn read(&self, name: &Path) -> Result<(Model, Option<TextProcessor>), Error> {
-        let folder = self.find_model(name).await?;
+        let path = self.find_model(name).await?;
         let random_weights = self.random_weights;
         let weights = self.weights;
         blocking(move || -> Result<_, Error> {
             let mut model = if random_weights {
-                Model::with_random_weights(&folder)?
+                Model::with_random_weights(&path)?
             } else {
-                Model::open(&folder)?
+                Model::open(&path)?
             };
             model.quantize_weights(weights);
-            let text = (!random_weights)
-                .then(|| TextProcessor::open(&folder, model.vocab_size()))
-                .transpose()?;
+            let text = match model.take_gguf_metadata() {
+                _ if random_weights => None,
+                Some(metadata) => Some(TextProcessor::from_gguf(metadata, model.vocab_size())?),
+                None => Some(TextProcessor::open(&path, model.vocab_size())?),
+            };
             Ok((model, text))
         })
         .await
@@ -173,12 +175,8 @@ impl RuntimeBuilder {
     }
 
     async fn find_model(&self, name: &Path) -> Result<PathBuf, Error> {
-        if name.is_dir() {
+        if name.is_dir() || is_gguf(name) {
             return Ok(name.into());
-        }
-        // This catches both a GGUF file and a hub repository of them.
-        if name.to_string_lossy().to_lowercase().ends_with("gguf") {
-            return Err(refuse_format("GGUF").into());
         }
         let not_found = |advice: &str| {
             Error::from(ModelError::NotFound {
@@ -188,12 +186,18 @@ impl RuntimeBuilder {
         };
         if name.exists() {
             return Err(not_found(
-                "it is a file; give the folder that holds config.json",
+                "it is a file, and not GGUF; give the folder that holds config.json",
             ));
         }
-        let Some(id) = name.to_str().and_then(HubId::parse) else {
+        // A missing file such as models/x.gguf would pass for a hub id.
+        let is_file_name = |id: &HubId<'_>| id.name.to_lowercase().ends_with(".gguf");
+        let Some(id) = name
+            .to_str()
+            .and_then(HubId::parse)
+            .filter(|id| !is_file_name(id))
+        else {
             return Err(not_found(
-                "give a folder, or a hub id such as HuggingFaceTB/SmolLM2-135M-Instruct",
+                "give a folder, a GGUF file, or a hub id such as HuggingFaceTB/SmolLM2-135M-Instruct",
             ));
         };
         #[cfg(feature = "hub")]

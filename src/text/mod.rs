@@ -3,7 +3,9 @@
 mod blocks;
 mod chat_format;
 mod detokenizer;
+mod files;
 mod generation_config;
+mod gguf;
 mod grammar;
 mod output;
 mod prompt;
@@ -16,16 +18,16 @@ mod tool_calls;
 use std::path::Path;
 use std::sync::OnceLock;
 
-use actorlm_backends::{read_json, read_text};
 use llguidance::toktrie::TokTrie;
 use serde_json::{Map, Value, json};
 use tokenizers::{Encoding, Token, Tokenizer};
 
+use crate::Error;
 use crate::runtime::workers::WorkerPool;
-use crate::{Error, ModelError};
 pub(crate) use blocks::BlockIndex;
 use blocks::BlockSplitter;
 use chat_format::ChatFormat;
+use files::{TextFiles, read_optional};
 use generation_config::GenerationConfig;
 use grammar::Grammars;
 #[cfg(any(feature = "cli", feature = "serve"))]
@@ -35,7 +37,7 @@ pub(crate) use output::{OutputOptions, OutputPipeline, PromptKind};
 pub(crate) use prompt::{PreviousPrompt, check_text_len};
 use special_tokens::SpecialTokens;
 pub(crate) use stop::{MAX_STOP_BYTES, MAX_STOP_STRINGS, StopString};
-use template::ChatTemplate;
+use template::{ChatTemplate, Sources};
 
 /// How SentencePiece writes a space.
 const METASPACE: char = '\u{2581}';
@@ -79,59 +81,33 @@ fn around_whole_text(tokenizer: &Tokenizer) -> Result<(Vec<u32>, Vec<u32>), Erro
     ))
 }
 
-fn read_optional(path: &Path) -> Result<Map<String, Value>, ModelError> {
-    if path.exists() {
-        read_json(path)
-    } else {
-        Ok(Map::new())
-    }
-}
-
 impl TextProcessor {
+    /// Reads the tokenizer and the templates in a model's folder.
     pub fn open(folder: &Path, vocab_size: usize) -> Result<Self, Error> {
-        let path = folder.join("tokenizer.json");
-        let other_format = ["tekken.json", "tokenizer.model"]
-            .into_iter()
-            .find(|name| folder.join(name).exists());
-        if let Some(name) = other_format.filter(|_| !path.exists()) {
-            let cause = format!(
-                "its tokenizer is a {name}; use a copy of the model that has a tokenizer.json"
-            );
-            return Err(ModelError::Unsupported(cause).into());
-        }
-        let damaged = |cause| ModelError::file(&path, cause);
-        let mut tokenizer: Tokenizer = read_text(&path)?.parse().map_err(damaged)?;
-        tokenizer
-            .with_padding(None)
-            .with_truncation(None)
-            .map_err(damaged)?;
-        let settings = read_optional(&folder.join("tokenizer_config.json"))?;
+        let files = TextFiles::read(folder)?;
+        let template = Sources::read(folder, &files.settings);
+        Self::new(files, template, vocab_size)
+    }
 
-        let named = settings.get("eos_token").and_then(template::token_text);
-        let mut end_tokens = Vec::from_iter(named.and_then(|text| tokenizer.token_to_id(text)));
-        let config = read_optional(&folder.join("config.json"))?;
-        let generation_file = read_optional(&folder.join("generation_config.json"))?;
-        let generation_config = GenerationConfig::new(&generation_file);
-        for (name, config) in [
-            ("config.json", config),
-            ("generation_config.json", generation_file),
-        ] {
-            let path = folder.join(name);
-            let config = Value::from(config);
-            let places = ["/eos_token_id", "/text_config/eos_token_id"];
-            let mut listed = places.iter().filter_map(|place| config.pointer(place));
-            let listed = match listed.find(|ids| !ids.is_null()).cloned() {
-                None => continue,
-                Some(list @ Value::Array(_)) => list,
-                Some(one) => Value::Array(vec![one]),
-            };
-            let listed = serde_json::from_value::<Vec<u32>>(listed);
-            end_tokens.extend(
-                listed
-                    .map_err(|cause| ModelError::file(&path, format!("eos_token_id: {cause}")))?,
-            );
-        }
-        let template = ChatTemplate::open(folder, &settings);
+    pub fn from_gguf(metadata: Map<String, Value>, vocab_size: usize) -> Result<Self, Error> {
+        let files = TextFiles::from_gguf(metadata, vocab_size)?;
+        let template = Sources::from_setting(files.settings.get("chat_template"));
+        Self::new(files, template, vocab_size)
+    }
+
+    fn new(
+        files: TextFiles,
+        template: Result<Sources, Error>,
+        vocab_size: usize,
+    ) -> Result<Self, Error> {
+        let TextFiles {
+            tokenizer,
+            settings,
+            mut end_tokens,
+            generation_config,
+        } = files;
+        let generation_config = GenerationConfig::new(&generation_config);
+        let template = template.and_then(|sources| ChatTemplate::compile(sources, &settings));
         let chat_format = match &template {
             Ok(template) => template.chat_format(&tokenizer),
             Err(_) => ChatFormat::new(&tokenizer, "", false),

@@ -19,7 +19,7 @@ fn seeded(count: usize, seed: u64) -> Sampling {
 }
 
 /// Sessions with different lengths and settings. Prompts are up to `longest` tokens.
-fn crowd(longest: usize, most_generated: usize) -> Vec<(Input, Sampling)> {
+pub fn crowd(longest: usize, most_generated: usize) -> Vec<(Input, Sampling)> {
     let job = |index: usize| {
         let seed = index as u64;
         let count = 2 + index * 7 % most_generated;
@@ -48,7 +48,12 @@ async fn each_alone(runtime: &Runtime, jobs: &[(Input, Sampling)]) -> Vec<Comple
     alone
 }
 
-async fn check_company(model: &str, device: Device, kv_budget: u64, jobs: Vec<(Input, Sampling)>) {
+pub async fn check_company(
+    model: &str,
+    device: Device,
+    kv_budget: u64,
+    jobs: Vec<(Input, Sampling)>,
+) {
     let alone = each_alone(&unshared(model, device).await, &jobs).await;
     for dispatch in DISPATCHES {
         let runtime = builder(model, device)

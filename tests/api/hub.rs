@@ -25,6 +25,8 @@ enum Behaviour {
     /// The index names a shard that does not exist, beside the single file.
     StaleIndex,
     NoTokenizer,
+    /// The repository has only GGUF files, one of them split and in a folder.
+    Gguf,
 }
 
 struct Request {
@@ -76,6 +78,21 @@ fn answer(request: &Request, behaviour: Behaviour, storage: &str) -> (String, Ve
             br#"{"siblings": [{"rfilename": "README.md"}, {"rfilename": "model.safetensors"}]}"#
                 .to_vec(),
         ),
+        (Behaviour::Gguf, "main" | COMMIT) => {
+            let files = [
+                "README.md",
+                "gguf-qwen2.gguf",
+                "mixed/mixed-00001-of-00002.gguf",
+                "mixed/mixed-00002-of-00002.gguf",
+            ];
+            let siblings = files.map(|name| serde_json::json!({ "rfilename": name }));
+            Some(
+                serde_json::json!({ "siblings": siblings })
+                    .to_string()
+                    .into(),
+            )
+        }
+        (Behaviour::Gguf, _) => std::fs::read(Path::new("tests/fixtures/gguf").join(file)).ok(),
         (Behaviour::NoTokenizer, "tokenizer.json") => None,
         _ => std::fs::read(Path::new(TINY).join(file)).ok(),
     };
@@ -306,4 +323,29 @@ fn a_stale_index_is_passed_over_and_a_missing_tokenizer_is_found_before_the_weig
 
     let ran = Hub::start(Behaviour::StaleIndex).chat(home.path());
     assert_eq!(ran.out.trim(), "yes", "{}", ran.err);
+}
+
+#[test]
+fn a_quantisation_downloads_only_its_own_parts_and_then_works_offline() {
+    let hub = Hub::start(Behaviour::Gguf);
+    let home = tempfile::tempdir().unwrap();
+    let chat = |model, offline| hub.chat_with(model, home.path(), offline);
+    let ran = chat("owner/tiny-GGUF:MIXED", "0");
+    assert_eq!(ran.out.trim(), "yes", "{}", ran.err);
+    assert!(hub.take_paths().iter().all(|path| !path.contains("qwen")));
+    assert_eq!(chat("owner/tiny-GGUF:qwen2", "0").out.trim(), "yes");
+    hub.take_paths();
+
+    assert_eq!(chat("owner/tiny-GGUF:mixed", "1").out.trim(), "yes");
+    assert!(
+        chat("owner/tiny-GGUF:Q3_K_M", "0")
+            .err
+            .contains("Q3_K_M is not implemented")
+    );
+    assert!(hub.take_paths().is_empty());
+    let refusal = chat("owner/tiny-GGUF", "0").err;
+    assert!(
+        refusal.contains(":Q4_K_M matches no file") && refusal.contains("gguf-qwen2.gguf"),
+        "{refusal}"
+    );
 }

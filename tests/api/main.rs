@@ -41,6 +41,7 @@ mod crashes;
 mod exact;
 mod families;
 mod fixtures;
+mod gguf;
 mod history;
 #[cfg(all(feature = "cli", feature = "hub"))]
 mod hub;

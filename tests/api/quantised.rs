@@ -75,12 +75,6 @@ async fn a_snapshot_from_other_weights_has_its_kv_computed_again() {
 async fn other_formats_are_refused_by_name() {
     let with =
         |settings| Altered::of(TINY).set("config.json", json!({ "quantization_config": settings }));
-    let gguf = Altered::of(TINY);
-    std::fs::rename(
-        gguf.file("model.safetensors"),
-        gguf.file("model-Q4_K_M.gguf"),
-    )
-    .unwrap();
     for (model, name) in [
         (
             with(json!({ "quant_method": "awq", "version": "gemv" })),
@@ -112,7 +106,6 @@ async fn other_formats_are_refused_by_name() {
             with(json!({ "bits": 4, "lm_head": { "mode": "mxfp4" } })),
             "MXFP4",
         ),
-        (gguf, "GGUF"),
     ] {
         assert_refused(&model, &[name, "--weights"]).await;
     }

@@ -1,5 +1,7 @@
 //! Agreement with Hugging Face transformers, as recorded by `tests/reference/make_references.py`.
 
+use std::path::Path;
+
 use actorlm::{Device, Message, RuntimeBuilder};
 
 use crate::fixtures::{builder, greedy, read_json, sized, smollm2};
@@ -34,8 +36,17 @@ fn mean_and_worst(errors: &[f32]) -> Errors {
 
 /// Gives our errors against float32, and those of transformers in bfloat16.
 pub async fn check(builder: RuntimeBuilder, name: &str, device: Device) -> [Errors; 2] {
-    let reference: Reference =
-        serde_json::from_value(read_json(format!("tests/reference/{name}.json"))).unwrap();
+    check_against(
+        builder,
+        format!("tests/reference/{name}.json").as_ref(),
+        device,
+    )
+    .await
+}
+
+pub async fn check_against(builder: RuntimeBuilder, file: &Path, device: Device) -> [Errors; 2] {
+    let reference: Reference = serde_json::from_value(read_json(file)).unwrap();
+    let name = file.file_stem().unwrap().to_string_lossy();
     let runtime = builder.start().await.unwrap();
     let session = runtime.spawn().await.unwrap();
     let mut ours = Vec::new();

@@ -31,13 +31,14 @@ impl<'a> OutputRows<'a> {
     }
 }
 
-pub(super) struct Store<'a>(pub OutputRows<'a>);
+/// The number is the column of the first feature.
+pub(super) struct Store<'a>(pub OutputRows<'a>, pub usize);
 
 impl Epilogue for Store<'_> {
     #[inline(always)]
     unsafe fn put(&self, token: usize, feature: usize, values: &[f32; PANEL]) {
         // SAFETY: only this call has this token's panel.
-        let out = unsafe { self.0.columns(token, feature, PANEL) };
+        let out = unsafe { self.0.columns(token, self.1 + feature, PANEL) };
         for (out, value) in out.iter_mut().zip(values) {
             *out = *value;
         }

@@ -136,7 +136,7 @@ impl Pass<'_> {
 
         self.pack_inputs(op.intermediate, None, moe.down, rows, |row| row);
         self.write(op.output, |pass, output, width| {
-            let epilogue = Store(OutputRows::new(output, width));
+            let epilogue = Store(OutputRows::new(output, width), 0);
             multiply(
                 loaded.isa,
                 &loaded.matrices[moe.down.0],

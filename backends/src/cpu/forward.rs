@@ -221,6 +221,12 @@ impl Pass<'_> {
     }
 
     fn linear(&mut self, linear: Linear) {
+        for (weight, first_row) in self.loaded.program.sections(linear.weight) {
+            self.linear_section(Linear { weight, ..linear }, first_row);
+        }
+    }
+
+    fn linear_section(&mut self, linear: Linear, first_row: usize) {
         let loaded = self.loaded;
         let batch = self.batch;
         let count = self.row_count(linear.output);
@@ -251,7 +257,7 @@ impl Pass<'_> {
                         softcap.is_none(),
                         "this back end's target keeps softcaps apart"
                     );
-                    multiply(isa, weight, inputs, &whole, &Store(output));
+                    multiply(isa, weight, inputs, &whole, &Store(output, first_row));
                 }
                 Epilogue::AddResidual { .. } => multiply(isa, weight, inputs, &whole, &Add(output)),
                 Epilogue::Gate(activation) => multiply(

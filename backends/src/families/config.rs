@@ -209,7 +209,7 @@ impl Config {
     }
 }
 
-pub(super) fn layer_type(slides: bool) -> &'static str {
+pub(crate) fn layer_type(slides: bool) -> &'static str {
     if slides {
         "sliding_attention"
     } else {

@@ -17,7 +17,7 @@ use std::path::Path;
 
 use crate::model::{Program, Quantization};
 use crate::{Error, read_json};
-pub(crate) use config::Config;
+pub(crate) use config::{Config, layer_type};
 
 type Family = fn(Config) -> Result<Program, Error>;
 

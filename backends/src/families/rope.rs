@@ -74,6 +74,15 @@ impl Config {
                 return Err(refusal("rope_type", cause));
             }
         }
+        // Only the config that is made of a GGUF file has this key.
+        let divisors: Option<Vec<f32>> = parameters.get("frequency_divisors")?;
+        for (frequency, divisor) in rope
+            .frequencies
+            .iter_mut()
+            .zip(divisors.unwrap_or_default())
+        {
+            *frequency /= divisor;
+        }
         Ok(rope)
     }
 

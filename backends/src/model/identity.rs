@@ -44,7 +44,7 @@ impl Model {
         for (name, shape) in tensors {
             let sizes: Vec<_> = shape.iter().map(usize::to_string).collect();
             hasher.update(format!("{name}:{};", sizes.join("x")).as_bytes());
-            let Source::Checkpoint(checkpoint) = &self.source else {
+            let Source::Files(checkpoint) = &self.source else {
                 continue;
             };
             let tensor = checkpoint.tensor(name, &shape)?;

@@ -1,6 +1,7 @@
 //! A model apart from any device: its forward pass and where its weights come from.
 
 mod checkpoint;
+mod gguf;
 mod identity;
 mod kv;
 mod program;
@@ -13,20 +14,23 @@ use serde::de::DeserializeOwned;
 use crate::{Error, families};
 use checkpoint::Checkpoint;
 pub(crate) use checkpoint::Quantization;
-pub use checkpoint::{SHARD_INDEX, refuse_format, shards_like, weight_files};
+pub use checkpoint::{SHARD_INDEX, shards_like, weight_files};
+use gguf::{Gguf, find_gguf};
+pub use gguf::{gguf_parts, is_gguf, refuse_gguf_type};
 pub(crate) use identity::WeightsDigest;
 pub use kv::{AttentionWindow, KvDtype, KvLayout, KvWindow, PAGE_TOKENS};
 pub(crate) use kv::{KeyOrder, KvSite, quant as kv_quant};
 pub(crate) use program::*;
 #[cfg(feature = "cuda")]
 pub(crate) use weights::RandomInit;
-use weights::Source;
 pub use weights::Weights;
+#[cfg(feature = "cuda")]
+pub(crate) use weights::unpack_scale;
 pub(crate) use weights::{
     AffineQuant, FP8_BLOCK_COLS, Fp8Scales, Levels, Matrix, MatrixPart, NONLINEAR_CODES, Pairing,
     ROW_MULTIPLE, ScalePrecision, VectorPart, WeightFormat, from_e4m3, pack_scale, padded,
-    unpack_scale,
 };
+use weights::{Source, WeightFiles};
 
 const LM_HEAD: &str = "lm_head.weight";
 
@@ -40,20 +44,28 @@ pub struct Model {
 }
 
 impl Model {
-    /// Reads `config.json` and the headers of the safetensors files in `folder`.
-    pub fn open(folder: &Path) -> Result<Self, Error> {
-        let mut files = std::fs::read_dir(folder)
-            .into_iter()
-            .flatten()
-            .flatten()
-            .map(|entry| entry.path());
-        if files.any(|file| file.extension().is_some_and(|kind| kind == "gguf"))
-            && !weight_files(folder)?
-                .iter()
-                .any(|file| folder.join(file).exists())
-        {
-            return Err(refuse_format("GGUF"));
+    /// Reads the header of a GGUF file, or `config.json` and the headers of the safetensors files in a folder.
+    pub fn open(path: &Path) -> Result<Self, Error> {
+        match find_gguf(path)? {
+            Some(file) => Self::open_gguf(&file),
+            None => Self::open_safetensors(path),
         }
+    }
+
+    fn open_gguf(path: &Path) -> Result<Self, Error> {
+        let gguf = Gguf::open(path)?;
+        let mut program = gguf.program()?;
+        let files = WeightFiles::Gguf(gguf);
+        let formats = take_formats(&mut program, &files)?;
+        program.split_mixed_projections(&formats);
+        Ok(Self {
+            program,
+            source: Source::Files(files),
+            has_undeclared_head: false,
+        })
+    }
+
+    fn open_safetensors(folder: &Path) -> Result<Self, Error> {
         let config = families::read_config(folder)?;
         let mut program = families::program(config.clone())?;
         let checkpoint = Checkpoint::open(folder, families::quantization(&config)?)?;
@@ -66,33 +78,32 @@ impl Model {
             )?;
         }
         program.find_stacked_experts(|name| checkpoint.has(name));
-        for part in program.vectors.iter().flatten() {
-            checkpoint.tensor(&part.name, &[part.len])?;
-        }
-        for matrix in &mut program.matrices {
-            let mut formats = Vec::new();
-            for part in &matrix.parts {
-                for name in &part.names {
-                    formats.push(
-                        checkpoint
-                            .tensor(name, &part.tensor_shape(matrix.cols))?
-                            .format(),
-                    );
-                }
-            }
-            matrix.format = WeightFormat::common(formats);
-        }
+        let files = WeightFiles::Safetensors(checkpoint);
+        take_formats(&mut program, &files)?;
         program.widen_fp8_tables();
         Ok(Self {
             program,
-            source: Source::Checkpoint(checkpoint),
+            source: Source::Files(files),
             has_undeclared_head,
         })
     }
 
-    /// Reads `config.json` alone, and uses random weights that are the same on every run.
-    pub fn with_random_weights(folder: &Path) -> Result<Self, Error> {
-        families::program(families::read_config(folder)?).map(Self::random)
+    /// Reads `config.json` alone, or a GGUF file's header, and uses random weights that are the same on every run.
+    pub fn with_random_weights(path: &Path) -> Result<Self, Error> {
+        if !path.join("config.json").exists()
+            && let Some(file) = find_gguf(path)?
+        {
+            return Ok(Self::random(Self::open_gguf(&file)?.program));
+        }
+        families::program(families::read_config(path)?).map(Self::random)
+    }
+
+    /// The metadata of the model's GGUF file, which has its tokenizer. It is given out once, as it is large.
+    pub fn take_gguf_metadata(&mut self) -> Option<serde_json::Map<String, serde_json::Value>> {
+        match &mut self.source {
+            Source::Files(WeightFiles::Gguf(gguf)) => Some(std::mem::take(&mut gguf.metadata)),
+            _ => None,
+        }
     }
 
     /// Token ids are below this.
@@ -127,6 +138,33 @@ impl Model {
             has_undeclared_head: false,
         }
     }
+}
+
+/// Checks that `files` have every tensor, and gives each matrix the format that suits its own. Returns the formats of each one's parts.
+fn take_formats(
+    program: &mut Program,
+    files: &WeightFiles,
+) -> Result<Vec<Vec<WeightFormat>>, Error> {
+    for part in program.vectors.iter().flatten() {
+        files.tensor(&part.name, &[part.len])?;
+    }
+    let mut all = Vec::new();
+    for matrix in &mut program.matrices {
+        let mut of_parts = Vec::new();
+        for part in &matrix.parts {
+            let shape = part.tensor_shape(matrix.cols);
+            let formats = part
+                .names
+                .iter()
+                .map(|name| Ok(files.tensor(name, &shape)?.format()));
+            of_parts.push(WeightFormat::common(
+                formats.collect::<Result<Vec<_>, Error>>()?,
+            ));
+        }
+        matrix.format = WeightFormat::common(of_parts.iter().copied());
+        all.push(of_parts);
+    }
+    Ok(all)
 }
 
 /// Reads one of a model's JSON files.

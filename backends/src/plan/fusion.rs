@@ -141,7 +141,7 @@ impl Matcher<'_> {
         fused
     }
 
-    /// If `product` comes from a linear and has no other reader, that linear with `epilogue`.
+    /// If `product` comes from a linear over one section and has no other reader, that linear with `epilogue`.
     fn linear_with(
         &self,
         product: ValueId,
@@ -151,6 +151,9 @@ impl Matcher<'_> {
         let Op::Linear { input, weight } = self.sole_producer(product)? else {
             return None;
         };
+        if self.program.matrices[weight.0].next_section.is_some() {
+            return None;
+        }
         Some(FusedOp::Linear(Linear {
             input: self.linear_input(input),
             weight,

@@ -298,7 +298,11 @@ impl Builder<'_> {
 
     fn gemm(&mut self, gemm: Gemm) -> Result<(), Error> {
         let matrix = &self.program.matrices[gemm.weight.0];
-        let mut rows = matrix.rows();
+        let sections = Vec::from_iter(self.program.sections(gemm.weight));
+        let mut rows = sections
+            .iter()
+            .map(|(id, _)| self.program.matrices[id.0].rows())
+            .sum();
         let mut token_list = Operand::Inputs;
         let mut source = match gemm.epilogue {
             Output::Logits(_) => RowSource::Samples,
@@ -324,28 +328,31 @@ impl Builder<'_> {
                 );
                 input = Operand::Normalized;
             }
-            for (shard, range) in self.limits.shards(matrix)?.into_iter().enumerate() {
-                let kernel = kernels::Linear {
-                    first_row: range.start,
-                    shard_rows: range.len(),
-                    rows,
-                    format: kernels::RowFormat::of(matrix),
-                    norm: eps(norm),
-                    output: gemm.epilogue,
-                    width: self.plan.value(gemm.output).stride,
-                    group: gemm.experts.map(|(_, group)| group),
-                    tile_tokens: self.tiling.tile_tokens(size, source),
-                };
-                let shard = Operand::Shard(gemm.weight, shard);
-                let mut operands = vec![
-                    token_list,
-                    shard,
-                    input,
-                    gain(norm),
-                    self.scratch(gemm.output),
-                ];
-                operands.extend(gemm.banks);
-                self.push_build((source, size), Kernel::Linear(kernel), operands);
+            for &(weight, first_row) in &sections {
+                let matrix = &self.program.matrices[weight.0];
+                for (shard, range) in self.limits.shards(matrix)?.into_iter().enumerate() {
+                    let kernel = kernels::Linear {
+                        first_row: first_row + range.start,
+                        shard_rows: range.len(),
+                        rows,
+                        format: kernels::RowFormat::of(matrix),
+                        norm: eps(norm),
+                        output: gemm.epilogue,
+                        width: self.plan.value(gemm.output).stride,
+                        group: gemm.experts.map(|(_, group)| group),
+                        tile_tokens: self.tiling.tile_tokens(size, source),
+                    };
+                    let shard = Operand::Shard(weight, shard);
+                    let mut operands = vec![
+                        token_list,
+                        shard,
+                        input,
+                        gain(norm),
+                        self.scratch(gemm.output),
+                    ];
+                    operands.extend(gemm.banks);
+                    self.push_build((source, size), Kernel::Linear(kernel), operands);
+                }
             }
         }
         Ok(())

@@ -7,8 +7,6 @@ mod reshape;
 mod source;
 mod variables;
 
-use std::path::Path;
-
 use serde_json::{Map, Value};
 use tokenizers::Tokenizer;
 
@@ -21,7 +19,7 @@ use capabilities::Capabilities;
 pub(super) use jinja::{Fuel, token_text};
 use jinja::{Jinja, RenderError};
 pub(super) use python::spaced_json;
-use source::Sources;
+pub(super) use source::Sources;
 use variables::Variables;
 
 /// Follows the text that a reply continues, to show where the template put it. The space shows whether it was trimmed.
@@ -49,7 +47,7 @@ pub(super) struct RenderContext<'a> {
 
 impl ChatTemplate {
     /// `settings` is the model's `tokenizer_config.json`.
-    pub fn open(folder: &Path, settings: &Map<String, Value>) -> Result<Self, Error> {
+    pub fn compile(sources: Sources, settings: &Map<String, Value>) -> Result<Self, Error> {
         let compile = |source: String| -> Result<Variant, Error> {
             let jinja = Jinja::compile(&source, settings)?;
             Ok(Variant {
@@ -57,7 +55,6 @@ impl ChatTemplate {
                 jinja,
             })
         };
-        let sources = Sources::read(folder, settings)?;
         Ok(Self {
             default: compile(sources.default)?,
             tool_use: sources.tool_use.map(compile).transpose()?,

@@ -10,7 +10,7 @@ use crate::text::read_optional;
 
 const KEY: &str = "chat_template";
 
-pub(super) struct Sources {
+pub(in crate::text) struct Sources {
     pub default: String,
     pub tool_use: Option<String>,
 }
@@ -31,6 +31,11 @@ impl Sources {
             .get(KEY)
             .filter(|value| !value.is_null())
             .or(of_processor.get(KEY));
+        Self::from_setting(templates)
+    }
+
+    /// `templates` is one template, or a list of named ones.
+    pub fn from_setting(templates: Option<&Value>) -> Result<Self, Error> {
         let named = |name: &str| {
             let entry = templates?
                 .as_array()?

@@ -164,6 +164,14 @@ impl<'a> Pass<'a> {
     }
 
     fn linear(&self, linear: &Linear) -> Result<(), Error> {
+        for (weight, first_row) in self.loaded.program.sections(linear.weight) {
+            self.linear_section(&Linear { weight, ..*linear }, first_row)?;
+        }
+        Ok(())
+    }
+
+    /// Only a linear that stores its outputs, in f32, has a section that starts past the first row.
+    fn linear_section(&self, linear: &Linear, first_row: usize) -> Result<(), Error> {
         let loaded = self.loaded;
         let shape = GemmShape::of(&loaded.program, linear, self.padded_rows(linear.output));
         if shape.tokens == 0 {
@@ -172,7 +180,7 @@ impl<'a> Pass<'a> {
         let features = loaded.program.matrices[linear.weight.0].rows();
         let plain = abi::Epilogue::new(
             shape.epilogue,
-            self.address(linear.output),
+            self.address(linear.output) + (first_row * size_of::<f32>()) as u64,
             features,
             self.stride(linear.output),
         );

@@ -18,9 +18,8 @@ use safetensors::{Dtype, SafeTensors};
 use crate::Error;
 pub use files::{SHARD_INDEX, shards_like, weight_files};
 pub(crate) use quantization::Quantization;
-pub use quantization::refuse_format;
-use tensor::FloatTensor;
-pub(super) use tensor::StoredTensor;
+use quantization::refuse_format;
+pub(super) use tensor::{FloatTensor, StoredTensor};
 
 #[derive(Debug)]
 pub(in crate::model) struct Checkpoint {
@@ -39,8 +38,8 @@ struct Entry {
 }
 
 #[derive(Debug)]
-struct Shard {
-    path: PathBuf,
+pub(super) struct Shard {
+    pub path: PathBuf,
     file: File,
 }
 
@@ -113,7 +112,12 @@ impl Entry {
 }
 
 impl Shard {
-    fn map(&self, range: &MmapOptions) -> Result<Mmap, Error> {
+    pub fn open(path: PathBuf) -> Result<Arc<Self>, Error> {
+        let file = File::open(&path).map_err(|cause| Error::file(&path, cause))?;
+        Ok(Arc::new(Self { path, file }))
+    }
+
+    pub fn map(&self, range: &MmapOptions) -> Result<Mmap, Error> {
         // SAFETY: the mapping is read-only and lasts only while the model loads. As with any
         // mapped file, this relies on no other process shortening it meanwhile.
         unsafe { range.map(&self.file) }.map_err(|cause| Error::file(&self.path, cause))
@@ -121,8 +125,7 @@ impl Shard {
 }
 
 fn read_header(path: PathBuf) -> Result<Vec<(String, Entry)>, Error> {
-    let file = File::open(&path).map_err(|cause| Error::file(&path, cause))?;
-    let shard = Arc::new(Shard { path, file });
+    let shard = Shard::open(path)?;
     let (header_len, metadata) = SafeTensors::read_metadata(&shard.map(&MmapOptions::new())?)
         .map_err(|cause| {
             let cause = format!("it is truncated or not a safetensors file ({cause})");

@@ -7,12 +7,14 @@ use memmap2::Mmap;
 use safetensors::Dtype;
 
 use super::integer::IntegerTensor;
+use crate::model::gguf::BlockTensor;
 use crate::model::{FP8_BLOCK_COLS, Fp8Scales, WeightFormat, from_e4m3};
 
 pub(in crate::model) enum StoredTensor {
     Float(FloatTensor),
     Fp8(Fp8Tensor),
     Integer(IntegerTensor),
+    Blocks(BlockTensor),
 }
 
 pub(in crate::model) struct FloatTensor {
@@ -114,6 +116,7 @@ impl StoredTensor {
     /// The format in memory that loses nothing of it, or else bf16.
     pub fn format(&self) -> WeightFormat {
         match self {
+            Self::Blocks(tensor) => WeightFormat::Affine(tensor.quant()),
             Self::Float(_) => WeightFormat::Bf16,
             Self::Fp8(tensor) => tensor
                 .scales()
@@ -129,6 +132,7 @@ impl StoredTensor {
         match self {
             Self::Float(tensor) => tensor.read(start, out, convert),
             Self::Fp8(tensor) => tensor.read(start, out, convert),
+            Self::Blocks(tensor) => tensor.read(start, out, convert),
             Self::Integer(tensor) => tensor.read(start, out, convert),
         }
     }

@@ -26,6 +26,7 @@ impl ProgramBuilder {
             parts,
             format: WeightFormat::Bf16,
             min_bits: 0,
+            next_section: None,
         });
         MatrixId(self.matrices.len() - 1)
     }

@@ -4,6 +4,7 @@ mod builder;
 mod layers;
 mod ops;
 mod rope;
+mod sections;
 mod validate;
 
 use super::kv_quant::HADAMARD_SIZE;

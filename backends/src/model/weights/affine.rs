@@ -71,10 +71,42 @@ impl AffineQuant {
 
     /// Whether this format can take the codes and scales of `other` unchanged.
     pub fn holds(self, other: Self) -> bool {
-        [self.levels, other.levels] == [Levels::Asymmetric; 2]
-            && other.bits <= self.bits
-            && other.group_size >= self.group_size
-            && other.scales <= self.scales
+        self.common(other) == Some(self)
+    }
+
+    /// The same weights with a bias for each group.
+    pub fn with_biases(self) -> Self {
+        Self {
+            bits: self.code_bits(),
+            levels: Levels::Asymmetric,
+            ..self
+        }
+    }
+
+    /// The smallest format that takes the codes and scales of both unchanged, if kernels have one.
+    pub fn common(self, other: Self) -> Option<Self> {
+        let mut common = Self {
+            bits: self.bits.max(other.bits),
+            group_size: self.group_size.min(other.group_size),
+            scales: self.scales.max(other.scales),
+            levels: self.levels,
+        };
+        if self.levels != other.levels {
+            common.bits = self.code_bits().max(other.code_bits());
+            common.levels = match [self.levels, other.levels].contains(&Levels::Asymmetric) {
+                true => Levels::Asymmetric,
+                false => Levels::Symmetric,
+            };
+        }
+        (common.scale_span() >= 32).then_some(common)
+    }
+
+    /// The bits of a code once it has been looked up.
+    fn code_bits(self) -> usize {
+        match self.levels {
+            Levels::Nonlinear => 8,
+            _ => self.bits,
+        }
     }
 
     /// The bits of a code that lie apart from the others.
@@ -106,10 +138,7 @@ impl AffineQuant {
 
     /// The code that stands for zero where there is no bias.
     pub fn zero_code(self) -> u32 {
-        match self.levels {
-            Levels::Nonlinear => 128,
-            _ => 1 << (self.bits - 1),
-        }
+        1 << (self.code_bits() - 1)
     }
 
     /// The word with the high bits of `col`, counted from the first such word, and their place in it.

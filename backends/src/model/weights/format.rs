@@ -73,12 +73,7 @@ impl WeightFormat {
     /// The format of a matrix that stacks tensors of these formats: the one that loses nothing of any of them, or else bf16.
     pub fn common(formats: impl IntoIterator<Item = Self>) -> Self {
         let common = formats.into_iter().reduce(|a, b| match (a, b) {
-            (Self::Affine(a), Self::Affine(b)) => Self::Affine(AffineQuant {
-                levels: a.levels,
-                bits: a.bits.max(b.bits),
-                group_size: a.group_size.min(b.group_size),
-                scales: a.scales.max(b.scales),
-            }),
+            (Self::Affine(a), Self::Affine(b)) => a.common(b).map_or(Self::Bf16, Self::Affine),
             (Self::Fp8(a), Self::Fp8(b)) => Self::Fp8(a.max(b)),
             _ => Self::Bf16,
         });

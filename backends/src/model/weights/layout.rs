@@ -10,6 +10,8 @@ pub(crate) struct Matrix {
     pub format: WeightFormat,
     /// Quantisation at load time leaves each weight at least this many bits.
     pub min_bits: usize,
+    /// If a linear's matrix is held in sections of different formats, the index of the next among the program's matrices.
+    pub next_section: Option<usize>,
 }
 
 /// Some rows of a [`Matrix`], ordered so that what an epilogue combines lies side by side.

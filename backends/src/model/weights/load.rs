@@ -8,12 +8,28 @@ use super::random::{RandomInit, random_gain};
 use super::{Matrix, VectorPart, WeightFormat};
 use crate::Error;
 use crate::model::checkpoint::{Checkpoint, StoredTensor};
+use crate::model::gguf::Gguf;
 use crate::model::{Model, WeightsDigest};
 
 #[derive(Debug)]
 pub(in crate::model) enum Source {
-    Checkpoint(Checkpoint),
+    Files(WeightFiles),
     Random,
+}
+
+#[derive(Debug)]
+pub(in crate::model) enum WeightFiles {
+    Safetensors(Checkpoint),
+    Gguf(Gguf),
+}
+
+impl WeightFiles {
+    pub fn tensor(&self, name: &str, shape: &[usize]) -> Result<StoredTensor, Error> {
+        match self {
+            Self::Safetensors(checkpoint) => checkpoint.tensor(name, shape),
+            Self::Gguf(gguf) => gguf.tensor(name, shape),
+        }
+    }
 }
 
 impl Model {
@@ -33,7 +49,7 @@ impl Model {
             let mut values = bytemuck::zeroed_vec(matrix.padded_rows() * matrix.row_words());
             let live = &mut values[..matrix.rows() * matrix.row_words()];
             threads.install(|| match &self.source {
-                Source::Checkpoint(checkpoint) => {
+                Source::Files(checkpoint) => {
                     read_matrix(checkpoint, matrix, live)?;
                     digest.add_matrix(live);
                     Ok::<_, Error>(())
@@ -61,24 +77,25 @@ impl Model {
 
     pub(crate) fn load_vectors(&self) -> Result<Vec<Vec<f32>>, Error> {
         let mut count = 0;
-        let mut load =
-            |part: &VectorPart| {
-                let mut stored = vec![0.0; part.len];
-                match &self.source {
-                    Source::Checkpoint(checkpoint) => checkpoint
+        let mut load = |part: &VectorPart| {
+            let mut stored = vec![0.0; part.len];
+            match &self.source {
+                Source::Files(checkpoint) => {
+                    checkpoint
                         .tensor(&part.name, &[part.len])?
-                        .read(0, &mut stored, |value| value + part.offset),
-                    Source::Random => stored.fill_with(|| {
-                        count += 1;
-                        random_gain(count - 1)
-                    }),
+                        .read(0, &mut stored, |value| value + part.offset)
                 }
-                let mut placed = vec![0.0; part.len];
-                for (index, value) in stored.into_iter().enumerate() {
-                    placed[pair_up(index, part.pairing)] = value * part.scale;
-                }
-                Ok(placed)
-            };
+                Source::Random => stored.fill_with(|| {
+                    count += 1;
+                    random_gain(count - 1)
+                }),
+            }
+            let mut placed = vec![0.0; part.len];
+            for (index, value) in stored.into_iter().enumerate() {
+                placed[pair_up(index, part.pairing)] = value * part.scale;
+            }
+            Ok(placed)
+        };
         let vectors = self.program.vectors.iter();
         vectors
             .map(|parts| {
@@ -92,7 +109,7 @@ impl Model {
     }
 }
 
-fn read_matrix(checkpoint: &Checkpoint, matrix: &Matrix, out: &mut [u32]) -> Result<(), Error> {
+fn read_matrix(checkpoint: &WeightFiles, matrix: &Matrix, out: &mut [u32]) -> Result<(), Error> {
     let mut out_rows = out.chunks_mut(matrix.row_words());
     for part in &matrix.parts {
         let names = &part.names;
@@ -115,6 +132,11 @@ fn read_matrix(checkpoint: &Checkpoint, matrix: &Matrix, out: &mut [u32]) -> Res
                 match (&tensors[tensor], matrix.format) {
                     (StoredTensor::Integer(tensor), WeightFormat::Affine(to))
                         if tensor.quant().is_some_and(|own| to.holds(own)) =>
+                    {
+                        tensor.copy_row(row, to, out)
+                    }
+                    (StoredTensor::Blocks(tensor), WeightFormat::Affine(to))
+                        if to.holds(tensor.quant()) =>
                     {
                         tensor.copy_row(row, to, out)
                     }

@@ -1,0 +1,395 @@
+//! Builds a tokenizer and its settings from a GGUF file's metadata, to give the ids that llama.cpp gives.
+
+use std::collections::HashMap;
+
+use serde::de::DeserializeOwned;
+use serde_json::{Map, Value, json};
+use tokenizers::decoders::DecoderWrapper;
+use tokenizers::models::bpe::{BPE, Merges};
+use tokenizers::normalizers::NormalizerWrapper;
+use tokenizers::pre_tokenizers::PreTokenizerWrapper;
+use tokenizers::processors::template::{SpecialToken, TemplateProcessing};
+use tokenizers::{AddedToken, Tokenizer};
+
+use super::{METASPACE, TextFiles};
+use crate::{Error, ModelError};
+
+const NORMAL: u8 = 1;
+const UNKNOWN: u8 = 2;
+const CONTROL: u8 = 3;
+const USER_DEFINED: u8 = 4;
+const UNUSED: u8 = 5;
+
+/// These bound the work of finding merges, and of matching added tokens.
+const MAX_VOCABULARY_BYTES: usize = 8 << 20;
+const MAX_MERGED_TOKEN_BYTES: usize = 256;
+const MAX_MERGES: usize = 2_000_000;
+const MAX_ADDED_BYTES: usize = 1 << 20;
+
+/// The format has no list of the tokens that end a reply, so llama.cpp knows them by their spelling.
+const END_SPELLINGS: [&str; 10] = [
+    "<|eot_id|>",
+    "<|eom_id|>",
+    "<|im_end|>",
+    "<|end|>",
+    "<|endoftext|>",
+    "<|end_of_text|>",
+    "<end_of_turn>",
+    "<turn|>",
+    "<eos>",
+    "</s>",
+];
+
+const SAMPLING_KEYS: [(&str, &str); 5] = [
+    ("temperature", "temp"),
+    ("top_k", "top_k"),
+    ("top_p", "top_p"),
+    ("min_p", "min_p"),
+    ("repetition_penalty", "penalty_repeat"),
+];
+
+struct Metadata(Map<String, Value>);
+
+fn refusal(cause: impl std::fmt::Display) -> Error {
+    ModelError::Unsupported(format!("the GGUF file's tokenizer cannot be used: {cause}; convert the model again, or use its safetensors")).into()
+}
+
+impl Metadata {
+    /// Removes a key under `tokenizer.ggml`.
+    fn take<T: DeserializeOwned>(&mut self, key: &str) -> Result<Option<T>, Error> {
+        let value = self.0.remove(&format!("tokenizer.ggml.{key}"));
+        serde_json::from_value(value.unwrap_or_default())
+            .map_err(|_| refusal(format!("tokenizer.ggml.{key} has the wrong type")))
+    }
+
+    fn require<T: DeserializeOwned>(&mut self, key: &str) -> Result<T, Error> {
+        self.take(key)?
+            .ok_or_else(|| refusal(format!("tokenizer.ggml.{key} is missing")))
+    }
+
+    fn merges(&mut self) -> Result<Merges, Error> {
+        let pair = |merge: String| {
+            let (at, _) = merge.match_indices(' ').find(|(at, _)| *at > 0)?;
+            Some((merge[..at].to_owned(), merge[at + 1..].to_owned()))
+        };
+        let pairs = self.require::<Vec<String>>("merges")?.into_iter().map(pair);
+        pairs
+            .collect::<Option<_>>()
+            .ok_or_else(|| refusal("a merge is not two tokens"))
+    }
+}
+
+/// All that differs between kinds of tokenizer. The JSON is as in a `tokenizer.json`.
+struct Scheme {
+    merges: Merges,
+    /// Whether a word that is a token is taken whole, whatever the merges would make of it.
+    ignores_merges: bool,
+    is_byte_level: bool,
+    adds_bos: bool,
+    normalizer: Value,
+    pre_tokenizer: Value,
+    decoder: Value,
+}
+
+/// GPT-2's kind, where `tokenizer.ggml.pre` names how text is cut into words.
+fn byte_level(metadata: &mut Metadata) -> Result<Scheme, Error> {
+    let name: String = metadata.require("pre")?;
+    let bytes = |use_regex| json!({ "type": "ByteLevel", "add_prefix_space": false, "trim_offsets": true, "use_regex": use_regex });
+    let split = |pattern: String| {
+        vec![
+            json!({ "type": "Split", "pattern": { "Regex": pattern }, "behavior": "Isolated", "invert": false }),
+            bytes(false),
+        ]
+    };
+    let contraction = "(?i:'s|'t|'re|'ve|'m|'ll|'d)";
+    let lead = r"[^\r\n\p{L}\p{N}]?";
+    let spaces = r"\s*[\r\n]+|\s+(?!\S)|\s+";
+    let by_letters = |digits: &str| {
+        split(format!(
+            r"{contraction}|{lead}\p{{L}}+|\p{{N}}{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{spaces}"
+        ))
+    };
+    let by_case = |ending: &str, digits: &str| {
+        let upper = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]";
+        let lower = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]";
+        split(format!(
+            r"{lead}{upper}*{lower}+{ending}|{lead}{upper}+{lower}*{ending}|\p{{N}}{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{spaces}"
+        ))
+    };
+    // The flag marks those that take whole words, which are also those that start with BOS unless the file says otherwise.
+    let (steps, takes_whole_words) = match name.as_str() {
+        "gpt-2" => (vec![bytes(true)], false),
+        "smollm" | "starcoder" | "refact" => (
+            vec![
+                json!({ "type": "Digits", "individual_digits": true }),
+                bytes(true),
+            ],
+            false,
+        ),
+        "llama3" | "llama-v3" | "llama-bpe" | "falcon3" => (by_letters("{1,3}"), true),
+        "dbrx" | "smaug-bpe" => (by_letters("{1,3}"), false),
+        "qwen2" | "deepseek-r1-qwen" => (by_letters(""), false),
+        "tekken" | "pixtral" => (by_case("", ""), true),
+        "gpt-4o" => (by_case(&format!("{contraction}?"), "{1,3}"), false),
+        _ => {
+            return Err(refusal(format!(
+                "its pre-tokenizer \"{:.60}\" is not implemented",
+                name.escape_debug().to_string()
+            )));
+        }
+    };
+    Ok(Scheme {
+        merges: metadata.merges()?,
+        ignores_merges: takes_whole_words,
+        is_byte_level: true,
+        adds_bos: takes_whole_words,
+        normalizer: Value::Null,
+        pre_tokenizer: json!({ "type": "Sequence", "pretokenizers": steps }),
+        decoder: bytes(true),
+    })
+}
+
+/// SentencePiece's kind, which spells spaces as a character of their own and falls back on tokens for bytes.
+fn sentencepiece(merges: Merges, adds_space: bool) -> Scheme {
+    let replace = |from: char, to: char| json!({ "type": "Replace", "pattern": { "String": from }, "content": to });
+    let mut normalizers = vec![replace(' ', METASPACE)];
+    let mut decoders = vec![
+        replace(METASPACE, ' '),
+        json!({ "type": "ByteFallback" }),
+        json!({ "type": "Fuse" }),
+    ];
+    if adds_space {
+        normalizers.insert(0, json!({ "type": "Prepend", "prepend": METASPACE }));
+        decoders.push(json!({ "type": "Strip", "content": " ", "start": 1, "stop": 0 }));
+    }
+    Scheme {
+        merges,
+        ignores_merges: false,
+        is_byte_level: false,
+        adds_bos: true,
+        normalizer: json!({ "type": "Sequence", "normalizers": normalizers }),
+        pre_tokenizer: Value::Null,
+        decoder: json!({ "type": "Sequence", "decoders": decoders }),
+    }
+}
+
+/// SentencePiece joins the two neighbours that make the token with the highest score. These merges do the same.
+fn merges_by_score(tokens: &[String], types: &[u8], scores: &[f32]) -> Result<Merges, Error> {
+    let ids: HashMap<&str, usize> = tokens.iter().map(String::as_str).zip(0..).collect();
+    let mut merged = Vec::from_iter(
+        (0..tokens.len().min(scores.len()))
+            .filter(|&id| types[id] == NORMAL && tokens[id].len() <= MAX_MERGED_TOKEN_BYTES),
+    );
+    merged.sort_by(|&a, &b| scores[b].total_cmp(&scores[a]));
+    let mut merges = Vec::new();
+    for id in merged {
+        let halves = tokens[id]
+            .char_indices()
+            .skip(1)
+            .map(|(at, _)| tokens[id].split_at(at));
+        let mut halves = Vec::from_iter(
+            halves.filter(|(left, right)| ids.contains_key(left) && ids.contains_key(right)),
+        );
+        // Among equals it joins the leftmost pair, which in a run of spaces has the longest left half.
+        halves.reverse();
+        merges.extend(
+            halves
+                .into_iter()
+                .map(|(left, right)| (left.to_owned(), right.to_owned())),
+        );
+        if merges.len() > MAX_MERGES {
+            return Err(refusal(format!(
+                "its tokens give more than {MAX_MERGES} merges"
+            )));
+        }
+    }
+    Ok(merges)
+}
+
+fn added_tokens(tokens: &[String], types: &[u8], is_phi3: bool) -> Result<Vec<AddedToken>, Error> {
+    let added = tokens.iter().zip(types).filter(|(token, kind)| {
+        [UNKNOWN, CONTROL, USER_DEFINED].contains(kind) && !token.is_empty()
+    });
+    if added.clone().map(|(token, _)| token.len()).sum::<usize>() > MAX_ADDED_BYTES {
+        return Err(refusal(format!(
+            "its added tokens have more than {MAX_ADDED_BYTES} bytes"
+        )));
+    }
+    let added = added.map(|(token, &kind)| {
+        // Phi-3's markers take the white space after them, which the format cannot say.
+        let strips = is_phi3 && !["<unk>", "<s>", "<|endoftext|>"].contains(&token.as_str());
+        AddedToken::from(token.clone(), kind != USER_DEFINED)
+            .normalized(false)
+            .rstrip(strips)
+    });
+    Ok(added.collect())
+}
+
+/// Puts `first` before a whole text and `last` after it.
+fn around_text(
+    first: Option<(u32, &String)>,
+    last: Option<(u32, &String)>,
+) -> Result<TemplateProcessing, Error> {
+    let mut pieces = vec!["$A"];
+    let mut tokens = Vec::new();
+    for (name, place, token) in [("last", 1, last), ("first", 0, first)] {
+        if let Some((id, text)) = token {
+            pieces.insert(place, name);
+            tokens.push(
+                SpecialToken::new(name.into(), vec![id], vec![text.clone()]).map_err(refusal)?,
+            );
+        }
+    }
+    let mut builder = TemplateProcessing::builder();
+    builder
+        .try_single(pieces)
+        .map_err(refusal)?
+        .special_tokens(tokens)
+        .build()
+        .map_err(refusal)
+}
+
+fn build(scheme: Scheme, tokens: &[String], unknown: Option<&String>) -> Result<Tokenizer, Error> {
+    let vocabulary = tokens
+        .iter()
+        .cloned()
+        .zip(0..)
+        .collect::<tokenizers::models::bpe::Vocab>();
+    // The library assumes that a merge gives a token, and may panic if it is longer than any.
+    if let Some((left, right)) = scheme
+        .merges
+        .iter()
+        .find(|(left, right)| !vocabulary.contains_key(&format!("{left}{right}")))
+    {
+        return Err(refusal(format!(
+            "the merge \"{:.60}\" gives no token",
+            format!("{left} {right}").escape_debug().to_string()
+        )));
+    }
+    let mut model = BPE::builder()
+        .vocab_and_merges(vocabulary, scheme.merges)
+        .ignore_merges(scheme.ignores_merges)
+        .byte_fallback(!scheme.is_byte_level);
+    if let Some(unknown) = unknown.filter(|_| !scheme.is_byte_level) {
+        model = model.unk_token(unknown.clone()).fuse_unk(true);
+    }
+    let mut tokenizer = Tokenizer::new(model.build().map_err(refusal)?);
+    // The library's types can be read only from text.
+    fn parse<T: DeserializeOwned>(value: &Value) -> Option<T> {
+        serde_json::from_str(&value.to_string()).expect("it is written above")
+    }
+    tokenizer
+        .with_normalizer(parse::<NormalizerWrapper>(&scheme.normalizer))
+        .map_err(refusal)?;
+    tokenizer.with_pre_tokenizer(parse::<PreTokenizerWrapper>(&scheme.pre_tokenizer));
+    tokenizer.with_decoder(parse::<DecoderWrapper>(&scheme.decoder));
+    Ok(tokenizer)
+}
+
+impl TextFiles {
+    pub(super) fn from_gguf(
+        metadata: Map<String, Value>,
+        vocab_size: usize,
+    ) -> Result<Self, Error> {
+        let mut metadata = Metadata(metadata);
+        let mut tokens: Vec<String> = metadata.require("tokens")?;
+        let mut types: Vec<u8> = metadata.take("token_type")?.unwrap_or_default();
+        types.resize(tokens.len(), NORMAL);
+        // The converter pads the vocabulary to the size of the embeddings.
+        tokens.truncate(
+            types
+                .iter()
+                .rposition(|kind| *kind != UNUSED)
+                .map_or(0, |last| last + 1),
+        );
+        if tokens.len() > vocab_size {
+            return Err(refusal(format!(
+                "it has {} tokens, and the model {vocab_size}",
+                tokens.len()
+            )));
+        } else if tokens.iter().map(String::len).sum::<usize>() > MAX_VOCABULARY_BYTES {
+            return Err(refusal(format!(
+                "its tokens have more than {MAX_VOCABULARY_BYTES} bytes"
+            )));
+        }
+        let mut named = HashMap::new();
+        for name in ["bos", "eos", "eot", "eom", "unknown", "padding"] {
+            let id: Option<i64> = metadata.take(&format!("{name}_token_id"))?;
+            let id = id.and_then(|id| u32::try_from(id).ok());
+            named.extend(id.and_then(|id| Some((name, (id, tokens.get(id as usize)?)))));
+        }
+        let adds_space = metadata.take("add_space_prefix")?;
+        let scheme = match metadata.require::<String>("model")?.as_str() {
+            "gpt2" => byte_level(&mut metadata)?,
+            "gemma4" => sentencepiece(metadata.merges()?, false),
+            "llama" => {
+                let scores: Vec<f32> = metadata.require("scores")?;
+                sentencepiece(
+                    merges_by_score(&tokens, &types, &scores)?,
+                    adds_space.unwrap_or(true),
+                )
+            }
+            other => {
+                return Err(refusal(format!(
+                    "its model \"{:.60}\" is not implemented",
+                    other.escape_debug().to_string()
+                )));
+            }
+        };
+        let adds_bos = metadata.take("add_bos_token")?.unwrap_or(scheme.adds_bos);
+        let adds_eos = metadata.take("add_eos_token")?.unwrap_or(false);
+        let is_phi3 = !scheme.is_byte_level && metadata.0["general.architecture"] == "phi3";
+        let mut tokenizer = build(scheme, &tokens, named.get("unknown").map(|(_, text)| *text))?;
+        tokenizer
+            .add_tokens(added_tokens(&tokens, &types, is_phi3)?)
+            .map_err(refusal)?;
+        let token_if = |wanted: bool, name| named.get(name).copied().filter(|_| wanted);
+        tokenizer.with_post_processor(Some(around_text(
+            token_if(adds_bos, "bos"),
+            token_if(adds_eos, "eos"),
+        )?));
+
+        let mut end_tokens = Vec::from_iter(
+            ["eos", "eot", "eom"]
+                .iter()
+                .filter_map(|name| Some(named.get(name)?.0)),
+        );
+        let spelled = END_SPELLINGS
+            .iter()
+            .filter_map(|spelling| tokenizer.token_to_id(spelling));
+        end_tokens.extend(spelled.filter(|id| types[*id as usize] == CONTROL));
+
+        let mut settings = Map::new();
+        for (key, name) in [
+            ("bos_token", "bos"),
+            ("eos_token", "eos"),
+            ("unk_token", "unknown"),
+            ("pad_token", "padding"),
+        ] {
+            settings.extend(
+                named
+                    .get(name)
+                    .map(|(_, text)| (key.to_owned(), json!(text))),
+            );
+        }
+        let templates = [
+            ("default", "tokenizer.chat_template"),
+            ("tool_use", "tokenizer.chat_template.tool_use"),
+        ];
+        let templates =
+            templates.map(|(name, key)| json!({ "name": name, "template": metadata.0.get(key) }));
+        settings.insert("chat_template".into(), json!(templates));
+        let sampling = SAMPLING_KEYS.iter().filter_map(|(to, from)| {
+            Some((
+                to.to_string(),
+                metadata.0.remove(&format!("general.sampling.{from}"))?,
+            ))
+        });
+        Ok(Self {
+            generation_config: sampling.collect(),
+            tokenizer,
+            settings,
+            end_tokens,
+        })
+    }
+}
