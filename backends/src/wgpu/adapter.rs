@@ -228,6 +228,10 @@ impl Gpu {
             .rev()
             .filter_map(|scope| block_on(scope.pop()))
             .collect();
+        if !reported.is_empty() {
+            // wgpu announces a loss only when the device is polled.
+            self.maintain(wgpu::PollType::Poll)?;
+        }
         self.check()?;
         match reported.first() {
             None => outcome,
@@ -253,6 +257,10 @@ impl Gpu {
                 timeout: Some(timeout.min(PATIENCE)),
             },
         };
+        self.maintain(wait)
+    }
+
+    fn maintain(&self, wait: wgpu::PollType) -> Result<(), Error> {
         // wgpu reports a device that is lost during the call by panicking.
         let poll = std::panic::AssertUnwindSafe(|| self.device.poll(wait));
         match std::panic::catch_unwind(poll) {

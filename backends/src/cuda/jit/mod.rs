@@ -89,11 +89,14 @@ impl Specialization {
         for op in &plan.ops {
             match *op {
                 FusedOp::Linear(ref linear) => {
-                    for tokens in padded_sizes(max_tokens) {
-                        all.insert(Self::Linear(LinearTile::choose(
-                            chip,
-                            GemmShape::of(program, linear, tokens),
-                        )));
+                    for (weight, _) in program.sections(linear.weight) {
+                        let section = crate::plan::Linear { weight, ..*linear };
+                        for tokens in padded_sizes(max_tokens) {
+                            all.insert(Self::Linear(LinearTile::choose(
+                                chip,
+                                GemmShape::of(program, &section, tokens),
+                            )));
+                        }
                     }
                 }
                 FusedOp::Attention { layer, .. } => {
