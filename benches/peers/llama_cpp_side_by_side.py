@@ -38,7 +38,7 @@ def main() -> None:
     """Run both programs a few times for each number of sessions."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("llama_cpp", type=Path, metavar="LLAMA_CPP")
-    parser.add_argument("model", type=Path, help="a model's folder")
+    parser.add_argument("model", type=Path, help="a model's folder, or a GGUF file for both")
     parser.add_argument("--weights", choices=KINDS, default="auto")
     parser.add_argument("--sessions", default="1,8,32")
     parser.add_argument("--runs", type=int, default=3)
@@ -46,7 +46,9 @@ def main() -> None:
     parser.add_argument("--actorlm", type=Path, default=Path("target/release/actorlm"))
     parser.add_argument("--scratch", type=Path, default=Path("target"), help="for the GGUF files")
     flags = parser.parse_args()
-    file = gguf(flags.llama_cpp, flags.model, KINDS[flags.weights], flags.scratch)
+    file = flags.model
+    if file.is_dir():
+        file = gguf(flags.llama_cpp, flags.model, KINDS[flags.weights], flags.scratch)
     for sessions in flags.sessions.split(","):
         context = str(640 * int(sessions))
         peer = [

@@ -31,7 +31,16 @@ from huggingface_hub import snapshot_download
 from make_families import SHAPE, randomise
 from make_references import FIXTURES, HERE, PASSAGE, record, write
 
-FAMILIES = "f16 qwen3 gemma4-moe gemma4-small granite granite-moe ministral3 smollm3".split()
+FAMILIES = [
+    "f16",
+    "qwen3",
+    "gemma4-moe",
+    "gemma4-small",
+    "granite",
+    "granite-moe",
+    "ministral3",
+    "smollm3",
+]
 MIXED_TYPES = {
     "0.attn_q": "q4_k",
     "0.attn_k": "q4_k",
@@ -52,9 +61,49 @@ PUBLISHED = ["HuggingFaceTB/SmolLM2-360M-Instruct", "ibm-granite/granite-4.0-350
 VOCABULARIES = ["llama-bpe", "llama-spm", "phi-3", "qwen2", "gemma-4", "gpt-2", "starcoder"]
 PIECES = [
     *PASSAGE.split(),
-    *"I'm they'RE we'Ll don't 3.14159 1,000,000 0x1F 2026-01-31 ½ ٣٤٥ naïve Ünïcödé straße".split(),
-    *"привет γειά שלום مرحبا नमस्ते สวัสดี 你好，世界。 こんにちは 안녕하세요 🦀 👩‍👩‍👧 🇳🇴 ∑≠∞".split(),  # noqa: RUF001
-    *"camelCaseName snake_case HTTPServer a/b/c.rs https://x.y/?q=1 {} => ... !!! <b> \\n".split(),
+    *[
+        "I'm",
+        "they'RE",
+        "we'Ll",
+        "don't",
+        "3.14159",
+        "1,000,000",
+        "0x1F",
+        "2026-01-31",
+        "½",
+        "٣٤٥",
+        "naïve",
+        "Ünïcödé",
+        "straße",
+    ],
+    *[
+        "привет",
+        "γειά",
+        "שלום",
+        "مرحبا",
+        "नमस्ते",
+        "สวัสดี",
+        "你好，世界。",
+        "こんにちは",
+        "안녕하세요",
+        "🦀",
+        "👩\u200d👩\u200d👧",
+        "🇳🇴",
+        "∑≠∞",
+    ],
+    *[
+        "camelCaseName",
+        "snake_case",
+        "HTTPServer",
+        "a/b/c.rs",
+        "https://x.y/?q=1",
+        "{}",
+        "=>",
+        "...",
+        "!!!",
+        "<b>",
+        "\\n",
+    ],
     "e\u0301",
 ]
 GAPS = [" "] * 8 + ["", "", "  ", "    ", "\n", "\n\n", "\r\n", "\t", " \n ", "\u00a0", "\u3000"]
