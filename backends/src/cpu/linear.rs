@@ -11,7 +11,7 @@ use rayon::prelude::*;
 
 use super::memory::Buffer;
 use super::simd::{Isa, Kernel, LANES, Simd, fold, prefetch};
-use super::{fp8, quantized};
+use super::{fp8, quantized, unpacked};
 use crate::Error;
 use crate::model::{Matrix, WeightFormat};
 
@@ -20,6 +20,8 @@ pub(super) const PANEL: usize = 2 * LANES;
 /// A task's inputs should stay in the second-level cache while its panels stream past.
 const TASK_TOKENS: usize = 128;
 const TASK_WORDS: usize = 16 * 1024;
+/// With fewer tokens, codes are unpacked anew for each tile.
+const MIN_UNPACKED_TOKENS: usize = 8;
 /// How far ahead to ask for weights, in words.
 const PREFETCH: usize = 512;
 
@@ -207,6 +209,9 @@ impl<K: Epilogue> Kernel for Task<'_, K> {
     fn run<S: Simd>(self, simd: S) {
         for panel in self.panels.clone() {
             let mut token = self.tokens.start;
+            if !S::ROOMY && self.tokens.len() >= MIN_UNPACKED_TOKENS {
+                token += self.unpacked_tiles(panel);
+            }
             while token < self.tokens.end {
                 token += match self.tokens.end - token {
                     8.. if S::ROOMY => self.tile::<S, 8>(simd, panel, token),
@@ -221,6 +226,38 @@ impl<K: Epilogue> Kernel for Task<'_, K> {
 }
 
 impl<K: Epilogue> Task<'_, K> {
+    /// Computes one panel of integer codes for all whole tiles of the tokens, and returns how many those are.
+    #[inline(always)]
+    fn unpacked_tiles(&self, panel: usize) -> usize {
+        let WeightFormat::Affine(quant) = self.weight.format else {
+            return 0;
+        };
+        let count = self.tokens.len() - self.tokens.len() % unpacked::TILE_TOKENS;
+        let stride = input_stride(self.weight.cols);
+        let mut out = [[[0.0; LANES]; 2]; TASK_TOKENS];
+        self.isa.run(unpacked::Product {
+            quant,
+            panel: self.weight.panel(panel),
+            inputs: &self.inputs[self.tokens.start * stride..][..count * stride],
+            out: &mut out[..count],
+        });
+        self.finish(panel, self.tokens.start, &out[..count]);
+        count
+    }
+
+    /// Hands one panel's sums for the tokens from `token` on to the epilogue.
+    #[inline(always)]
+    fn finish(&self, panel: usize, token: usize, out: &[[[f32; LANES]; 2]]) {
+        for (offset, values) in out.iter().enumerate() {
+            let values = bytemuck::must_cast_ref(values);
+            // SAFETY: tasks and their tiles do not overlap.
+            unsafe {
+                self.epilogue
+                    .put(token + offset, panel * PANEL - self.first_row, values)
+            };
+        }
+    }
+
     /// Computes one panel for `T` tokens, and returns `T`.
     #[inline(always)]
     fn tile<S: Simd, const T: usize>(&self, simd: S, panel: usize, token: usize) -> usize {
@@ -248,14 +285,7 @@ impl<K: Epilogue> Task<'_, K> {
             self.chains::<S, T, 1>(simd, weights, inputs, 0, share(0, 2), &mut out);
             self.chains::<S, T, 1>(simd, weights, inputs, 1, share(1, 2), &mut out);
         }
-        for (offset, values) in out.iter().enumerate() {
-            let values = bytemuck::must_cast_ref(values);
-            // SAFETY: tasks and their tiles do not overlap.
-            unsafe {
-                self.epilogue
-                    .put(token + offset, panel * PANEL - self.first_row, values)
-            };
-        }
+        self.finish(panel, token, &out);
         T
     }
 

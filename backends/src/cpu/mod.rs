@@ -14,6 +14,7 @@ mod sample;
 mod simd;
 mod streams;
 mod transfer;
+mod unpacked;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;

@@ -10,7 +10,7 @@ use super::simd::{Kernel, LANES, Simd, fold, max, prefetch};
 use crate::model::{AffineQuant, Levels};
 
 /// After a group's pairs of integers come its step and its sum.
-const EXTRA_WORDS: usize = 2;
+pub(super) const EXTRA_WORDS: usize = 2;
 const LARGEST: f32 = i16::MAX as f32;
 /// Adding this leaves the nearest integer in the low bits of the mantissa.
 const ROUNDER: f32 = 12_582_912.0;
@@ -124,11 +124,11 @@ impl<const T: usize, const V: usize> Kernel for Chains<'_, T, V> {
 }
 
 /// In place of a number of bits, this stands for nibbles that index the nonlinear codes.
-const NONLINEAR: u32 = 0;
+pub(super) const NONLINEAR: u32 = 0;
 
 /// One word of codes for each lane, from which pairs of codes can be taken.
 #[derive(Clone, Copy)]
-struct Codes<S: Simd> {
+pub(super) struct Codes<S: Simd> {
     /// The word itself, or if its nibbles had to be widened, the even ones as bytes.
     even: S::Ints,
     odd: S::Ints,
@@ -137,7 +137,7 @@ struct Codes<S: Simd> {
 impl<S: Simd> Codes<S> {
     /// Reads the `word`th word of a record whose high bits start at `low_words`.
     #[inline(always)]
-    fn load<const BITS: u32>(
+    pub fn load<const BITS: u32>(
         simd: S,
         record: &[[[u32; LANES]; 2]],
         vector: usize,
@@ -176,7 +176,7 @@ impl<S: Simd> Codes<S> {
     }
 
     #[inline(always)]
-    fn pair<const BITS: u32>(self, simd: S, index: u32) -> S::Ints {
+    pub fn pair<const BITS: u32>(self, simd: S, index: u32) -> S::Ints {
         match BITS {
             4 => simd.field::<4>(self.even, index),
             8 => simd.field::<8>(self.even, index),
@@ -184,6 +184,44 @@ impl<S: Simd> Codes<S> {
             _ => simd.field::<8>(self.odd, index / 2),
         }
     }
+}
+
+/// The scale and the bias of the `part`th group that these words of scales serve.
+#[inline(always)]
+pub(super) fn scale_and_bias<S: Simd>(
+    simd: S,
+    quant: AffineQuant,
+    words: &[u32; LANES],
+    part: usize,
+) -> [S::Floats; 2] {
+    let [low, high] = simd.widen_halves(words);
+    if quant.levels == Levels::Asymmetric {
+        return [low, high];
+    }
+    let scale = if part == 0 { low } else { high };
+    [
+        scale,
+        simd.fma(
+            simd.splat(0.0),
+            scale,
+            simd.splat(-(quant.zero_code() as f32)),
+        ),
+    ]
+}
+
+/// Adds one group's products to `sum`. `extras` are the words that follow the group's inputs.
+#[inline(always)]
+pub(super) fn add_group<S: Simd>(
+    simd: S,
+    sum: S::Floats,
+    exact: S::Ints,
+    [scale, bias]: [S::Floats; 2],
+    extras: [u32; EXTRA_WORDS],
+) -> S::Floats {
+    let step = simd.splat(f32::from_bits(extras[0]));
+    let input_sum = simd.splat(f32::from_bits(extras[1]));
+    let product = simd.fma(simd.splat(0.0), simd.to_floats(exact), step);
+    simd.fma(simd.fma(sum, product, scale), bias, input_sum)
 }
 
 #[inline(always)]
@@ -211,9 +249,7 @@ fn chains<S: Simd, const T: usize, const V: usize, const BITS: u32>(
     assert!(lines.len() / record_lines * record_groups * group_words <= stride && first + V <= 2);
     // SAFETY: `token < T`, and the assertion keeps every group inside the token's stride.
     let input = |token: usize, at: usize| unsafe { *inputs.get_unchecked(token * stride + at) };
-    let zero = simd.splat(0.0);
-    let minus_zero_code = simd.splat(-(quant.zero_code() as f32));
-    let mut sums = [[zero; V]; T];
+    let mut sums = [[simd.splat(0.0); V]; T];
     let mut ahead = fetch.from;
     let mut start = 0;
     for record in lines.chunks_exact(record_lines) {
@@ -259,20 +295,20 @@ fn chains<S: Simd, const T: usize, const V: usize, const BITS: u32>(
                 ahead = ahead.wrapping_add(fetch.pace);
             }
             for vector in 0..V {
-                let [mut scale, mut bias] =
-                    simd.widen_halves(&record[record_lines - 1][first + vector]);
-                if record_groups == 2 {
-                    if part == 1 {
-                        scale = bias;
-                    }
-                    bias = simd.fma(zero, scale, minus_zero_code);
-                }
+                let scales =
+                    scale_and_bias(simd, quant, &record[record_lines - 1][first + vector], part);
                 for token in 0..T {
-                    let step = simd.splat(f32::from_bits(input(token, start + group / 2)));
-                    let sum = simd.splat(f32::from_bits(input(token, start + group / 2 + 1)));
-                    let product = simd.fma(zero, simd.to_floats(exact[token][vector]), step);
-                    sums[token][vector] =
-                        simd.fma(simd.fma(sums[token][vector], product, scale), bias, sum);
+                    let extras = [
+                        input(token, start + group / 2),
+                        input(token, start + group / 2 + 1),
+                    ];
+                    sums[token][vector] = add_group(
+                        simd,
+                        sums[token][vector],
+                        exact[token][vector],
+                        scales,
+                        extras,
+                    );
                 }
             }
             start += group_words;

@@ -111,7 +111,7 @@ pub(super) fn attend(
             for index in 0..8usize {
                 sums[index] = 0.0;
             }
-            let together = comptime!(16usize);
+            let together = comptime!(SPLIT / 2);
             for chunk in 0..comptime!(SPLIT / together) {
                 #[unroll]
                 for turn in 0..together {
