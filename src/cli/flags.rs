@@ -17,7 +17,7 @@ use crate::{
 #[derive(Debug, Clone, clap::Args)]
 #[command(next_help_heading = "Model")]
 pub struct ModelFlags {
-    /// A folder, or a Hugging Face Hub id, which may end in @REVISION
+    /// A folder, a GGUF file, or a Hugging Face Hub id, which may end in :QUANTISATION and in @REVISION
     #[arg(long, default_value = "HuggingFaceTB/SmolLM2-135M-Instruct")]
     pub model: PathBuf,
     /// auto, cpu, cuda[:N] or wgpu

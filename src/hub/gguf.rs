@@ -119,7 +119,7 @@ pub(super) async fn fetch(
                 "{id} has no GGUF file; leave out the quantisation, or name a repository of GGUF files"
             ),
             false => format!(
-                "{id} matches no file; after the colon, give the end of one of these names: {}",
+                "{id} matches no file; after the colon, give the last word or words of one of these names: {}",
                 firsts.join(", ")
             ),
         }));

@@ -26,6 +26,8 @@ pub(crate) fn is_name(part: &str) -> bool {
 
 impl<'a> HubId<'a> {
     pub fn parse(text: &'a str) -> Option<Self> {
+        // Ollama names the hub too.
+        let text = text.strip_prefix("hf.co/").unwrap_or(text);
         let (repository, revision) = text.split_once('@').unwrap_or((text, DEFAULT_REVISION));
         let (owner, name) = repository.split_once('/')?;
         let (name, quantization) = match name.split_once(':') {

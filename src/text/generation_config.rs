@@ -32,7 +32,7 @@ impl GenerationConfig {
             match value.as_f64().map(|number| number as f32).filter(is_valid) {
                 Some(number) => settings.push((set, number)),
                 None => tracing::warn!(
-                    "{key} in generation_config.json is not a number in range, and is ignored"
+                    "the model's recommended {key} is not a number in range, and is ignored"
                 ),
             }
         }

@@ -24,7 +24,8 @@ const UNUSED: u8 = 5;
 const MAX_VOCABULARY_BYTES: usize = 8 << 20;
 const MAX_MERGED_TOKEN_BYTES: usize = 256;
 const MAX_MERGES: usize = 2_000_000;
-const MAX_ADDED_BYTES: usize = 1 << 20;
+const MAX_ADDED_BYTES: usize = 256 << 10;
+const MAX_ADDED_TOKEN_BYTES: usize = 256;
 
 /// The format has no list of the tokens that end a reply, so llama.cpp knows them by their spelling.
 const END_SPELLINGS: [&str; 10] = [
@@ -58,13 +59,31 @@ impl Metadata {
     /// Removes a key under `tokenizer.ggml`.
     fn take<T: DeserializeOwned>(&mut self, key: &str) -> Result<Option<T>, Error> {
         let value = self.0.remove(&format!("tokenizer.ggml.{key}"));
-        serde_json::from_value(value.unwrap_or_default())
-            .map_err(|_| refusal(format!("tokenizer.ggml.{key} has the wrong type")))
+        serde_json::from_value(value.unwrap_or_default()).map_err(|_| {
+            refusal(format!(
+                "tokenizer.ggml.{key} has the wrong type, or a number that is not finite"
+            ))
+        })
     }
 
     fn require<T: DeserializeOwned>(&mut self, key: &str) -> Result<T, Error> {
         self.take(key)?
             .ok_or_else(|| refusal(format!("tokenizer.ggml.{key} is missing")))
+    }
+
+    fn for_each_token<T: DeserializeOwned>(
+        &mut self,
+        key: &str,
+        tokens: usize,
+    ) -> Result<Vec<T>, Error> {
+        let values: Vec<T> = self.require(key)?;
+        match values.len() == tokens {
+            true => Ok(values),
+            false => Err(refusal(format!(
+                "tokenizer.ggml.{key} has {} entries for {tokens} tokens",
+                values.len()
+            ))),
+        }
     }
 
     fn merges(&mut self) -> Result<Merges, Error> {
@@ -177,7 +196,7 @@ fn sentencepiece(merges: Merges, adds_space: bool) -> Scheme {
 fn merges_by_score(tokens: &[String], types: &[u8], scores: &[f32]) -> Result<Merges, Error> {
     let ids: HashMap<&str, usize> = tokens.iter().map(String::as_str).zip(0..).collect();
     let mut merged = Vec::from_iter(
-        (0..tokens.len().min(scores.len()))
+        (0..tokens.len())
             .filter(|&id| types[id] == NORMAL && tokens[id].len() <= MAX_MERGED_TOKEN_BYTES),
     );
     merged.sort_by(|&a, &b| scores[b].total_cmp(&scores[a]));
@@ -213,6 +232,14 @@ fn added_tokens(tokens: &[String], types: &[u8], is_phi3: bool) -> Result<Vec<Ad
     if added.clone().map(|(token, _)| token.len()).sum::<usize>() > MAX_ADDED_BYTES {
         return Err(refusal(format!(
             "its added tokens have more than {MAX_ADDED_BYTES} bytes"
+        )));
+    }
+    if added
+        .clone()
+        .any(|(token, _)| token.len() > MAX_ADDED_TOKEN_BYTES)
+    {
+        return Err(refusal(format!(
+            "an added token has more than {MAX_ADDED_TOKEN_BYTES} bytes"
         )));
     }
     let added = added.map(|(token, &kind)| {
@@ -293,8 +320,8 @@ impl TextFiles {
     ) -> Result<Self, Error> {
         let mut metadata = Metadata(metadata);
         let mut tokens: Vec<String> = metadata.require("tokens")?;
-        let mut types: Vec<u8> = metadata.take("token_type")?.unwrap_or_default();
-        types.resize(tokens.len(), NORMAL);
+        let listed = tokens.len();
+        let types: Vec<u8> = metadata.for_each_token("token_type", listed)?;
         // The converter pads the vocabulary to the size of the embeddings.
         tokens.truncate(
             types
@@ -315,6 +342,7 @@ impl TextFiles {
         let mut named = HashMap::new();
         for name in ["bos", "eos", "eot", "eom", "unknown", "padding"] {
             let id: Option<i64> = metadata.take(&format!("{name}_token_id"))?;
+            // Converters write -1, signed or not, for a token that the model lacks.
             let id = id.and_then(|id| u32::try_from(id).ok());
             named.extend(id.and_then(|id| Some((name, (id, tokens.get(id as usize)?)))));
         }
@@ -323,7 +351,7 @@ impl TextFiles {
             "gpt2" => byte_level(&mut metadata)?,
             "gemma4" => sentencepiece(metadata.merges()?, false),
             "llama" => {
-                let scores: Vec<f32> = metadata.require("scores")?;
+                let scores: Vec<f32> = metadata.for_each_token("scores", listed)?;
                 sentencepiece(
                     merges_by_score(&tokens, &types, &scores)?,
                     adds_space.unwrap_or(true),

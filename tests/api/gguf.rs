@@ -203,6 +203,18 @@ async fn a_truncated_or_lying_file_is_refused_with_its_fault() {
             "blk.1.attn_k.bias",
         ),
         (with(after("qwen2.block_count") + 4, &[3]), "which it lacks"),
+        (
+            with(after("qwen2.block_count") + 4, &[0]),
+            "qwen2.block_count",
+        ),
+        (
+            with(after("qwen2.rope.freq_base") + 4, &f32::NAN.to_le_bytes()),
+            "not a finite number",
+        ),
+        (
+            with(after("qwen2.rope.freq_base") + 4, &(-1_f32).to_le_bytes()),
+            "rope.freq_base in the GGUF file",
+        ),
         (with(tensor + 4, &huge), "impossible shape"),
         (with(tensor + 20, &[11]), "type Q3_K"),
         (with(tensor + 24, &[0; 8]), "overlaps"),

@@ -52,6 +52,16 @@ const COPIED_KEYS: [(&str, &str); 21] = [
     ("rope_local_base_freq", "rope.freq_base_swa"),
 ];
 
+/// Every file has these, except that old ones leave out the last.
+const SIZE_KEYS: [&str; 6] = [
+    "block_count",
+    "context_length",
+    "embedding_length",
+    "feed_forward_length",
+    "attention.head_count",
+    "attention.key_length",
+];
+
 const ROPE_KEYS: [(&str, &str); 9] = [
     ("rope_theta", "rope.freq_base"),
     ("rope_type", "rope.scaling.type"),
@@ -76,10 +86,12 @@ const GEMMA3_27B_LAYERS: u64 = 62;
 pub(super) fn architecture(
     metadata: &Map<String, Value>,
 ) -> Result<(&'static str, &'static str), Error> {
-    let stated = metadata
-        .get("general.architecture")
-        .and_then(Value::as_str)
-        .unwrap_or_default();
+    let stated = metadata.get("general.architecture").and_then(Value::as_str);
+    let stated = stated.ok_or_else(|| {
+        Error::Unsupported(
+            "the GGUF file has no general.architecture; use a file that holds a model".into(),
+        )
+    })?;
     let known = ARCHITECTURES.into_iter().find(|(name, _)| *name == stated);
     known.ok_or_else(|| {
         Error::Unsupported(format!(
@@ -88,6 +100,21 @@ pub(super) fn architecture(
             ARCHITECTURES.map(|(name, _)| name).join(", ")
         ))
     })
+}
+
+/// Rewords a family's refusal of a config, so that it names the key that the GGUF file has.
+pub(super) fn with_gguf_key(refusal: &str) -> String {
+    let Some((key, cause)) = refusal.split_once(" in config.json") else {
+        return refusal.into();
+    };
+    match COPIED_KEYS
+        .iter()
+        .chain(&ROPE_KEYS)
+        .find(|(own, _)| *own == key)
+    {
+        Some((_, stored)) => format!("{stored} in the GGUF file{cause}"),
+        None => format!("the {key} that the GGUF file's metadata gives{cause}"),
+    }
 }
 
 /// The metadata under an architecture's name.
@@ -221,6 +248,17 @@ impl Gguf {
             gguf: self,
             architecture,
         };
+        for key in SIZE_KEYS {
+            let size = settings.of_layer(key, 0);
+            if size.as_u64().is_none_or(|size| size == 0)
+                && !(size.is_null() && key == "attention.key_length")
+            {
+                return Err(Error::file(
+                    &self.path,
+                    format!("its {architecture}.{key} is missing or is no whole number above 0"),
+                ));
+            }
+        }
         let mut config = settings.copy(&COPIED_KEYS);
         let head_dim = config["head_dim"].as_f64();
         let head_dim = head_dim.unwrap_or(

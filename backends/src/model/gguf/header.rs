@@ -173,7 +173,11 @@ impl Header {
         let tensor_count = reader.count("tensors", MAX_TENSORS)?;
         let mut metadata = Map::new();
         for _ in 0..reader.count("keys", MAX_KEYS)? {
-            metadata.insert(reader.name()?, reader.value()?);
+            let key = reader.name()?;
+            match reader.value()? {
+                Value::Null => return Err(format!("its {key:?} is not a finite number")),
+                value => metadata.insert(key, value),
+            };
         }
         let tensors = (0..tensor_count).map(|_| reader.tensor());
         let mut tensors = tensors.collect::<Result<Vec<_>, _>>()?;

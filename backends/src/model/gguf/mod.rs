@@ -224,9 +224,7 @@ impl Gguf {
     /// The model's forward pass, with this file's names for its tensors.
     pub fn program(&self) -> Result<Program, Error> {
         let mut program = families::program(self.config()?).map_err(|error| match error {
-            Error::Unsupported(cause) => Error::Unsupported(
-                cause.replace("in config.json", "as the GGUF file's metadata gives it"),
-            ),
+            Error::Unsupported(cause) => Error::Unsupported(config::with_gguf_key(&cause)),
             other => other,
         })?;
         self.rename_tensors(&mut program)?;

@@ -146,7 +146,7 @@ impl Gguf {
             .min()
         {
             Some(name) => Err(Error::Unsupported(format!(
-                "its tensor {name:?} is not implemented for the GGUF architecture {architecture}; use another model"
+                "its tensor {name:?} has no place in the {architecture} model that the GGUF file describes; use another model"
             ))),
             None => Ok(()),
         }
