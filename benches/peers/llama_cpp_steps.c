@@ -57,5 +57,8 @@ int main(int count, char** words) {
         }
     }
     printf("{\"prefill_tok_s\": %f, \"step_ms\": %f}\n", PROMPT_TOKENS * sessions / prefill_seconds, 1e3 * decode_seconds / STEPS);
+    llama_batch_free(batch);
+    llama_free(context);
+    llama_model_free(model);
     return EXIT_SUCCESS;
 }
