@@ -7,7 +7,11 @@ use std::sync::LazyLock;
 use actorlm::{Device, Runtime};
 use actorlm_backends::Model;
 
-static TOKIO: LazyLock<tokio::runtime::Runtime> = LazyLock::new(|| tokio::runtime::Builder::new_current_thread().build().unwrap());
+static TOKIO: LazyLock<tokio::runtime::Runtime> = LazyLock::new(|| {
+    tokio::runtime::Builder::new_current_thread()
+        .build()
+        .unwrap()
+});
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let path = actorlm_fuzz::write("model.gguf", bytes);

@@ -114,6 +114,27 @@ fn every_build_of_the_kernels_gives_the_same_bits() {
 }
 
 #[test]
+fn tiles_give_the_plain_bits_past_a_window_with_a_sink() {
+    let [(_, gemma), ..] = varied_programs();
+    let samples = [None, Some(TileSize::PLAIN)].map(|only| {
+        let open = |model: &Model| -> Box<dyn crate::Backend> {
+            let gpu = Gpu::shared().unwrap();
+            let limits = Limits::of(&gpu.device.limits());
+            let tiling = Tiling {
+                only,
+                ..Tiling::SMALL_GPU
+            };
+            Box::new(WgpuBackend::load(gpu, limits, tiling, model, &OPTIONS, &|_, _| ()).unwrap())
+        };
+        let mut harness = Harness::of(&open, gemma.clone());
+        let session = harness.session(0, 190);
+        [(0, 45), (45, 150), (150, 189), (189, 190)]
+            .map(|(start, end)| harness.compute(&session, start, end))
+    });
+    assert_eq!(samples[0], samples[1]);
+}
+
+#[test]
 fn a_build_with_other_bits_leaves_only_the_plain_one() {
     let gpu = Gpu::shared().unwrap();
     let limits = Limits::of(&gpu.device.limits());

@@ -33,6 +33,7 @@ impl Attention {
     pub(super) fn define(self, bindings: &mut Bindings) -> usize {
         let inputs = bindings.read();
         let queries = bindings.read();
+        // The two kernels bind their outputs with different widths.
         if self.is_tiled {
             let out = bindings.write();
             let banks = bindings.banks(self.place.pool, false);

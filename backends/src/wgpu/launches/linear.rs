@@ -1,0 +1,139 @@
+//! The launches of matrix products: each build of the kernel, for each shard of each section of a matrix.
+
+use super::{Builder, TARGET, eps, gain};
+use crate::Error;
+use crate::model::{MatrixId, ValueId};
+use crate::plan::{Epilogue, Experts, Linear, LinearInput};
+use crate::wgpu::kernels::{self, ExpertGroup, Kernel, Output};
+use crate::wgpu::launch::Operand;
+use crate::wgpu::tiling::{RowSource, TileSize};
+
+/// One matrix product, which takes a launch for each shard of its matrix.
+struct Gemm {
+    input: LinearInput,
+    weight: MatrixId,
+    epilogue: Output,
+    output: ValueId,
+    /// The routes and the grouping, if the matrix holds experts.
+    experts: Option<(ValueId, ExpertGroup)>,
+    /// The KV banks, if the epilogue stores KV.
+    banks: Option<Operand>,
+}
+
+impl Builder<'_> {
+    pub(super) fn linear(&mut self, linear: Linear) -> Result<(), Error> {
+        let mut banks = None;
+        let epilogue = match linear.epilogue {
+            Epilogue::Store { softcap } if linear.input.select_sampled => {
+                Output::Logits(softcap.map(f32::to_bits))
+            }
+            Epilogue::Store { softcap: None } => Output::Store,
+            Epilogue::Store { softcap: Some(_) } => return Err(TARGET.decline(&linear)),
+            Epilogue::AddResidual { .. } => Output::Residual,
+            Epilogue::Gate(activation) => Output::Gate(activation),
+            Epilogue::Qkv { layer } => {
+                banks = Some(self.banks(layer));
+                Output::Qkv(self.qkv(layer))
+            }
+        };
+        self.gemm(Gemm {
+            input: linear.input,
+            weight: linear.weight,
+            epilogue,
+            output: linear.output,
+            experts: None,
+            banks,
+        })
+    }
+
+    fn gemm(&mut self, gemm: Gemm) -> Result<(), Error> {
+        let matrix = &self.program.matrices[gemm.weight.0];
+        let sections = Vec::from_iter(self.program.sections(gemm.weight));
+        let mut rows = sections
+            .iter()
+            .map(|(id, _)| self.program.matrices[id.0].rows())
+            .sum();
+        let mut token_list = Operand::Inputs;
+        let mut source = match gemm.epilogue {
+            Output::Logits(_) => RowSource::Samples,
+            _ => RowSource::Tokens,
+        };
+        if let Some((routes, group)) = gemm.experts {
+            rows /= group.routing.num_experts;
+            token_list = self.expert_tiles(routes);
+            source = RowSource::Experts(group.routing);
+        }
+        let norm = gemm.input.norm;
+        for size in self.tiling.builds() {
+            let mut input = self.scratch(gemm.input.value);
+            if let (TileSize::Tiled, Some(eps)) = (size, eps(norm)) {
+                let kernel = Kernel::Normalize(kernels::Normalize {
+                    cols: matrix.cols,
+                    eps,
+                });
+                self.push_build(
+                    (source, size),
+                    kernel,
+                    [Operand::Inputs, input, gain(norm), Operand::Normalized],
+                );
+                input = Operand::Normalized;
+            }
+            for &(weight, first_row) in &sections {
+                let matrix = &self.program.matrices[weight.0];
+                for (shard, range) in self.limits.shards(matrix)?.into_iter().enumerate() {
+                    let kernel = kernels::Linear {
+                        first_row: first_row + range.start,
+                        shard_rows: range.len(),
+                        rows,
+                        format: kernels::RowFormat::of(matrix),
+                        norm: eps(norm),
+                        output: gemm.epilogue,
+                        width: self.plan.value(gemm.output).stride,
+                        group: gemm.experts.map(|(_, group)| group),
+                        tile_tokens: self.tiling.tile_tokens(size, source),
+                    };
+                    let shard = Operand::Shard(weight, shard);
+                    let mut operands = vec![
+                        token_list,
+                        shard,
+                        input,
+                        gain(norm),
+                        self.scratch(gemm.output),
+                    ];
+                    operands.extend(gemm.banks);
+                    self.push_build((source, size), Kernel::Linear(kernel), operands);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) fn experts(&mut self, op: Experts) -> Result<(), Error> {
+        let moe = self.program.moes[op.moe.0];
+        let grouped = |slots_per_input| {
+            Some((
+                op.routes,
+                ExpertGroup {
+                    routing: moe.routing,
+                    slots_per_input,
+                },
+            ))
+        };
+        self.gemm(Gemm {
+            input: op.input,
+            weight: moe.gate_up,
+            epilogue: Output::Gate(moe.activation),
+            output: op.intermediate,
+            experts: grouped(moe.routing.top_k),
+            banks: None,
+        })?;
+        self.gemm(Gemm {
+            input: LinearInput::unchanged(op.intermediate),
+            weight: moe.down,
+            epilogue: Output::Weighted,
+            output: op.output,
+            experts: grouped(1),
+            banks: None,
+        })
+    }
+}
