@@ -135,7 +135,7 @@ impl Backend for FaultyBackend {
     }
 
     fn wait_for_step(&mut self, timeout: std::time::Duration) -> Result<bool, Error> {
-        self.inner.wait_for_step(timeout)
+        Ok(!self.finished.is_empty() || self.inner.wait_for_step(timeout)?)
     }
 
     fn collect(&mut self) -> Result<FinishedStep, Error> {
