@@ -348,7 +348,7 @@ impl StepThread {
             .take()
             .expect("its step was submitted");
         let _span = span.enter();
-        self.pacing.record_step(since, Instant::now());
+        let duration = self.pacing.record_step(since, Instant::now());
         let totals = &self.link.shared.totals;
         totals.sampled_tokens.add(finished.sampled.len());
         totals.experts.add(finished.experts);
@@ -357,7 +357,7 @@ impl StepThread {
             .add(self.backend.capacity().expert_layers);
         if let Some(speculation) = &mut self.speculation {
             speculation.time_step(
-                since,
+                duration,
                 sequences
                     .iter()
                     .map(|(_, chunk)| chunk.end - chunk.start)

@@ -20,10 +20,13 @@ impl Pacing {
             .map_or(submitted, |ended| ended.max(submitted))
     }
 
-    pub fn record_step(&mut self, submitted: Instant, ended: Instant) {
+    /// Returns how long the step ran, which leaves out its wait behind the step before.
+    pub fn record_step(&mut self, submitted: Instant, ended: Instant) -> Duration {
+        let duration = ended - self.start_of(submitted);
         self.durations.rotate_left(1);
-        self.durations[RECENT_STEPS - 1] = ended - self.start_of(submitted);
+        self.durations[RECENT_STEPS - 1] = duration;
         self.last_ended = Some(ended);
+        duration
     }
 
     /// When to queue a step behind the running one, which was submitted at `submitted`.

@@ -4,7 +4,7 @@
 //! The clock steers only how much is drafted, which no token depends on.
 
 use std::collections::{BTreeMap, HashMap};
-use std::time::Instant;
+use std::time::Duration;
 
 use actorlm_backends::{Capacity, Error};
 
@@ -23,7 +23,6 @@ pub(super) struct Speculation {
     doubling_tokens: f32,
     /// What a step of one token has taken lately.
     step_seconds: Option<f32>,
-    last_end: Instant,
 }
 
 impl Speculation {
@@ -32,16 +31,12 @@ impl Speculation {
             drafter,
             doubling_tokens: capacity.doubling_tokens as f32,
             step_seconds: None,
-            last_end: Instant::now(),
         }
     }
 
-    /// Notes the end of a step of `tokens` that was submitted at `since`.
-    pub fn time_step(&mut self, since: Instant, tokens: usize) {
-        let began = since.max(self.last_end);
-        self.last_end = Instant::now();
-        let seconds = (self.last_end - began).as_secs_f32()
-            / (1.0 + (tokens - 1) as f32 / self.doubling_tokens);
+    /// Notes that a step of `tokens` ran for `duration`.
+    pub fn time_step(&mut self, duration: Duration, tokens: usize) {
+        let seconds = duration.as_secs_f32() / (1.0 + (tokens - 1) as f32 / self.doubling_tokens);
         self.step_seconds = Some(
             self.step_seconds
                 .map_or(seconds, |mean| mean + (seconds - mean) / 4.0),
