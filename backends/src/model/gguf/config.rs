@@ -195,10 +195,7 @@ impl Settings<'_> {
             config["sliding_window_pattern"] = period.clone();
         }
         let local_theta = config["rope_local_base_freq"].take();
-        config["rope_parameters"] = json!({
-            "full_attention": config["rope_parameters"],
-            "sliding_attention": { "rope_theta": local_theta },
-        });
+        add_sliding_rope(config, local_theta);
     }
 
     fn gemma4(&self, config: &mut Value) {
@@ -234,11 +231,17 @@ impl Settings<'_> {
                 .get("per_layer_token_embd.weight")
                 .map(|entry| entry.shape[0])
         );
-        config["rope_parameters"] = json!({
-            "full_attention": config["rope_parameters"],
-            "sliding_attention": { "rope_theta": config["rope_local_base_freq"] },
-        });
+        let local_theta = config["rope_local_base_freq"].clone();
+        add_sliding_rope(config, local_theta);
     }
+}
+
+/// Keeps the RoPE of `config` for full attention, and gives the sliding layers a plain one of base `theta`.
+fn add_sliding_rope(config: &mut Value, theta: Value) {
+    config["rope_parameters"] = json!({
+        "full_attention": config["rope_parameters"],
+        "sliding_attention": { "rope_theta": theta },
+    });
 }
 
 impl Gguf {
