@@ -221,8 +221,8 @@ impl Pass<'_> {
     }
 
     fn linear(&mut self, linear: Linear) {
-        for (weight, first_row) in self.loaded.program.sections(linear.weight) {
-            self.linear_section(Linear { weight, ..linear }, first_row);
+        for (section, first_row) in linear.sections(&self.loaded.program) {
+            self.linear_section(section, first_row);
         }
     }
 

@@ -56,6 +56,15 @@ pub(crate) struct Linear {
     pub output: ValueId,
 }
 
+impl Linear {
+    /// One linear for each section of the weight, with the row of the whole at which that section starts.
+    pub fn sections(self, program: &Program) -> impl Iterator<Item = (Self, usize)> {
+        program
+            .sections(self.weight)
+            .map(move |(weight, first_row)| (Self { weight, ..self }, first_row))
+    }
+}
+
 /// A value, and what is done to it on its way into a matrix product.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub(crate) struct LinearInput {

@@ -164,8 +164,8 @@ impl<'a> Pass<'a> {
     }
 
     fn linear(&self, linear: &Linear) -> Result<(), Error> {
-        for (weight, first_row) in self.loaded.program.sections(linear.weight) {
-            self.linear_section(&Linear { weight, ..*linear }, first_row)?;
+        for (section, first_row) in linear.sections(&self.loaded.program) {
+            self.linear_section(&section, first_row)?;
         }
         Ok(())
     }

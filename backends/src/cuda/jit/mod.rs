@@ -89,8 +89,7 @@ impl Specialization {
         for op in &plan.ops {
             match *op {
                 FusedOp::Linear(ref linear) => {
-                    for (weight, _) in program.sections(linear.weight) {
-                        let section = crate::plan::Linear { weight, ..*linear };
+                    for (section, _) in linear.sections(program) {
                         for tokens in padded_sizes(max_tokens) {
                             all.insert(Self::Linear(LinearTile::choose(
                                 chip,
