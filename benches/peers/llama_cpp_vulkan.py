@@ -1,9 +1,9 @@
 """Measure llama.cpp and actorlm in turns on one GPU through Vulkan, on a Llama shape.
 
 DRIVER is llama_cpp_steps.c, built against a llama.cpp that has its Vulkan back end. Its matrix
-cores are switched off, as actorlm's wgpu kernels use none. Both programs get random weights in
-the same GGUF type. This needs the gguf package, and prints a line of JSON for each number of
-sessions.
+cores are switched off, and ACTORLM_NO_MATRIX_CORES=1 does the same for actorlm. Both programs get
+random weights in the same GGUF type. This needs the gguf package, and prints a line of JSON for
+each number of sessions.
 """
 
 import argparse

@@ -11,12 +11,19 @@ use wgpu::{
 };
 
 use super::gpu_memory::GpuMemory;
-use super::kernels::MAX_THREADS;
+use super::kernels::{MATRIX_SIDE, MAX_THREADS, SUBGROUP_THREADS};
 use crate::device::{GraphicsApi, Platform, ProbeResult};
 use crate::{DeviceFact, Error};
 
-/// What Apple's GPUs have. No kernel uses more.
+/// What Apple's GPUs have. Only the linear on matrix cores uses more.
 pub(super) const WORKGROUP_BYTES: u32 = 32 << 10;
+pub(super) const MATRIX_WORKGROUP_BYTES: u32 = 48 << 10;
+/// That linear has one binding more than `limits.rs` leaves beside the most banks.
+const MATRIX_BINDINGS: u32 = 15;
+const MATRIX_FEATURES: Features = Features::EXPERIMENTAL_COOPERATIVE_MATRIX
+    .union(Features::SHADER_F16)
+    .union(Features::SUBGROUP)
+    .union(Features::SUBGROUP_BARRIER);
 
 fn unavailable(cause: impl std::fmt::Display) -> Error {
     Error::DeviceUnavailable(format!("{cause}, or use --device cpu"))
@@ -46,6 +53,26 @@ fn lacks(adapter: &Adapter) -> Option<&'static str> {
         .into_iter()
         .find(|(has, _)| !has)
         .map(|(_, need)| need)
+}
+
+/// Whether the linear of `kernels/linear/cooperative.rs` can run, and has not been switched off.
+fn has_matrix_cores(adapter: &Adapter) -> bool {
+    let info = adapter.get_info();
+    let side = MATRIX_SIDE as u32;
+    let wanted = wgpu::CooperativeMatrixProperties {
+        m_size: side,
+        n_size: side,
+        k_size: side,
+        ab_type: wgpu::CooperativeScalarType::F16,
+        cr_type: wgpu::CooperativeScalarType::F32,
+        saturating_accumulation: false,
+    };
+    std::env::var_os("ACTORLM_NO_MATRIX_CORES").is_none_or(|value| value.is_empty())
+        && adapter.features().contains(MATRIX_FEATURES)
+        && adapter.cooperative_matrix_properties().contains(&wanted)
+        && [info.subgroup_min_size, info.subgroup_max_size] == [SUBGROUP_THREADS as u32; 2]
+        && adapter.limits().max_compute_workgroup_storage_size >= MATRIX_WORKGROUP_BYTES
+        && adapter.limits().max_storage_buffers_per_shader_stage >= MATRIX_BINDINGS
 }
 
 fn preference(kind: DeviceType) -> u8 {
@@ -131,6 +158,14 @@ pub(crate) fn describe() -> Result<Vec<DeviceFact>, Error> {
             limits.max_compute_invocations_per_workgroup,
         ),
         DeviceFact::new("subgroups", subgroups),
+        DeviceFact::new(
+            "matrix cores",
+            if has_matrix_cores(&adapter) {
+                "usable"
+            } else {
+                "not used"
+            },
+        ),
     ])
 }
 
@@ -159,12 +194,17 @@ impl Gpu {
     pub fn open() -> Result<Arc<Self>, Error> {
         let (instance, adapter) = best()?;
         let info = adapter.get_info();
-        let request = wgpu::DeviceDescriptor {
+        let mut request = wgpu::DeviceDescriptor {
             required_features: Features::SHADER_INT64,
             required_limits: adapter.limits(),
             memory_hints: wgpu::MemoryHints::MemoryUsage,
             ..Default::default()
         };
+        if has_matrix_cores(&adapter) {
+            request.required_features |= MATRIX_FEATURES;
+            // SAFETY: only this crate's own kernels run on the device, and they load and store whole matrices inside their arrays.
+            request.experimental_features = unsafe { wgpu::ExperimentalFeatures::enabled() };
+        }
         let opened = block_on(adapter.request_device(&request));
         let (device, queue) = opened.map_err(|cause| {
             unavailable(format!(
@@ -204,6 +244,10 @@ impl Gpu {
             adapter,
             lost,
         }))
+    }
+
+    pub fn has_matrix_cores(&self) -> bool {
+        self.device.features().contains(MATRIX_FEATURES)
     }
 
     pub fn memory(&self) -> GpuMemory {

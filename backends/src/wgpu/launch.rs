@@ -16,7 +16,7 @@ pub(super) enum Operand {
     Scratch(BufferId),
     /// The tiles that go with a buffer of routes, as `kernels/route.rs` describes them.
     ExpertTiles(BufferId),
-    /// The input of a tiled linear, after its norm.
+    /// The input of a linear of several tokens, after its norm or its rounding.
     Normalized,
     Shard(MatrixId, usize),
     Vector(VectorId),
@@ -77,6 +77,7 @@ impl Launch {
                 false => [attention.place.heads.query, step.single_queries],
             },
             Kernel::QkNormRope(heads) => [heads.count, tokens],
+            Kernel::Narrow(narrow) => [tokens * narrow.rows_per_token, 1],
             Kernel::SortByExpert(_) => [1, 1],
             _ => [tokens, 1],
         }

@@ -112,25 +112,53 @@ fn arrange_in_panels(rows: &mut [u32], row_words: usize) {
     });
 }
 
-/// Reads one prompt with each build of the kernels. If the driver's compiler has given any other bits than the plain
-/// build's, that one serves all steps.
-pub(super) fn keep_exact_builds(backend: &mut Checked<WgpuBackend>) -> Result<(), Error> {
+/// Reads one prompt with each build of the kernels, and finds one that the driver's compiler has given other bits than the plain build.
+fn differing_build(backend: &mut Checked<WgpuBackend>) -> Result<Option<TileSize>, Error> {
     let mut samples = Vec::new();
     for size in TileSize::ALL {
         backend.executor_mut().loaded.tiling.only = Some(size);
         samples.push(sample_after_prompt(backend)?);
     }
+    backend.executor_mut().loaded.tiling.only = None;
     let plain = &samples[TileSize::PLAIN as usize];
     let mut builds = TileSize::ALL.into_iter().zip(&samples);
-    let differing = builds.find(|(_, sample)| *sample != plain);
-    if let Some((build, _)) = differing {
+    Ok(builds
+        .find(|(_, sample)| *sample != plain)
+        .map(|(build, _)| build))
+}
+
+/// If any build differs, the plain one serves all steps.
+pub(super) fn keep_exact_builds(
+    mut backend: Checked<WgpuBackend>,
+) -> Result<Checked<WgpuBackend>, Error> {
+    if backend.executor_mut().loaded.tiling.only.is_none()
+        && let Some(build) = differing_build(&mut backend)?
+    {
         tracing::warn!(
             ?build,
             "this driver gives a build of the kernels other bits, so only the plain one is used, which is slower"
         );
+        backend.executor_mut().loaded.tiling.only = Some(TileSize::PLAIN);
     }
-    backend.executor_mut().loaded.tiling.only = differing.map(|_| TileSize::PLAIN);
-    Ok(())
+    Ok(backend)
+}
+
+/// Gives up a model on matrix cores if the driver cannot build its kernels, or gives them different bits.
+pub(super) fn keep_if_exact(
+    loaded: Result<Checked<WgpuBackend>, Error>,
+) -> Result<Option<Checked<WgpuBackend>>, Error> {
+    let checked = loaded.and_then(|mut backend| Ok((differing_build(&mut backend)?, backend)));
+    let cause = match checked {
+        Ok((None, backend)) => return Ok(Some(backend)),
+        Ok((Some(build), _)) => format!("the build {build:?} gives other bits"),
+        Err(Error::DeviceFailed(cause)) => cause,
+        Err(refusal) => return Err(refusal),
+    };
+    tracing::warn!(
+        cause,
+        "matrix cores are not used with this driver, so prompts are slower"
+    );
+    Ok(None)
 }
 
 impl WgpuBackend {
@@ -141,11 +169,15 @@ impl WgpuBackend {
     ) -> Result<Checked<Self>, Error> {
         let gpu = Gpu::shared()?;
         let limits = Limits::of(&gpu.device.limits());
-        let tiling = Tiling::of(&gpu.info);
-        let mut backend = Self::load(gpu, limits, tiling, model, options, progress)?;
-        if tiling.only.is_none() {
-            keep_exact_builds(&mut backend)?;
+        let load = |tiling| Self::load(gpu.clone(), limits, tiling, model, options, progress);
+        let mut on_matrix_cores = None;
+        if gpu.has_matrix_cores() {
+            on_matrix_cores = keep_if_exact(load(Tiling::MATRIX_CORES))?;
         }
+        let mut backend = match on_matrix_cores {
+            Some(backend) => backend,
+            None => keep_exact_builds(load(Tiling::of(&gpu.info))?)?,
+        };
         backend.check_batch_invariance()?;
         Ok(backend)
     }
@@ -250,14 +282,21 @@ impl WgpuBackend {
             streams: (0..=streams).map(|_| Stream::default()).collect(),
             loaded,
         };
+        let cores = if tiling.on_matrix_cores {
+            ", matrix cores"
+        } else {
+            ""
+        };
         let capacity = Capacity {
-            device: format!("wgpu ({name}, {api:?})"),
+            device: format!("wgpu ({name}, {api:?}{cores})"),
             vocab_size: program.vocab_size,
             max_context: options.max_context,
             expert_layers: program.moes.len(),
             kv: program.kv.clone(),
-            kv_format: model
-                .kv_format(digest, &format!("{name}, {api:?}, {driver} {driver_info}"))?,
+            kv_format: model.kv_format(
+                digest,
+                &format!("{name}, {api:?}, {driver} {driver_info}{cores}"),
+            )?,
             pages,
             host_pages,
             unified_memory: false,

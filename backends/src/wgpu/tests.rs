@@ -5,17 +5,18 @@ use std::collections::HashSet;
 use naga::valid::{Capabilities, ValidationFlags, Validator};
 
 use super::WgpuBackend;
-use super::adapter::{Gpu, WORKGROUP_BYTES};
+use super::adapter::{Gpu, MATRIX_WORKGROUP_BYTES, WORKGROUP_BYTES};
 use super::gpu_memory::GpuMemory;
 use super::kernels::{Kernel, Output};
 use super::launches::{Launches, TARGET};
 use super::limits::Limits;
-use super::load::{budget, keep_exact_builds};
+use super::load::{budget, keep_exact_builds, keep_if_exact};
 use super::memory::Allocator;
 use super::pipelines::Pipelines;
 use super::readback::Readback;
 use super::stream::Stream;
 use super::tiling::{TileSize, Tiling};
+use crate::backend::Checked;
 use crate::budget::Ram;
 use crate::conformance::harness::Harness;
 use crate::conformance::{OPTIONS, mixed_program, quantized_programs, varied_programs};
@@ -35,52 +36,62 @@ const SMALL_OPTIONS: LoadOptions = LoadOptions {
     ..OPTIONS
 };
 
-#[test]
-fn every_kernel_translates_to_metal_and_fits_an_apple_gpu() {
-    let roomy = Limits {
-        binding_bytes: 1 << 30,
-        ..SMALL
-    };
+const ROOMY: Limits = Limits {
+    binding_bytes: 1 << 30,
+    ..SMALL
+};
+
+/// Loads a model within the shared device's own limits.
+fn load(model: &Model, tiling: Tiling) -> Checked<WgpuBackend> {
+    let gpu = Gpu::shared().unwrap();
+    let limits = Limits::of(&gpu.device.limits());
+    WgpuBackend::load(gpu, limits, tiling, model, &OPTIONS, &|_, _| ()).unwrap()
+}
+
+/// The kernels of every kind of program.
+fn kernels(limits: Limits, tiling: Tiling) -> HashSet<Kernel> {
     let programs = varied_programs()
         .into_iter()
         .chain(quantized_programs())
         .map(|(_, program)| program)
         .chain([mixed_program()]);
-    let plans = programs.flat_map(|program| {
-        [(SMALL, Tiling::SMALL_GPU), (roomy, Tiling::NVIDIA)].map(|(limits, tiling)| {
-            Launches::new(
-                &program,
-                &Plan::new(&program, TARGET).unwrap(),
-                limits,
-                tiling,
-                limits.pool(&program, 100),
-            )
-            .unwrap()
-        })
-    });
-    let plans: Vec<_> = plans.collect();
-    let kernels = plans.iter().flat_map(|plan| {
-        plan.forward
-            .iter()
-            .map(|launch| launch.kernel)
-            .chain(plan.page_copies)
-            .chain([plan.sample, Kernel::Echo])
-    });
-    for kernel in kernels.collect::<HashSet<_>>() {
-        let source = kernel.shader().unwrap().source;
-        let module = naga::front::wgsl::parse_str(&source)
-            .unwrap_or_else(|e| panic!("{}", e.emit_to_string(&source)));
-        // Without the capabilities for them, f16, f64 and subgroup operations are refused.
-        let info =
-            Validator::new(ValidationFlags::all(), Capabilities::SHADER_INT64).validate(&module);
-        let info = info.unwrap_or_else(|e| panic!("{}", e.emit_to_string(&source)));
-        let variables = || module.global_variables.iter().map(|(_, variable)| variable);
-        let shared = variables().filter(|variable| variable.space == naga::AddressSpace::WorkGroup);
-        let bytes: u32 = shared
-            .map(|variable| module.types[variable.ty].inner.size(module.to_ctx()))
-            .sum();
-        assert!(bytes <= WORKGROUP_BYTES, "{kernel:?} takes {bytes} bytes");
+    let mut kernels = HashSet::from([Kernel::Echo]);
+    for program in programs {
+        let plan = Plan::new(&program, TARGET).unwrap();
+        let pool = limits.pool(&program, 100);
+        let launches = Launches::new(&program, &plan, limits, tiling, pool).unwrap();
+        kernels.extend(launches.forward.iter().map(|launch| launch.kernel));
+        kernels.extend(launches.page_copies);
+        kernels.insert(launches.sample);
+    }
+    kernels
+}
 
+/// Checks that a kernel is valid with these capabilities alone, and with so much workgroup memory.
+fn validate(
+    kernel: Kernel,
+    capabilities: Capabilities,
+    most_bytes: u32,
+) -> (naga::Module, naga::valid::ModuleInfo) {
+    let source = kernel.shader().unwrap().source;
+    let module = naga::front::wgsl::parse_str(&source)
+        .unwrap_or_else(|e| panic!("{}", e.emit_to_string(&source)));
+    let info = Validator::new(ValidationFlags::all(), capabilities).validate(&module);
+    let info = info.unwrap_or_else(|e| panic!("{}", e.emit_to_string(&source)));
+    let variables = module.global_variables.iter().map(|(_, variable)| variable);
+    let shared = variables.filter(|variable| variable.space == naga::AddressSpace::WorkGroup);
+    let bytes: u32 = shared
+        .map(|variable| module.types[variable.ty].inner.size(module.to_ctx()))
+        .sum();
+    assert!(bytes <= most_bytes, "{kernel:?} takes {bytes} bytes");
+    (module, info)
+}
+
+#[test]
+fn every_kernel_translates_to_metal_and_fits_an_apple_gpu() {
+    for kernel in &kernels(SMALL, Tiling::SMALL_GPU) | &kernels(ROOMY, Tiling::NVIDIA) {
+        // Without the capabilities for them, f16, f64 and subgroup operations are refused.
+        let (module, info) = validate(kernel, Capabilities::SHADER_INT64, WORKGROUP_BYTES);
         let options = naga::back::msl::Options {
             lang_version: (2, 3),
             ..Default::default()
@@ -95,6 +106,19 @@ fn every_kernel_translates_to_metal_and_fits_an_apple_gpu() {
 }
 
 #[test]
+fn every_linear_on_matrix_cores_is_valid_and_fits() {
+    let capabilities = Capabilities::SHADER_FLOAT16
+        | Capabilities::COOPERATIVE_MATRIX
+        | Capabilities::SUBGROUP
+        | Capabilities::SUBGROUP_BARRIER;
+    for kernel in kernels(ROOMY, Tiling::MATRIX_CORES) {
+        if matches!(kernel, Kernel::Linear(_) | Kernel::Narrow(_)) {
+            validate(kernel, capabilities, MATRIX_WORKGROUP_BYTES);
+        }
+    }
+}
+
+#[test]
 fn every_build_of_the_kernels_gives_the_same_bits() {
     let [(_, gemma), _, (_, experts), _] = varied_programs();
     let (_, quantized) = quantized_programs().remove(0);
@@ -103,30 +127,31 @@ fn every_build_of_the_kernels_gives_the_same_bits() {
         (experts, Tiling::NVIDIA),
         (quantized, Tiling::NVIDIA),
     ] {
-        let gpu = Gpu::shared().unwrap();
-        let limits = Limits::of(&gpu.device.limits());
-        let model = Model::random(program);
-        let mut backend =
-            WgpuBackend::load(gpu, limits, tiling, &model, &OPTIONS, &|_, _| ()).unwrap();
-        keep_exact_builds(&mut backend).unwrap();
+        let mut backend = keep_exact_builds(load(&Model::random(program), tiling)).unwrap();
         assert_eq!(backend.executor_mut().loaded.tiling.only, None);
     }
+}
+
+#[test]
+#[ignore = "needs a GPU with matrix cores"]
+fn matrix_cores_are_used_only_if_every_build_gives_the_same_bits() {
+    for (name, program) in varied_programs() {
+        let backend = load(&Model::random(program), Tiling::MATRIX_CORES);
+        assert!(keep_if_exact(Ok(backend)).unwrap().is_some(), "{name}");
+    }
+    let faulty = with_a_faulty_build(Tiling::MATRIX_CORES);
+    assert!(keep_if_exact(Ok(faulty)).unwrap().is_none());
 }
 
 #[test]
 fn tiles_give_the_plain_bits_past_a_window_with_a_sink() {
     let [(_, gemma), ..] = varied_programs();
     let samples = [None, Some(TileSize::PLAIN)].map(|only| {
-        let open = |model: &Model| -> Box<dyn crate::Backend> {
-            let gpu = Gpu::shared().unwrap();
-            let limits = Limits::of(&gpu.device.limits());
-            let tiling = Tiling {
-                only,
-                ..Tiling::SMALL_GPU
-            };
-            Box::new(WgpuBackend::load(gpu, limits, tiling, model, &OPTIONS, &|_, _| ()).unwrap())
+        let tiling = Tiling {
+            only,
+            ..Tiling::SMALL_GPU
         };
-        let mut harness = Harness::of(&open, gemma.clone());
+        let mut harness = Harness::of(&|model| Box::new(load(model, tiling)), gemma.clone());
         let session = harness.session(0, 190);
         [(0, 45), (45, 150), (150, 189), (189, 190)]
             .map(|(start, end)| harness.compute(&session, start, end))
@@ -134,20 +159,20 @@ fn tiles_give_the_plain_bits_past_a_window_with_a_sink() {
     assert_eq!(samples[0], samples[1]);
 }
 
-#[test]
-fn a_build_with_other_bits_leaves_only_the_plain_one() {
-    let gpu = Gpu::shared().unwrap();
-    let limits = Limits::of(&gpu.device.limits());
+/// A back end whose tiled build has lost one of its linears to another build.
+fn with_a_faulty_build(tiling: Tiling) -> Checked<WgpuBackend> {
     let [_, _, _, (_, program)] = varied_programs();
-    let model = Model::random(program);
-    let mut backend =
-        WgpuBackend::load(gpu, limits, Tiling::SMALL_GPU, &model, &OPTIONS, &|_, _| ()).unwrap();
-    // The tiled build loses one of its linears to another build.
+    let mut backend = load(&Model::random(program), tiling);
     let launches = &mut backend.executor_mut().loaded.launches.forward;
     let residual = launches.iter_mut().filter(|launch| matches!(launch.kernel, Kernel::Linear(linear) if linear.output == Output::Residual));
     let mut builds = residual.filter_map(|launch| launch.build.as_mut());
     builds.find(|(_, size)| *size == TileSize::Tiled).unwrap().1 = TileSize::Eight;
-    keep_exact_builds(&mut backend).unwrap();
+    backend
+}
+
+#[test]
+fn a_build_with_other_bits_leaves_only_the_plain_one() {
+    let mut backend = keep_exact_builds(with_a_faulty_build(Tiling::SMALL_GPU)).unwrap();
     assert_eq!(
         backend.executor_mut().loaded.tiling.only,
         Some(TileSize::PLAIN)

@@ -1,4 +1,4 @@
-//! Chooses among the builds of the linear and attention kernels, which differ in speed and not in bits.
+//! Chooses among the builds of the linear and attention kernels, which differ in speed and not in bits, and whether linears run on matrix cores.
 
 use super::kernels::MAX_SLICED_TOKENS;
 use crate::model::Routing;
@@ -40,6 +40,8 @@ pub(super) struct Tiling {
     pub min_tiled_tokens: usize,
     /// If this is set, every step takes this build. Attention is tiled only with [`TileSize::Tiled`].
     pub only: Option<TileSize>,
+    /// Whether every build of the linear uses cooperative matrices. This does change the bits.
+    pub on_matrix_cores: bool,
 }
 
 impl Tiling {
@@ -47,11 +49,18 @@ impl Tiling {
         dense_tile_tokens: SMALL_TILE_TOKENS,
         min_tiled_tokens: 25,
         only: None,
+        on_matrix_cores: false,
     };
     pub const NVIDIA: Self = Self {
         dense_tile_tokens: 64,
         min_tiled_tokens: 128,
         only: None,
+        on_matrix_cores: false,
+    };
+    pub const MATRIX_CORES: Self = Self {
+        min_tiled_tokens: 41,
+        on_matrix_cores: true,
+        ..Self::NVIDIA
     };
 
     pub fn of(adapter: &wgpu::AdapterInfo) -> Self {
@@ -79,6 +88,14 @@ impl Tiling {
             (TileSize::Eight, _) => MAX_SLICED_TOKENS,
             (TileSize::Tiled, RowSource::Experts(_)) => SMALL_TILE_TOKENS,
             (TileSize::Tiled, _) => self.dense_tile_tokens,
+        }
+    }
+
+    /// Whether a kernel of its own prepares a linear's input. With few tokens, a launch costs more than the same work in each workgroup.
+    pub fn prepares_input(self, size: TileSize, has_norm: bool) -> bool {
+        match self.on_matrix_cores {
+            true => size != TileSize::One,
+            false => size == TileSize::Tiled && has_norm,
         }
     }
 

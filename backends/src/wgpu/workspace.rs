@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use super::inputs::{Inputs, read_outcome};
 use super::kernels::abi::{EXPERTS, OUTCOME_WORDS};
-use super::kernels::{Normalize, tile};
+use super::kernels::{Narrow, Normalize, tile};
 use super::launch::{Operand, most_tiles};
 use super::load::LoadedModel;
 use super::memory::Buffer;
@@ -13,6 +13,7 @@ use super::readback::Readback;
 use super::stream::Stream;
 use super::tiling::{RowSource, TileSize, Tiling};
 use crate::backend::Batch;
+use crate::model::Matrix;
 use crate::plan::{BufferId, FusedOp, Layout, Plan};
 use crate::{Error, FinishedStep, Program, WorkspaceId, WorkspaceSize};
 
@@ -28,6 +29,21 @@ pub(super) struct Workspace {
     pub readback: Readback,
     /// For each sample of the step in flight, how many of the likeliest tokens it reports.
     top_counts: Vec<usize>,
+}
+
+/// The most f16 values that one token has as the input of any linear.
+fn most_narrowed_values(program: &Program) -> usize {
+    let stride = |matrix: &Matrix| Narrow::stride(matrix.cols);
+    let slots = program
+        .moes
+        .iter()
+        .map(|moe| moe.routing.top_k * stride(&program.matrices[moe.down.0]));
+    program
+        .matrices
+        .iter()
+        .map(stride)
+        .chain(slots)
+        .fold(0, usize::max)
 }
 
 /// Each of a workspace's buffers, with its size in bytes.
@@ -46,7 +62,11 @@ pub(super) fn buffer_sizes(
         (Operand::Outcomes, size.sequences * OUTCOME_WORDS),
         (
             Operand::Normalized,
-            size.tokens() * Normalize::stride(widest_normed_input(program, plan)),
+            size.tokens()
+                * match tiling.on_matrix_cores {
+                    true => most_narrowed_values(program) / 2,
+                    false => Normalize::stride(widest_normed_input(program, plan)),
+                },
         ),
     ];
     for (index, buffer) in plan.buffers.iter().enumerate() {

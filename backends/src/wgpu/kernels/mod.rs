@@ -1,7 +1,7 @@
 //! The CubeCL kernels, and their way to WGSL.
 //!
 //! Each is built for one shape of model. Linears and attention have several builds with one order of summation,
-//! and `tiling.rs` says which a step takes. They use no subgroup operation, no f16 and no f64.
+//! and `tiling.rs` says which a step takes. Only the linear on matrix cores uses subgroups or f16, and none uses f64.
 //! bf16 values are packed in u32, and activations are f32.
 
 // CubeCL's macro expands to plain index loops and long argument lists, and knows few std methods.
@@ -34,7 +34,10 @@ use crate::Error;
 use crate::model::Activation;
 pub(super) use attention::{Attention, TILE_QUERIES};
 pub(super) use elementwise::{AddNorm, Lookup, PerLayerEmbedding};
-pub(super) use linear::{ExpertGroup, Linear, MAX_SLICED_TOKENS, Normalize, Output, Qkv};
+pub(super) use linear::{
+    ExpertGroup, Linear, MATRIX_SIDE, MAX_SLICED_TOKENS, Narrow, Normalize, Output, Qkv,
+    SUBGROUP_THREADS,
+};
 pub(super) use pages::{LayerKv, PageCopy, Pool};
 pub(super) use qk_norm_rope::QkNormRope;
 pub(super) use route::{SortByExpert, TopK, tile};
@@ -164,6 +167,7 @@ pub(super) enum Kernel {
     TopK(TopK),
     SortByExpert(SortByExpert),
     Normalize(Normalize),
+    Narrow(Narrow),
     Linear(Linear),
     Attention(Attention),
     Sample(Sample),
@@ -235,6 +239,7 @@ impl Kernel {
             Self::TopK(kernel) => kernel.define(&mut bindings),
             Self::SortByExpert(kernel) => kernel.define(&mut bindings),
             Self::Normalize(kernel) => kernel.define(&mut bindings),
+            Self::Narrow(kernel) => kernel.define(&mut bindings),
             Self::Linear(kernel) => kernel.define(&mut bindings),
             Self::Attention(kernel) => kernel.define(&mut bindings),
             Self::Sample(kernel) => kernel.define(&mut bindings),
@@ -268,6 +273,9 @@ impl Kernel {
                 &format!("read> buffer_{index}_global:"),
             );
         }
-        Ok(Shader { source, writes })
+        Ok(Shader {
+            source: linear::uncomment(source),
+            writes,
+        })
     }
 }

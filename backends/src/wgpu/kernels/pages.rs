@@ -70,7 +70,7 @@ pub(super) fn code_offset(
 }
 
 #[cube]
-fn word_of(words: Packed, index: usize) -> u32 {
+pub(super) fn word_of(words: Packed, index: usize) -> u32 {
     select(
         index < 2,
         select(index == 0, words[0], words[1]),

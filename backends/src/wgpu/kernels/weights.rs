@@ -6,6 +6,7 @@
 
 use cubecl::prelude::*;
 
+use super::pages::word_of;
 use super::{Floats, Packed};
 use crate::model::{AffineQuant, Levels, Matrix, NONLINEAR_CODES, ScalePrecision, WeightFormat};
 
@@ -155,17 +156,20 @@ fn widen_halves(words: Packed, #[comptime] from: usize) -> Floats {
 
 /// `code * scale + bias`, for the codes at bit `from`. GPUs convert integers slowly, so a code is moved to bit `to` of a
 /// mantissa instead, which gives it plus a power of two, and that power is taken out of the bias.
+///
+/// `one` keeps the power in a register. NVIDIA's instruction that masks and merges at once has room for only one constant.
 #[cube]
 fn dequantize(
     words: Packed,
     scale: Floats,
     bias: Floats,
+    one: f32,
     #[comptime] from: usize,
     #[comptime] to: usize,
     #[comptime] bits: usize,
 ) -> Floats {
     let power = comptime!((1u32 << (23 - to)) as f32);
-    let raised = move_field(words, from, to, bits) | Packed::new(comptime!(power.to_bits()));
+    let raised = move_field(words, from, to, bits) | Packed::new(u32::reinterpret(one * power));
     let lowered = fma(scale, Floats::new(comptime!(-power)), bias);
     fma(Floats::reinterpret(raised), scale, lowered)
 }
@@ -194,6 +198,7 @@ fn look_up_nonlinear(words: Packed, #[comptime] from: usize) -> Packed {
 #[cube]
 fn widen_codes(
     fetched: &Array<Packed>,
+    one: f32,
     #[comptime] col: usize,
     #[comptime] span: usize,
     #[comptime] format: RowFormat,
@@ -213,6 +218,7 @@ fn widen_codes(
             look_up_nonlinear(words, from),
             scale,
             bias,
+            one,
             0usize,
             15usize,
             8usize,
@@ -227,7 +233,7 @@ fn widen_codes(
                 19usize,
                 comptime!(quant.high_bits()),
             );
-        dequantize(code, scale, bias, 15usize, 15usize, quant.bits)
+        dequantize(code, scale, bias, one, 15usize, 15usize, quant.bits)
     } else {
         // Three nibbles fit the top of a mantissa, so they share one shift.
         let to = comptime!(if quant.bits == 4 {
@@ -235,7 +241,7 @@ fn widen_codes(
         } else {
             15
         });
-        dequantize(words, scale, bias, from, to, quant.bits)
+        dequantize(words, scale, bias, one, from, to, quant.bits)
     }
 }
 
@@ -244,6 +250,7 @@ fn widen_codes(
 pub(super) fn widen_run(
     fetched: &Array<Packed>,
     weights: &mut Array<Floats>,
+    one: f32,
     #[comptime] run: usize,
     #[comptime] span: usize,
     #[comptime] format: RowFormat,
@@ -263,7 +270,7 @@ pub(super) fn widen_run(
                 3usize,
             ) * scale
         } else {
-            widen_codes(fetched, col, span, format)
+            widen_codes(fetched, one, col, span, format)
         };
     }
 }
@@ -287,14 +294,9 @@ pub(super) fn look_up_run(
         format,
     );
     let mut weights = Array::<Floats>::new(RUN);
-    widen_run(&fetched, &mut weights, 0usize, RUN, format);
+    widen_run(&fetched, &mut weights, 1.0f32, 0usize, RUN, format);
     #[unroll]
     for col in 0..RUN {
-        let quad = weights[col];
-        values[col] = select(
-            row % 4 < 2,
-            select(row % 4 == 0, quad[0], quad[1]),
-            select(row % 4 == 2, quad[2], quad[3]),
-        );
+        values[col] = f32::reinterpret(word_of(Packed::reinterpret(weights[col]), row % 4));
     }
 }

@@ -6,7 +6,7 @@ use crate::model::{MatrixId, ValueId};
 use crate::plan::{Epilogue, Experts, Linear, LinearInput};
 use crate::wgpu::kernels::{self, ExpertGroup, Kernel, Output};
 use crate::wgpu::launch::Operand;
-use crate::wgpu::tiling::{RowSource, TileSize};
+use crate::wgpu::tiling::RowSource;
 
 /// One matrix product, which takes a launch for each shard of its matrix.
 struct Gemm {
@@ -47,7 +47,6 @@ impl Builder<'_> {
     }
 
     fn gemm(&mut self, gemm: Gemm) -> Result<(), Error> {
-        let matrix = &self.program.matrices[gemm.weight.0];
         let sections = Vec::from_iter(self.program.sections(gemm.weight));
         let mut rows = sections
             .iter()
@@ -65,19 +64,8 @@ impl Builder<'_> {
         }
         let norm = gemm.input.norm;
         for size in self.tiling.builds() {
-            let mut input = self.scratch(gemm.input.value);
-            if let (TileSize::Tiled, Some(eps)) = (size, eps(norm)) {
-                let kernel = Kernel::Normalize(kernels::Normalize {
-                    cols: matrix.cols,
-                    eps,
-                });
-                self.push_build(
-                    (source, size),
-                    kernel,
-                    [Operand::Inputs, input, gain(norm), Operand::Normalized],
-                );
-                input = Operand::Normalized;
-            }
+            let raw = self.scratch(gemm.input.value);
+            let mut prepared_by = None;
             for &(weight, first_row) in &sections {
                 let matrix = &self.program.matrices[weight.0];
                 for (shard, range) in self.limits.shards(matrix)?.into_iter().enumerate() {
@@ -87,19 +75,25 @@ impl Builder<'_> {
                         rows,
                         format: kernels::RowFormat::of(matrix),
                         norm: eps(norm),
+                        is_prepared: self.tiling.prepares_input(size, norm.is_some()),
                         output: gemm.epilogue,
                         width: self.plan.value(gemm.output).stride,
                         group: gemm.experts.map(|(_, group)| group),
                         tile_tokens: self.tiling.tile_tokens(size, source),
+                        on_matrix_cores: self.tiling.on_matrix_cores,
                     };
-                    let shard = Operand::Shard(weight, shard);
-                    let mut operands = vec![
-                        token_list,
-                        shard,
-                        input,
-                        gain(norm),
-                        self.scratch(gemm.output),
-                    ];
+                    // Sections in different formats may need their inputs in different orders.
+                    if let Some(preparation) = kernel.preparation()
+                        && prepared_by.replace(preparation) != Some(preparation)
+                    {
+                        let operands = [Operand::Inputs, raw, gain(norm), Operand::Normalized];
+                        self.push_build((source, size), preparation, operands);
+                    }
+                    let input = prepared_by.map_or(raw, |_| Operand::Normalized);
+                    let mut operands =
+                        vec![token_list, Operand::Shard(weight, shard), input, gain(norm)];
+                    operands.extend(kernel.on_matrix_cores.then_some(input));
+                    operands.push(self.scratch(gemm.output));
                     operands.extend(gemm.banks);
                     self.push_build((source, size), Kernel::Linear(kernel), operands);
                 }

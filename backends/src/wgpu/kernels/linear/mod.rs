@@ -1,10 +1,14 @@
 //! A linear with its prologue and epilogue. `sliced.rs` has the kernel for few tokens and `tiled.rs` the one for many, with the same bits.
+//! On matrix cores `cooperative.rs` takes the place of both, with other bits.
 //!
-//! Order of summation: a row is cut into slices of neighbouring columns, by the shape of its matrix alone. Each slice is
+//! Order of summation of the first two: a row is cut into slices of neighbouring columns, by the shape of its matrix alone. Each slice is
 //! one chain of fused multiply-adds over its ascending columns, and the slices are added in ascending order. A norm's
 //! gain is applied to the inputs, and its scale to the sum.
 
+mod cooperative;
 mod epilogue;
+mod fragments;
+mod narrow;
 mod norm;
 mod sliced;
 mod tiled;
@@ -13,8 +17,11 @@ use cubecl::prelude::*;
 
 use super::pages::{LayerKv, Pool};
 use super::weights::{RowFormat, quad_start};
-use super::{Bindings, abi, layout, tile};
+use super::{Bindings, Kernel, abi, layout, tile};
 use crate::model::{Activation, Routing};
+pub(super) use fragments::uncomment;
+pub(in crate::wgpu) use fragments::{SIDE as MATRIX_SIDE, SUBGROUP_THREADS};
+pub(in crate::wgpu) use narrow::Narrow;
 pub(in crate::wgpu) use norm::Normalize;
 
 /// The most tokens that the sliced kernel takes at once. A larger tile of tokens means the tiled kernel.
@@ -22,8 +29,7 @@ pub(in crate::wgpu) const MAX_SLICED_TOKENS: usize = 8;
 
 /// One shard of a matrix's rows.
 ///
-/// Bindings: the inputs, the shard, the input, the gain (read only by the sliced kernel with a norm), the output,
-/// and for [`Output::Qkv`] the banks. With a norm, the tiled kernel's input is what [`Normalize`] wrote. Grid: (token tiles, row tiles).
+/// Bindings: the inputs, the shard, the input, the gain, on matrix cores the input again as f16, the output, and for [`Output::Qkv`] the banks. Grid: (token tiles, row tiles).
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub(in crate::wgpu) struct Linear {
     pub first_row: usize,
@@ -33,12 +39,15 @@ pub(in crate::wgpu) struct Linear {
     pub format: RowFormat,
     /// The bits of the norm's epsilon.
     pub norm: Option<u32>,
+    /// Whether the input is what [`Self::preparation`] wrote.
+    pub is_prepared: bool,
     pub output: Output,
     /// The stride of the output.
     pub width: usize,
     /// If this is set, the experts' tiles take the place of the inputs, and the output has a row for each slot.
     pub group: Option<ExpertGroup>,
     pub tile_tokens: usize,
+    pub on_matrix_cores: bool,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -94,8 +103,42 @@ impl Linear {
 
     pub fn tile_rows(self) -> usize {
         match self.is_tiled() {
+            _ if self.on_matrix_cores => cooperative::Partition::of(self).tile_rows(),
             true => tiled::TILE_ROWS,
             false => 4 * sliced::quads(self),
+        }
+    }
+
+    /// The kernel that must run first, if the input is prepared by one.
+    pub fn preparation(self) -> Option<Kernel> {
+        match self.norm {
+            _ if !self.is_prepared => None,
+            _ if self.on_matrix_cores => Some(Kernel::Narrow(self.narrowing())),
+            norm => norm.map(|eps| {
+                Kernel::Normalize(Normalize {
+                    cols: self.format.cols,
+                    eps,
+                })
+            }),
+        }
+    }
+
+    fn narrowing(self) -> Narrow {
+        Narrow {
+            cols: self.format.cols,
+            span: self.span(),
+            norm: self.norm,
+            rows_per_token: self
+                .group
+                .map_or(1, |group| group.routing.top_k / group.slots_per_input),
+        }
+    }
+
+    /// The columns of weights that a thread fetches at once.
+    fn span(self) -> usize {
+        match self.format.is_quantized() {
+            true => self.block_cols(),
+            false => 16,
         }
     }
 
@@ -130,6 +173,7 @@ impl Linear {
         let shard = bindings.read();
         let from = bindings.read();
         let gain = bindings.read();
+        let narrowed = self.on_matrix_cores.then(|| bindings.read());
         let out = bindings.write();
         let unused = Pool {
             banks: 0,
@@ -138,7 +182,12 @@ impl Linear {
         };
         let banks = bindings.banks(self.qkv().map_or(unused, |qkv| qkv.place.pool), true);
         let scope = &mut bindings.builder.scope;
-        if self.is_tiled() {
+        if let Some(narrowed) = narrowed {
+            cooperative::multiply::expand(
+                scope, inputs, shard, from, gain, narrowed, out, banks, self,
+            );
+            cooperative::Partition::of(self).threads()
+        } else if self.is_tiled() {
             tiled::multiply::expand(scope, inputs, shard, from, out, banks, self);
             tiled::THREADS
         } else {

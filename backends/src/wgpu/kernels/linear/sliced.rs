@@ -19,14 +19,6 @@ pub(super) fn quads(spec: Linear) -> usize {
     }
 }
 
-/// The columns that a thread fetches at once.
-fn span(spec: Linear) -> usize {
-    match spec.format.is_quantized() {
-        true => spec.block_cols(),
-        false => 16,
-    }
-}
-
 #[cube]
 pub(super) fn multiply(
     inputs: &Array<u32>,
@@ -42,7 +34,7 @@ pub(super) fn multiply(
     let slices = comptime!(spec.slices());
     let threads = comptime!(quads * slices);
     let cols = comptime!(spec.format.cols);
-    let span = comptime!(span(spec));
+    let span = comptime!(spec.span());
     let words = comptime!(spec.format.fetched_words(span));
     let together = comptime!(tokens.min(4));
     let thread = UNIT_POS_X as usize;
@@ -88,7 +80,7 @@ pub(super) fn multiply(
         }
         #[unroll]
         for run in 0..comptime!(span / RUN) {
-            widen_run(&fetched, &mut weights, run, span, spec.format);
+            widen_run(&fetched, &mut weights, one, run, span, spec.format);
             #[unroll]
             for half in 0..2usize {
                 let four = index * comptime!(span / 4) + comptime!(2 * run + half);

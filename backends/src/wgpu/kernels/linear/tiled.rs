@@ -82,6 +82,7 @@ pub(super) fn multiply(
     for at in 0..comptime!(2 * tokens) {
         totals[at] = Floats::new(0.0f32);
     }
+    let one = opaque_one(inputs);
     let mut widened = Array::<Floats>::new(RUN);
     let mut block = 0usize.runtime();
     while block < blocks {
@@ -91,7 +92,7 @@ pub(super) fn multiply(
         }
         let slice_end = (block + comptime!(spec.slice_cols() / block_cols)).min(blocks);
         while block < slice_end {
-            widen_run(&next_weights, &mut widened, 0usize, RUN, spec.format);
+            widen_run(&next_weights, &mut widened, one, 0usize, RUN, spec.format);
             sync_cube();
             if stages_weights {
                 #[unroll]
@@ -162,7 +163,6 @@ pub(super) fn multiply(
 
     // The sums pass through workgroup memory, so that the epilogue can be a loop and is compiled once.
     let together = comptime!((block_cols * QUADS / THREADS).min(2 * tokens));
-    let one = opaque_one(inputs);
     sync_cube();
     #[unroll]
     for round in 0..comptime!(2 * tokens / together) {
