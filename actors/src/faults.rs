@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use actorlm_backends::{
     Backend, Capacity, Error, FinishedStep, FinishedTransfer, PAGE_TOKENS, PageId, PagePart, Step,
-    StreamId, Transfer,
+    StreamId, Transfer, WorkspaceId,
 };
 use parking_lot::Mutex;
 
@@ -39,6 +39,7 @@ pub(crate) struct FaultyBackend {
     inner: Box<dyn Backend>,
     armed: ArmedFaults,
     steps_in_flight: usize,
+    unsampled_steps: usize,
     transfers_in_flight: usize,
     /// What ended while a bug was being planted, or was made to fail.
     finished: VecDeque<FinishedStep>,
@@ -51,6 +52,7 @@ impl FaultyBackend {
             inner,
             armed,
             steps_in_flight: 0,
+            unsampled_steps: 0,
             transfers_in_flight: 0,
             finished: VecDeque::new(),
             transferred: VecDeque::new(),
@@ -117,6 +119,8 @@ impl Backend for FaultyBackend {
             .sequences
             .iter()
             .filter(|sequence| sequence.start >= PAGE_TOKENS && !sequence.samples.is_empty());
+        // Tampering waits for all steps, which one without its masks would never end.
+        let decoding = decoding.filter(|_| self.unsampled_steps == 0);
         let mut firsts = decoding.map(|sequence| sequence.tables[0].pages[0]);
         if let (Some(page), stream) = (firsts.next(), step.sequences[0].stream) {
             if self.fires(Fault::FlippedKvBit) {
@@ -130,6 +134,16 @@ impl Backend for FaultyBackend {
             }
         }
         self.inner.submit(step)?;
+        match step.late_masks() {
+            0 => self.steps_in_flight += 1,
+            _ => self.unsampled_steps += 1,
+        }
+        Ok(())
+    }
+
+    fn bind_masks(&mut self, workspace: WorkspaceId, masks: &[&[u32]]) -> Result<(), Error> {
+        self.inner.bind_masks(workspace, masks)?;
+        self.unsampled_steps -= 1;
         self.steps_in_flight += 1;
         Ok(())
     }

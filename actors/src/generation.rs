@@ -1,6 +1,6 @@
 //! What a generation is asked for, and what it yields.
 
-use std::pin::Pin;
+use std::time::Duration;
 
 use actorlm_backends::{SampledToken, SamplingParams};
 
@@ -27,17 +27,38 @@ pub struct Generation {
     pub min_tokens: usize,
     /// Any of these ends the generation, and stays in the history.
     pub end_tokens: Vec<u32>,
-    /// Constrains each token. The session sits steps out until its mask is ready, and holds up no other.
+    /// Constrains each token. Its masks are computed while the forward pass runs, and one that is slow holds up no other session.
     pub grammar: Option<GrammarMatcher>,
 }
 
-/// Takes the token that was just sampled, or `None` at the start, and gives the
-/// [mask](actorlm_backends::SampleRequest::mask) for the next. It is not called again until its future has
-/// ended, and the future is dropped when the generation ends.
-pub type GrammarMatcher = Box<dyn FnMut(Option<u32>) -> MaskFuture + Send>;
+/// A grammar, as the step thread uses it.
+pub struct GrammarMatcher {
+    /// The [mask](actorlm_backends::SampleRequest::mask) for the first token.
+    pub first_mask: Vec<u32>,
+    /// Queues a request on other threads, and returns at once. It is not called again before that has been answered.
+    pub request: Box<dyn FnMut(MaskRequest) + Send>,
+}
 
-/// A mask that is being computed off the async threads.
-pub type MaskFuture = Pin<Box<dyn Future<Output = Result<Vec<u32>, Error>> + Send>>;
+/// Asks a grammar what may come next.
+pub struct MaskRequest {
+    /// The tokens that were sampled since the last request.
+    pub tokens: Vec<u32>,
+    /// The most [forced tokens](Masks::forced) that are of use.
+    pub max_forced: usize,
+    /// Takes the answer. It may be dropped instead once the [`GrammarMatcher`] has been.
+    pub answer: Box<dyn FnOnce(Result<Masks, Error>) + Send>,
+}
+
+/// What a grammar allows next.
+#[derive(Default)]
+pub struct Masks {
+    /// The usual tokens for the text that must come next. The model may spell it in others, so they are only a draft.
+    pub forced: Vec<u32>,
+    /// One for the next token, and one for the token after each of `forced`.
+    pub masks: Vec<Vec<u32>>,
+    /// How long the first of them took to compute.
+    pub compute_time: Duration,
+}
 
 /// Turns each sampled token into what the reader gets, in the session's actor. It takes the history, which
 /// ends with the token, and the reason if the token is the last.

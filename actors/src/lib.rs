@@ -52,7 +52,7 @@ pub use engine::{Engine, Found};
 pub use error::Error;
 pub use faults::Fault;
 pub use generation::{
-    FinishReason, Generation, GrammarMatcher, MaskFuture, Output, OutputProcessor, Prompt,
+    FinishReason, Generation, GrammarMatcher, MaskRequest, Masks, Output, OutputProcessor, Prompt,
 };
 pub use ids::{SessionId, Target};
 pub use memory::SavedKv;

@@ -41,6 +41,6 @@ pub use model::{
     gguf_parts, is_gguf, read_json, read_text, refuse_gguf_type, shards_like, weight_files,
 };
 pub use sampling::{
-    LogitAdjustment, Logprob, MAX_TOP_LOGPROBS, Penalties, SampleRequest, SampledToken,
+    LATE_MASK, LogitAdjustment, Logprob, MAX_TOP_LOGPROBS, Penalties, SampleRequest, SampledToken,
     SamplingParams,
 };

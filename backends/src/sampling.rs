@@ -103,6 +103,9 @@ pub struct LogitAdjustment {
     pub bias: f32,
 }
 
+/// Stands for a mask that is still being computed. [`crate::Backend::bind_masks`] gives it while the forward pass runs.
+pub const LATE_MASK: &[u32] = &[];
+
 /// A request to sample one token.
 #[derive(Debug, Clone, Copy)]
 pub struct SampleRequest<'a> {
@@ -110,8 +113,15 @@ pub struct SampleRequest<'a> {
     pub params: &'a SamplingParams,
     /// At most one for each token. The host has not seen [`crate::Input::LastSampled`] yet, so the back end counts it.
     pub adjustments: &'a [LogitAdjustment],
-    /// Bit `i % 32` of word `i / 32` says whether token `i` may be sampled. At least one may.
+    /// Bit `i % 32` of word `i / 32` says whether token `i` may be sampled. At least one may. It may be [`LATE_MASK`].
     pub mask: Option<&'a [u32]>,
+}
+
+impl SampleRequest<'_> {
+    /// Whether its mask is [`LATE_MASK`].
+    pub fn has_late_mask(&self) -> bool {
+        self.mask.is_some_and(<[u32]>::is_empty)
+    }
 }
 
 /// A token and its log-probability under the model, before penalties, bias and temperature.

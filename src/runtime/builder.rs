@@ -89,6 +89,7 @@ pub struct RuntimeBuilder {
     pub(crate) times_drafts: bool,
     pub(crate) allow_faults: bool,
     pub(crate) random_weights: bool,
+    pub(crate) random_weights_tokenizer: Option<PathBuf>,
     pub(crate) on_progress: OnProgress,
 }
 
@@ -117,6 +118,7 @@ impl RuntimeBuilder {
             times_drafts: true,
             allow_faults: false,
             random_weights: false,
+            random_weights_tokenizer: None,
             on_progress: Arc::new(|_| ()),
         }
     }
@@ -291,6 +293,13 @@ impl RuntimeBuilder {
             random_weights,
             ..self
         }
+    }
+
+    /// Gives [random weights](Self::random_weights) the tokenizer in this folder, for benchmarks of grammars.
+    #[doc(hidden)]
+    pub fn random_weights_tokenizer(mut self, folder: impl Into<PathBuf>) -> Self {
+        self.random_weights_tokenizer = Some(folder.into());
+        self
     }
 
     /// Calls `report`, from any thread, as the model downloads and loads.

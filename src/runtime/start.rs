@@ -77,6 +77,7 @@ impl RuntimeBuilder {
         let path = self.find_model(name).await?;
         let random_weights = self.random_weights;
         let weights = self.weights;
+        let tokenizer = self.random_weights_tokenizer.clone();
         blocking(move || -> Result<_, Error> {
             let mut model = if random_weights {
                 Model::with_random_weights(&path)?
@@ -85,7 +86,9 @@ impl RuntimeBuilder {
             };
             model.quantize_weights(weights);
             let text = match model.take_gguf_metadata() {
-                _ if random_weights => None,
+                _ if random_weights => tokenizer
+                    .map(|folder| TextProcessor::open(&folder, model.vocab_size()))
+                    .transpose()?,
                 Some(metadata) => Some(TextProcessor::from_gguf(metadata, model.vocab_size())?),
                 None => Some(TextProcessor::open(&path, model.vocab_size())?),
             };

@@ -96,17 +96,40 @@ impl WorkerPool {
         }
     }
 
+    fn queue_for(&self, estimate: Duration) -> &Arc<Queue> {
+        if estimate <= QUICK_JOB {
+            &self.quick
+        } else {
+            &self.slow
+        }
+    }
+
+    /// Like [`run`](Self::run), for a caller that cannot wait. `done` gets the outcome on the worker.
+    pub fn spawn<T>(
+        &self,
+        estimate: Duration,
+        job: impl FnOnce() -> Result<T, Error> + Send + 'static,
+        done: impl FnOnce(Result<T, Error>) + Send + 'static,
+    ) {
+        let queue = self.queue_for(estimate);
+        let thread_name = queue.thread_name;
+        let started = queue.state.lock().threads > 0;
+        if !started && let Err(failure) = queue.submit(estimate, || ()) {
+            return done(Err(failure));
+        }
+        let job = move || {
+            done(catch_unwind(AssertUnwindSafe(job)).unwrap_or_else(|_| Err(panicked(thread_name))))
+        };
+        queue.submit(estimate, job).expect("the queue has a thread");
+    }
+
     /// Runs `job` on a worker. Dropping the future cancels it, and a panic becomes an error.
     pub async fn run<T: Send + 'static>(
         &self,
         estimate: Duration,
         job: impl FnOnce(&Cancellation) -> Result<T, Error> + Send + 'static,
     ) -> Result<T, Error> {
-        let queue = if estimate <= QUICK_JOB {
-            &self.quick
-        } else {
-            &self.slow
-        };
+        let queue = self.queue_for(estimate);
         let (sender, receiver) = oneshot::channel();
         let cancellation = Cancellation::default();
         let seen_by_job = cancellation.clone();
@@ -120,11 +143,14 @@ impl WorkerPool {
             key,
             cancellation,
         };
-        receiver.await.unwrap_or_else(|_| {
-            let cause = format!("a job panicked on the thread {}", queue.thread_name);
-            Err(Error::Internal(cause))
-        })
+        receiver
+            .await
+            .unwrap_or_else(|_| Err(panicked(queue.thread_name)))
     }
+}
+
+fn panicked(thread_name: &str) -> Error {
+    Error::Internal(format!("a job panicked on the thread {thread_name}"))
 }
 
 impl Drop for WorkerPool {

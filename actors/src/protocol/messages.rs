@@ -107,6 +107,8 @@ pub(crate) enum SessionMessage {
         sampled: SampledToken,
         finish_reason: Option<FinishReason>,
     },
+    /// A ticket's grammar cannot go on.
+    GrammarFailed(TicketId, Error),
     Returned(Box<ReturnedTicket>),
     Reclaim(Reclaim),
     Cancel,

@@ -3,6 +3,7 @@
 //! These types refer to each other, as a message holds the address that its answer goes to. Keeping
 //! them together lets the actors' own modules stay independent.
 
+mod constraint;
 mod link;
 mod log;
 mod messages;
@@ -11,6 +12,7 @@ mod reclaim;
 mod record;
 mod ticket;
 
+pub(crate) use constraint::{Constraint, Mask};
 pub(crate) use link::{EngineLink, NewSession, SessionRef};
 pub(crate) use log::TokenLog;
 pub(crate) use messages::*;

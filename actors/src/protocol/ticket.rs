@@ -8,10 +8,9 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::time::Instant;
 
 use actorlm_backends::{SamplingParams, StreamId, Transfer};
-use parking_lot::Mutex;
 use ractor::ActorRef;
 
-use super::{Reclaim, SessionMessage, SessionRecord};
+use super::{Constraint, Reclaim, SessionMessage, SessionRecord};
 use crate::draft::AcceptanceStats;
 use crate::ids::TicketId;
 use crate::memory::DeviceLease;
@@ -32,7 +31,7 @@ const RENEWAL_TOKENS: usize = CREDIT_TOKENS / 2;
 ///                        │  ▲  └── admitted ──► Running ──► Finished
 ///              preempted │  │                    │
 ///                        ▼  │ unblocked          │ paused, slow reader,
-///                   Parking ┴──◄──► Blocked ◄────┘ no mask yet, rate limit
+///                   Parking ┴──◄──► Blocked ◄────┘ slow grammar, rate limit
 ///                              preempted
 /// ```
 ///
@@ -58,7 +57,7 @@ pub(crate) enum BlockReason {
     Paused,
     /// The reader has used up its credit.
     SlowReader,
-    /// The grammar's mask for the next token is not ready.
+    /// The grammar is slow, and its mask for the next token is not ready.
     AwaitingMask,
     /// The session's token rate allows no token before this instant.
     RateLimited(Instant),
@@ -85,7 +84,7 @@ impl TicketState {
 pub(crate) enum Task {
     /// Compute the KV of the history.
     Append,
-    Generate(Decoding),
+    Generate(Box<Decoding>),
     /// Read the KV into bytes.
     Export,
     /// Write the KV from bytes.
@@ -102,7 +101,7 @@ pub(crate) struct Decoding {
     /// The longest that the history may grow, unless the session's own limits say less.
     pub max_len: usize,
     pub min_length: Option<MinLength>,
-    pub has_grammar: bool,
+    pub constraint: Option<Constraint>,
     pub acceptance: AcceptanceStats,
 }
 
@@ -116,13 +115,6 @@ pub(crate) struct TicketControl {
     pub awaited_position: AtomicUsize,
     /// How many tokens of the prompt the ticket has computed, as against found in a cache.
     pub computed_tokens: AtomicUsize,
-    pub mask: Mutex<Option<Mask>>,
-}
-
-/// The tokens that a grammar allows at one position.
-pub(crate) struct Mask {
-    pub position: usize,
-    pub bits: Arc<[u32]>,
 }
 
 impl TicketControl {
@@ -141,13 +133,6 @@ impl TicketControl {
 
     pub fn taken(&self) -> usize {
         self.taken.load(Ordering::Acquire)
-    }
-
-    fn has_mask_for(&self, position: usize) -> bool {
-        self.mask
-            .lock()
-            .as_ref()
-            .is_some_and(|mask| mask.position == position)
     }
 }
 
@@ -274,10 +259,10 @@ impl Ticket {
         let decoding = self.decoding()?;
         if samples_in_flight >= self.credit() {
             Some(BlockReason::SlowReader)
-        } else if decoding.has_grammar
-            && !self
-                .control
-                .has_mask_for(self.tokens.len() + samples_in_flight)
+        } else if decoding
+            .constraint
+            .as_ref()
+            .is_some_and(|constraint| constraint.must_wait(samples_in_flight))
         {
             Some(BlockReason::AwaitingMask)
         } else {

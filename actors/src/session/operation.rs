@@ -1,11 +1,10 @@
 //! The actor's side of one operation: from a checked request to its last event.
 
-use std::sync::Arc;
 use std::sync::atomic::Ordering;
+use std::sync::{Arc, Weak};
 
 use actorlm_backends::SampledToken;
 use ractor::ActorRef;
-use tokio::task::AbortHandle;
 
 use crate::generation::common_prefix;
 use crate::ids::TicketId;
@@ -13,7 +12,7 @@ use crate::min_length::MinLength;
 use crate::protocol::*;
 use crate::shared::SharedState;
 use crate::token_counts::TokenCounts;
-use crate::{Error, FinishReason, Generation, GrammarMatcher, Policy, Prompt};
+use crate::{Error, FinishReason, Generation, Policy, Prompt};
 
 /// Dropping it cancels its ticket.
 pub(super) struct Operation {
@@ -22,10 +21,6 @@ pub(super) struct Operation {
     /// The task, until the session has the lease to make a ticket of it.
     pub unsent: Option<Task>,
     on_token: Option<OnToken>,
-    grammar: Option<GrammarMatcher>,
-    min_length: Option<MinLength>,
-    /// The task that awaits the latest mask.
-    mask_task: Option<AbortHandle>,
     on_end: OnEnd,
     shared: Arc<SharedState>,
     supervisor: ActorRef<SupervisorMessage>,
@@ -34,9 +29,6 @@ pub(super) struct Operation {
 impl Drop for Operation {
     fn drop(&mut self) {
         self.control.cancel();
-        if let Some(task) = &self.mask_task {
-            task.abort();
-        }
         self.shared.operations.fetch_sub(1, Ordering::SeqCst);
         let _ = self.supervisor.cast(SupervisorMessage::Review(self.ticket));
     }
@@ -50,6 +42,7 @@ impl Operation {
         policy: Policy,
         shared: Arc<SharedState>,
         supervisor: ActorRef<SupervisorMessage>,
+        record: Weak<SessionRecord>,
     ) -> Result<Self, Error> {
         let OperationRequest {
             ticket,
@@ -63,9 +56,6 @@ impl Operation {
             control,
             unsent: None,
             on_token: None,
-            grammar: None,
-            min_length: None,
-            mask_task: None,
             on_end,
             shared,
             supervisor,
@@ -94,7 +84,11 @@ impl Operation {
                 };
                 operation.check(kept, added, Some(&generation), policy)?;
                 log.open(ticket, kept, added);
-                Task::Generate(operation.prepare(generation, log.tokens()))
+                Task::Generate(Box::new(operation.prepare(
+                    generation,
+                    log.tokens(),
+                    record,
+                )))
             }
             Work::Export => Task::Export,
             Work::Import(saved) => {
@@ -140,7 +134,12 @@ impl Operation {
         limits.check_tokens(added.iter().copied().chain(biased.map(|(token, _)| *token)))
     }
 
-    fn prepare(&mut self, generation: Generation, history: &[u32]) -> Decoding {
+    fn prepare(
+        &self,
+        generation: Generation,
+        history: &[u32],
+        record: Weak<SessionRecord>,
+    ) -> Decoding {
         let Generation {
             params,
             logit_bias,
@@ -157,11 +156,20 @@ impl Operation {
                 self.shared.limits.vocab_size,
             )
         });
-        self.min_length = min_length.clone();
-        self.grammar = grammar;
-        self.prepare_mask(None, history.len());
+        let ticket = self.ticket;
+        let supervisor = self.supervisor.clone();
+        // A failure goes through the mailbox, and so comes after the tokens before it.
+        let on_answer = Arc::new(move |failure| match (failure, record.upgrade()) {
+            (None, _) => drop(supervisor.cast(SupervisorMessage::Review(ticket))),
+            (Some(failure), Some(record)) => {
+                record.tell(SessionMessage::GrammarFailed(ticket, failure))
+            }
+            (Some(_), None) => {}
+        });
         Decoding {
-            has_grammar: self.grammar.is_some(),
+            constraint: grammar.map(|grammar| {
+                Constraint::new(grammar, history.len(), min_length.clone(), on_answer)
+            }),
             min_length,
             acceptance: Default::default(),
             counts: TokenCounts::new(params.penalties, &logit_bias, history),
@@ -172,35 +180,6 @@ impl Operation {
             params,
             end_tokens,
         }
-    }
-
-    /// Has the grammar, if there is one, compute its mask for `position`, which follows the token `sampled`.
-    fn prepare_mask(&mut self, sampled: Option<u32>, position: usize) {
-        let Some(grammar) = &mut self.grammar else {
-            return;
-        };
-        let mask = grammar(sampled);
-        let min_length = self.min_length.clone();
-        let ticket = self.ticket;
-        let control = self.control.clone();
-        let on_end = self.on_end.clone();
-        let supervisor = self.supervisor.clone();
-        let task = tokio::spawn(async move {
-            match mask.await {
-                Ok(mut mask) => {
-                    if let Some(min_length) = min_length {
-                        min_length.restrict(&mut mask, position);
-                    }
-                    *control.mask.lock() = Some(Mask {
-                        position,
-                        bits: mask.into(),
-                    });
-                    let _ = supervisor.cast(SupervisorMessage::Review(ticket));
-                }
-                Err(failure) => on_end(OperationEnd::Failed(failure)),
-            }
-        });
-        self.mask_task = Some(task.abort_handle());
     }
 
     pub fn end(self, end: OperationEnd) {
@@ -215,12 +194,7 @@ impl Operation {
         log: &mut TokenLog,
     ) -> bool {
         let on_token = self.on_token.as_mut().expect("only generations sample");
-        let token = sampled.chosen.token;
-        log.push_generated(token);
-        let goes_on = on_token(log.tokens(), sampled, finish_reason);
-        if goes_on {
-            self.prepare_mask(Some(token), log.tokens().len());
-        }
-        goes_on
+        log.push_generated(sampled.chosen.token);
+        on_token(log.tokens(), sampled, finish_reason)
     }
 }

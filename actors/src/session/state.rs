@@ -69,6 +69,7 @@ impl SessionState {
             self.record.policy(),
             shared,
             supervisor,
+            Arc::downgrade(&self.record),
         )?);
         tracing::debug!(history_tokens = log.tokens().len(), "an operation started");
         self.recall_lease();
@@ -168,6 +169,15 @@ impl SessionState {
             if !goes_on {
                 self.operation = None;
             }
+        }
+    }
+
+    pub(super) fn on_grammar_failed(&mut self, ticket: TicketId, failure: Error) {
+        if let Some(operation) = self
+            .operation
+            .take_if(|operation| operation.ticket == ticket)
+        {
+            operation.end(OperationEnd::Failed(failure));
         }
     }
 

@@ -5,6 +5,7 @@
 //! Sessions' transfers are only started and polled here, and run on their own streams meanwhile.
 
 mod batching;
+mod masks;
 mod pacing;
 mod running;
 mod speculation;
@@ -24,11 +25,12 @@ use crate::ids::TicketId;
 use crate::protocol::{SupervisorMessage, Ticket};
 use crate::shared::SharedState;
 use crate::{Audit, Drafting, ReplyTo};
+use masks::AwaitedMasks;
 use pacing::Pacing;
 use running::{Chunk, RunningTicket};
 use speculation::Speculation;
 
-/// How often transfers are looked at while no step runs.
+/// How often transfers and masks are looked at while no step can end.
 const TRANSFER_POLL: Duration = Duration::from_micros(50);
 /// How often commands and transfers are looked at while a step runs. A wake that waited for a step's end at each
 /// of its stages would cost several steps, and parks could not keep up with a busy pool.
@@ -58,10 +60,10 @@ impl StepLink {
 }
 
 /// The size of a sequence's adjustments and masks, for which a back end may have to allocate.
-fn sampling_bytes(sequence: &Sequence<'_>) -> usize {
+fn sampling_bytes(sequence: &Sequence<'_>, mask_bytes: usize) -> usize {
     let samples = sequence.samples.iter();
     samples
-        .map(|sample| size_of_val(sample.adjustments) + sample.mask.map_or(0, size_of_val))
+        .map(|sample| size_of_val(sample.adjustments) + sample.mask.map_or(0, |_| mask_bytes))
         .sum()
 }
 
@@ -69,6 +71,7 @@ struct InFlight {
     sequences: Vec<(TicketId, Chunk)>,
     span: tracing::Span,
     since: Instant,
+    awaited: Option<AwaitedMasks>,
 }
 
 pub(crate) struct StepThread {
@@ -82,6 +85,8 @@ pub(crate) struct StepThread {
     transferring: HashMap<StreamId, Box<Ticket>>,
     workspaces: Vec<Option<InFlight>>,
     pacing: Pacing,
+    /// Allows every token. It stands in for a mask that came too late.
+    open_mask: Vec<u32>,
     /// The furthest pass that stride scheduling has served.
     global_pass: u64,
 }
@@ -94,6 +99,7 @@ impl StepThread {
                 .into_drafter(backend.capacity())
                 .map(|drafter| Speculation::new(drafter, backend.capacity())),
             workspaces: backend.capacity().workspaces.iter().map(|_| None).collect(),
+            open_mask: vec![u32::MAX; backend.capacity().vocab_size.div_ceil(32)],
             backend,
             dispatch: link.dispatch,
             link,
@@ -142,6 +148,7 @@ impl StepThread {
             if self.workspaces.iter().all(Option::is_none) {
                 self.dispatch = self.link.dispatch;
             }
+            self.bind_masks()?;
             let workspaces = match self.dispatch {
                 old if old != self.link.dispatch => 0,
                 Dispatch::Batched | Dispatch::Serial => 2,
@@ -156,13 +163,11 @@ impl StepThread {
                 let waits = self.dispatch == Dispatch::Batched
                     && self.speculation.is_some()
                     && self.running.values().any(RunningTicket::waits_to_draft);
-                if self.workspaces[workspace].is_none() && !waits {
+                if self.workspaces[workspace].is_none() && !waits && !self.is_held_up_by_masks() {
                     self.submit(WorkspaceId(workspace))?;
                 }
             }
-            if self.workspaces.iter().any(Option::is_some)
-                && self.backend.wait_for_step(STEP_POLL)?
-            {
+            if self.has_complete_step() && self.backend.wait_for_step(STEP_POLL)? {
                 self.collect()?;
             }
             for (_, running) in self
@@ -182,7 +187,7 @@ impl StepThread {
     fn delay_of_next_step(&self) -> Duration {
         let mut in_flight = self.workspaces.iter().flatten();
         match (self.dispatch, in_flight.next(), in_flight.next()) {
-            (Dispatch::Batched, Some(running), None) => {
+            (Dispatch::Batched, Some(running), None) if running.awaited.is_none() => {
                 let due = self.pacing.next_step_due(running.since);
                 due.saturating_duration_since(Instant::now())
             }
@@ -192,10 +197,15 @@ impl StepThread {
 
     /// Waits for a command if there is nothing to do. Says whether to go on.
     fn take_commands(&mut self) -> Result<bool, Error> {
+        let is_waiting_for_masks =
+            self.workspaces.iter().any(Option::is_some) && !self.has_complete_step();
         loop {
             let command = match (self.running.is_empty(), self.transferring.is_empty()) {
                 (true, true) => self.link.commands.recv().map_err(RecvTimeoutError::from),
                 (true, false) => self.link.commands.recv_timeout(TRANSFER_POLL),
+                (false, _) if is_waiting_for_masks => {
+                    self.link.commands.recv_timeout(TRANSFER_POLL)
+                }
                 (false, _) => self.link.commands.recv_timeout(Duration::ZERO),
             };
             match command {
@@ -276,11 +286,17 @@ impl StepThread {
             Some(speculation) => speculation.draft(&plan, &self.running, max_samples)?,
             None => HashMap::new(),
         };
+        let drafted: usize = drafts.values().map(|draft| draft.tokens.len()).sum();
+        let mut spare_samples = max_samples - plan.len() - drafted;
         let mut chunks = Vec::new();
         for (id, tokens) in plan {
             let running = self.running.get_mut(&id).expect("it is a candidate");
             self.global_pass = self.global_pass.max(running.pass);
-            if let Some(chunk) = running.begin_step(tokens, drafts.remove(&id), global_pass) {
+            let forced = running.forced_draft(spare_samples);
+            spare_samples -= forced.as_ref().map_or(0, |draft| draft.tokens.len());
+            if let Some(chunk) =
+                running.begin_step(tokens, forced.or(drafts.remove(&id)), global_pass)
+            {
                 chunks.push((id, chunk));
             }
         }
@@ -311,7 +327,10 @@ impl StepThread {
             match span.in_scope(|| self.backend.submit(&step)) {
                 Err(failure @ Error::Memory(_)) => {
                     // Fail the sequence with the largest adjustments and masks, and submit the step without those.
-                    let sizes = step.sequences.iter().map(sampling_bytes);
+                    let sizes = step
+                        .sequences
+                        .iter()
+                        .map(|sequence| sampling_bytes(sequence, size_of_val(&self.open_mask[..])));
                     let largest = sizes.zip(&chunks).max_by_key(|(bytes, _)| *bytes);
                     let Some((1.., (id, _))) = largest else {
                         return Err(failure);
@@ -330,7 +349,20 @@ impl StepThread {
                 .map(|(_, chunk)| chunk.samples.saturating_sub(1))
                 .sum(),
         );
+        let mut tickets = Vec::new();
+        for (id, _) in &chunks {
+            let running = self.running.get_mut(id).expect("it has a sequence");
+            if running.ticket.has_failed() {
+                running.end_wait_for_mask(false);
+            } else if running.awaits_mask() {
+                tickets.push(*id);
+            }
+        }
         self.workspaces[workspace.0] = Some(InFlight {
+            awaited: (!tickets.is_empty()).then_some(AwaitedMasks {
+                tickets,
+                deadline: None,
+            }),
             sequences: chunks,
             span,
             since: Instant::now(),
@@ -344,6 +376,7 @@ impl StepThread {
             sequences,
             span,
             since,
+            ..
         } = self.workspaces[finished.workspace.0]
             .take()
             .expect("its step was submitted");

@@ -7,6 +7,8 @@ use std::time::{Duration, Instant};
 const LEAD: Duration = Duration::from_millis(4);
 /// The running step is expected to take as long as the shortest of this many before it.
 const RECENT_STEPS: usize = 4;
+/// Waking a thread for a mask, and then the step thread again, can take this long.
+const MIN_PATIENCE: Duration = Duration::from_micros(500);
 
 #[derive(Default)]
 pub(super) struct Pacing {
@@ -27,6 +29,19 @@ impl Pacing {
         self.durations[RECENT_STEPS - 1] = duration;
         self.last_ended = Some(ended);
         duration
+    }
+
+    /// How long a step may wait for its masks. Sequences without a grammar should lose no time, so with those it is less than the forward pass takes.
+    pub fn patience_for_masks(&self, has_unconstrained: bool) -> Duration {
+        let known = self
+            .durations
+            .into_iter()
+            .filter(|duration| !duration.is_zero());
+        let expected = known.min().unwrap_or_default();
+        match has_unconstrained {
+            true => (expected * 3 / 4).max(MIN_PATIENCE),
+            false => (expected * 2).max(4 * MIN_PATIENCE),
+        }
     }
 
     /// When to queue a step behind the running one, which was submitted at `submitted`.

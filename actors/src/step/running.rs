@@ -1,14 +1,15 @@
 //! A ticket in the running set: what it has in flight, what it could compute next, and what becomes of its sampled tokens.
 
-use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Instant;
 
-use actorlm_backends::{Dispatch, Input, LogitAdjustment, SampleRequest, SampledToken, Sequence};
+use actorlm_backends::{
+    Dispatch, Input, LATE_MASK, LogitAdjustment, SampleRequest, SampledToken, Sequence,
+};
 
 use super::batching::{Candidate, Rank};
 use crate::draft::{Draft, DraftRequest, DraftThreshold};
-use crate::protocol::{SessionMessage, Task, Ticket, TicketState};
+use crate::protocol::{Constraint, Mask, SessionMessage, Task, Ticket, TicketState};
 use crate::shared::SharedState;
 use crate::{Error, FinishReason};
 
@@ -29,9 +30,18 @@ pub(super) struct RunningTicket {
     pub pass: u64,
     /// If set, the ticket waits for each step to end, as a draft needs the whole history.
     pub wants_draft: bool,
-    /// The grammar's mask for the latest step that it began.
-    mask: Option<Arc<[u32]>>,
+    /// The grammar's masks for the latest step that it began, if they were ready.
+    masks: Vec<Mask>,
+    late_mask: Option<LateMask>,
     draft: Option<DraftInFlight>,
+}
+
+/// What has become of a mask that was not ready when the ticket's latest step began.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum LateMask {
+    Awaited,
+    /// The step samples without it, so its token is thrown away and its position computed again.
+    Missed,
 }
 
 /// A draft that a step is verifying.
@@ -59,7 +69,8 @@ impl RunningTicket {
             samples_in_flight: 0,
             pass,
             wants_draft: false,
-            mask: None,
+            masks: Vec::new(),
+            late_mask: None,
             draft: None,
         }
     }
@@ -74,23 +85,82 @@ impl RunningTicket {
         self.wants_draft && self.steps_in_flight > 0
     }
 
-    /// What it would ask of a drafter, if its generation can take a draft at all.
-    pub fn draft_request(&self, threshold: DraftThreshold) -> Option<DraftRequest<'_>> {
+    fn constraint(&self) -> Option<&Constraint> {
+        self.ticket.decoding()?.constraint.as_ref()
+    }
+
+    /// The longest draft that its generation can take now, if it can take any.
+    fn room_for_draft(&self) -> Option<usize> {
         let ticket = &self.ticket;
-        let decoding = ticket.decoding().filter(|decoding| !decoding.has_grammar)?;
         let room = ticket
             .max_len()?
             .saturating_sub(ticket.tokens.len())
             .min(ticket.credit());
         let is_unlimited =
             !ticket.has_no_work_left() && ticket.session.policy().token_rate.is_none();
-        (is_unlimited && room > 1 && self.uncomputed_tokens() == 1).then(|| DraftRequest {
+        (is_unlimited && room > 1 && self.uncomputed_tokens() == 1).then(|| room - 1)
+    }
+
+    /// What it would ask of a drafter, if its generation can take a draft at all.
+    pub fn draft_request(&self, threshold: DraftThreshold) -> Option<DraftRequest<'_>> {
+        let ticket = &self.ticket;
+        let decoding = ticket
+            .decoding()
+            .filter(|decoding| decoding.constraint.is_none())?;
+        Some(DraftRequest {
             ticket: ticket.id,
             history: &ticket.tokens,
             params: &decoding.params,
-            max_tokens: decoding.acceptance.longest_draft().min(room - 1),
+            max_tokens: decoding
+                .acceptance
+                .longest_draft()
+                .min(self.room_for_draft()?),
             threshold: decoding.acceptance.adjust(threshold),
         })
+    }
+
+    /// Up to `max_tokens` of those that its grammar forces next.
+    pub fn forced_draft(&self, max_tokens: usize) -> Option<Draft> {
+        let constraint = self.constraint().filter(|_| self.steps_in_flight == 0)?;
+        let mut tokens = constraint.forced_from(self.ticket.tokens.len());
+        tokens.truncate(self.room_for_draft()?.min(max_tokens));
+        Some(Draft {
+            expected_accepted: tokens.len() as f32,
+            tokens,
+        })
+    }
+
+    /// Whether its latest step has a late mask that is yet to be bound.
+    pub fn awaits_mask(&self) -> bool {
+        self.late_mask == Some(LateMask::Awaited)
+    }
+
+    /// Whether the token that this mask follows has been sampled.
+    pub fn has_asked_for_mask(&self) -> bool {
+        self.samples_in_flight == 1
+    }
+
+    /// That mask, if it has come.
+    pub fn late_mask(&self) -> Option<Mask> {
+        let is_valid = self.has_asked_for_mask() && !self.ticket.has_no_work_left();
+        let constraint = self.constraint().filter(|_| is_valid)?;
+        constraint
+            .masks_from(self.ticket.tokens.len())
+            .into_iter()
+            .next()
+    }
+
+    /// Notes that its latest step's sampling has been queued, with or without the mask.
+    pub fn end_wait_for_mask(&mut self, has_mask: bool) {
+        self.late_mask = None;
+        if !has_mask && !self.ticket.has_no_work_left() {
+            self.late_mask = Some(LateMask::Missed);
+            self.constraint().expect("it has a mask").mark_slow();
+        }
+    }
+
+    pub fn is_constrained(&self) -> bool {
+        self.constraint().is_some()
     }
 
     fn can_step(&self, shared: &SharedState) -> bool {
@@ -102,6 +172,12 @@ impl RunningTicket {
         matches!(ticket.state, TicketState::Running)
             && self.steps_in_flight < MAX_STEPS_IN_FLIGHT
             && !self.waits_to_draft()
+            && self.draft.is_none()
+            && self.late_mask.is_none()
+            && !(self.samples_in_flight > 0
+                && self
+                    .constraint()
+                    .is_some_and(|constraint| constraint.expects_draft(ticket.tokens.len())))
             && !ticket.has_no_work_left()
             && ticket
                 .block_reason(shared, self.samples_in_flight)
@@ -161,12 +237,13 @@ impl RunningTicket {
         let mut samples = 0;
         if let Task::Generate(decoding) = &ticket.task {
             samples = usize::from(reaches_the_end);
-            self.mask = ticket
-                .control
-                .mask
-                .lock()
-                .as_ref()
-                .map(|mask| mask.bits.clone());
+            if let Some(constraint) = decoding.constraint.as_ref().filter(|_| reaches_the_end) {
+                self.masks = match self.samples_in_flight {
+                    0 => constraint.masks_from(ticket.tokens.len()),
+                    _ => Vec::new(),
+                };
+                self.late_mask = self.masks.is_empty().then_some(LateMask::Awaited);
+            }
             if let Some(draft) = draft
                 && !draft.tokens.is_empty()
                 && ticket.lease.cache.grow(draft.tokens.len())
@@ -236,17 +313,29 @@ impl RunningTicket {
         SampleRequest {
             params: &decoding.params,
             adjustments: after_draft.map_or(decoding.counts.adjustments(), Vec::as_slice),
-            mask: self
-                .mask
-                .as_deref()
-                .or_else(|| decoding.min_length.as_ref()?.mask_at(position)),
+            mask: match (&decoding.constraint, &decoding.min_length) {
+                (Some(_), _) => Some(self.masks.get(index).map_or(LATE_MASK, |mask| mask)),
+                (None, min_length) => min_length
+                    .as_ref()
+                    .and_then(|min_length| min_length.mask_at(position)),
+            },
         }
     }
 
     /// Handles the end of its oldest step in flight. Returns how many draft tokens were accepted.
-    pub fn end_step(&mut self, mut chunk: Chunk, sampled: &[Option<SampledToken>]) -> usize {
+    pub fn end_step(&mut self, mut chunk: Chunk, mut sampled: &[Option<SampledToken>]) -> usize {
         self.steps_in_flight -= 1;
         self.samples_in_flight -= chunk.samples;
+        if chunk.samples > 0
+            && self
+                .late_mask
+                .take_if(|mask| *mask == LateMask::Missed)
+                .is_some()
+        {
+            sampled = &[];
+            chunk.end -= 1;
+            self.ticket.lease.cache.shrink(chunk.end);
+        }
         let draft = self.draft.take();
         let accepted = self.accept_tokens(
             sampled,
@@ -258,7 +347,14 @@ impl RunningTicket {
             chunk.end = chunk.start + 1 + accepted;
             ticket.lease.cache.shrink(chunk.end);
         }
+        let is_over = ticket.has_no_work_left();
         if let Task::Generate(decoding) = &mut ticket.task {
+            if let Some(constraint) = &mut decoding.constraint
+                && !is_over
+                && !sampled.is_empty()
+            {
+                constraint.advance(&ticket.tokens);
+            }
             match draft {
                 Some(draft) => decoding
                     .acceptance
@@ -266,7 +362,6 @@ impl RunningTicket {
                 None => decoding.acceptance.record_plain_step(),
             }
         }
-        let is_over = ticket.has_no_work_left();
         if !ticket.has_failed() {
             ticket
                 .lease

@@ -21,38 +21,88 @@ async fn with_grammar(session: &mut Tracked, grammar: GrammarMatcher) -> Reader 
         .unwrap()
 }
 
+/// Allows only 500, 501 and so on. `forced` gives its draft for the tokens from one on, and `before_answer` runs on a thread of its own.
+fn counting(
+    forced: fn(u32) -> Vec<u32>,
+    before_answer: impl Fn(u32) -> Result<(), Error> + Clone + Send + 'static,
+) -> GrammarMatcher {
+    let mut next = 500;
+    let request = move |request: MaskRequest| {
+        assert!(
+            request
+                .tokens
+                .iter()
+                .copied()
+                .eq(next..next + request.tokens.len() as u32)
+        );
+        next += request.tokens.len() as u32;
+        let mut forced = forced(next);
+        forced.truncate(request.max_forced);
+        let masks = Masks {
+            masks: (next..).map(only).take(1 + forced.len()).collect(),
+            forced,
+            ..Masks::default()
+        };
+        let before_answer = before_answer.clone();
+        std::thread::spawn(move || (request.answer)(before_answer(next).map(|()| masks)));
+    };
+    GrammarMatcher {
+        first_mask: only(500),
+        request: Box::new(request),
+    }
+}
+
 #[tokio::test]
 async fn a_grammar_that_is_slow_holds_up_only_its_own_session() {
-    let engine = start(1000, 0, 4).await;
-    let mut slow = Tracked::spawn(&engine).await;
-    let mut other = Tracked::spawn(&engine).await;
-    let (open, gate) = tokio::sync::watch::channel(());
-    let counting = move |sampled: Option<u32>| -> MaskFuture {
-        let mut gate = gate.clone();
-        Box::pin(async move {
-            if sampled == Some(502) {
-                let _ = gate.changed().await;
+    for dispatch in [Dispatch::Batched, Dispatch::Serial, Dispatch::Streams] {
+        let engine = start(1000, 0, 4).await;
+        engine
+            .admin(|reply| AdminMessage::SetDispatch(dispatch, reply))
+            .await
+            .unwrap();
+        let mut slow = Tracked::spawn(&engine).await;
+        let mut other = Tracked::spawn(&engine).await;
+        let (open, gate) = std::sync::mpsc::channel::<()>();
+        let gate = std::sync::Arc::new(parking_lot::Mutex::new(gate));
+        let waits = move |next| {
+            if next == 503 {
+                let _ = gate.lock().recv();
             }
-            Ok(only(sampled.map_or(500, |token| token + 1)))
-        })
-    };
-    let mut reader = with_grammar(&mut slow, Box::new(counting)).await;
-    slow.read(&mut reader, 3).await.unwrap();
-    other.run(&[1, 2, 3], 200).await;
-    assert_eq!(slow.handle.history(), [7, 500, 501, 502]);
-    drop(open);
-    slow.read(&mut reader, 100).await.unwrap();
-    assert_eq!(slow.history[1..], Vec::from_iter(500..600));
+            Ok(())
+        };
+        let mut reader = with_grammar(&mut slow, counting(|_| Vec::new(), waits)).await;
+        slow.read(&mut reader, 3).await.unwrap();
+        other.run(&[1, 2, 3], 200).await;
+        assert_eq!(slow.handle.history(), [7, 500, 501, 502]);
+        drop(open);
+        slow.read(&mut reader, 100).await.unwrap();
+        assert_eq!(slow.history[1..], Vec::from_iter(500..600));
+    }
+}
+
+#[tokio::test]
+async fn forced_tokens_are_drafts_and_wrong_ones_change_nothing() {
+    let right: fn(u32) -> Vec<u32> = |next| (next..next + 7).collect();
+    let wrong_at_last: fn(u32) -> Vec<u32> = |next| vec![next, next + 1, next + 2, 3];
+    let wrong: fn(u32) -> Vec<u32> = |_| vec![1, 2, 3];
+    for (forced, accepted) in [(right, 50..100), (wrong_at_last, 30..60), (wrong, 0..1)] {
+        let engine = start(1000, 0, 4).await;
+        let mut session = Tracked::spawn(&engine).await;
+        let mut reader = with_grammar(&mut session, counting(forced, |_| Ok(()))).await;
+        session.read(&mut reader, 100).await.unwrap();
+        assert_eq!(session.history[1..], Vec::from_iter(500..600));
+        drop((reader, session));
+        let stats = until_empty(&engine).await;
+        assert!(accepted.contains(&stats.accepted_tokens), "{stats:?}");
+    }
 }
 
 #[tokio::test]
 async fn a_grammar_that_fails_undoes_its_generation() {
     let engine = start(1000, 0, 4).await;
     let mut session = Tracked::with(&engine, &[1, 2]).await;
-    let failing = |sampled: Option<u32>| -> MaskFuture {
-        Box::pin(async move { sampled.map_or(Ok(only(9)), |_| Err(Error::Text("no".into()))) })
-    };
-    let mut reader = with_grammar(&mut session, Box::new(failing)).await;
+    let failing = counting(|_| Vec::new(), |_| Err(Error::Text("no".into())));
+    let mut reader = with_grammar(&mut session, failing).await;
     assert!(matches!(
         session.read(&mut reader, 5).await,
         Err(Error::Text(_))

@@ -33,7 +33,7 @@ async fn generate(session: &mut Tracked, random: &mut Rng) -> Result<(), Error> 
     });
     let request = Generation {
         end_tokens: (0..8).collect(),
-        grammar: (random.u8(..6) == 0).then(|| Box::new(even_tokens) as _),
+        grammar: (random.u8(..6) == 0).then(even_tokens),
         ..generation(random.usize(1..130))
     };
     let mut reader = session
@@ -218,7 +218,27 @@ async fn any_sequence_of_operations_keeps_every_bit_and_ends_with_every_page_fre
     }
 }
 
-/// A grammar that allows every second token.
-fn even_tokens(_: Option<u32>) -> MaskFuture {
-    Box::pin(async { Ok(vec![0x5555_5555; 32]) })
+/// A grammar that allows every second token. Some of its masks come late, and some with a draft.
+fn even_tokens() -> GrammarMatcher {
+    let mask = || vec![0x5555_5555; 32];
+    let request = move |request: MaskRequest| {
+        let last = *request.tokens.last().unwrap();
+        let forced = vec![2; (last as usize % 5).min(request.max_forced)];
+        let masks = Masks {
+            masks: vec![mask(); 1 + forced.len()],
+            forced,
+            ..Masks::default()
+        };
+        match last % 14 {
+            0 => drop(std::thread::spawn(move || {
+                std::thread::sleep(std::time::Duration::from_millis(3));
+                (request.answer)(Ok(masks))
+            })),
+            _ => (request.answer)(Ok(masks)),
+        }
+    };
+    GrammarMatcher {
+        first_mask: mask(),
+        request: Box::new(request),
+    }
 }

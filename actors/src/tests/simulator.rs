@@ -102,6 +102,7 @@ pub struct Simulator {
     kv: Vec<u64>,
     last_sampled: HashMap<StreamId, u32>,
     queue: Vec<(WorkspaceId, Dispatch, Vec<Sequence>)>,
+    unsampled: Vec<(WorkspaceId, Dispatch, Vec<Sequence>)>,
     transfers: Vec<(StreamId, Transfer)>,
     random: fastrand::Rng,
     /// The stream of each step's first sequence.
@@ -144,6 +145,7 @@ impl Simulator {
             validator: WorkValidator::new(capacity),
             last_sampled: HashMap::new(),
             queue: Vec::new(),
+            unsampled: Vec::new(),
             transfers: Vec::new(),
             random: fastrand::Rng::with_seed(1),
             served: Arc::default(),
@@ -246,8 +248,23 @@ impl Backend for Simulator {
                 .collect(),
         });
         self.served.lock().push(step.sequences[0].stream);
-        self.queue
-            .push((step.workspace, step.dispatch, sequences.collect()));
+        let queue = match step.late_masks() {
+            0 => &mut self.queue,
+            _ => &mut self.unsampled,
+        };
+        queue.push((step.workspace, step.dispatch, sequences.collect()));
+        Ok(())
+    }
+
+    fn bind_masks(&mut self, workspace: WorkspaceId, masks: &[&[u32]]) -> Result<(), Error> {
+        self.validator.bind_masks(workspace, masks);
+        let index = self.unsampled.iter().position(|step| step.0 == workspace);
+        let mut step = self.unsampled.remove(index.unwrap());
+        let all = step.2.iter_mut().flat_map(|sequence| &mut sequence.samples);
+        for (late, mask) in all.flatten().filter(|mask| mask.is_empty()).zip(masks) {
+            *late = mask.to_vec();
+        }
+        self.queue.push(step);
         Ok(())
     }
 

@@ -49,6 +49,12 @@ pub(crate) struct Sample<'a> {
     pub mask: Option<Cow<'a, [u32]>>,
 }
 
+impl Sample<'_> {
+    pub fn has_late_mask(&self) -> bool {
+        self.mask.as_deref().is_some_and(<[u32]>::is_empty)
+    }
+}
+
 struct TableRange {
     sink_pages: usize,
     skipped: usize,
@@ -108,6 +114,11 @@ impl<'a> Batch<'a> {
             });
         }
         batch
+    }
+
+    /// Whether its sampling must wait for [`crate::Backend::bind_masks`].
+    pub fn has_late_masks(&self) -> bool {
+        self.samples.iter().any(Sample::has_late_mask)
     }
 
     /// Copies what is borrowed from the step, so that the batch can run after `submit` has returned.

@@ -149,6 +149,10 @@ mod tests {
     struct Crossed(Box<dyn Backend>);
 
     impl Backend for Crossed {
+        fn bind_masks(&mut self, _: WorkspaceId, _: &[&[u32]]) -> Result<(), Error> {
+            unreachable!("the check uses no mask")
+        }
+
         fn capacity(&self) -> &Capacity {
             self.0.capacity()
         }

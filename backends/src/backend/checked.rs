@@ -8,6 +8,10 @@ pub(crate) trait Executor {
     /// The batch must be of a step that the [`WorkValidator`] for this executor's capacity counts as in flight until it is collected.
     unsafe fn submit(&mut self, batch: Batch<'_>) -> Result<(), Error>;
 
+    /// # Safety
+    /// The same validator must have accepted the masks.
+    unsafe fn bind_masks(&mut self, workspace: WorkspaceId, masks: &[&[u32]]) -> Result<(), Error>;
+
     fn wait_for_step(&mut self, _timeout: Duration) -> Result<bool, Error> {
         Ok(true)
     }
@@ -77,6 +81,12 @@ impl<E: Executor> Backend for Checked<E> {
             self.validator.end_step(step.workspace);
         }
         queued
+    }
+
+    fn bind_masks(&mut self, workspace: WorkspaceId, masks: &[&[u32]]) -> Result<(), Error> {
+        self.validator.bind_masks(workspace, masks);
+        // SAFETY: the validator has accepted them.
+        unsafe { self.executor.bind_masks(workspace, masks) }
     }
 
     fn wait_for_step(&mut self, timeout: Duration) -> Result<bool, Error> {

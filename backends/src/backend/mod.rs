@@ -42,6 +42,10 @@ pub trait Backend {
     /// was queued then, and the back end can still be used.
     fn submit(&mut self, step: &Step<'_>) -> Result<(), Error>;
 
+    /// Gives a step its masks, one for each [`crate::LATE_MASK`] in order, and queues its sampling. Until then only its forward
+    /// pass is queued: it cannot be waited for, and no step may be submitted that would have to run after it.
+    fn bind_masks(&mut self, workspace: WorkspaceId, masks: &[&[u32]]) -> Result<(), Error>;
+
     /// Waits up to `timeout` for a submitted step to end, and says whether it is time to [`collect`](Self::collect).
     /// A back end whose kernels need the caller's core says so at once.
     fn wait_for_step(&mut self, _timeout: Duration) -> Result<bool, Error> {

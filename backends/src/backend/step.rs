@@ -43,6 +43,14 @@ pub struct Step<'a> {
     pub sequences: Vec<Sequence<'a>>,
 }
 
+impl Step<'_> {
+    /// How many of its samples have a [`crate::LATE_MASK`].
+    pub fn late_masks(&self) -> usize {
+        let samples = self.sequences.iter().flat_map(|sequence| &sequence.samples);
+        samples.filter(|sample| sample.has_late_mask()).count()
+    }
+}
+
 /// One session's part of a step: a chunk of its prompt, one token to decode, or a token and a draft to verify.
 #[derive(Debug)]
 pub struct Sequence<'a> {

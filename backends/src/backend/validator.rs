@@ -10,6 +10,7 @@ use crate::{MAX_TOP_LOGPROBS, PAGE_TOKENS};
 /// - Every id, position and count is within the back end's [`Capacity`].
 /// - A workspace holds one step, and a stream that runs a transfer runs nothing else.
 /// - All steps in flight have one dispatch mode, so that a stream's steps run in order.
+/// - No step is queued behind one that waits for its masks.
 /// - Pages do not alias: a page that is being written is used only by the steps of one stream, once in each.
 pub struct WorkValidator {
     capacity: Capacity,
@@ -25,6 +26,8 @@ struct StepInFlight {
     dispatch: Dispatch,
     streams: HashSet<StreamId>,
     accesses: Vec<Access>,
+    /// How many masks it waits for.
+    late_masks: usize,
 }
 
 #[derive(Clone, Copy)]
@@ -82,6 +85,16 @@ impl WorkValidator {
                 .all(|other| other.dispatch == step.dispatch),
             "the dispatch mode changed while a step was in flight"
         );
+        let mut waiting = self
+            .steps
+            .iter()
+            .flatten()
+            .filter(|other| other.late_masks > 0);
+        assert!(
+            waiting.all(|other| step.dispatch == Dispatch::Streams
+                && !other.streams.contains(&step.sequences[0].stream)),
+            "an earlier step waits for its masks"
+        );
         self.work_count += 1;
         let mut streams = HashSet::with_capacity(step.sequences.len());
         let mut accesses = Vec::new();
@@ -119,7 +132,21 @@ impl WorkValidator {
             dispatch: step.dispatch,
             streams,
             accesses,
+            late_masks: step.late_masks(),
         });
+    }
+
+    /// Checks the masks that the step in `workspace` waits for.
+    pub fn bind_masks(&mut self, workspace: WorkspaceId, masks: &[&[u32]]) {
+        let step = self.steps[workspace.0]
+            .as_mut()
+            .expect("a step is in flight there");
+        assert!(!masks.is_empty() && masks.len() == std::mem::take(&mut step.late_masks));
+        assert!(
+            masks
+                .iter()
+                .all(|mask| mask.len() == self.capacity.vocab_size.div_ceil(32))
+        );
     }
 
     /// Notes that the step in `workspace` has ended, or was never queued.
@@ -130,9 +157,9 @@ impl WorkValidator {
         self.release(&step.accesses);
     }
 
-    /// Whether any step is in flight.
+    /// Whether any step is in flight that can end.
     pub fn has_steps(&self) -> bool {
-        self.steps.iter().any(Option::is_some)
+        self.steps.iter().flatten().any(|step| step.late_masks == 0)
     }
 
     /// Checks `transfer`, and counts it as in flight.
@@ -251,11 +278,9 @@ impl WorkValidator {
             }
             assert!(sequence.samples.len() <= sequence.token_count());
             for request in &sequence.samples {
-                assert!(
-                    request
-                        .mask
-                        .is_none_or(|mask| mask.len() == capacity.vocab_size.div_ceil(32))
-                );
+                assert!(request.mask.is_none_or(
+                    |mask| mask.is_empty() || mask.len() == capacity.vocab_size.div_ceil(32)
+                ));
                 assert!(request.adjustments.len() <= capacity.vocab_size);
                 assert!(
                     request

@@ -285,5 +285,21 @@ pub(super) fn a_mask_forbids_like_a_ban(subject: Subject) {
         ]);
         assert!(allows(sampled[0].as_ref().unwrap().chosen.token));
         assert_eq!(sampled[0], sampled[1], "{params:?}");
+
+        // The same mask, bound while the forward pass runs, behind a sample that has adjustments.
+        let mut late = sessions[0].sequence(0, Input::Tokens(&PROMPT), &params, &lures);
+        late.samples[0].mask = Some(crate::LATE_MASK);
+        harness.submit(
+            0,
+            vec![
+                sessions[1].sequence(0, Input::Tokens(&PROMPT), &params, &bans),
+                late,
+            ],
+        );
+        harness
+            .backend
+            .bind_masks(crate::WorkspaceId(0), &[&mask])
+            .unwrap();
+        assert_eq!(harness.backend.collect().unwrap().sampled, sampled);
     }
 }

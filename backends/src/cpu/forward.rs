@@ -16,7 +16,7 @@ use super::simd::Isa;
 use crate::backend::Batch;
 use crate::model::{LayerId, MatrixId, Norm, Rows, ValueId};
 use crate::plan::{BufferId, Epilogue, FusedOp, Linear, Plan};
-use crate::{FinishedStep, PageId, Program, SampledToken, WorkspaceSize};
+use crate::{PageId, Program, SampledToken, WorkspaceSize};
 
 /// Fewer rows than this are done sooner than another thread can be asked to do them.
 pub(super) const TASK_ROWS: usize = 16;
@@ -89,7 +89,8 @@ impl<'a> InputRows<'a> {
 }
 
 impl LoadedModel {
-    pub fn forward(&self, batch: &Batch<'_>, workspace: &mut Workspace) -> FinishedStep {
+    /// Computes the logits, and returns how many distinct experts ran.
+    pub fn forward(&self, batch: &Batch<'_>, workspace: &mut Workspace) -> usize {
         for (rope, cos_sin) in self.program.ropes.iter().zip(&mut workspace.cos_sin) {
             cos_sin.clear();
             for token in &batch.tokens {
@@ -134,11 +135,21 @@ impl LoadedModel {
                 }
             }
         }
-        FinishedStep {
-            workspace: batch.workspace,
-            sampled: pass.sample(),
-            experts,
-        }
+        experts
+    }
+
+    /// Samples from the logits that [`forward`](Self::forward) has left.
+    pub fn sample(
+        &self,
+        batch: &Batch<'_>,
+        workspace: &mut Workspace,
+    ) -> Vec<Option<SampledToken>> {
+        let pass = Pass {
+            loaded: self,
+            batch,
+            workspace,
+        };
+        pass.sample()
     }
 
     pub fn gain_and_eps(&self, norm: Norm) -> (&[f32], f32) {

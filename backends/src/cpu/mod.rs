@@ -16,6 +16,7 @@ mod streams;
 mod transfer;
 mod unpacked;
 
+use std::collections::HashMap;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, Sender, channel};
@@ -51,10 +52,46 @@ struct EndedStep {
     finished: Option<FinishedStep>,
 }
 
+/// A step whose forward pass has run.
+struct ComputedStep {
+    batch: Batch<'static>,
+    workspace: Workspace,
+    /// `None` if a kernel panicked.
+    experts: Option<usize>,
+}
+
+impl ComputedStep {
+    fn sample(mut self, loaded: &LoadedModel) -> EndedStep {
+        let id = self.batch.workspace;
+        let finished = self.experts.and_then(|experts| {
+            let sample = AssertUnwindSafe(|| loaded.sample(&self.batch, &mut self.workspace));
+            Some(FinishedStep {
+                workspace: id,
+                sampled: catch_unwind(sample).ok()?,
+                experts,
+            })
+        });
+        EndedStep {
+            id,
+            workspace: self.workspace,
+            finished,
+        }
+    }
+}
+
+/// The work that a step's jobs run after.
+#[derive(Clone)]
+struct Ordering {
+    streams: Vec<usize>,
+    is_exclusive: bool,
+}
+
 pub(crate) struct CpuBackend {
     loaded: Arc<LoadedModel>,
     /// `None` while a step has it.
     workspaces: Vec<Option<Workspace>>,
+    /// The steps that wait for their masks, by workspace.
+    unsampled: HashMap<usize, (Ordering, Receiver<ComputedStep>)>,
     streams: Vec<Event>,
     /// The latest step that had the device to itself.
     exclusive: Event,
@@ -123,6 +160,7 @@ impl CpuBackend {
             .map(|&size| Some(Workspace::new(&loaded, size)));
         let backend = Self {
             workspaces: workspaces.collect(),
+            unsampled: HashMap::new(),
             loaded: Arc::new(loaded),
             streams: vec![Event::default(); capacity.streams],
             exclusive: Event::default(),
@@ -132,41 +170,76 @@ impl CpuBackend {
         };
         Ok(Checked::new(capacity, backend))
     }
+
+    fn queue(&mut self, ordering: &Ordering, job: impl FnOnce() + Send + 'static) {
+        let after = ordering.streams.iter().map(|&stream| &self.streams[stream]);
+        let after = after.chain(ordering.is_exclusive.then_some(&self.exclusive));
+        let event = spawn_after(&self.threads.pool, after, job);
+        for &stream in &ordering.streams {
+            self.streams[stream] = event.clone();
+        }
+        if ordering.is_exclusive {
+            self.exclusive = event;
+        }
+    }
 }
 
 impl Executor for CpuBackend {
     unsafe fn submit(&mut self, batch: Batch<'_>) -> Result<(), Error> {
         let batch = batch.into_owned();
         let id = batch.workspace;
-        let streams = Vec::from_iter(
-            batch
-                .sequences
-                .iter()
-                .map(|sequence| sequence.stream.0 as usize),
-        );
-        let is_exclusive = batch.dispatch != Dispatch::Streams;
+        let streams = batch
+            .sequences
+            .iter()
+            .map(|sequence| sequence.stream.0 as usize);
+        let ordering = Ordering {
+            streams: streams.collect(),
+            is_exclusive: batch.dispatch != Dispatch::Streams,
+        };
+        let hand_over = batch.has_late_masks().then(|| {
+            let (sender, receiver) = channel();
+            self.unsampled.insert(id.0, (ordering.clone(), receiver));
+            sender
+        });
         let mut workspace = self.workspaces[id.0].take().expect("the workspace is free");
         let loaded = self.loaded.clone();
         let ended = self.ended.0.clone();
-        let job = move || {
-            let finished =
+        self.queue(&ordering, move || {
+            let experts =
                 catch_unwind(AssertUnwindSafe(|| loaded.forward(&batch, &mut workspace))).ok();
-            let _ = ended.send(EndedStep {
-                id,
+            let computed = ComputedStep {
+                batch,
                 workspace,
-                finished,
-            });
-        };
+                experts,
+            };
+            match hand_over {
+                Some(sampling_job) => drop(sampling_job.send(computed)),
+                None => drop(ended.send(computed.sample(&loaded))),
+            }
+        });
+        Ok(())
+    }
 
-        let after = streams.iter().map(|&stream| &self.streams[stream]);
-        let after = after.chain(is_exclusive.then_some(&self.exclusive));
-        let event = spawn_after(&self.threads.pool, after, job);
-        for stream in streams {
-            self.streams[stream] = event.clone();
-        }
-        if is_exclusive {
-            self.exclusive = event;
-        }
+    unsafe fn bind_masks(&mut self, workspace: WorkspaceId, masks: &[&[u32]]) -> Result<(), Error> {
+        let (ordering, computed) = self
+            .unsampled
+            .remove(&workspace.0)
+            .expect("it waits for them");
+        let masks = Vec::from_iter(masks.iter().map(|mask| mask.to_vec()));
+        let loaded = self.loaded.clone();
+        let ended = self.ended.0.clone();
+        self.queue(&ordering, move || {
+            let mut computed = computed.recv().expect("the forward pass has ended");
+            let late = computed
+                .batch
+                .samples
+                .iter_mut()
+                .filter(|sample| sample.has_late_mask());
+            for (sample, mask) in late.zip(masks) {
+                sample.mask = Some(mask.into());
+            }
+            let _ = ended.send(computed.sample(&loaded));
+        });
         Ok(())
     }
 

@@ -11,7 +11,7 @@ use super::jit::{SPAN_TOKENS, SPLIT_KEYS};
 use super::padding::padded_tokens;
 use super::spans::Spans;
 use crate::backend::Batch;
-use crate::{Error, KvLayout, PAGE_TOKENS, WorkspaceSize};
+use crate::{Error, KvLayout, PAGE_TOKENS, Program, WorkspaceSize};
 
 /// The unit in which sections are placed and copied.
 type Quad = [u32; 4];
@@ -45,6 +45,8 @@ pub(super) struct GraphKey {
     pub shared_spans: usize,
     /// How many blocks share the KV of each decoding sequence.
     pub num_kv_splits: usize,
+    /// If so, the step's last kernel is launched apart from the others.
+    pub has_late_masks: bool,
 }
 
 impl GraphKey {
@@ -66,6 +68,8 @@ pub(super) struct Inputs {
     /// Outgrown buffers. Freeing one would wait for the device, and together they are smaller
     /// than the current one.
     outgrown: Vec<Mapped<Quad>>,
+    /// Where each late mask goes among the extras.
+    late_masks: Vec<usize>,
     sections: [Vec<u32>; SECTIONS],
 }
 
@@ -102,6 +106,7 @@ impl Inputs {
             max_partials,
             extras: Mapped::zeroed(4096)?,
             outgrown: Vec::new(),
+            late_masks: Vec::new(),
             sections: Default::default(),
         })
     }
@@ -125,7 +130,8 @@ impl Inputs {
     }
 
     /// Writes a batch. The workspace's previous step must have ended.
-    pub fn write(&mut self, batch: &Batch<'_>, kv: &KvLayout) -> Result<GraphKey, Error> {
+    pub fn write(&mut self, batch: &Batch<'_>, program: &Program) -> Result<GraphKey, Error> {
+        let kv = &program.kv;
         for section in &mut self.sections {
             section.clear();
         }
@@ -143,7 +149,7 @@ impl Inputs {
                 self.push(section, span);
             }
         }
-        self.write_samples(batch)?;
+        self.write_samples(batch, program.vocab_size.div_ceil(128))?;
         for (section, words) in self.sections.iter().enumerate() {
             let quads = &mut self.host.values()[self.starts[section] as usize..];
             quads.as_flattened_mut()[..words.len()].copy_from_slice(words);
@@ -169,6 +175,7 @@ impl Inputs {
                 count => count.next_power_of_two().max(32),
             },
             num_kv_splits: num_kv_splits.min(MAX_PARTIALS / decode_spans.max(1)).max(1),
+            has_late_masks: batch.has_late_masks(),
         })
     }
 
@@ -193,13 +200,16 @@ impl Inputs {
         }
     }
 
-    fn write_samples(&mut self, batch: &Batch<'_>) -> Result<(), Error> {
+    /// Fills the room that [`write`](Self::write) has left. Only the sampling kernel reads it, and that has not been launched.
+    pub fn write_late_masks(&mut self, masks: &[&[u32]]) {
+        for (&start, mask) in self.late_masks.iter().zip(masks) {
+            self.extras.values()[start..].as_flattened_mut()[..mask.len()].copy_from_slice(mask);
+        }
+    }
+
+    fn write_samples(&mut self, batch: &Batch<'_>, mask_quads: usize) -> Result<(), Error> {
         let quads = batch.samples.iter().map(|sample| {
-            sample.adjustments.len()
-                + sample
-                    .mask
-                    .as_ref()
-                    .map_or(0, |mask| mask.len().div_ceil(4))
+            sample.adjustments.len() + sample.mask.as_ref().map_or(0, |_| mask_quads)
         });
         let needed: usize = quads.sum();
         if needed > self.extras.values().len() {
@@ -208,6 +218,7 @@ impl Inputs {
                 .push(std::mem::replace(&mut self.extras, larger));
         }
         let mut written = 0;
+        self.late_masks.clear();
         for sample in &batch.samples {
             let mut append_extra = |words: &[u32]| {
                 self.extras.values()[written..].as_flattened_mut()[..words.len()]
@@ -221,6 +232,10 @@ impl Inputs {
                 Some(mask) => append_extra(mask),
                 None => 0,
             };
+            if sample.has_late_mask() {
+                self.late_masks.push(written);
+                written += mask_quads;
+            }
             let params = &sample.params;
             let request = SampleRequest {
                 noise_key: sample.noise_key,

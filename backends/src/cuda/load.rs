@@ -249,6 +249,7 @@ impl CudaBackend {
             session_streams: (0..streams).map(|_| None).collect(),
             transfer_threads: TransferThreads::start(index, pools)?,
             in_flight: Vec::new(),
+            unsampled: Vec::new(),
             oldest_started: std::time::Instant::now(),
             workspaces,
             loaded: LoadedModel {

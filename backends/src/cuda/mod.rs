@@ -23,6 +23,7 @@ use crate::plan::Target;
 use crate::{Dispatch, Error, FinishedStep, FinishedTransfer, StreamId, Transfer, WorkspaceId};
 use driver::{Allocator, Stream};
 use forward::{LoadedModel, Pass};
+use inputs::GraphKey;
 pub(crate) use load::{describe, probe};
 use transfer::TransferThreads;
 use workspace::Workspace;
@@ -48,7 +49,9 @@ pub(crate) struct CudaBackend {
     transfer_threads: TransferThreads,
     /// The steps in flight, in the order of submission.
     in_flight: Vec<InFlight>,
-    /// About when the oldest of them began to run.
+    /// The steps that wait for their masks.
+    unsampled: Vec<InFlight>,
+    /// About when the oldest step in flight began to run.
     oldest_started: Instant,
     workspaces: Vec<Workspace>,
     loaded: LoadedModel,
@@ -58,6 +61,9 @@ pub(crate) struct CudaBackend {
 struct InFlight {
     workspace: WorkspaceId,
     samples: usize,
+    key: GraphKey,
+    /// The session's stream that it runs on, unless it is batched.
+    stream: Option<Arc<Stream>>,
 }
 
 impl CudaBackend {
@@ -66,6 +72,18 @@ impl CudaBackend {
             Some(stream) => stream,
             vacant => vacant.insert(Arc::new(Stream::new()?)),
         })
+    }
+
+    /// Marks the end of a step whose kernels have all been launched.
+    fn end_launches(&mut self, step: InFlight) -> Result<(), Error> {
+        let stream = step.stream.as_deref().unwrap_or(&self.step_stream);
+        let ended = &self.workspaces[step.workspace.0].ended;
+        ended.record(stream).map_err(Error::into_fatal)?;
+        if self.in_flight.is_empty() {
+            self.oldest_started = Instant::now();
+        }
+        self.in_flight.push(step);
+        Ok(())
     }
 
     /// The earliest step that has ended.
@@ -105,11 +123,9 @@ impl Executor for CudaBackend {
         for sequence in &batch.sequences {
             self.session_stream(sequence.stream)?;
         }
-        let own = self.session_streams[batch.sequences[0].stream.0 as usize].as_deref();
-        let stream = match batch.dispatch {
-            Dispatch::Batched => &self.step_stream,
-            Dispatch::Serial | Dispatch::Streams => own.expect("created above"),
-        };
+        let own = self.session_streams[batch.sequences[0].stream.0 as usize].clone();
+        let own = own.filter(|_| batch.dispatch != Dispatch::Batched);
+        let stream = own.as_deref().unwrap_or(&self.step_stream);
         if let (Dispatch::Serial, Some(previous)) = (batch.dispatch, self.in_flight.last()) {
             stream.wait_for(&self.workspaces[previous.workspace.0].ended)?;
         }
@@ -118,7 +134,7 @@ impl Executor for CudaBackend {
         let key = workspace
             .scratch
             .inputs
-            .write(&batch, &self.loaded.program.kv)?;
+            .write(&batch, &self.loaded.program)?;
         // SAFETY: the step has been validated, and the workspace was free and now holds it. A graph is
         // replayed only for steps with its own key. Streams are drained before any memory is dropped.
         let launched = unsafe {
@@ -135,15 +151,29 @@ impl Executor for CudaBackend {
             }
         };
         launched.map_err(Error::into_fatal)?;
-        workspace.ended.record(stream).map_err(Error::into_fatal)?;
-        if self.in_flight.is_empty() {
-            self.oldest_started = Instant::now();
-        }
-        self.in_flight.push(InFlight {
+        let step = InFlight {
             workspace: batch.workspace,
             samples: batch.samples.len(),
-        });
-        Ok(())
+            key,
+            stream: own,
+        };
+        if key.has_late_masks {
+            self.unsampled.push(step);
+            return Ok(());
+        }
+        self.end_launches(step)
+    }
+
+    unsafe fn bind_masks(&mut self, id: WorkspaceId, masks: &[&[u32]]) -> Result<(), Error> {
+        let index = self.unsampled.iter().position(|step| step.workspace == id);
+        let step = self.unsampled.remove(index.expect("it waits for them"));
+        let scratch = &mut self.workspaces[id.0].scratch;
+        scratch.inputs.write_late_masks(masks);
+        let stream = step.stream.as_deref().unwrap_or(&self.step_stream);
+        // SAFETY: the workspace still holds the validated step, and now its masks too.
+        let pass = unsafe { Pass::new(&self.loaded, scratch, stream, step.key) };
+        pass.sample().map_err(Error::into_fatal)?;
+        self.end_launches(step)
     }
 
     fn wait_for_step(&mut self, timeout: Duration) -> Result<bool, Error> {
@@ -152,8 +182,9 @@ impl Executor for CudaBackend {
 
     fn collect(&mut self) -> Result<FinishedStep, Error> {
         let index = self.await_first_ended(Duration::MAX)?;
-        let InFlight { workspace, samples } =
-            self.in_flight.remove(index.expect("the wait has no limit"));
+        let InFlight {
+            workspace, samples, ..
+        } = self.in_flight.remove(index.expect("the wait has no limit"));
         self.oldest_started = Instant::now();
         let buffers = &mut self.workspaces[workspace.0];
         Ok(FinishedStep {

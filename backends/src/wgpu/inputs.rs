@@ -13,6 +13,8 @@ pub(super) struct Inputs {
     pub words: Vec<u32>,
     /// Masks lie among the adjustments, each padded to whole entries.
     pub adjustments: Vec<LogitAdjustment>,
+    /// The byte at which each late mask goes among the adjustments.
+    pub late_masks: Vec<u64>,
     pub size: StepSize,
 }
 
@@ -76,6 +78,7 @@ impl Inputs {
         let mut inputs = Self {
             words,
             adjustments: Vec::new(),
+            late_masks: Vec::new(),
             size: StepSize {
                 tokens: batch.tokens.len(),
                 samples: batch.samples.len(),
@@ -84,12 +87,12 @@ impl Inputs {
             },
         };
         for index in 0..batch.samples.len() {
-            inputs.add_sample(batch, index);
+            inputs.add_sample(batch, index, program.vocab_size);
         }
         inputs
     }
 
-    fn add_sample(&mut self, batch: &Batch<'_>, index: usize) {
+    fn add_sample(&mut self, batch: &Batch<'_>, index: usize, vocab_size: usize) {
         let sample = &batch.samples[index];
         let params = &sample.params;
         let first_adjustment = self.adjustments.len();
@@ -118,10 +121,14 @@ impl Inputs {
         if let Some(mask) = &sample.mask {
             let start = self.adjustments.len();
             self.adjustments
-                .resize(start + mask.len().div_ceil(4), LogitAdjustment::default());
+                .resize(start + vocab_size.div_ceil(128), LogitAdjustment::default());
             bytemuck::cast_slice_mut(&mut self.adjustments[start..])[..mask.len()]
                 .copy_from_slice(mask);
             record[abi::MASK] = 4 * start as u32;
+            if sample.has_late_mask() {
+                self.late_masks
+                    .push((start * size_of::<LogitAdjustment>()) as u64);
+            }
         }
         self.words.extend(record);
     }

@@ -279,6 +279,7 @@ impl WgpuBackend {
             workspaces: workspaces.collect::<Result<_, _>>()?,
             worker: TransferWorker::new(&mut loaded, pages, host_pages)?,
             in_flight: VecDeque::new(),
+            unsampled: Vec::new(),
             streams: (0..=streams).map(|_| Stream::default()).collect(),
             loaded,
         };

@@ -36,6 +36,8 @@ use workspace::Workspace;
 pub(crate) struct WgpuBackend {
     /// The steps in flight, in the order of submission, which is the order in which they end.
     in_flight: VecDeque<InFlight>,
+    /// The steps that wait for their masks.
+    unsampled: Vec<InFlight>,
     /// One for each session's stream id, and last the one for batched steps.
     streams: Vec<Stream>,
     workspaces: Vec<Workspace>,
@@ -66,7 +68,20 @@ impl Executor for WgpuBackend {
             Dispatch::Serial | Dispatch::Streams => batch.sequences[0].stream.0 as usize,
         };
         self.workspaces[workspace.0].submit(&mut self.loaded, &mut self.streams[stream], &batch)?;
-        self.in_flight.push_back(InFlight { workspace, stream });
+        let step = InFlight { workspace, stream };
+        match batch.has_late_masks() {
+            true => self.unsampled.push(step),
+            false => self.in_flight.push_back(step),
+        }
+        Ok(())
+    }
+
+    unsafe fn bind_masks(&mut self, id: WorkspaceId, masks: &[&[u32]]) -> Result<(), Error> {
+        let index = self.unsampled.iter().position(|step| step.workspace == id);
+        let step = self.unsampled.remove(index.expect("it waits for them"));
+        let gpu = &self.loaded.allocator.gpu;
+        self.workspaces[id.0].bind_masks(gpu, &mut self.streams[step.stream], masks)?;
+        self.in_flight.push_back(step);
         Ok(())
     }
 

@@ -47,7 +47,34 @@ impl Readback {
         })
     }
 
-    /// Records `kernels` as one pass, and then a copy of the first `bytes` of `results`.
+    /// Records `kernels` as one pass, which a new serial number goes through.
+    pub fn record_kernels(
+        &mut self,
+        gpu: &Gpu,
+        encoder: &mut wgpu::CommandEncoder,
+        kernels: impl FnOnce(&mut wgpu::ComputePass<'_>),
+    ) {
+        self.serial = self.serial.wrapping_add(1);
+        gpu.queue
+            .write_buffer(&self.sent.raw, 0, &self.serial.to_le_bytes());
+        let mut pass = encoder.begin_compute_pass(&Default::default());
+        kernels(&mut pass);
+        self.echo.dispatch(&mut pass, [1, 1]);
+    }
+
+    /// Records a copy of the first `bytes` of `results`, and of the serial number. It may be in a later submission than the kernels.
+    pub fn record_copy(
+        &mut self,
+        encoder: &mut wgpu::CommandEncoder,
+        results: &Buffer,
+        bytes: usize,
+    ) {
+        self.result_bytes = bytes as u64;
+        encoder.copy_buffer_to_buffer(&results.raw, 0, &self.raw, RESULTS, self.result_bytes);
+        encoder.copy_buffer_to_buffer(&self.echoed.raw, 0, &self.raw, 0, 4);
+    }
+
+    /// Records both.
     pub fn record(
         &mut self,
         gpu: &Gpu,
@@ -56,16 +83,8 @@ impl Readback {
         results: &Buffer,
         bytes: usize,
     ) {
-        self.serial = self.serial.wrapping_add(1);
-        self.result_bytes = bytes as u64;
-        gpu.queue
-            .write_buffer(&self.sent.raw, 0, &self.serial.to_le_bytes());
-        let mut pass = encoder.begin_compute_pass(&Default::default());
-        kernels(&mut pass);
-        self.echo.dispatch(&mut pass, [1, 1]);
-        drop(pass);
-        encoder.copy_buffer_to_buffer(&results.raw, 0, &self.raw, RESULTS, self.result_bytes);
-        encoder.copy_buffer_to_buffer(&self.echoed.raw, 0, &self.raw, 0, 4);
+        self.record_kernels(gpu, encoder, kernels);
+        self.record_copy(encoder, results, bytes);
     }
 
     /// Calls `done` when the encoder's work has ended, with whether the results can be read.

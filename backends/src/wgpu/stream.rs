@@ -41,6 +41,12 @@ impl Stream {
         self.submissions.push_back(Submission { index, signal });
     }
 
+    /// Submits what has been recorded, with no signal. The next submission's stands for both.
+    pub fn flush(&mut self, gpu: &Gpu) {
+        let encoder = self.encoder.take().expect("work has been recorded");
+        gpu.queue.submit([encoder.finish()]);
+    }
+
     /// Waits up to `timeout` for the oldest submission, and says whether it has ended.
     pub fn wait(&self, gpu: &Gpu, timeout: Duration) -> Result<bool, Error> {
         let Submission { index, signal } = self.submissions.front().expect("work was submitted");

@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 
+use super::adapter::Gpu;
 use super::inputs::{Inputs, read_outcome};
 use super::kernels::abi::{EXPERTS, OUTCOME_WORDS};
 use super::kernels::{Narrow, Normalize, tile};
@@ -29,6 +30,8 @@ pub(super) struct Workspace {
     pub readback: Readback,
     /// For each sample of the step in flight, how many of the likeliest tokens it reports.
     top_counts: Vec<usize>,
+    /// Where its late masks go among the adjustments.
+    late_masks: Vec<u64>,
 }
 
 /// The most f16 values that one token has as the input of any linear.
@@ -173,6 +176,7 @@ impl Workspace {
             buffers,
             adjustments,
             top_counts: Vec::new(),
+            late_masks: Vec::new(),
         })
     }
 
@@ -186,8 +190,10 @@ impl Workspace {
         let Inputs {
             words,
             adjustments,
+            late_masks,
             size,
         } = Inputs::new(&loaded.program, loaded.tiling, batch);
+        self.late_masks = late_masks;
         let adjustments: &[u8] = bytemuck::cast_slice(&adjustments);
         let samples = batch.samples.len();
         if adjustments.len() > self.adjustments.bytes {
@@ -223,14 +229,47 @@ impl Workspace {
                 for (bound, launch) in self.forward.iter().zip(&loaded.launches.forward) {
                     bound.dispatch(pass, launch.grid(loaded.tiling, size));
                 }
-                self.sample.dispatch(pass, [samples, 1]);
+                if self.late_masks.is_empty() {
+                    self.sample.dispatch(pass, [samples, 1]);
+                }
             };
-            let bytes = 4 * samples.max(1) * OUTCOME_WORDS;
-            self.readback.record(gpu, encoder, kernels, outcomes, bytes);
-            stream.submit(gpu, &self.readback);
+            self.readback.record_kernels(gpu, encoder, kernels);
+            match self.late_masks.is_empty() {
+                true => self.submit_with_outcomes(gpu, stream),
+                false => stream.flush(gpu),
+            }
             Ok(())
         })
         .map_err(Error::into_fatal)
+    }
+
+    /// Submits the sampling of a step whose masks were late.
+    pub fn bind_masks(
+        &mut self,
+        gpu: &Gpu,
+        stream: &mut Stream,
+        masks: &[&[u32]],
+    ) -> Result<(), Error> {
+        gpu.guard(|| {
+            for (&offset, mask) in self.late_masks.iter().zip(masks) {
+                gpu.queue
+                    .write_buffer(&self.adjustments.raw, offset, bytemuck::cast_slice(mask));
+            }
+            let mut pass = stream.encoder(gpu).begin_compute_pass(&Default::default());
+            self.sample.dispatch(&mut pass, [self.top_counts.len(), 1]);
+            drop(pass);
+            self.submit_with_outcomes(gpu, stream);
+            Ok(())
+        })
+        .map_err(Error::into_fatal)
+    }
+
+    fn submit_with_outcomes(&mut self, gpu: &Gpu, stream: &mut Stream) {
+        let bytes = 4 * self.top_counts.len().max(1) * OUTCOME_WORDS;
+        let outcomes = &self.buffers[&Operand::Outcomes];
+        self.readback
+            .record_copy(stream.encoder(gpu), outcomes, bytes);
+        stream.submit(gpu, &self.readback);
     }
 
     /// Reads the step in flight, which has ended. `id` is this workspace's.

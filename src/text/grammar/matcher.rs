@@ -3,7 +3,7 @@
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
-use actorlm_actors::{GrammarMatcher, MemoryBudget, Reservation};
+use actorlm_actors::{GrammarMatcher, MaskRequest, Masks, MemoryBudget, Reservation};
 use llguidance::api::{StopReason, TopLevelGrammar};
 use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
 use llguidance::{ParserFactory, TokenParser};
@@ -27,6 +27,9 @@ const BYTES_PER_ITEM: usize = 16;
 const BYTES_PER_SOURCE_BYTE: usize = 32;
 /// Grammars over this size leave a quarter of the budget to the smaller ones.
 const LARGE_GRAMMAR_BYTES: usize = 4 << 20;
+/// Where text is forced, only the few tokens that begin it are allowed. With more, none is looked for.
+const MAX_SPELLINGS: u32 = 24;
+const MAX_FORCED_BYTES: usize = 128;
 
 /// What all grammars of one model share.
 pub(in crate::text) struct Grammars {
@@ -80,21 +83,62 @@ impl Matcher {
         })
     }
 
-    fn next_mask(&mut self, text: &TextProcessor, sampled: Option<u32>) -> Result<Vec<u32>, Error> {
+    /// The mask after `sampled`, and if the grammar then forces some text, up to `max_forced` of its tokens with their masks.
+    fn next_masks(
+        &mut self,
+        text: &TextProcessor,
+        sampled: &[u32],
+        max_forced: usize,
+    ) -> Result<Masks, Error> {
+        let mask = self.next_mask(text, sampled)?;
+        let allowed: u32 = mask.iter().map(|word| word.count_ones()).sum();
+        let mut answer = Masks {
+            masks: vec![mask],
+            compute_time: self.mask_time,
+            forced: Vec::new(),
+        };
+        if max_forced > 0
+            && allowed <= MAX_SPELLINGS
+            && self.parser.stop_reason() == StopReason::NotStopped
+        {
+            // A draft that fails is only left out, so that no reply depends on whether it was asked for.
+            let _ = self.add_forced(text, max_forced, &mut answer);
+        }
+        Ok(answer)
+    }
+
+    /// This works on copies of the parser, for the same reason.
+    fn add_forced(
+        &self,
+        text: &TextProcessor,
+        max_forced: usize,
+        answer: &mut Masks,
+    ) -> Result<(), Error> {
+        let mut bytes = self.parser.clone().force_bytes();
+        bytes.truncate(MAX_FORCED_BYTES);
+        let mut forced =
+            text.encode(bytes.utf8_chunks().next().map_or("", |chunk| chunk.valid()))?;
+        // The model may join the last token with the text that it chooses next.
+        forced.pop();
+        forced.truncate(max_forced);
+        let mut parser = self.parser.clone();
+        for token in forced {
+            consume(&mut parser, token)?;
+            answer.masks.push(mask_of(&mut parser, text.vocab_size)?);
+            answer.forced.push(token);
+        }
+        Ok(())
+    }
+
+    fn next_mask(&mut self, text: &TextProcessor, sampled: &[u32]) -> Result<Vec<u32>, Error> {
         let started = Instant::now();
         let parser = &mut self.parser;
-        if let Some(token) = sampled {
+        for &token in sampled {
             let before = parser.parser.stats().all_items;
-            parser.consume_token(token).map_err(refused)?;
+            consume(parser, token)?;
             self.items += parser.parser.stats().all_items.saturating_sub(before);
-            parser.check_stop().map_err(refused)?;
         }
-        let mask = match parser.stop_reason() {
-            StopReason::NotStopped => parser.compute_mask().map_err(refused)?,
-            _ => parser.token_env.tok_trie().eos_token_set(),
-        };
-        let mut mask = mask.as_slice().to_vec();
-        mask.resize(text.vocab_size.div_ceil(32), 0);
+        let mask = mask_of(parser, text.vocab_size)?;
         self.mask_time = started.elapsed();
         self.charge(&text.grammars.budget)?;
         Ok(mask)
@@ -118,6 +162,21 @@ impl Matcher {
         }
         Ok(())
     }
+}
+
+fn consume(parser: &mut TokenParser, token: u32) -> Result<(), Error> {
+    parser.consume_token(token).map_err(refused)?;
+    parser.check_stop().map(drop).map_err(refused)
+}
+
+fn mask_of(parser: &mut TokenParser, vocab_size: usize) -> Result<Vec<u32>, Error> {
+    let mask = match parser.stop_reason() {
+        StopReason::NotStopped => parser.compute_mask().map_err(refused)?,
+        _ => parser.token_env.tok_trie().eos_token_set(),
+    };
+    let mut mask = mask.as_slice().to_vec();
+    mask.resize(vocab_size.div_ceil(32), 0);
+    Ok(mask)
 }
 
 /// The vocabulary as llguidance needs it. Delimiters count as special, so that no text can hold one.
@@ -177,26 +236,27 @@ pub(in crate::text) async fn compile(
     let compile = move |cancellation: &Cancellation| {
         let mut matcher = Matcher::compile(&for_job, &spec)?;
         cancellation.check()?;
-        let first_mask = matcher.next_mask(&for_job, None)?;
+        let first_mask = matcher.next_mask(&for_job, &[])?;
         Ok((matcher, first_mask))
     };
     let (matcher, first_mask) = compilers.run(estimate, compile).await?;
 
     let matcher = Arc::new(Mutex::new(matcher));
-    let mut first_mask = Some(first_mask);
-    Ok(Box::new(move |sampled| {
-        let text = text.clone();
-        let matcher = matcher.clone();
-        let ready = first_mask.take();
-        Box::pin(async move {
-            if let Some(mask) = ready {
-                return Ok(mask);
-            }
-            // A mask for a large vocabulary often takes a whole quick job's time, and is not slow for that.
-            let estimate = matcher.lock().mask_time.saturating_sub(QUICK_JOB);
-            let for_job = text.clone();
-            let next_mask = move |_: &Cancellation| matcher.lock().next_mask(&for_job, sampled);
-            text.grammars.maskers.run(estimate, next_mask).await
-        })
-    }))
+    let request = move |request: MaskRequest| {
+        // A mask for a large vocabulary often takes a whole quick job's time, and is not slow for that.
+        let estimate = matcher.lock().mask_time.saturating_sub(QUICK_JOB);
+        let matcher = Arc::downgrade(&matcher);
+        let for_job = text.clone();
+        let job = move || {
+            let matcher = matcher.upgrade().ok_or(Error::Cancelled)?;
+            matcher
+                .lock()
+                .next_masks(&for_job, &request.tokens, request.max_forced)
+        };
+        text.grammars.maskers.spawn(estimate, job, request.answer);
+    };
+    Ok(GrammarMatcher {
+        first_mask,
+        request: Box::new(request),
+    })
 }

@@ -113,7 +113,11 @@ impl<'a> Pass<'a> {
                 has_cos_sin = true;
             }
         }
-        self.sample()
+        self.summarize()?;
+        match self.sizes.has_late_masks {
+            true => Ok(()),
+            false => self.sample(),
+        }
     }
 
     fn stage_inputs(&self) -> Result<(), Error> {
@@ -216,39 +220,54 @@ impl<'a> Pass<'a> {
         unsafe { loaded.gemms.launch(&loaded.kernels, self.stream, &call) }
     }
 
-    fn sample(&self) -> Result<(), Error> {
+    fn summarize(&self) -> Result<(), Error> {
+        let loaded = self.loaded;
+        let rows = self.sizes.samples;
+        if rows == 0 {
+            return Ok(());
+        }
+        let logits = loaded.plan.logits;
+        let vocab_size = loaded.program.vocab_size;
+        // SAFETY: these are the arguments of `summarize`; see `new`.
+        unsafe {
+            loaded.kernels.summarize.launch(
+                self.stream,
+                [vocab_size.div_ceil(SUMMARY_CHUNK), rows, 1],
+                &[
+                    &self.address(logits),
+                    &self.row_count(logits),
+                    &self.scratch.summaries.address,
+                    &(vocab_size as u32),
+                    &(self.stride(logits) as u32),
+                ],
+            )
+        }
+    }
+
+    /// [`launch`](Self::launch) ends with this, unless the step has late masks.
+    pub fn sample(&self) -> Result<(), Error> {
         let loaded = self.loaded;
         let scratch = self.scratch;
         let rows = self.sizes.samples;
         if rows == 0 {
             return Ok(());
         }
-        let logits = self.address(loaded.plan.logits);
-        let stride = self.stride(loaded.plan.logits) as u32;
-        let count = self.row_count(loaded.plan.logits);
-        let vocab = loaded.program.vocab_size as u32;
-        let chunks = loaded.program.vocab_size.div_ceil(SUMMARY_CHUNK);
-        let summaries = scratch.summaries.address;
-        // SAFETY: these are the arguments of `summarize` and `sample_token`; see `new`.
+        let logits = loaded.plan.logits;
+        // SAFETY: these are the arguments of `sample_token`; see `new`.
         unsafe {
-            loaded.kernels.summarize.launch(
-                self.stream,
-                [chunks, rows, 1],
-                &[&logits, &count, &summaries, &vocab, &stride],
-            )?;
             loaded.kernels.sample_token.launch(
                 self.stream,
                 [rows, 1, 1],
                 &[
-                    &logits,
-                    &summaries,
+                    &self.address(logits),
+                    &scratch.summaries.address,
                     &scratch.inputs.address(Section::Samples),
                     &scratch.inputs.address(Section::Tokens),
-                    &count,
+                    &self.row_count(logits),
                     &loaded.last_sampled.address,
                     &scratch.outcomes.address(),
-                    &vocab,
-                    &stride,
+                    &(loaded.program.vocab_size as u32),
+                    &(self.stride(logits) as u32),
                 ],
             )
         }
