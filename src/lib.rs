@@ -50,7 +50,8 @@ pub use chat::{Message, Piece, Role, Tool, ToolCall, ToolCallDelta, ToolChoice, 
 pub use ractor;
 pub use runtime::{Admin, Progress, Runtime, RuntimeBuilder, Speculation, describe_device};
 pub use session::{
-    Completion, Delivery, Input, Reply, ReplyMessage, Sampling, Session, SessionOptions,
+    Completion, Delivery, Input, Reply, ReplyMessage, Sampling, ScoredToken, Session,
+    SessionOptions,
 };
 
 // These serve the command, the soak harness and the fuzzers. They are not part of the interface.

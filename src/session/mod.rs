@@ -8,6 +8,7 @@ mod persistence;
 mod ractor_bridge;
 mod reply;
 pub(crate) mod sampling;
+mod scoring;
 mod transaction;
 
 use std::sync::Arc;
@@ -22,6 +23,7 @@ pub use options::SessionOptions;
 pub use ractor_bridge::{Delivery, ReplyMessage};
 pub use reply::{Completion, Reply};
 pub use sampling::Sampling;
+pub use scoring::ScoredToken;
 use transaction::Transaction;
 
 /// A history of tokens, with the KV cache and the device stream that serve it.

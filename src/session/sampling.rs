@@ -311,7 +311,7 @@ impl Sampling {
     }
 }
 
-fn check_range<T: PartialOrd + std::fmt::Debug + std::fmt::Display>(
+pub(super) fn check_range<T: PartialOrd + std::fmt::Debug + std::fmt::Display>(
     name: &'static str,
     value: T,
     range: RangeInclusive<T>,

@@ -51,6 +51,7 @@ mod published;
 mod quantised;
 mod reference;
 mod refusals;
+mod scoring;
 #[cfg(all(feature = "serve", feature = "hub"))]
 mod serve;
 mod sessions;

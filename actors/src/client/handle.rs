@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
+use actorlm_backends::SampledToken;
 use tokio::sync::OwnedRwLockWriteGuard;
 use tokio::sync::mpsc::{self, Sender};
 
@@ -183,6 +184,20 @@ impl Claim {
     /// Adds tokens and computes their KV.
     pub async fn append(&self, tokens: Vec<u32>) -> Result<Edit, Error> {
         Ok(self.run(Work::Append(tokens)).await?.0)
+    }
+
+    /// The log-probabilities of `tokens` after the history, which is left as it was. The very first token of a history has none.
+    pub async fn score(
+        &self,
+        tokens: Vec<u32>,
+        top_logprobs: usize,
+    ) -> Result<Vec<SampledToken>, Error> {
+        let scores = Scores::default();
+        drop(
+            self.run(Work::Score(tokens, top_logprobs, scores.clone()))
+                .await?,
+        );
+        Ok(std::mem::take(&mut scores.lock()))
     }
 
     /// Keeps the first `len` tokens.

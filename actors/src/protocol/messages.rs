@@ -128,6 +128,8 @@ pub(crate) struct OperationRequest {
 pub(crate) enum Work {
     Append(Vec<u32>),
     Generate(Prompt, Generation, OnToken),
+    /// Appends the tokens, and scores them with so many alternatives.
+    Score(Vec<u32>, usize, Scores),
     Export,
     Import(SavedKv),
 }

@@ -10,6 +10,7 @@ mod messages;
 mod permits;
 mod reclaim;
 mod record;
+mod scoring;
 mod ticket;
 
 pub(crate) use constraint::{Constraint, Mask};
@@ -20,4 +21,5 @@ pub(crate) use permits::{Answer, Permits};
 pub(crate) use reclaim::{Reclaim, Resource};
 pub use record::SessionInit;
 pub(crate) use record::{Attachment, SessionRecord};
+pub(crate) use scoring::{Scores, Scoring};
 pub(crate) use ticket::*;

@@ -10,7 +10,7 @@ use std::time::Instant;
 use actorlm_backends::{SamplingParams, StreamId, Transfer};
 use ractor::ActorRef;
 
-use super::{Constraint, Reclaim, SessionMessage, SessionRecord};
+use super::{Constraint, Reclaim, Scoring, SessionMessage, SessionRecord};
 use crate::draft::AcceptanceStats;
 use crate::ids::TicketId;
 use crate::memory::DeviceLease;
@@ -85,6 +85,8 @@ pub(crate) enum Task {
     /// Compute the KV of the history.
     Append,
     Generate(Box<Decoding>),
+    /// Compute the log-probabilities of the history's last tokens.
+    Score(Scoring),
     /// Read the KV into bytes.
     Export,
     /// Write the KV from bytes.
@@ -170,7 +172,7 @@ impl Ticket {
     }
 
     pub fn takes_steps(&self) -> bool {
-        matches!(self.task, Task::Append | Task::Generate(_))
+        matches!(self.task, Task::Append | Task::Generate(_) | Task::Score(_))
     }
 
     pub fn is_parking(&self) -> bool {
@@ -199,6 +201,7 @@ impl Ticket {
         let is_done = match &self.task {
             Task::Generate(_) => false,
             Task::Append => self.lease.cache.len() == self.target_len(),
+            Task::Score(scoring) => scoring.next_position() == self.target_len(),
             Task::Export | Task::Import(_) => self.target_len() == 0,
             Task::Park => true,
         };
@@ -218,9 +221,17 @@ impl Ticket {
     pub fn target_len(&self) -> usize {
         match &self.task {
             Task::Generate(_) => self.tokens.len(),
-            Task::Append => self.tokens.len() - 1,
+            Task::Append | Task::Score(_) => self.tokens.len() - 1,
             Task::Import(saved) => saved.tokens,
             Task::Export | Task::Park => self.lease.cache.len(),
+        }
+    }
+
+    /// The tokens whose KV may come from a cache. The others are computed for their logits.
+    pub fn reusable_len(&self) -> usize {
+        match &self.task {
+            Task::Score(scoring) => scoring.next_position(),
+            _ => self.tokens.len() - 1,
         }
     }
 

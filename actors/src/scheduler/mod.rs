@@ -176,8 +176,7 @@ impl Scheduler {
     fn admit_waiting(&mut self) {
         while let Some(mut ticket) = self.queue.pop_oldest_waiting() {
             if ticket.takes_steps() {
-                // The last token is always computed, as sampling needs its logits.
-                let prefix = &ticket.tokens[..ticket.tokens.len() - 1];
+                let prefix = &ticket.tokens[..ticket.reusable_len()];
                 let matched = ticket.lease.cache.match_prefix(prefix);
                 self.shared.totals.shared_tokens.add(matched);
             }

@@ -90,6 +90,11 @@ impl Operation {
                     record,
                 )))
             }
+            Work::Score(tokens, top_logprobs, scores) => {
+                operation.check(len, &tokens, None, policy)?;
+                log.open(ticket, len, &tokens);
+                Task::Score(Scoring::new(log.tokens(), len.max(1), top_logprobs, scores))
+            }
             Work::Export => Task::Export,
             Work::Import(saved) => {
                 let limits = &operation.shared.limits;

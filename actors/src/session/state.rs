@@ -125,6 +125,9 @@ impl SessionState {
             for reclaim in reclaims {
                 reclaim.refuse();
             }
+            if let Task::Score(scoring) = &task {
+                lease.cache.truncate(scoring.next_position());
+            }
             lease.cache.gauge.reset_peak();
             ticket(
                 operation.ticket,

@@ -292,6 +292,7 @@ impl StepThread {
         for (id, tokens) in plan {
             let running = self.running.get_mut(&id).expect("it is a candidate");
             self.global_pass = self.global_pass.max(running.pass);
+            let tokens = running.fit_scores(tokens, &mut spare_samples);
             let forced = running.forced_draft(spare_samples);
             spare_samples -= forced.as_ref().map_or(0, |draft| draft.tokens.len());
             if let Some(chunk) =
@@ -331,7 +332,10 @@ impl StepThread {
                         .sequences
                         .iter()
                         .map(|sequence| sampling_bytes(sequence, size_of_val(&self.open_mask[..])));
-                    let largest = sizes.zip(&chunks).max_by_key(|(bytes, _)| *bytes);
+                    let generations = sizes
+                        .zip(&chunks)
+                        .filter(|(_, (id, _))| self.running[id].ticket.decoding().is_some());
+                    let largest = generations.max_by_key(|(bytes, _)| *bytes);
                     let Some((1.., (id, _))) = largest else {
                         return Err(failure);
                     };
@@ -346,6 +350,7 @@ impl StepThread {
         shared.totals.drafted_tokens.add(
             chunks
                 .iter()
+                .filter(|(id, _)| self.running[id].ticket.decoding().is_some())
                 .map(|(_, chunk)| chunk.samples.saturating_sub(1))
                 .sum(),
         );

@@ -179,6 +179,7 @@ impl RunningTicket {
                     .constraint()
                     .is_some_and(|constraint| constraint.expects_draft(ticket.tokens.len())))
             && !ticket.has_no_work_left()
+            && self.uncomputed_tokens() > 0
             && ticket
                 .block_reason(shared, self.samples_in_flight)
                 .is_none()
@@ -214,6 +215,19 @@ impl RunningTicket {
     /// Whether it has left the device and cannot go on without the scheduler.
     pub fn should_leave(&self, shared: &SharedState) -> bool {
         self.steps_in_flight == 0 && !self.can_step(shared)
+    }
+
+    /// Shortens a chunk of `tokens` that is to be scored, so that it takes no more than its own sample and the `spare` ones.
+    pub fn fit_scores(&self, tokens: usize, spare: &mut usize) -> usize {
+        let Task::Score(scoring) = &self.ticket.task else {
+            return tokens;
+        };
+        let unscored = scoring
+            .next_position()
+            .saturating_sub(self.ticket.lease.cache.len());
+        let tokens = tokens.min(unscored + 1 + *spare);
+        *spare -= tokens.saturating_sub(unscored + 1);
+        tokens
     }
 
     /// Allocates the pages for a step of `tokens` tokens, and for `draft` if there are enough. If the pool
@@ -256,6 +270,18 @@ impl RunningTicket {
                 });
             }
         }
+        // Only a generation's samples become tokens.
+        self.samples_in_flight += samples;
+        if samples > 0 {
+            ticket
+                .session
+                .scheduling
+                .lock()
+                .count_sample(Instant::now());
+        }
+        if let Task::Score(scoring) = &ticket.task {
+            samples = (start + tokens).saturating_sub(start.max(scoring.next_position()));
+        }
         if start < ticket.prompt_len && ticket.control.taken() == 0 {
             let prompt_tokens = tokens.min(ticket.prompt_len - start);
             ticket
@@ -263,13 +289,9 @@ impl RunningTicket {
                 .computed_tokens
                 .fetch_add(prompt_tokens, Ordering::Relaxed);
         }
-        let mut scheduling = ticket.session.scheduling.lock();
-        if samples > 0 {
-            scheduling.count_sample(Instant::now());
-        }
         self.steps_in_flight += 1;
-        self.samples_in_flight += samples;
-        self.pass = self.pass.max(global_pass) + STRIDE / u64::from(scheduling.policy.priority);
+        self.pass =
+            self.pass.max(global_pass) + STRIDE / u64::from(ticket.session.policy().priority);
         Some(Chunk {
             start,
             end: ticket.lease.cache.len(),
@@ -297,7 +319,13 @@ impl RunningTicket {
 
     /// How to sample the token at `position`, which follows `index` tokens of the draft.
     fn sample_request(&self, index: usize, position: usize) -> SampleRequest<'_> {
-        let decoding = self.ticket.decoding().expect("only generations sample");
+        if let Task::Score(scoring) = &self.ticket.task {
+            return scoring.request(position);
+        }
+        let decoding = self
+            .ticket
+            .decoding()
+            .expect("only generations and scores sample");
         if self.ticket.has_failed() {
             // The result is thrown away, so it needs no memory for adjustments or a mask.
             return SampleRequest {
@@ -325,7 +353,14 @@ impl RunningTicket {
     /// Handles the end of its oldest step in flight. Returns how many draft tokens were accepted.
     pub fn end_step(&mut self, mut chunk: Chunk, mut sampled: &[Option<SampledToken>]) -> usize {
         self.steps_in_flight -= 1;
-        self.samples_in_flight -= chunk.samples;
+        if let Task::Score(scoring) = &self.ticket.task {
+            match Option::<Vec<_>>::from_iter(std::mem::take(&mut sampled).iter().cloned()) {
+                Some(scores) => scoring.scores.lock().extend(scores),
+                None => self.ticket.finish(Err(Error::NonFiniteLogits)),
+            }
+        } else {
+            self.samples_in_flight -= chunk.samples;
+        }
         if chunk.samples > 0
             && self
                 .late_mask

@@ -162,3 +162,32 @@ async fn a_failed_allocation_for_biases_fails_only_the_sequence_with_the_most() 
     assert_eq!(greedy.handle.history(), [1, 2]);
     assert_eq!(modest.handle.history_len(), 51);
 }
+
+#[tokio::test]
+async fn scores_see_each_prefix_though_the_pool_is_short_and_the_tokens_are_cached() {
+    let engine = start(40, 0, 4).await;
+    let tokens = Vec::from_iter(100..300);
+    Tracked::with(&engine, &tokens).await;
+    let mut other = Tracked::spawn(&engine).await;
+    let score = async |kept: usize| {
+        let session = match kept {
+            0 => Tracked::spawn(&engine).await,
+            _ => Tracked::with(&engine, &tokens[..kept]).await,
+        };
+        let scores = session
+            .claim()
+            .score(tokens[kept..].to_vec(), 0)
+            .await
+            .unwrap();
+        let windows = simulator::windows("hashes");
+        let expected = (kept.max(1)..tokens.len())
+            .map(|len| simulator::expected_digest(windows, &tokens[..len]));
+        assert!(
+            scores.iter().map(|score| score.logits_digest).eq(expected),
+            "{kept}"
+        );
+        assert_eq!(session.handle.history(), tokens[..kept]);
+    };
+    tokio::join!(score(0), score(1), score(97), other.run(&[1; 100], 150));
+    score(199).await;
+}
