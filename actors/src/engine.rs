@@ -116,6 +116,11 @@ impl Engine {
         self.0.shared.limits.max_context
     }
 
+    /// The longest history that the KV budget allows too.
+    pub fn max_history(&self) -> usize {
+        self.0.shared.limits.max_history
+    }
+
     /// Checks that a history of `len` tokens fits the context and the KV budget.
     pub fn check_len(&self, len: usize) -> Result<(), Error> {
         self.0.shared.limits.check_len(len)
@@ -169,6 +174,7 @@ impl Engine {
         &self,
         id: SessionId,
         tokens: Vec<u32>,
+        cache_salt: crate::CacheSalt,
         attachment: Attachment,
     ) -> Result<SessionHandle, Error> {
         self.check_tokens(&tokens)?;
@@ -176,6 +182,7 @@ impl Engine {
         self.0.tell(SupervisorMessage::Load(Box::new(LoadRequest {
             id,
             tokens,
+            cache_salt,
             attachment,
             engine: self.0.clone(),
             answer,

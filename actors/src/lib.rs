@@ -55,7 +55,7 @@ pub use generation::{
     FinishReason, Generation, GrammarMatcher, MaskRequest, Masks, Output, OutputProcessor, Prompt,
 };
 pub use ids::{SessionId, Target};
-pub use memory::SavedKv;
+pub use memory::{CacheSalt, SavedKv};
 pub use policy::{LengthLimits, Policy};
 pub use protocol::SessionInit;
 pub use settings::Settings;

@@ -1,6 +1,6 @@
 //! A session's conversation, apart from any template. Cloning one copies no text.
 
-use actorlm_actors::Reservation;
+use actorlm_actors::{CacheSalt, Reservation};
 use serde_json::{Map, Value};
 
 use crate::chat::counted::{Counted, Measured};
@@ -78,6 +78,7 @@ impl Turn {
         conversation.messages.extend(self.messages);
         if replaces {
             conversation.end_tokens = current.end_tokens.clone();
+            conversation.cache_salt = current.cache_salt;
             conversation.tools.deduplicate(&current.tools);
             let arguments = &mut conversation.template_arguments;
             arguments.deduplicate(&current.template_arguments);
@@ -168,6 +169,8 @@ pub(crate) struct Conversation {
     /// What ends a raw generation, if not the model's own tokens.
     pub end_tokens: Option<Vec<u32>>,
     pub turns: Vec<TurnMark>,
+    /// It never changes once the session has been spawned.
+    pub cache_salt: CacheSalt,
 }
 
 /// Where a chat turn lies among the messages and in the history.

@@ -98,6 +98,13 @@ impl Runtime {
         self.engine.max_context()
     }
 
+    /// A name for all that a session's logits depend on beside its tokens: the build, the kind of device, the weights and
+    /// the KV policy. Runtimes with the same fingerprint give the same bits.
+    pub fn system_fingerprint(&self) -> String {
+        let hash = blake3::hash(self.engine.kv_format().as_bytes());
+        format!("fp_{}", &hash.to_hex()[..20])
+    }
+
     /// `sampling` with the temperature, top-k, top-p, min-p and repetition penalty of the model's `generation_config.json`,
     /// for those that the file has. Settings that are made afterwards override them.
     ///

@@ -45,7 +45,9 @@ impl SessionData {
 
     /// What the engine needs to spawn a session that has this data and these tokens.
     pub fn into_init(self: Arc<Self>, label: Option<String>, tokens: Vec<u32>) -> SessionInit {
+        let cache_salt = self.conversation.lock().cache_salt;
         SessionInit {
+            cache_salt,
             label,
             is_evictable: false,
             tokens,

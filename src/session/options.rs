@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 
+use actorlm_actors::CacheSalt;
 use serde_json::{Map, Value};
 
 use crate::chat::conversation::Conversation;
@@ -18,6 +19,7 @@ pub struct SessionOptions {
     tools: Vec<Tool>,
     template_arguments: Map<String, Value>,
     end_tokens: Option<Vec<u32>>,
+    cache_salt: CacheSalt,
 }
 
 impl SessionOptions {
@@ -53,6 +55,14 @@ impl SessionOptions {
         self
     }
 
+    /// Lets the session share [prefixes](crate::RuntimeBuilder::prefix_sharing) only with those that have the same salt, so
+    /// that no other can tell from a cache hit what it holds. Its forks and snapshots keep the salt.
+    pub fn cache_salt(mut self, salt: impl AsRef<[u8]>) -> Self {
+        let hash = blake3::hash(salt.as_ref());
+        self.cache_salt = *hash.as_bytes().first_chunk().expect("a hash is longer");
+        self
+    }
+
     /// Gives the chat template an extra variable, such as Llama 3's `date_string`.
     pub fn template_argument(
         mut self,
@@ -73,6 +83,7 @@ impl SessionOptions {
             tools: Counted::new(self.tools),
             end_tokens: self.end_tokens,
             turns: Vec::new(),
+            cache_salt: self.cache_salt,
         }
     }
 }

@@ -93,9 +93,10 @@ impl Runtime {
             let conversation = stored.contents.conversation.clone();
             let tokens = stored.contents.tokens.clone();
             let reservation = self.reserve_session(&conversation, tokens.len()).await?;
+            let cache_salt = conversation.cache_salt;
             let data = SessionData::new(conversation, reservation);
             data.stored.set(stored);
-            break self.engine.load(id, tokens, data).await?;
+            break self.engine.load(id, tokens, cache_salt, data).await?;
         };
         Ok(Session::new(self.clone(), handle))
     }

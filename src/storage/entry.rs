@@ -45,7 +45,8 @@ pub(super) fn encode(old: &SessionContents, new: &SessionContents) -> Entry {
     let kept_messages = message_pairs.take_while(|(a, b)| a.is_same(b)).count();
     let has_same_setup = before.tools.is_same(&after.tools)
         && before.template_arguments.is_same(&after.template_arguments)
-        && before.end_tokens == after.end_tokens;
+        && before.end_tokens == after.end_tokens
+        && before.cache_salt == after.cache_salt;
     let changes = Changes {
         kept_tokens,
         kept_messages,

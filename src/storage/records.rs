@@ -5,6 +5,7 @@
 
 use std::borrow::Cow;
 
+use actorlm_actors::CacheSalt;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
@@ -15,20 +16,21 @@ use crate::{Message, Role, Tool, ToolCall};
 #[derive(Serialize, Deserialize)]
 pub(super) struct ConversationRecord<'a> {
     messages: Vec<MessageRecord<'a>>,
-    template_arguments: Cow<'a, Map<String, Value>>,
-    #[serde(default)]
-    tools: Vec<Function<ToolRecord<'a>>>,
-    #[serde(default)]
-    end_tokens: Option<Vec<u32>>,
     turns: Vec<TurnRecord>,
+    #[serde(flatten)]
+    setup: SetupRecord<'a>,
 }
 
 /// The parts of a conversation that seldom change.
 #[derive(Serialize, Deserialize)]
 pub(super) struct SetupRecord<'a> {
     template_arguments: Cow<'a, Map<String, Value>>,
+    #[serde(default)]
     tools: Vec<Function<ToolRecord<'a>>>,
+    #[serde(default)]
     end_tokens: Option<Vec<u32>>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    cache_salt: Option<CacheSalt>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -90,12 +92,9 @@ pub(super) struct TurnRecord {
 
 impl<'a> From<&'a Conversation> for ConversationRecord<'a> {
     fn from(conversation: &'a Conversation) -> Self {
-        let setup = SetupRecord::of(conversation);
         Self {
             messages: conversation.messages.iter().map(Into::into).collect(),
-            template_arguments: setup.template_arguments,
-            tools: setup.tools,
-            end_tokens: setup.end_tokens,
+            setup: SetupRecord::of(conversation),
             turns: conversation.turns.iter().map(Into::into).collect(),
         }
     }
@@ -108,12 +107,7 @@ impl From<ConversationRecord<'_>> for Conversation {
             turns: record.turns.into_iter().map(Into::into).collect(),
             ..Self::default()
         };
-        let setup = SetupRecord {
-            template_arguments: record.template_arguments,
-            tools: record.tools,
-            end_tokens: record.end_tokens,
-        };
-        setup.apply_to(&mut conversation);
+        record.setup.apply_to(&mut conversation);
         conversation
     }
 }
@@ -132,6 +126,7 @@ impl<'a> SetupRecord<'a> {
             template_arguments: Cow::Borrowed(&conversation.template_arguments),
             tools: tools.collect(),
             end_tokens: conversation.end_tokens.clone(),
+            cache_salt: Some(conversation.cache_salt).filter(|salt| *salt != CacheSalt::default()),
         }
     }
 
@@ -147,6 +142,7 @@ impl<'a> SetupRecord<'a> {
         conversation.tools = Counted::new(tools.collect());
         conversation.template_arguments = Counted::new(self.template_arguments.into_owned());
         conversation.end_tokens = self.end_tokens;
+        conversation.cache_salt = self.cache_salt.unwrap_or_default();
     }
 }
 

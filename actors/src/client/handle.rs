@@ -128,6 +128,7 @@ impl SessionHandle {
             is_evictable: false,
             tokens: Vec::new(),
             policy: self.policy(),
+            cache_salt: self.record().cache_salt,
             attachment: attach(),
         };
         init.check(&self.engine().shared.limits)?;

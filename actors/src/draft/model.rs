@@ -92,7 +92,7 @@ impl ModelDrafter {
             .or_insert_with(|| DraftSequence {
                 lease: DeviceLease {
                     stream: None,
-                    cache: KvCache::new(self.pool.clone()),
+                    cache: KvCache::new(self.pool.clone(), Default::default()),
                 },
                 tokens: Vec::new(),
                 committed: 0,

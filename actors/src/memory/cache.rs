@@ -10,6 +10,9 @@ use super::pool::Stream;
 use super::{PageHash, PagePool, PoolState, Tier};
 use crate::Activity;
 
+/// Sessions find each other's pages in the prefix cache only if their salts are equal. By default it is all zeros.
+pub type CacheSalt = [u8; 16];
+
 /// How many pages a history takes.
 #[derive(Clone)]
 pub(crate) struct Footprint {
@@ -101,7 +104,9 @@ pub(crate) struct KvCache {
     pub(super) deduplicated_pages: usize,
     /// Mixed into the page hashes if prefix sharing is off or the KV was imported, so that only this
     /// cache and its forks can find its pages.
-    pub(super) cache_salt: Option<u64>,
+    pub(super) private_salt: Option<u64>,
+    /// The session's own, which is mixed in too.
+    pub(super) salt: CacheSalt,
     pub gauge: Arc<CacheGauge>,
 }
 
@@ -144,7 +149,7 @@ impl Table {
 }
 
 impl KvCache {
-    pub fn new(page_pool: Arc<PagePool>) -> Self {
+    pub fn new(page_pool: Arc<PagePool>, salt: CacheSalt) -> Self {
         let table = |&window| Table {
             window,
             skipped: 0,
@@ -157,7 +162,7 @@ impl KvCache {
         });
         Self {
             tables: page_pool.footprint.windows.iter().map(table).collect(),
-            cache_salt: (!page_pool.shares_prefixes).then_some(holder),
+            private_salt: (!page_pool.shares_prefixes).then_some(holder),
             pool: page_pool,
             holder,
             spare: Vec::new(),
@@ -166,6 +171,7 @@ impl KvCache {
             page_hashes: Vec::new(),
             inserted_pages: 0,
             deduplicated_pages: 0,
+            salt,
             gauge: Arc::default(),
         }
     }
@@ -284,13 +290,13 @@ impl KvCache {
     /// Drops all KV.
     pub fn clear(&mut self) {
         self.keep(0);
-        if self.cache_salt.is_some() {
-            self.set_cache_salt(!self.pool.shares_prefixes);
+        if self.private_salt.is_some() {
+            self.set_private_salt(!self.pool.shares_prefixes);
         }
     }
 
-    pub(super) fn set_cache_salt(&mut self, is_own: bool) {
-        self.cache_salt = is_own.then(|| self.pool.update(PoolState::next_number));
+    pub(super) fn set_private_salt(&mut self, is_own: bool) {
+        self.private_salt = is_own.then(|| self.pool.update(PoolState::next_number));
         self.page_hashes.clear();
     }
 

@@ -11,6 +11,7 @@ mod prefix_cache;
 mod transfers;
 
 pub(crate) use allocator::PageHash;
+pub use cache::CacheSalt;
 pub(crate) use cache::{CacheGauge, DeviceLease, Footprint, KvCache};
 use pool::PoolState;
 pub(crate) use pool::{PagePool, Tier};

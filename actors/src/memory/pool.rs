@@ -258,7 +258,7 @@ mod tests {
         for fault in faults {
             let capacity = capacity(10, 0, 2);
             let page_pool = PagePool::new(&capacity, true, || ());
-            let mut cache = KvCache::new(page_pool.clone());
+            let mut cache = KvCache::new(page_pool.clone(), Default::default());
             assert!(cache.grow(20));
             let sound = page_pool.audit(capacity.streams);
             assert_eq!((sound.device_pages, sound.problems.len()), (4, 0));

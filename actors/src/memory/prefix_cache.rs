@@ -28,9 +28,9 @@ impl PoolState {
 impl KvCache {
     /// A second cache with the same pages. Whichever writes to a shared page first copies it.
     pub fn fork(&self) -> Self {
-        let mut fork = Self::new(self.pool.clone());
+        let mut fork = Self::new(self.pool.clone(), self.salt);
         fork.page_hashes = self.page_hashes.clone();
-        fork.cache_salt = self.cache_salt;
+        fork.private_salt = self.private_salt;
         fork.inserted_pages = self.inserted_pages;
         fork.deduplicated_pages = self.deduplicated_pages;
         fork.update(|fork, pool| {
@@ -43,9 +43,9 @@ impl KvCache {
         fork
     }
 
-    /// Hashes the full pages of `tokens`. A salted cache needs hashes only to find its own sliding windows again.
+    /// Hashes the full pages of `tokens`. A private cache needs hashes only to find its own sliding windows again.
     fn hash_pages(&mut self, tokens: &[u32]) {
-        if self.cache_salt.is_some()
+        if self.private_salt.is_some()
             && self
                 .tables
                 .iter()
@@ -53,7 +53,8 @@ impl KvCache {
         {
             return;
         }
-        let root = u128::from(self.cache_salt.unwrap_or(0)).to_le_bytes();
+        let root = (u128::from_le_bytes(self.salt) ^ u128::from(self.private_salt.unwrap_or(0)))
+            .to_le_bytes();
         for page in tokens
             .as_chunks::<PAGE_TOKENS>()
             .0

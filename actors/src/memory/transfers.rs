@@ -142,7 +142,7 @@ impl KvCache {
             table.skipped = table.window.skippable_pages(saved.tokens);
         }
         assert!(self.len == 0 && self.grow(saved.tokens));
-        self.set_cache_salt(true);
+        self.set_private_salt(true);
         Transfer::Write(
             self.live_parts().map(|part| part.page).collect(),
             saved.bytes,

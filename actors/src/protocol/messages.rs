@@ -7,7 +7,7 @@ use tokio::sync::OwnedSemaphorePermit;
 
 use super::*;
 use crate::ids::TicketId;
-use crate::memory::KvCache;
+use crate::memory::{CacheSalt, KvCache};
 use crate::{
     AdminMessage, Error, FinishReason, Generation, PolicyChange, Prompt, ReplyTo, SavedKv,
     SessionId,
@@ -77,6 +77,7 @@ pub(crate) struct SpawnRequest {
 pub(crate) struct LoadRequest {
     pub id: SessionId,
     pub tokens: Vec<u32>,
+    pub cache_salt: CacheSalt,
     pub attachment: Attachment,
     pub engine: Arc<EngineLink>,
     pub answer: Answer<Result<SessionRef, Error>>,

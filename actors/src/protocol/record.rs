@@ -10,7 +10,7 @@ use tokio::sync::{RwLock, watch};
 
 use super::{Permits, SessionMessage, TokenLog};
 use crate::limits::Limits;
-use crate::memory::{CacheGauge, Tier};
+use crate::memory::{CacheGauge, CacheSalt, Tier};
 use crate::policy::SchedulingState;
 use crate::{Activity, Error, Policy, SessionId, SessionInfo};
 
@@ -29,6 +29,8 @@ pub struct SessionInit {
     pub tokens: Vec<u32>,
     /// Its share and limits.
     pub policy: Policy,
+    /// Only sessions with the same salt share pages.
+    pub cache_salt: CacheSalt,
     /// Whatever the layer above keeps with the session.
     pub attachment: Attachment,
 }
@@ -69,6 +71,7 @@ pub(crate) struct SessionRecord {
     pub is_evictable: bool,
     /// How many handles, apart from their clones, refer to it.
     pub handles: AtomicUsize,
+    pub cache_salt: CacheSalt,
     pub attachment: Attachment,
     pub span: tracing::Span,
     pub log: Mutex<TokenLog>,
@@ -86,6 +89,7 @@ impl SessionRecord {
             is_evictable,
             tokens,
             policy,
+            cache_salt,
             attachment,
         } = init;
         Self {
@@ -94,6 +98,7 @@ impl SessionRecord {
             label,
             is_evictable,
             handles: AtomicUsize::new(0),
+            cache_salt,
             attachment,
             log: Mutex::new(TokenLog::new(tokens)),
             scheduling: Mutex::new(SchedulingState {

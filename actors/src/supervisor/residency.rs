@@ -15,7 +15,7 @@ use super::stored::Unloaded;
 use crate::protocol::{
     Answer, Attachment, EngineLink, LoadRequest, Lookup, SessionMessage, SessionRecord, SessionRef,
 };
-use crate::{Error, SessionId, SessionInit, StoredSession, Target};
+use crate::{CacheSalt, Error, SessionId, SessionInit, StoredSession, Target};
 
 /// So that a tick stays short when a whole store has expired while the runtime was down.
 const MAX_EXPIRIES_A_TICK: usize = 4096;
@@ -53,7 +53,12 @@ impl State {
     }
 
     pub(super) async fn load(&mut self, request: LoadRequest) {
-        let loaded = self.load_record(request.id, request.tokens, request.attachment);
+        let loaded = self.load_record(
+            request.id,
+            request.tokens,
+            request.cache_salt,
+            request.attachment,
+        );
         let handle = loaded
             .await
             .map(|record| SessionRef::new(record, request.engine, false));
@@ -64,6 +69,7 @@ impl State {
         &mut self,
         id: SessionId,
         tokens: Vec<u32>,
+        cache_salt: CacheSalt,
         attachment: Attachment,
     ) -> Result<Arc<SessionRecord>, Error> {
         if self.sessions.stored.get(id).is_none() {
@@ -77,6 +83,7 @@ impl State {
             is_evictable: unloaded.session.is_evictable,
             tokens,
             policy: unloaded.session.policy,
+            cache_salt,
             attachment,
         };
         let record = Arc::new(SessionRecord::new(id, init));

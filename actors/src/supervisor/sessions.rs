@@ -247,7 +247,8 @@ impl State {
     ) -> Result<(), Error> {
         let session = self.sessions.loaded_mut(id);
         let scheduler = &mut self.scheduler;
-        let cache = cache.unwrap_or_else(|| KvCache::new(scheduler.pool.clone()));
+        let cache = cache
+            .unwrap_or_else(|| KvCache::new(scheduler.pool.clone(), session.record.cache_salt));
         let gauge = cache.gauge.clone();
         let state = SessionState::new(
             session.record.clone(),

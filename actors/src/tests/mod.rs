@@ -64,6 +64,7 @@ async fn start(pages: usize, host_pages: usize, streams: usize) -> Engine {
 
 fn init(tokens: &[u32]) -> SessionInit {
     SessionInit {
+        cache_salt: Default::default(),
         label: None,
         is_evictable: false,
         tokens: tokens.to_vec(),
