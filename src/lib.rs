@@ -45,12 +45,12 @@ pub use actorlm_actors::{
 pub use actorlm_backends::{
     Device, DeviceFact, Dispatch, Error as ModelError, KvDtype, KvWindow, Logprob, Weights,
 };
-pub use chat::{Message, Piece, Role, Tool, ToolCall, ToolCallDelta, ToolChoice, Turn};
+pub use chat::{Message, Overflow, Piece, Role, Tool, ToolCall, ToolCallDelta, ToolChoice, Turn};
 /// The version of ractor whose types this crate uses.
 pub use ractor;
 pub use runtime::{Admin, Progress, Runtime, RuntimeBuilder, Speculation, describe_device};
 pub use session::{
-    Completion, Delivery, Input, Reply, ReplyMessage, Sampling, ScoredToken, Session,
+    Compaction, Completion, Delivery, Input, Reply, ReplyMessage, Sampling, ScoredToken, Session,
     SessionOptions,
 };
 

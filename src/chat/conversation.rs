@@ -5,7 +5,8 @@ use serde_json::{Map, Value};
 
 use crate::chat::counted::{Counted, Measured};
 use crate::chat::json::{JsonSize, is_same_object, is_same_value};
-use crate::{Message, SessionOptions, Tool};
+use crate::chat::overflow::Summary;
+use crate::{Message, Overflow, SessionOptions, Tool};
 
 /// The end of an earlier turn is found in a new prompt by up to this many of its last tokens, and at
 /// least by so many.
@@ -20,6 +21,7 @@ pub struct Turn {
     pub(crate) messages: Vec<Counted<Message>>,
     /// What they are added to, if not to the session's conversation.
     base: Option<Conversation>,
+    overflow: Option<Overflow>,
     ending: PromptEnding,
 }
 
@@ -36,9 +38,10 @@ pub(crate) enum PromptEnding {
 
 impl Turn {
     /// Replaces the session's conversation, for callers that keep their own and send all of it each
-    /// time. The system prompt, tools and template arguments are those of `options`.
+    /// time. The system prompt, tools and template arguments are those of `options`, and so is the overflow policy if that has one.
     pub fn whole(options: SessionOptions, messages: Vec<Message>) -> Self {
         Self {
+            overflow: options.overflow,
             base: Some(options.into_conversation()),
             ..messages.into()
         }
@@ -85,6 +88,13 @@ impl Turn {
             for (message, held) in conversation.messages.iter_mut().zip(&current.messages) {
                 message.deduplicate(held);
             }
+            conversation.overflow = self.overflow.unwrap_or(current.overflow);
+            let pairs = conversation.messages.iter().zip(&current.messages);
+            let unchanged = pairs.take_while(|(new, old)| new.is_same(old)).count();
+            let still_holds = |summary: &Summary| {
+                conversation.overflow == Overflow::Compact && summary.cut <= unchanged
+            };
+            conversation.summary = current.summary.clone().filter(still_holds);
         }
         OpenTurn {
             conversation,
@@ -100,6 +110,7 @@ impl From<Vec<Message>> for Turn {
         Self {
             messages: messages.into_iter().map(Counted::new).collect(),
             base: None,
+            overflow: None,
             ending: PromptEnding::default(),
         }
     }
@@ -171,6 +182,8 @@ pub(crate) struct Conversation {
     pub turns: Vec<TurnMark>,
     /// It never changes once the session has been spawned.
     pub cache_salt: CacheSalt,
+    pub overflow: Overflow,
+    pub summary: Option<Summary>,
 }
 
 /// Where a chat turn lies among the messages and in the history.
@@ -192,9 +205,33 @@ impl Conversation {
                 break;
             }
             next_end = turn.history_tokens;
-            self.messages.truncate(turn.first_message);
-            self.turns.pop();
+            self.pop_turn();
         }
+    }
+
+    /// Drops the last turn, and a summary that covers any of it.
+    pub fn pop_turn(&mut self) {
+        if let Some(turn) = self.turns.pop() {
+            self.messages.truncate(turn.first_message);
+            self.summary
+                .take_if(|summary| summary.cut > turn.first_message);
+        }
+    }
+
+    /// Notes that the history no longer holds the turns before this message.
+    pub fn drop_from_history(&mut self, cut: usize) {
+        for index in 0..self.turns.len() {
+            let next = self.turns.get(index + 1);
+            if next.is_some_and(|next| next.first_message <= cut) {
+                self.turns[index].history_tokens = 0;
+            }
+        }
+    }
+
+    /// Its messages and its summary.
+    fn held_messages(&self) -> impl Iterator<Item = &Counted<Message>> {
+        let summary = self.summary.iter().map(|summary| &summary.message);
+        self.messages.iter().chain(summary)
     }
 
     /// Finds the ends of earlier turns again, as `prompt` replaces `history`. A template can render a
@@ -234,7 +271,7 @@ impl Conversation {
     pub fn size(&self) -> JsonSize {
         let mut size = self.tools.size();
         size += self.template_arguments.size();
-        for message in &self.messages {
+        for message in self.held_messages() {
             size += message.size();
         }
         size
@@ -242,7 +279,7 @@ impl Conversation {
 
     /// The bytes of its parts that no session has been charged for yet.
     pub fn uncharged_bytes(&self) -> usize {
-        let messages: usize = self.messages.iter().map(Counted::uncharged_bytes).sum();
+        let messages: usize = self.held_messages().map(Counted::uncharged_bytes).sum();
         messages + self.tools.uncharged_bytes() + self.template_arguments.uncharged_bytes()
     }
 
@@ -250,7 +287,7 @@ impl Conversation {
     pub fn charge(&self, reservation: &mut Reservation) {
         self.tools.charge(reservation);
         self.template_arguments.charge(reservation);
-        for message in &self.messages {
+        for message in self.held_messages() {
             message.charge(reservation);
         }
     }

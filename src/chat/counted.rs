@@ -26,6 +26,7 @@ struct Inner<T> {
     size: JsonSize,
     /// Set when the value first joins a session.
     charge: OnceLock<Reservation>,
+    tokens: OnceLock<usize>,
 }
 
 impl<T: Measured> Counted<T> {
@@ -34,11 +35,17 @@ impl<T: Measured> Counted<T> {
             size: value.measure(),
             value,
             charge: OnceLock::new(),
+            tokens: OnceLock::new(),
         }))
     }
 
     pub fn size(&self) -> JsonSize {
         self.0.size
+    }
+
+    /// About how many tokens it is, once that has been needed.
+    pub fn tokens(&self) -> &OnceLock<usize> {
+        &self.0.tokens
     }
 
     /// The bytes that it takes, unless they have been charged.

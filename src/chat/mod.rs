@@ -8,10 +8,12 @@ pub(crate) mod counted;
 pub(crate) mod json;
 pub(crate) mod json_scanner;
 mod message;
+pub(crate) mod overflow;
 mod piece;
 pub(crate) mod tools;
 
 pub use conversation::Turn;
 pub use message::{Message, Role};
+pub use overflow::Overflow;
 pub use piece::{Piece, ToolCall, ToolCallDelta};
 pub use tools::{Tool, ToolChoice};

@@ -144,7 +144,7 @@ impl Runtime {
     /// tokens and the context.
     pub async fn tokenize_bounded(&self, text: String) -> Result<Vec<u32>, Error> {
         check_text_len(text.len(), self.max_context())?;
-        let limit = self.max_context().max(MAX_UNTRUSTED_TOKENS);
+        let limit = self.max_untrusted_tokens();
         let encoded = self
             .text()?
             .encode_raw(text, false, PreviousPrompt::default(), limit);
@@ -153,7 +153,7 @@ impl Runtime {
 
     /// [`detokenize`](Self::detokenize) for tokens from someone else. It runs on the workers, and takes up to 262,144 tokens or the context.
     pub async fn detokenize_bounded(&self, tokens: Vec<u32>) -> Result<String, Error> {
-        let limit = self.max_context().max(MAX_UNTRUSTED_TOKENS);
+        let limit = self.max_untrusted_tokens();
         if tokens.len() > limit {
             return Err(Error::invalid(
                 "the number of tokens",
@@ -183,6 +183,10 @@ impl Runtime {
             })
             .await;
         }
+    }
+
+    pub(crate) fn max_untrusted_tokens(&self) -> usize {
+        self.max_context().max(MAX_UNTRUSTED_TOKENS)
     }
 
     pub(crate) fn text(&self) -> Result<&Arc<TextProcessor>, Error> {

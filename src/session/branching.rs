@@ -23,15 +23,20 @@ impl Session {
     /// # Ok(()) }
     /// ```
     pub async fn fork(&self) -> Result<Self, Error> {
-        self.fork_with(None).await
+        self.fork_with(None, false).await
     }
 
     /// The same as [`fork`](Self::fork), with a label for the new session.
     pub async fn fork_as(&self, label: impl Into<String>) -> Result<Self, Error> {
-        self.fork_with(Some(label.into())).await
+        self.fork_with(Some(label.into()), false).await
     }
 
-    async fn fork_with(&self, label: Option<String>) -> Result<Self, Error> {
+    /// The same as [`fork_as`](Self::fork_as), for a new session that is [evictable](crate::SessionOptions::evictable).
+    pub async fn fork_evictable(&self, label: impl Into<String>) -> Result<Self, Error> {
+        self.fork_with(Some(label.into()), true).await
+    }
+
+    async fn fork_with(&self, label: Option<String>, is_evictable: bool) -> Result<Self, Error> {
         let conversation = self.data.conversation.lock().clone();
         let reservation = self
             .runtime
@@ -44,7 +49,7 @@ impl Session {
             data as _
         };
         self.runtime
-            .establish(self.handle.fork(label, attach).await?)
+            .establish(self.handle.fork(label, is_evictable, attach).await?)
             .await
     }
 

@@ -10,7 +10,7 @@ use crate::chat::json::{MAX_JSON_DEPTH, MAX_JSON_VALUES};
 use crate::chat::tools::check_tools;
 use crate::storage::StoredCopy;
 use crate::text::{BlockIndex, check_text_len};
-use crate::{Error, Policy, Runtime};
+use crate::{Error, Overflow, Policy, Runtime};
 
 /// Every sampled token is compared with each end token.
 pub(super) const MAX_END_TOKENS: usize = 1024;
@@ -89,8 +89,10 @@ impl Runtime {
             }
         }
         check_tools(&conversation.tools)?;
-        // Each value is at least one character.
-        check_text_len(size.text_bytes + size.values, self.max_context())?;
+        if conversation.overflow == Overflow::Error && conversation.summary.is_none() {
+            // Each value is at least one character.
+            check_text_len(size.text_bytes + size.values, self.max_context())?;
+        }
         self.engine.check_tokens(end_tokens)
     }
 

@@ -1,6 +1,7 @@
 //! The handle on one session, in terms of text and chat.
 
 mod branching;
+mod context;
 pub(crate) mod data;
 mod input;
 mod options;
@@ -15,8 +16,10 @@ use std::sync::Arc;
 
 use actorlm_actors::{Prompt, SessionHandle};
 
+use crate::chat::conversation::OpenTurn;
 use crate::text::{PreviousPrompt, PromptKind, check_text_len};
-use crate::{Error, Message, Runtime, SessionId, SessionInfo, Turn};
+use crate::{Error, Message, Overflow, Runtime, SessionId, SessionInfo, Turn};
+pub use context::Compaction;
 use data::SessionData;
 pub use input::Input;
 pub use options::SessionOptions;
@@ -81,7 +84,7 @@ impl Session {
 
     /// Adds to the conversation and starts the model's reply, which joins it as it is read.
     ///
-    /// The whole conversation goes through the chat template and becomes the history. KV is kept
+    /// The conversation goes through the chat template and becomes the history, as far as its [`Overflow`] policy shows it. KV is kept
     /// for the part that has not changed. Tokens from [`append`](Self::append) and
     /// [`generate`](Self::generate) are not part of the conversation, so this replaces them.
     ///
@@ -106,19 +109,31 @@ impl Session {
         sampling.check()?;
         let transaction = self.begin()?;
         let mut turn = turn.open(&self.data.conversation.lock());
+        self.runtime.check_conversation(&turn.conversation)?;
+        if turn.conversation.overflow == Overflow::Compact {
+            Box::pin(self.compact_if_due(&transaction, &mut turn.conversation, turn.ending))
+                .await?;
+        }
+        self.start_turn(transaction, turn, sampling).await
+    }
+
+    async fn start_turn(
+        &self,
+        transaction: Transaction,
+        mut turn: OpenTurn,
+        sampling: Sampling,
+    ) -> Result<Reply, Error> {
         let runtime = &self.runtime;
         let ending = turn.ending;
         let conversation = &mut turn.conversation;
-        runtime.check_conversation(conversation)?;
         let previous = self.previous_prompt();
-        let history = previous.history.clone();
-        let encoded =
-            runtime
-                .text()?
-                .encode_chat(conversation, ending, previous, runtime.max_context());
-        let (tokens, blocks) = encoded.await?;
-        *self.data.blocks.lock() = blocks;
-        conversation.relocate_turns(&history, &tokens);
+        let fitted = runtime
+            .fit_prompt(conversation, ending, &previous, self.history_limit())
+            .await?;
+        let tokens = fitted.tokens;
+        *self.data.blocks.lock() = fitted.blocks;
+        conversation.drop_from_history(fitted.cut);
+        conversation.relocate_turns(&previous.history, &tokens);
         runtime.engine.check_len(tokens.len() + 1)?;
         let prompt_kind = PromptKind::Chat {
             tools: &conversation.tools,

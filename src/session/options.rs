@@ -7,7 +7,7 @@ use serde_json::{Map, Value};
 
 use crate::chat::conversation::Conversation;
 use crate::chat::counted::Counted;
-use crate::{Message, Tool};
+use crate::{Message, Overflow, Tool};
 
 /// How a session begins. See [`Runtime::spawn_with`](crate::Runtime::spawn_with).
 #[derive(Debug, Clone, Default)]
@@ -20,6 +20,7 @@ pub struct SessionOptions {
     template_arguments: Map<String, Value>,
     end_tokens: Option<Vec<u32>>,
     cache_salt: CacheSalt,
+    pub(crate) overflow: Option<Overflow>,
 }
 
 impl SessionOptions {
@@ -55,6 +56,12 @@ impl SessionOptions {
         self
     }
 
+    /// What a chat turn does when the conversation has outgrown the context. By default it is refused.
+    pub fn overflow(mut self, policy: Overflow) -> Self {
+        self.overflow = Some(policy);
+        self
+    }
+
     /// Lets the session share [prefixes](crate::RuntimeBuilder::prefix_sharing) only with those that have the same salt, so
     /// that no other can tell from a cache hit what it holds. Its forks and snapshots keep the salt.
     pub fn cache_salt(mut self, salt: impl AsRef<[u8]>) -> Self {
@@ -83,6 +90,8 @@ impl SessionOptions {
             tools: Counted::new(self.tools),
             end_tokens: self.end_tokens,
             turns: Vec::new(),
+            overflow: self.overflow.unwrap_or_default(),
+            summary: None,
             cache_salt: self.cache_salt,
         }
     }

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use super::records::{MessageRecord, SetupRecord, TurnRecord};
 use super::state::SessionContents;
 use super::{token_bytes, tokens_of};
-use crate::chat::conversation::{TurnMark, common_len};
+use crate::chat::conversation::{Conversation, TurnMark, common_len};
 
 /// The database's page size, and how much of a long row each overflow page holds.
 pub(super) const PAGE_BYTES: usize = 1024;
@@ -35,6 +35,11 @@ pub(super) struct Entry {
     pub content_bytes: usize,
 }
 
+fn summary_of(conversation: &Conversation) -> Option<(usize, &str)> {
+    let summary = conversation.summary.as_ref()?;
+    Some((summary.cut, summary.text()))
+}
+
 /// The entry that turns `old` into `new`.
 pub(super) fn encode(old: &SessionContents, new: &SessionContents) -> Entry {
     let before = &old.conversation;
@@ -46,7 +51,9 @@ pub(super) fn encode(old: &SessionContents, new: &SessionContents) -> Entry {
     let has_same_setup = before.tools.is_same(&after.tools)
         && before.template_arguments.is_same(&after.template_arguments)
         && before.end_tokens == after.end_tokens
-        && before.cache_salt == after.cache_salt;
+        && before.cache_salt == after.cache_salt
+        && before.overflow == after.overflow
+        && summary_of(before) == summary_of(after);
     let changes = Changes {
         kept_tokens,
         kept_messages,

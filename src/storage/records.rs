@@ -11,7 +11,8 @@ use serde_json::{Map, Value};
 
 use crate::chat::conversation::{Conversation, TurnMark};
 use crate::chat::counted::Counted;
-use crate::{Message, Role, Tool, ToolCall};
+use crate::chat::overflow::Summary;
+use crate::{Message, Overflow, Role, Tool, ToolCall};
 
 #[derive(Serialize, Deserialize)]
 pub(super) struct ConversationRecord<'a> {
@@ -31,6 +32,17 @@ pub(super) struct SetupRecord<'a> {
     end_tokens: Option<Vec<u32>>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     cache_salt: Option<CacheSalt>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    overflow: Option<Overflow>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    summary: Option<SummaryRecord<'a>>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct SummaryRecord<'a> {
+    /// How many messages it stands for, with the system prompt.
+    messages: usize,
+    text: Cow<'a, str>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -126,6 +138,11 @@ impl<'a> SetupRecord<'a> {
             template_arguments: Cow::Borrowed(&conversation.template_arguments),
             tools: tools.collect(),
             end_tokens: conversation.end_tokens.clone(),
+            overflow: Some(conversation.overflow).filter(|policy| *policy != Overflow::default()),
+            summary: conversation.summary.as_ref().map(|summary| SummaryRecord {
+                messages: summary.cut,
+                text: summary.text().into(),
+            }),
             cache_salt: Some(conversation.cache_salt).filter(|salt| *salt != CacheSalt::default()),
         }
     }
@@ -142,6 +159,11 @@ impl<'a> SetupRecord<'a> {
         conversation.tools = Counted::new(tools.collect());
         conversation.template_arguments = Counted::new(self.template_arguments.into_owned());
         conversation.end_tokens = self.end_tokens;
+        conversation.overflow = self.overflow.unwrap_or_default();
+        let summary = self
+            .summary
+            .filter(|summary| summary.messages <= conversation.messages.len());
+        conversation.summary = summary.map(|summary| Summary::new(summary.messages, &summary.text));
         conversation.cache_salt = self.cache_salt.unwrap_or_default();
     }
 }

@@ -7,9 +7,11 @@ use super::TextProcessor;
 use super::blocks::{BlockIndex, PartialPrompt};
 use super::special_tokens::Rendered;
 use super::template::{Fuel, RenderContext};
-use crate::Error;
 use crate::chat::conversation::{Conversation, PromptEnding};
+use crate::chat::counted::{Counted, Measured};
+use crate::chat::overflow::Estimates;
 use crate::runtime::workers::{Cancellation, QUICK_JOB};
+use crate::{Error, Message};
 
 /// Longer text is refused without being tokenised.
 const MAX_BYTES_PER_TOKEN: usize = 32;
@@ -18,6 +20,8 @@ const USUAL_BYTES_PER_TOKEN: usize = 4;
 const TOKENIZE_NANOS_PER_BYTE: usize = 1000;
 const SCAN_NANOS_PER_BYTE: usize = 5;
 const RENDER_NANOS_PER_VALUE: usize = 2000;
+/// What any template adds to a message, at the least.
+const TOKENS_PER_MESSAGE: usize = 4;
 
 /// Refuses a text that is too long to be worth tokenising.
 pub(crate) fn check_text_len(bytes: usize, max_context: usize) -> Result<(), Error> {
@@ -146,6 +150,82 @@ impl TextProcessor {
             )
         };
         self.tokenizers.run(estimate, finish).await
+    }
+
+    /// Estimates the tokens of a conversation's last messages, as far back as they fit in `limit` beside what is always shown.
+    pub async fn estimate_tail(
+        self: &Arc<Self>,
+        conversation: &Conversation,
+        limit: usize,
+    ) -> Result<Estimates, Error> {
+        let newest = conversation.messages.iter().rev();
+        let new = newest.take_while(|message| message.tokens().get().is_none());
+        let new_bytes: usize = new.map(|message| message.size().text_bytes).sum();
+        let estimate =
+            nanos(new_bytes.min(limit * USUAL_BYTES_PER_TOKEN) * TOKENIZE_NANOS_PER_BYTE);
+        let text = self.clone();
+        let conversation = conversation.clone();
+        let job = move |cancellation: &Cancellation| {
+            let spell_tools =
+                || {
+                    Vec::from_iter(conversation.tools.iter().map(|tool| {
+                        format!("{} {} {}", tool.name, tool.description, tool.parameters)
+                    }))
+                    .concat()
+                };
+            let mut room =
+                limit.saturating_sub(text.count(&conversation.tools, spell_tools, limit)?);
+            for message in conversation.standing_messages() {
+                room = room.saturating_sub(text.count_message(message, limit)?);
+            }
+            let mut tails = Vec::new();
+            let mut tail = 0;
+            for message in conversation.messages[conversation.first_cut()..]
+                .iter()
+                .rev()
+            {
+                cancellation.check()?;
+                tail += text.count_message(message, limit)?;
+                if tail > room {
+                    break;
+                }
+                tails.push(tail);
+            }
+            tails.reverse();
+            Ok(Estimates {
+                first: conversation.messages.len() - tails.len(),
+                tails,
+            })
+        };
+        self.tokenizers.run(estimate, job).await
+    }
+
+    /// Reasoning is left out, as most templates drop it from earlier turns.
+    fn count_message(&self, message: &Counted<Message>, limit: usize) -> Result<usize, Error> {
+        let calls = message
+            .tool_calls
+            .iter()
+            .map(|call| format!("{} {}", call.name, serde_json::json!(call.arguments)));
+        let spell = || message.content.clone() + &String::from_iter(calls);
+        Ok(TOKENS_PER_MESSAGE + self.count(message, spell, limit)?)
+    }
+
+    /// The tokens of a value's spelling, which are counted once. One that is far past `limit` is not read.
+    fn count<T: Measured>(
+        &self,
+        value: &Counted<T>,
+        spell: impl FnOnce() -> String,
+        limit: usize,
+    ) -> Result<usize, Error> {
+        if let Some(&tokens) = value.tokens().get() {
+            return Ok(tokens);
+        }
+        let spelling = spell();
+        if spelling.len() > limit * MAX_BYTES_PER_TOKEN {
+            return Ok(spelling.len() / USUAL_BYTES_PER_TOKEN);
+        }
+        let tokens = self.encode(&spelling)?.len();
+        Ok(*value.tokens().get_or_init(|| tokens))
     }
 
     /// [`decode`](Self::decode), off the async threads.

@@ -45,6 +45,7 @@ mod gguf;
 mod history;
 #[cfg(all(feature = "cli", feature = "hub"))]
 mod hub;
+mod overflow;
 mod persistence;
 #[cfg(feature = "hub")]
 mod published;

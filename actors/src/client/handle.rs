@@ -119,17 +119,27 @@ impl SessionHandle {
     pub async fn fork(
         &self,
         label: Option<String>,
+        is_evictable: bool,
         attach: impl FnOnce() -> Attachment,
     ) -> Result<Claim, Error> {
         self.check_open()?;
         let _guard = self.record().claim.try_read().map_err(|_| Error::Busy)?;
+        self.spawn_fork(label, is_evictable, attach()).await
+    }
+
+    async fn spawn_fork(
+        &self,
+        label: Option<String>,
+        is_evictable: bool,
+        attachment: Attachment,
+    ) -> Result<Claim, Error> {
         let init = SessionInit {
             label,
-            is_evictable: false,
+            is_evictable,
             tokens: Vec::new(),
             policy: self.policy(),
             cache_salt: self.record().cache_salt,
-            attachment: attach(),
+            attachment,
         };
         init.check(&self.engine().shared.limits)?;
         let engine = self.0.engine.clone();
@@ -180,6 +190,11 @@ impl Claim {
         } = &*self.session.0;
         closes_on_drop.store(record.label.is_none(), Ordering::Relaxed);
         self.session
+    }
+
+    /// The same as [`SessionHandle::fork`], for the holder of the claim, who must have no edit open.
+    pub async fn fork(&self, attachment: Attachment) -> Result<Claim, Error> {
+        self.session.spawn_fork(None, false, attachment).await
     }
 
     /// Adds tokens and computes their KV.

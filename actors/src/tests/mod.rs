@@ -156,7 +156,7 @@ impl Tracked {
     async fn fork(&self) -> Self {
         let handle = self
             .handle
-            .fork(None, || Arc::new(()))
+            .fork(None, false, || Arc::new(()))
             .await
             .unwrap()
             .establish();

@@ -77,7 +77,7 @@ async fn operate(
             return Ok(Some(
                 session
                     .handle
-                    .fork(None, || Arc::new(()))
+                    .fork(None, false, || Arc::new(()))
                     .await?
                     .establish(),
             ));
