@@ -11,6 +11,10 @@ use crate::wire::tool::WireTool;
 
 pub(crate) const MAX_TOOLS: usize = 128;
 pub(crate) const MAX_NAME_BYTES: usize = 128;
+/// The one argument of a custom tool.
+pub(crate) const INPUT_KEY: &str = "input";
+/// Where that argument's schema has its grammar, which the model so reads too.
+const GRAMMAR_KEYWORD: &str = "x-grammar";
 
 /// A function that the model may call. Its JSON is OpenAI's.
 ///
@@ -58,6 +62,27 @@ impl Tool {
             parameters,
             strict: false,
         }
+    }
+
+    /// A tool that takes free text, such as a patch or a query, as its one argument `input`. A grammar, in GBNF or Lark, holds that text.
+    pub fn custom(
+        name: impl Into<String>,
+        description: impl Into<String>,
+        grammar: Option<&str>,
+    ) -> Self {
+        let mut input = json!({ "type": "string" });
+        if let Some(grammar) = grammar {
+            input[GRAMMAR_KEYWORD] = grammar.into();
+        }
+        let parameters = json!({ "type": "object", "properties": { INPUT_KEY: input }, "required": [INPUT_KEY] });
+        Self::new(name, description, parameters).strict(grammar.is_some())
+    }
+
+    pub(crate) fn input_grammar(&self) -> Option<&str> {
+        let properties = self.parameters["properties"]
+            .as_object()
+            .filter(|properties| properties.len() == 1)?;
+        properties.get(INPUT_KEY)?[GRAMMAR_KEYWORD].as_str()
     }
 
     /// Sets [`strict`](Self::strict).

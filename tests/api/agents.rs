@@ -175,9 +175,9 @@ on_every_device!(
     min_tokens_holds_with_drafts_and_under_a_grammar
 );
 
-#[tokio::test]
-async fn a_forced_call_fits_its_schema_in_every_format() {
-    for (model, spelling) in [
+/// A model for each format, and how it begins a call of `weather`.
+fn formats() -> Vec<(Altered, &'static str)> {
+    vec![
         (
             qwen(),
             "<tool_call>\n{\"name\": \"weather\", \"arguments\": {\"city\": ",
@@ -216,7 +216,51 @@ async fn a_forced_call_fits_its_schema_in_every_format() {
             Altered::of(TINY),
             "{\"name\": \"weather\", \"arguments\": {\"city\": ",
         ),
-    ] {
+    ]
+}
+
+#[tokio::test]
+async fn a_custom_tools_input_fits_its_grammar_in_every_format() {
+    let grammar = r#"
+start: "*** Begin" LF line+ "*** End"
+line: "+" ("!".."$") /["\\é]{1,3}/ LF
+%import common.LF
+"#;
+    for (model, _) in formats() {
+        let runtime = start(&model, Device::Cpu).await;
+        for seed in 0..6 {
+            let options = SessionOptions::default().tool(Tool::custom("patch", "", Some(grammar)));
+            let session = runtime
+                .spawn_with(options.template_argument("enable_thinking", false))
+                .await
+                .unwrap();
+            let reply = chat(
+                &session,
+                "Go.",
+                random(seed).tool_choice(ToolChoice::Named("patch".into())),
+            )
+            .await;
+            let input = reply.tool_calls[0].arguments["input"].as_str().unwrap();
+            let body = input
+                .strip_prefix("*** Begin\n")
+                .and_then(|rest| rest.strip_suffix("\n*** End"));
+            for line in body.expect(input).split('\n') {
+                assert!(
+                    line.starts_with('+') && ("!"..="$").contains(&&line[1..2]),
+                    "{input}"
+                );
+                assert!(
+                    line.len() > 2 && line[2..].chars().all(|c| "\"\\é".contains(c)),
+                    "{input}"
+                );
+            }
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_forced_call_fits_its_schema_in_every_format() {
+    for (model, spelling) in formats() {
         let runtime = start(&model, Device::Cpu).await;
         for seed in 0..8 {
             let session = runtime

@@ -110,6 +110,18 @@ pub(super) fn json_rule(schema: &Value) -> String {
     with_options(schema.clone(), options)
 }
 
+/// The Lark expression for a custom tool's input, if it has a grammar.
+pub(super) fn input_rule(tool: &Tool, is_in_json: bool) -> Result<Option<String>, String> {
+    let Some(source) = tool.input_grammar() else {
+        return Ok(None);
+    };
+    let grammar = ContextFreeGrammar::parse(source)?;
+    Ok(Some(match is_in_json {
+        true => grammar.in_json_string()?.to_lark(),
+        false => grammar.to_lark(),
+    }))
+}
+
 fn answer_schema(schema: &Value, is_strict: bool) -> Result<Value, String> {
     match is_strict {
         true => keywords::enforced_whole(schema),
@@ -152,6 +164,12 @@ impl GrammarSpec {
             _ => 0.0,
         };
         for tool in self.tools() {
+            if let Some(source) = tool.input_grammar() {
+                let grammar = ContextFreeGrammar::parse(source);
+                cost += grammar
+                    .and_then(|grammar| grammar.cost())
+                    .map_err(|cause| format!("in the tool {}, {cause}", tool.name))?;
+            }
             if tool.strict {
                 keywords::enforced_whole(&tool.parameters)
                     .map_err(|cause| format!("in the strict tool {}, {cause}", tool.name))?;

@@ -38,7 +38,7 @@ impl ToolCallFormat for Llama {
     /// The models are trained to make one call in a message.
     fn grammar(&self, spec: &CallGrammar<'_>) -> Result<String, String> {
         let calls = format!("{} call", spec.optional_token(PYTHON_TAG));
-        Ok(fenced_or_not(&calls) + &spec.object_call_rules("parameters"))
+        Ok(fenced_or_not(&calls) + &spec.object_call_rules("parameters")?)
     }
 }
 
@@ -56,6 +56,7 @@ impl ToolCallFormat for Plain {
     }
 
     fn grammar(&self, spec: &CallGrammar<'_>) -> Result<String, String> {
-        Ok(fenced_or_not(&spec.repeated("call", r#""\n""#)) + &spec.object_call_rules("arguments"))
+        Ok(fenced_or_not(&spec.repeated("call", r#""\n""#))
+            + &spec.object_call_rules("arguments")?)
     }
 }

@@ -7,7 +7,8 @@ use super::{CallEvent, CallGrammar, CallReader, Markers, Progress, ToolCallForma
 use crate::Tool;
 use crate::chat::counted::Counted;
 use crate::chat::json_scanner::push_escaped;
-use crate::text::grammar::enforceable;
+use crate::chat::tools::INPUT_KEY;
+use crate::text::grammar::{enforceable, input_rule};
 
 const OPEN: &str = "<|tool_call>";
 const CLOSE: &str = "<tool_call|>";
@@ -43,7 +44,12 @@ impl ToolCallFormat for Gemma {
         let mut alternatives = Vec::new();
         for (index, tool) in spec.tools.iter().enumerate() {
             let rule = format!("tool{index}");
-            rules += &Rules::of(&enforceable(&tool.parameters), &rule, &quote)?;
+            rules += &match input_rule(tool, false)? {
+                Some(input) => format!(
+                    "{rule}: \"{{{INPUT_KEY}:\" {quote} {rule}_input {quote} \"}}\"\n{rule}_input: {input}\n"
+                ),
+                None => Rules::of(&enforceable(&tool.parameters), &rule, &quote)?,
+            };
             alternatives.push(format!(
                 "{} {rule}",
                 literal(&format!("{NAME_PREFIX}{}", tool.name))

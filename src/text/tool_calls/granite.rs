@@ -25,7 +25,7 @@ impl ToolCallFormat for Granite3 {
     }
 
     fn grammar(&self, spec: &CallGrammar<'_>) -> Result<String, String> {
-        Ok(spec.list_rules(OPEN))
+        spec.list_rules(OPEN)
     }
 
     fn spell(&self, calls: &[ToolCall]) -> String {

@@ -28,7 +28,7 @@ impl ToolCallFormat for Hermes {
     }
 
     fn grammar(&self, spec: &CallGrammar<'_>) -> Result<String, String> {
-        Ok(marked_calls(spec) + &spec.object_call_rules("arguments"))
+        Ok(marked_calls(spec) + &spec.object_call_rules("arguments")?)
     }
 
     fn spell(&self, calls: &[ToolCall]) -> String {

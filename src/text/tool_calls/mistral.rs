@@ -38,7 +38,7 @@ impl ToolCallFormat for Mistral {
 
     fn grammar(&self, spec: &CallGrammar<'_>) -> Result<String, String> {
         if *self == Self::List {
-            return Ok(spec.list_rules(OPEN));
+            return spec.list_rules(OPEN);
         }
         let opening = |name: &str| {
             format!(
@@ -51,7 +51,7 @@ impl ToolCallFormat for Mistral {
         Ok(format!(
             "calls: {}\n{}",
             spec.repeated("call", ""),
-            spec.json_call_rules(opening, "")
+            spec.json_call_rules(opening, "")?
         ))
     }
 

@@ -13,9 +13,10 @@ mod qwen_xml_grammar;
 
 use serde_json::{Value, json};
 
-use super::grammar::{as_arguments, json_rule};
+use super::grammar::{as_arguments, input_rule, json_rule};
 use super::template::spaced_json;
 use crate::chat::counted::Counted;
+use crate::chat::tools::INPUT_KEY;
 use crate::{Tool, ToolCall};
 pub(super) use bare::Plain;
 pub(super) use json_reader::JsonReader;
@@ -121,21 +122,34 @@ pub(super) struct CallGrammar<'a> {
 
 impl CallGrammar<'_> {
     /// The rule `call`, which is one tool's `opening`, its arguments as JSON, and `closing`. Both are Lark expressions.
-    fn json_call_rules(&self, opening: impl Fn(&str) -> String, closing: &str) -> String {
+    fn json_call_rules(
+        &self,
+        opening: impl Fn(&str) -> String,
+        closing: &str,
+    ) -> Result<String, String> {
         let mut rules = String::new();
         let mut alternatives = Vec::new();
         for (index, tool) in self.tools.iter().enumerate() {
             alternatives.push(format!("{} tool{index} {closing}", opening(&tool.name)));
-            rules += &format!(
-                "tool{index}: {}\n",
-                json_rule(&as_arguments(&tool.parameters))
-            );
+            rules += &match input_rule(tool, true)? {
+                Some(input) => {
+                    let opening = literal(&format!("{{\"{INPUT_KEY}\": \""));
+                    format!(
+                        "tool{index}: {opening} input{index} {}\ninput{index}: {input}\n",
+                        literal("\"}")
+                    )
+                }
+                None => format!(
+                    "tool{index}: {}\n",
+                    json_rule(&as_arguments(&tool.parameters))
+                ),
+            };
         }
-        rules + &format!("call: {}\n", alternatives.join(" | "))
+        Ok(rules + &format!("call: {}\n", alternatives.join(" | ")))
     }
 
     /// The rule `call` for `{"name": .., KEY: ..}`.
-    fn object_call_rules(&self, key: &str) -> String {
+    fn object_call_rules(&self, key: &str) -> Result<String, String> {
         self.json_call_rules(
             |name| literal(&format!("{{\"name\": \"{name}\", \"{key}\": ")),
             "\"}\"",
@@ -159,13 +173,13 @@ impl CallGrammar<'_> {
     }
 
     /// The rule `calls` for a JSON list after the marker `open`.
-    fn list_rules(&self, open: &str) -> String {
+    fn list_rules(&self, open: &str) -> Result<String, String> {
         let list = self.repeated("call", "\", \"");
-        format!(
+        Ok(format!(
             "calls: {} \" \"? \"[\" {list} \"]\"\n{}",
             (self.marker)(open),
-            self.object_call_rules("arguments")
-        )
+            self.object_call_rules("arguments")?
+        ))
     }
 }
 

@@ -5,7 +5,7 @@ use serde_json::{Map, Value, json};
 use super::literal;
 use super::qwen_xml::{FUNCTION, FUNCTION_END, PARAMETER, PARAMETER_END};
 use crate::Tool;
-use crate::text::grammar::{enforceable, json_rule};
+use crate::text::grammar::{enforceable, input_rule, json_rule};
 
 /// So many subschemas of one parameter are visited, which also ends a circle of `$ref`s.
 const MAX_VISITS: usize = 64;
@@ -192,6 +192,10 @@ pub(super) fn call_rules(tools: &[&Tool]) -> Result<String, String> {
         for (index, (key, rule)) in value_rules(&tool.parameters)?.into_iter().enumerate() {
             let name = format!("value{tool_index}_{index}");
             let value = match rule {
+                _ if let Some(input) = input_rule(tool, false)? => {
+                    rules += &format!("{name}: {input}\n");
+                    format!("{name} {value_end}")
+                }
                 ValueRule::Text {
                     min_len: 0,
                     max_len: None,

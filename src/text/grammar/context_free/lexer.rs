@@ -11,7 +11,7 @@ pub(super) enum Syntax {
     Lark,
 }
 
-#[derive(Debug, PartialEq)]
+#[derive(Debug, Clone, PartialEq)]
 pub(super) enum Token {
     Name(String),
     /// `:` or `::=`

@@ -2,6 +2,7 @@
 //!
 //! It is read here and written again, so llguidance sees none of its own extensions, whose cost has no bound.
 
+mod escape;
 mod lexer;
 
 use std::collections::HashMap;
