@@ -8,7 +8,8 @@ async fn scores_have_the_bits_of_generation(device: Device) {
     for model in [TINY, "tests/fixtures/tiny-gemma4-moe"] {
         let runtime = builder(model, device).start().await.unwrap();
         let prompt = tokens(1, 37);
-        let sampling = greedy(sized(device, 200, 70))
+        // On CUDA, the output layer then takes several slices.
+        let sampling = greedy(sized(device, 1100, 70))
             .temperature(1.0)
             .seed(5)
             .top_logprobs(3);

@@ -288,6 +288,12 @@ impl StepThread {
         };
         let drafted: usize = drafts.values().map(|draft| draft.tokens.len()).sum();
         let mut spare_samples = max_samples - plan.len() - drafted;
+        // Late masks are for one slice of samples, so only a step without grammars can have more.
+        let can_slice = self.backend.capacity().samples_in_slices
+            && !plan.iter().any(|(id, _)| self.running[id].is_constrained());
+        if can_slice {
+            spare_samples += size.prefill_tokens;
+        }
         let mut chunks = Vec::new();
         for (id, tokens) in plan {
             let running = self.running.get_mut(&id).expect("it is a candidate");

@@ -132,6 +132,7 @@ pub fn capacity(pages: usize, host_pages: usize, streams: usize) -> Capacity {
             };
             4
         ],
+        samples_in_slices: pages.is_multiple_of(2),
         doubling_tokens: 100,
         default_dispatch: Dispatch::Batched,
         batch_invariance_fault: None,

@@ -136,6 +136,8 @@ pub struct Capacity {
     pub streams: usize,
     /// The first two workspaces are the widest, and alike.
     pub workspaces: Vec<WorkspaceSize>,
+    /// Whether a step with no late mask may sample after all of its tokens, and not only after [`WorkspaceSize::sequences`] of them.
+    pub samples_in_slices: bool,
     /// Roughly how many extra tokens make a one-token step take twice as long. Speculation weighs drafts by it.
     pub doubling_tokens: usize,
     /// The mode to use unless another is asked for.

@@ -261,7 +261,8 @@ impl WorkValidator {
             Dispatch::Serial | Dispatch::Streams => 1,
         };
         assert!((1..=max_sequences).contains(&step.sequences.len()));
-        assert!(step.sequences.iter().map(Sequence::width).sum::<usize>() <= size.sequences);
+        let width: usize = step.sequences.iter().map(Sequence::width).sum();
+        assert!(width <= size.sequences || (capacity.samples_in_slices && step.late_masks() == 0));
         assert!(
             step.sequences
                 .iter()
@@ -322,6 +323,7 @@ mod tests {
             unified_memory: false,
             streams: 4,
             workspaces: vec![size; 2],
+            samples_in_slices: false,
             doubling_tokens: 1,
             default_dispatch: Dispatch::Batched,
             batch_invariance_fault: None,

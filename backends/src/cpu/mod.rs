@@ -141,6 +141,7 @@ impl CpuBackend {
             unified_memory: true,
             streams: options.max_sessions.min(pages) + PARKING_STREAMS,
             workspaces: widest.with_single_sequence_workspaces(NARROW_WORKSPACES),
+            samples_in_slices: false,
             doubling_tokens: isa.doubling_tokens(),
             default_dispatch: Dispatch::Batched,
             batch_invariance_fault: None,

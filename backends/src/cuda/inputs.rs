@@ -21,7 +21,7 @@ const MAX_PARTIALS: usize = 4096;
 
 #[derive(Clone, Copy)]
 pub(super) enum Section {
-    /// How many entries each section has.
+    /// How many entries each section has, and then how many samples each slice has.
     Counts,
     Tokens,
     /// `[tokens, groups]` of where each token's KV goes.
@@ -39,7 +39,10 @@ pub(super) const SECTIONS: usize = 8;
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub(super) struct GraphKey {
     pub tokens: usize,
+    /// The samples of the last slice. The logits have room for one slice, so the output layer runs once for each.
     pub samples: usize,
+    /// How many slices come before it, which are full.
+    pub full_slices: usize,
     pub decode_spans: usize,
     pub prefill_spans: usize,
     pub shared_spans: usize,
@@ -52,7 +55,7 @@ pub(super) struct GraphKey {
 impl GraphKey {
     /// Only such steps run as graphs, as they have few distinct keys.
     pub fn only_decodes(self) -> bool {
-        self.prefill_spans == 0 && self.samples == self.tokens
+        self.prefill_spans == 0 && self.full_slices == 0 && self.samples == self.tokens
     }
 }
 
@@ -63,6 +66,7 @@ pub(super) struct Inputs {
     pub lengths: Mapped<u32>,
     pub starts: [u32; SECTIONS],
     pub max_partials: usize,
+    pub slice_samples: usize,
     /// Adjustments and masks. The sampling kernel reads them in place, as most steps have none.
     extras: Mapped<Quad>,
     /// Outgrown buffers. Freeing one would wait for the device, and together they are smaller
@@ -83,10 +87,10 @@ impl Inputs {
         let max_partials = MAX_PARTIALS
             .min(workspace.sequences * ((max_pages * PAGE_TOKENS).div_ceil(SPLIT_KEYS) + 1));
         let bytes = [
-            4 * SECTIONS,
+            4 * (SECTIONS + workspace.tokens().div_ceil(workspace.sequences)),
             size_of::<Token>() * workspace.tokens(),
             4 * workspace.tokens() * groups,
-            size_of::<SampleRequest>() * workspace.sequences,
+            size_of::<SampleRequest>() * workspace.tokens(),
             size_of::<Span>() * workspace.sequences,
             size_of::<Span>() * (workspace.sequences + workspace.tokens() / SPAN_TOKENS),
             size_of::<Span>() * max_partials,
@@ -104,6 +108,7 @@ impl Inputs {
             lengths: Mapped::zeroed(SECTIONS)?,
             starts,
             max_partials,
+            slice_samples: workspace.sequences,
             extras: Mapped::zeroed(4096)?,
             outgrown: Vec::new(),
             late_masks: Vec::new(),
@@ -118,6 +123,16 @@ impl Inputs {
     /// Where kernels find the number of entries in `section`.
     pub fn count(&self, section: Section) -> Address {
         self.address(Section::Counts) + 4 * section as u64
+    }
+
+    /// Where kernels find the number of samples in one slice.
+    pub fn slice_count(&self, slice: usize) -> Address {
+        self.address(Section::Counts) + 4 * (SECTIONS + slice) as u64
+    }
+
+    pub fn slice_address(&self, slice: usize) -> Address {
+        self.address(Section::Samples)
+            + (slice * self.slice_samples * size_of::<SampleRequest>()) as u64
     }
 
     fn push<T: Pod>(&mut self, section: Section, entry: T) {
@@ -150,6 +165,11 @@ impl Inputs {
             }
         }
         self.write_samples(batch, program.vocab_size.div_ceil(128))?;
+        let full_slices = batch.samples.len().saturating_sub(1) / self.slice_samples;
+        let last_samples = batch.samples.len() - full_slices * self.slice_samples;
+        let counts = &mut self.sections[Section::Counts as usize];
+        counts.resize(SECTIONS + full_slices, self.slice_samples as u32);
+        counts.push(last_samples as u32);
         for (section, words) in self.sections.iter().enumerate() {
             let quads = &mut self.host.values()[self.starts[section] as usize..];
             quads.as_flattened_mut()[..words.len()].copy_from_slice(words);
@@ -167,7 +187,8 @@ impl Inputs {
         };
         Ok(GraphKey {
             tokens: padded_tokens(self.len(Section::Tokens)),
-            samples: padded_tokens(self.len(Section::Samples)),
+            samples: padded_tokens(last_samples),
+            full_slices,
             decode_spans,
             prefill_spans: self.len(Section::PrefillSpans),
             shared_spans: match self.len(Section::SharedSpans) {

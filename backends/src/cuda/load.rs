@@ -240,6 +240,7 @@ impl CudaBackend {
             unified_memory: false,
             streams,
             workspaces: sizes,
+            samples_in_slices: true,
             doubling_tokens: if program.moes.is_empty() { 100 } else { 6 },
             default_dispatch: crate::Dispatch::Batched,
             batch_invariance_fault: None,

@@ -162,7 +162,7 @@ impl Workspace {
             summaries: allocator.zeroed(
                 samples * program.vocab_size.div_ceil(SUMMARY_CHUNK) * size_of::<Summary>(),
             )?,
-            outcomes: Mapped::zeroed(samples)?,
+            outcomes: Mapped::zeroed(tokens)?,
             experts_so_far: allocator.zeroed(4)?,
             distinct_experts: Mapped::zeroed(1)?,
             inputs,

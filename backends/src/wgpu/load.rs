@@ -303,6 +303,7 @@ impl WgpuBackend {
             unified_memory: false,
             streams,
             workspaces: sizes,
+            samples_in_slices: false,
             doubling_tokens: 8,
             default_dispatch: Dispatch::Serial,
             batch_invariance_fault: None,

@@ -71,7 +71,7 @@ impl Pass<'_> {
         let out = self.address(output);
         let cols = self.stride(output) as u32;
         let samples = match input.select_sampled {
-            true => self.scratch.inputs.address(Section::Samples),
+            true => self.samples_address(),
             false => 0,
         };
         let fp8 = match input.norm.is_some() && next.is_some_and(|op| self.reads_in_fp8(op, output))

@@ -13,6 +13,7 @@ use super::driver::{Address, Buffer, Chip, Stream};
 use super::gemm::{Call, GemmShape, Gemms, Operands};
 use super::inputs::{GraphKey, SECTIONS, Section};
 use super::jit::{Kernels, LinearTile, Phase, SUMMARY_CHUNK};
+use super::padding::padded_tokens;
 use super::workspace::Scratch;
 use crate::model::{Rows, ValueId, VectorId};
 use crate::plan::{Epilogue, FusedOp, Linear, Plan};
@@ -43,6 +44,8 @@ pub(super) struct Pass<'a> {
     scratch: &'a Scratch,
     stream: &'a Stream,
     sizes: GraphKey,
+    /// The slice of samples that the launches are for.
+    slice: Cell<usize>,
     /// The value that the workspace's FP8 rows hold after the launches so far.
     value_in_fp8: Cell<Option<ValueId>>,
 }
@@ -62,16 +65,37 @@ impl<'a> Pass<'a> {
             scratch,
             stream,
             sizes,
+            slice: Cell::new(0),
             value_in_fp8: Cell::new(None),
         }
     }
 
     pub fn launch(&self) -> Result<(), Error> {
         self.stage_inputs()?;
-        let mut has_cos_sin = false;
         let ops = &self.loaded.plan.ops;
-        for (index, op) in ops.iter().enumerate() {
-            match *op {
+        let selects =
+            |op: &FusedOp| matches!(op, FusedOp::Normalize { input, .. } if input.select_sampled);
+        let head = ops.iter().position(selects).unwrap_or(ops.len());
+        // A program's first operation has no operands, so it is an embedding. That kernel waits for the staged inputs.
+        self.launch_ops(0..1)?;
+        self.rope_cos_sin()?;
+        self.launch_ops(1..head)?;
+        for slice in 0..=self.sizes.full_slices {
+            self.slice.set(slice);
+            self.value_in_fp8.set(None);
+            self.launch_ops(head..ops.len())?;
+            self.summarize()?;
+            if !self.sizes.has_late_masks {
+                self.sample()?;
+            }
+        }
+        Ok(())
+    }
+
+    fn launch_ops(&self, indices: std::ops::Range<usize>) -> Result<(), Error> {
+        let ops = &self.loaded.plan.ops;
+        for index in indices {
+            match ops[index] {
                 FusedOp::Embedding {
                     table,
                     scale,
@@ -107,17 +131,8 @@ impl<'a> Pass<'a> {
                 }
                 FusedOp::Softcap { cap, output, .. } => self.softcap(cap, output)?,
             }
-            // A program's first operation has no operands, so it is an embedding. That kernel waits for the staged inputs.
-            if !has_cos_sin {
-                self.rope_cos_sin()?;
-                has_cos_sin = true;
-            }
         }
-        self.summarize()?;
-        match self.sizes.has_late_masks {
-            true => Ok(()),
-            false => self.sample(),
-        }
+        Ok(())
     }
 
     fn stage_inputs(&self) -> Result<(), Error> {
@@ -142,22 +157,33 @@ impl<'a> Pass<'a> {
         self.loaded.plan.value(value).stride
     }
 
+    fn padded_samples(&self) -> usize {
+        match self.slice.get() < self.sizes.full_slices {
+            true => padded_tokens(self.scratch.inputs.slice_samples),
+            false => self.sizes.samples,
+        }
+    }
+
+    /// The requests of the present slice.
+    fn samples_address(&self) -> Address {
+        self.scratch.inputs.slice_address(self.slice.get())
+    }
+
     /// The rows that a value has in this step, padded.
     fn padded_rows(&self, value: ValueId) -> usize {
         match self.loaded.plan.value(value).rows {
             Rows::Tokens => self.sizes.tokens,
-            Rows::Sampled => self.sizes.samples,
+            Rows::Sampled => self.padded_samples(),
         }
     }
 
     /// Where kernels find how many of those rows are live.
     fn row_count(&self, value: ValueId) -> Address {
-        self.scratch
-            .inputs
-            .count(match self.loaded.plan.value(value).rows {
-                Rows::Tokens => Section::Tokens,
-                Rows::Sampled => Section::Samples,
-            })
+        let inputs = &self.scratch.inputs;
+        match self.loaded.plan.value(value).rows {
+            Rows::Tokens => inputs.count(Section::Tokens),
+            Rows::Sampled => inputs.slice_count(self.slice.get()),
+        }
     }
 
     /// The address of a vector, or null.
@@ -222,7 +248,7 @@ impl<'a> Pass<'a> {
 
     fn summarize(&self) -> Result<(), Error> {
         let loaded = self.loaded;
-        let rows = self.sizes.samples;
+        let rows = self.padded_samples();
         if rows == 0 {
             return Ok(());
         }
@@ -248,11 +274,12 @@ impl<'a> Pass<'a> {
     pub fn sample(&self) -> Result<(), Error> {
         let loaded = self.loaded;
         let scratch = self.scratch;
-        let rows = self.sizes.samples;
+        let rows = self.padded_samples();
         if rows == 0 {
             return Ok(());
         }
         let logits = loaded.plan.logits;
+        let first_sample = self.slice.get() * scratch.inputs.slice_samples;
         // SAFETY: these are the arguments of `sample_token`; see `new`.
         unsafe {
             loaded.kernels.sample_token.launch(
@@ -261,11 +288,12 @@ impl<'a> Pass<'a> {
                 &[
                     &self.address(logits),
                     &scratch.summaries.address,
-                    &scratch.inputs.address(Section::Samples),
+                    &self.samples_address(),
                     &scratch.inputs.address(Section::Tokens),
                     &self.row_count(logits),
                     &loaded.last_sampled.address,
-                    &scratch.outcomes.address(),
+                    &(scratch.outcomes.address()
+                        + (first_sample * size_of::<abi::Outcome>()) as u64),
                     &(loaded.program.vocab_size as u32),
                     &(self.stride(logits) as u32),
                 ],
