@@ -10,6 +10,8 @@ use serde_json::{Value, json};
 const PROMPT_TOKENS: u32 = 128;
 /// The first and the last tokens are not timed, as not all sessions are decoding then.
 const UNTIMED_TOKENS: usize = 48;
+/// Without it, random weights would never end their first string.
+const QUOTE_BIAS: f32 = 10.0;
 
 #[derive(Parser)]
 struct Flags {
@@ -22,6 +24,9 @@ struct Flags {
     /// The tokens that are timed in each reply
     #[arg(long, default_value_t = 200)]
     generate: usize,
+    /// Give the strings a `maxLength`, which makes the masks near their ends slow
+    #[arg(long)]
+    max_length: Option<usize>,
     /// Each figure is the median of so many runs
     #[arg(long, default_value_t = 3)]
     runs: usize,
@@ -32,14 +37,17 @@ struct Flags {
     model: ModelFlags,
 }
 
-/// A list that is too long to end, of records whose strings are bounded, so that even random weights pass through every kind of value.
-fn schema() -> Value {
-    let properties = json!({
-        "name": { "type": "string", "maxLength": 40 },
+/// A list that is too long to end, of records with every kind of value.
+fn schema(max_length: Option<usize>) -> Value {
+    let mut properties = json!({
+        "name": { "type": "string" },
         "age": { "type": "integer", "minimum": 0, "maximum": 120 },
         "role": { "enum": ["admin", "editor", "viewer"] },
         "active": { "type": "boolean" },
     });
+    if let Some(length) = max_length {
+        properties["name"]["maxLength"] = length.into();
+    }
     let required = ["name", "age", "role", "active"];
     let record = json!({ "type": "object", "properties": properties, "required": required, "additionalProperties": false });
     json!({ "type": "array", "items": record, "minItems": 100 })
@@ -55,17 +63,20 @@ async fn decode(
     runtime: &Runtime,
     sessions: usize,
     constrained: usize,
-    timed: usize,
+    flags: &Flags,
 ) -> Result<Vec<f64>, Error> {
+    let timed = flags.generate;
+    let quote = runtime.tokenize("\"")?[0];
     runtime.admin().pause_all().await?;
     let mut readers = Vec::new();
     for index in 0..sessions {
         let mut sampling = Sampling::with_temperature(1.0)
             .seed(index as u64)
             .max_tokens(timed + 2 * UNTIMED_TOKENS)
+            .logit_bias(quote, QUOTE_BIAS)
             .ignore_eos(true);
         if index < constrained {
-            sampling = sampling.json_schema(schema());
+            sampling = sampling.json_schema(schema(flags.max_length));
         }
         let prompt =
             Vec::from_iter((0..PROMPT_TOKENS).map(|position| 100 + index as u32 + position));
@@ -92,15 +103,14 @@ async fn main() -> Result<(), Error> {
     let flags = Flags::parse();
     actorlm::log_to_stderr(LogFormat::Text);
     let mut builder = flags.model.builder();
-    if let Some(folder) = flags.tokenizer {
+    if let Some(folder) = &flags.tokenizer {
         builder = builder
             .random_weights(true)
             .random_weights_tokenizer(folder);
     }
     let runtime = builder.start().await?;
-    for sessions in flags.sessions {
-        let decode =
-            async |constrained| decode(&runtime, sessions, constrained, flags.generate).await;
+    for &sessions in &flags.sessions {
+        let decode = async |constrained| decode(&runtime, sessions, constrained, &flags).await;
         // The first steps of each size pay for building their graphs.
         decode(sessions).await?;
         let mut plain = Vec::new();

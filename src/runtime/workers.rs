@@ -60,6 +60,8 @@ struct QueueState {
     jobs_submitted: u64,
     threads: usize,
     idle_threads: usize,
+    /// Whether an idle thread has been woken and has yet to run. It then wakes the next, so that whoever submits many jobs makes one system call.
+    is_waking: bool,
     is_closed: bool,
 }
 
@@ -186,8 +188,14 @@ impl Queue {
         state.jobs_submitted += 1;
         let key = (Instant::now() + estimate, state.jobs_submitted);
         state.waiting.insert(key, Box::new(job));
-        self.has_jobs.notify_one();
+        self.wake_one(&mut state);
         Ok(key)
+    }
+
+    fn wake_one(&self, state: &mut QueueState) {
+        if !state.is_waking && !state.waiting.is_empty() {
+            state.is_waking = self.has_jobs.notify_one();
+        }
     }
 
     fn work(&self) {
@@ -197,11 +205,13 @@ impl Queue {
         let mut state = self.state.lock();
         while !state.is_closed {
             if let Some((_, job)) = state.waiting.pop_first() {
+                self.wake_one(&mut state);
                 parking_lot::MutexGuard::unlocked(&mut state, job);
             } else {
                 state.idle_threads += 1;
                 self.has_jobs.wait(&mut state);
                 state.idle_threads -= 1;
+                state.is_waking = false;
             }
         }
     }

@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 use crate::min_length::MinLength;
 use crate::{Error, GrammarMatcher, MaskRequest, Masks};
 
-/// A ticket whose mask once came too late waits for each mask, until one takes less than this.
+/// A ticket whose mask was too late for two steps waits for each mask, until one takes less than this.
 const QUICK_MASK: Duration = Duration::from_millis(1);
 /// A ticket sits out the step before a draft and the one after it, so fewer forced tokens save nothing.
 const MIN_FORCED_TOKENS: usize = 3;
@@ -40,6 +40,8 @@ struct Slot {
     forced: Vec<u32>,
     /// For that position, and after each forced token. It is empty while a request is under way.
     masks: Vec<Mask>,
+    /// Whether a step has had to sample without the mask that is under way.
+    was_missed: bool,
     is_slow: bool,
     is_awaited: bool,
 }
@@ -47,6 +49,7 @@ struct Slot {
 impl Slot {
     fn fill(&mut self, answer: Masks, min_length: Option<&MinLength>) {
         self.forced = answer.forced;
+        self.was_missed = false;
         self.is_slow &= answer.compute_time >= QUICK_MASK;
         for (position, mut mask) in (self.position..).zip(answer.masks) {
             if let Some(min_length) = min_length {
@@ -116,8 +119,10 @@ impl Constraint {
     }
 
     /// Notes that a step had to sample without this grammar's mask.
-    pub fn mark_slow(&self) {
-        self.slot.lock().is_slow = true;
+    pub fn note_miss(&self) {
+        let mut slot = self.slot.lock();
+        slot.is_slow |= slot.was_missed;
+        slot.was_missed = slot.masks.is_empty();
     }
 
     /// Takes the history after a step, and asks for the next masks unless it has followed the forced tokens.

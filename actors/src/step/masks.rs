@@ -10,12 +10,16 @@ use actorlm_backends::{Dispatch, Error, WorkspaceId};
 use super::StepThread;
 use crate::ids::TicketId;
 
+/// A step in which only grammars are running waits so many times as long if at least one part in [`FEW_MASKS`] of them is late.
+const LONG_PATIENCE: u32 = 4;
+const FEW_MASKS: usize = 8;
+
 /// The masks that a step waits for.
 pub(super) struct AwaitedMasks {
     /// In the order of the step's sequences.
     pub tickets: Vec<TicketId>,
     /// It is set once the step's forward pass is next to run, and all of its masks have been asked for.
-    pub deadline: Option<Instant>,
+    pub since: Option<Instant>,
 }
 
 impl StepThread {
@@ -43,21 +47,25 @@ impl StepThread {
             };
             let tickets = || awaited.tickets.iter().map(|id| &self.running[id]);
             let needing = || tickets().filter(|running| !running.ticket.has_no_work_left());
-            if awaited.deadline.is_none()
+            if awaited.since.is_none()
                 && is_next_to_run
                 && needing().all(|running| running.has_asked_for_mask())
             {
-                let has_unconstrained = self
+                awaited.since = Some(Instant::now());
+            }
+            let missing = needing()
+                .filter(|running| running.late_mask().is_none())
+                .count();
+            let mut patience = self.pacing.patience_for_masks();
+            if missing * FEW_MASKS >= awaited.tickets.len()
+                && self
                     .running
                     .values()
-                    .any(|running| !running.is_constrained());
-                awaited.deadline =
-                    Some(Instant::now() + self.pacing.patience_for_masks(has_unconstrained));
+                    .all(|running| running.is_constrained())
+            {
+                patience *= LONG_PATIENCE;
             }
-            let is_overdue = awaited
-                .deadline
-                .is_some_and(|deadline| deadline <= Instant::now());
-            if !is_overdue && needing().any(|running| running.late_mask().is_none()) {
+            if missing > 0 && awaited.since.is_none_or(|since| since.elapsed() < patience) {
                 continue;
             }
 

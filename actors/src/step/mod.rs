@@ -372,7 +372,7 @@ impl StepThread {
         self.workspaces[workspace.0] = Some(InFlight {
             awaited: (!tickets.is_empty()).then_some(AwaitedMasks {
                 tickets,
-                deadline: None,
+                since: None,
             }),
             sequences: chunks,
             span,

@@ -31,17 +31,13 @@ impl Pacing {
         duration
     }
 
-    /// How long a step may wait for its masks. Sequences without a grammar should lose no time, so with those it is less than the forward pass takes.
-    pub fn patience_for_masks(&self, has_unconstrained: bool) -> Duration {
+    /// How long a step can wait for its masks before the device would run dry.
+    pub fn patience_for_masks(&self) -> Duration {
         let known = self
             .durations
             .into_iter()
             .filter(|duration| !duration.is_zero());
-        let expected = known.min().unwrap_or_default();
-        match has_unconstrained {
-            true => (expected * 3 / 4).max(MIN_PATIENCE),
-            false => (expected * 2).max(4 * MIN_PATIENCE),
-        }
+        (known.min().unwrap_or_default() * 2 / 3).max(MIN_PATIENCE)
     }
 
     /// When to queue a step behind the running one, which was submitted at `submitted`.

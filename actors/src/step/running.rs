@@ -155,7 +155,7 @@ impl RunningTicket {
         self.late_mask = None;
         if !has_mask && !self.ticket.has_no_work_left() {
             self.late_mask = Some(LateMask::Missed);
-            self.constraint().expect("it has a mask").mark_slow();
+            self.constraint().expect("it has a mask").note_miss();
         }
     }
 
