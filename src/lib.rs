@@ -49,9 +49,11 @@ pub use chat::{Message, Overflow, Piece, Role, Tool, ToolCall, ToolCallDelta, To
 /// The version of ractor whose types this crate uses.
 pub use ractor;
 pub use runtime::{Admin, Progress, Runtime, RuntimeBuilder, Speculation, describe_device};
+/// The version of schemars whose trait typed replies and tools need.
+pub use schemars;
 pub use session::{
     Compaction, Completion, Delivery, Input, Reply, ReplyMessage, Sampling, ScoredToken, Session,
-    SessionOptions,
+    SessionOptions, Toolbox,
 };
 
 // These serve the command, the soak harness and the fuzzers. They are not part of the interface.

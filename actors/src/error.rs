@@ -46,6 +46,18 @@ pub enum Error {
     /// An admin message ended the call.
     #[error("an admin cancelled this call, and the session is as it was before")]
     Cancelled,
+    /// A reply took longer than its timeout. The session is as it was before.
+    #[error("the reply did not end within its timeout, and the session is as it was before")]
+    TimedOut,
+    /// A reply or a tool call is not of the type that was asked for.
+    #[error("the model's output is not of the expected type: {0}")]
+    Parse(String),
+    /// A tool loop has used up its rounds.
+    #[error("the model still calls tools after {limit} rounds; raise the toolbox's max_rounds")]
+    TooManyRounds {
+        /// The most rounds.
+        limit: usize,
+    },
     /// No open session has this id or label.
     #[error("there is no open session {0}; list the sessions to see those that are")]
     UnknownSession(crate::Target),

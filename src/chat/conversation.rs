@@ -139,7 +139,7 @@ impl<T: AsRef<str> + ?Sized> From<&T> for Turn {
 pub(crate) struct OpenTurn {
     /// It ends with the turn's own messages.
     pub conversation: Conversation,
-    first_message: usize,
+    pub first_message: usize,
     pub ending: PromptEnding,
     /// As much as has been read.
     pub reply: Message,

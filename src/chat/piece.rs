@@ -28,6 +28,8 @@ pub struct Piece {
     pub logits_digest: u64,
     /// Set on the last piece.
     pub finish_reason: Option<FinishReason>,
+    /// The stop string that ended the reply at this piece.
+    pub stop_string: Option<String>,
 }
 
 impl Piece {
@@ -42,6 +44,7 @@ impl Piece {
             top_logprobs: sampled.top,
             logits_digest: sampled.logits_digest,
             finish_reason,
+            stop_string: None,
         }
     }
 }

@@ -3,6 +3,7 @@
 mod branching;
 mod context;
 pub(crate) mod data;
+mod editing;
 mod input;
 mod options;
 mod persistence;
@@ -10,7 +11,9 @@ mod ractor_bridge;
 mod reply;
 pub(crate) mod sampling;
 mod scoring;
+mod toolbox;
 mod transaction;
+mod typed;
 
 use std::sync::Arc;
 
@@ -27,6 +30,7 @@ pub use ractor_bridge::{Delivery, ReplyMessage};
 pub use reply::{Completion, Reply};
 pub use sampling::Sampling;
 pub use scoring::ScoredToken;
+pub use toolbox::Toolbox;
 use transaction::Transaction;
 
 /// A history of tokens, with the KV cache and the device stream that serve it.
@@ -103,6 +107,10 @@ impl Session {
     /// ```
     pub async fn chat(&self, turn: impl Into<Turn>, sampling: Sampling) -> Result<Reply, Error> {
         let turn = turn.into();
+        Reply::within(sampling.timeout, self.start_chat(turn, sampling)).await
+    }
+
+    async fn start_chat(&self, turn: Turn, sampling: Sampling) -> Result<Reply, Error> {
         if turn.is_empty() {
             return Err(Error::EmptyPrompt);
         }
@@ -173,9 +181,13 @@ impl Session {
         input: impl Into<Input>,
         sampling: Sampling,
     ) -> Result<Reply, Error> {
-        let transaction = self.begin()?;
-        let prompt = Prompt::Append(self.tokens_to_append(input.into()).await?);
-        self.generate_raw(transaction, prompt, sampling).await
+        let input = input.into();
+        Reply::within(sampling.timeout, async {
+            let transaction = self.begin()?;
+            let prompt = Prompt::Append(self.tokens_to_append(input).await?);
+            self.generate_raw(transaction, prompt, sampling).await
+        })
+        .await
     }
 
     /// The same as [`complete`](Self::complete), but `input` becomes the whole history. KV is kept for
@@ -185,12 +197,14 @@ impl Session {
         input: impl Into<Input>,
         sampling: Sampling,
     ) -> Result<Reply, Error> {
-        let transaction = self.begin()?;
-        let tokens = self
-            .tokens(input.into(), Some(self.previous_prompt()))
-            .await?;
-        let prompt = Prompt::Replace(tokens);
-        self.generate_raw(transaction, prompt, sampling).await
+        let input = input.into();
+        Reply::within(sampling.timeout, async {
+            let transaction = self.begin()?;
+            let tokens = self.tokens(input, Some(self.previous_prompt())).await?;
+            self.generate_raw(transaction, Prompt::Replace(tokens), sampling)
+                .await
+        })
+        .await
     }
 
     async fn generate_raw(

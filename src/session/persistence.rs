@@ -8,7 +8,7 @@ use crate::runtime::blocking;
 use crate::session::data::SessionData;
 use crate::session::transaction::Transaction;
 use crate::storage::snapshot::Snapshot;
-use crate::{Error, Runtime, Session};
+use crate::{Error, Runtime, Session, SessionOptions};
 
 impl Session {
     /// Writes the conversation, its tokens and the KV that the session has to a file, for
@@ -99,6 +99,25 @@ impl Runtime {
             break self.engine.load(id, tokens, cache_salt, data).await?;
         };
         Ok(Session::new(self.clone(), handle))
+    }
+
+    /// The session with this label, or if there is none, a new one with `options`. Callers that ask at the same time get the same one.
+    pub async fn session_or_spawn(
+        &self,
+        label: impl Into<String>,
+        options: SessionOptions,
+    ) -> Result<Session, Error> {
+        let label = label.into();
+        loop {
+            match self.session(&label).await {
+                Err(Error::UnknownSession(_)) => {}
+                found => return found,
+            }
+            match self.spawn_with(options.clone().label(&label)).await {
+                Err(Error::LabelTaken(_)) => {}
+                spawned => return spawned,
+            }
+        }
     }
 
     /// Spawns a session from a file that [`Session::save`] wrote with the same model. KV from

@@ -2,8 +2,10 @@
 
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
+use std::time::Duration;
 
 use actorlm_actors::Reader;
+use tokio::time::Sleep;
 
 use crate::chat::conversation::OpenTurn;
 use crate::session::transaction::Transaction;
@@ -36,6 +38,7 @@ pub struct Reply {
     turn: Option<OpenTurn>,
     /// The last piece waits for this, so that a reply that was read to its end is on the disk.
     receipt: Option<Receipt>,
+    deadline: Option<Pin<Box<Sleep>>>,
 }
 
 /// A whole reply.
@@ -75,7 +78,23 @@ impl Reply {
             transaction: Some(transaction),
             turn,
             receipt: None,
+            deadline: None,
         }
+    }
+
+    /// Gives both the start of a reply and the reply itself one deadline.
+    pub(super) async fn within(
+        timeout: Option<Duration>,
+        start: impl Future<Output = Result<Self, Error>>,
+    ) -> Result<Self, Error> {
+        let Some(timeout) = timeout else {
+            return start.await;
+        };
+        let deadline = Box::pin(tokio::time::sleep(timeout));
+        let started = tokio::time::timeout_at(deadline.deadline(), start).await;
+        let mut reply = started.map_err(|_| Error::TimedOut)??;
+        reply.deadline = Some(deadline);
+        Ok(reply)
     }
 
     /// If the generation is about to end, waits until it has been stored. If that fails, so does the generation.
@@ -161,6 +180,16 @@ impl futures_core::Stream for Reply {
     type Item = Result<Piece, Error>;
 
     fn poll_next(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Self::Item>> {
+        // A reply that is being stored has ended in time.
+        let is_running = self.transaction.is_some() && self.receipt.is_none();
+        if is_running
+            && self
+                .deadline
+                .as_mut()
+                .is_some_and(|deadline| deadline.as_mut().poll(context).is_ready())
+        {
+            self.reader.fail(Error::TimedOut);
+        }
         ready!(self.poll_stored(context));
         let piece = ready!(self.reader.poll_next(context));
         match (&piece, &mut self.turn) {

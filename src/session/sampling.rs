@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::hash::{BuildHasher, RandomState};
 use std::ops::RangeInclusive;
+use std::time::Duration;
 
 use actorlm_actors::{Generation, OutputProcessor};
 use actorlm_backends::{MAX_TOP_LOGPROBS, SamplingParams};
@@ -38,6 +39,7 @@ pub struct Sampling {
     stop_tokens: Vec<u32>,
     output: OutputOptions,
     ignore_eos: bool,
+    pub(super) timeout: Option<Duration>,
 }
 
 impl Sampling {
@@ -114,6 +116,13 @@ impl Sampling {
             max_tokens: Some(count),
             ..self
         }
+    }
+
+    /// Fails with [`Error::TimedOut`] unless the whole reply has been read so long after the call. Unlike a reply that is dropped,
+    /// it then leaves nothing of the turn in the session.
+    pub fn timeout(mut self, timeout: Duration) -> Self {
+        self.timeout = Some(timeout);
+        self
     }
 
     /// Keeps the model's end tokens, stop tokens and stop strings from ending a reply before it has this many tokens.

@@ -66,13 +66,14 @@ impl Detokenizer {
         let is_last = finish_reason.is_some();
         let parts = self.parse(token, finish_reason)?;
         let released = self.stop_matcher.push(&parts.text, is_last);
-        let finish_reason = if released.has_stopped {
+        let finish_reason = if released.stop.is_some() {
             Some(FinishReason::StopString)
         } else {
             finish_reason
         };
         let mut piece = Piece {
             text: released.text,
+            stop_string: released.stop,
             reasoning: parts.reasoning,
             ..Piece::without_text(sampled, finish_reason)
         };

@@ -32,7 +32,7 @@ use generation_config::GenerationConfig;
 use grammar::Grammars;
 #[cfg(any(feature = "cli", feature = "serve"))]
 pub(crate) use grammar::MAX_SCHEMA_BYTES;
-pub(crate) use grammar::{Format, check_schema};
+pub(crate) use grammar::{Format, check_schema, enforceable};
 pub(crate) use output::{OutputOptions, OutputPipeline, PromptKind};
 pub(crate) use prompt::{PreviousPrompt, check_text_len};
 use special_tokens::SpecialTokens;

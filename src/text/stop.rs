@@ -60,8 +60,8 @@ pub(super) struct StopMatcher {
 /// The text that can no longer be part of a stop string.
 pub(super) struct Released {
     pub text: String,
-    /// Whether a stop string follows it.
-    pub has_stopped: bool,
+    /// The stop string that follows it.
+    pub stop: Option<String>,
 }
 
 impl StopMatcher {
@@ -86,29 +86,31 @@ impl StopMatcher {
             self.exempt_tokens -= 1;
             return Released {
                 text: new.into(),
-                has_stopped: false,
+                stop: None,
             };
         }
         let before = self.held.len();
         self.held.push_str(new);
-        let mut earliest_stop: Option<usize> = None;
+        let mut earliest_stop: Option<(usize, &str)> = None;
         let mut longest_partial = 0;
         for (stop, matched) in &mut self.stops {
             for (index, byte) in new.bytes().enumerate() {
                 *matched = advance(stop.text.as_bytes(), &stop.fallback, *matched, byte);
                 if usize::from(*matched) == stop.len() {
                     let start = before + index + 1 - stop.len();
-                    earliest_stop = Some(earliest_stop.map_or(start, |other| other.min(start)));
+                    if earliest_stop.is_none_or(|(other, _)| start < other) {
+                        earliest_stop = Some((start, &stop.text));
+                    }
                     break;
                 }
             }
             longest_partial = longest_partial.max(usize::from(*matched));
         }
         let kept = if is_last { 0 } else { longest_partial };
-        let end = earliest_stop.unwrap_or_else(|| self.held.len() - kept);
+        let end = earliest_stop.map_or_else(|| self.held.len() - kept, |(start, _)| start);
         Released {
             text: self.held.drain(..end).collect(),
-            has_stopped: earliest_stop.is_some(),
+            stop: earliest_stop.map(|(_, stop)| stop.into()),
         }
     }
 }
@@ -124,7 +126,7 @@ mod tests {
         for (index, part) in parts.iter().enumerate() {
             if passed.last().is_none_or(|(_, stops)| !stops) {
                 let released = matcher.push(part, index + 1 == parts.len());
-                passed.push((released.text, released.has_stopped));
+                passed.push((released.text, released.stop.is_some()));
             }
         }
         passed

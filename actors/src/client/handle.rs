@@ -96,6 +96,11 @@ impl SessionHandle {
         })
     }
 
+    /// Returns when nobody has the claim.
+    pub async fn until_free(&self) {
+        drop(self.record().claim.read().await);
+    }
+
     /// Every token, counting those of an open edit.
     pub fn history(&self) -> Vec<u32> {
         self.record().log.lock().tokens().to_vec()

@@ -57,7 +57,7 @@ const SUBSCHEMAS: [&str; 7] = [
 const NAMED_SUBSCHEMAS: [&str; 4] = ["$defs", "definitions", "patternProperties", "properties"];
 
 /// The schema without the keywords that cannot be enforced.
-pub(in crate::text) fn enforceable(schema: &Value) -> Value {
+pub(crate) fn enforceable(schema: &Value) -> Value {
     let mut schema = schema.clone();
     Rewriter {
         max_remainders: MAX_LENIENT_REMAINDERS,

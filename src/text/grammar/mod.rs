@@ -17,7 +17,7 @@ use crate::chat::counted::Counted;
 use crate::chat::json::JsonSize;
 use crate::{Error, Tool};
 use context_free::ContextFreeGrammar;
-pub(super) use keywords::enforceable;
+pub(crate) use keywords::enforceable;
 pub(super) use matcher::{Grammars, compile};
 use regex_cost::regex_cost;
 use schema_cost::schema_cost;
