@@ -153,7 +153,7 @@ impl Inputs {
         self.sections[Section::Counts as usize].resize(SECTIONS, 0);
         batch.append_page_tables(&mut self.sections[Section::Tables as usize]);
         self.write_tokens(batch, kv);
-        let spans = Spans::new(batch, kv, self.max_partials);
+        let spans = Spans::new(batch, kv, self.max_partials, self.slice_samples);
         let most_splits = spans.most_splits;
         for (section, spans) in [
             (Section::DecodeSpans, spans.decode),

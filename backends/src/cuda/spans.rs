@@ -12,6 +12,8 @@ const SPLIT_PAGES: usize = SPLIT_KEYS / PAGE_TOKENS;
 const FEWEST_SHARERS: usize = 3;
 /// Sharing takes one more kernel in each layer, which pays if it saves reading so many splits.
 const FEWEST_SAVED_SPLITS: usize = 64;
+/// A sequence that samples after more tokens is being scored, and attends as a prompt does.
+const LONGEST_DRAFT: usize = 64;
 
 #[derive(Default)]
 pub(super) struct Spans {
@@ -25,9 +27,9 @@ pub(super) struct Spans {
 }
 
 impl Spans {
-    /// The decoding spans get up to `max_partials` slots for the results of their splits.
-    pub fn new(batch: &Batch<'_>, kv: &KvLayout, max_partials: usize) -> Self {
-        let mut spans = Self::cut(batch);
+    /// The decoding spans get up to `max_partials` slots for the results of their splits. There are at most `max_decoding` of them, or one for each sequence.
+    pub fn new(batch: &Batch<'_>, kv: &KvLayout, max_partials: usize, max_decoding: usize) -> Self {
+        let mut spans = Self::cut(batch, max_decoding);
         let full_groups: Vec<_> = (0..kv.windows.len())
             .filter(|&group| kv.windows[group] == AttentionWindow::Full)
             .collect();
@@ -80,7 +82,16 @@ impl Spans {
         spans
     }
 
-    fn cut(batch: &Batch<'_>) -> Self {
+    fn cut(batch: &Batch<'_>, max_decoding: usize) -> Self {
+        let width = batch
+            .sequences
+            .iter()
+            .map(|sequence| sequence.sample_count.max(1));
+        let longest_draft = if width.sum::<usize>() <= max_decoding {
+            LONGEST_DRAFT
+        } else {
+            1
+        };
         let mut spans = Self::default();
         for (index, sequence) in batch.sequences.iter().enumerate() {
             let token_count = sequence.tokens.len();
@@ -94,7 +105,7 @@ impl Spans {
                 first_new: start as u32,
                 shared_splits: 0,
             };
-            if token_count > sequence.sample_count.max(1) {
+            if token_count > sequence.sample_count.clamp(1, longest_draft) {
                 // Late spans have the most keys, so they should start first.
                 let offsets = (0..token_count).step_by(SPAN_TOKENS).rev();
                 spans
