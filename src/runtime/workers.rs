@@ -82,7 +82,15 @@ impl Drop for Submitted<'_> {
 
 impl WorkerPool {
     pub fn new(thread_name: &'static str) -> Self {
-        let cores = std::thread::available_parallelism().map_or(1, NonZero::get);
+        Self::on_cores(thread_name, cores())
+    }
+
+    /// For work that comes in bursts at every step, and would else keep the step thread and the sessions from a core.
+    pub fn sparing(thread_name: &'static str) -> Self {
+        Self::on_cores(thread_name, cores() * 3 / 4)
+    }
+
+    fn on_cores(thread_name: &'static str, cores: usize) -> Self {
         let queue = |max_threads, has_low_priority| {
             Arc::new(Queue {
                 thread_name,
@@ -149,6 +157,10 @@ impl WorkerPool {
             .await
             .unwrap_or_else(|_| Err(panicked(queue.thread_name)))
     }
+}
+
+fn cores() -> usize {
+    std::thread::available_parallelism().map_or(1, NonZero::get)
 }
 
 fn panicked(thread_name: &str) -> Error {

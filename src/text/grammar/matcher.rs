@@ -47,7 +47,7 @@ impl Grammars {
         Self {
             factory: OnceLock::new(),
             compilers: WorkerPool::new("actorlm-grammar"),
-            maskers: WorkerPool::new("actorlm-mask"),
+            maskers: WorkerPool::sparing("actorlm-mask"),
             budget: MemoryBudget::new(share_of_memory.max(MIN_BUDGET_BYTES)),
         }
     }
