@@ -143,11 +143,20 @@ impl Runtime {
     /// if it is dropped, and refuses a text that is too long for a prompt or has far more than 262,144
     /// tokens and the context.
     pub async fn tokenize_bounded(&self, text: String) -> Result<Vec<u32>, Error> {
+        self.encode_bounded(text, false).await
+    }
+
+    /// The same, with any beginning-of-sequence token that a text gets at the start of a history.
+    pub async fn tokenize_prompt(&self, text: String) -> Result<Vec<u32>, Error> {
+        self.encode_bounded(text, true).await
+    }
+
+    async fn encode_bounded(&self, text: String, is_whole: bool) -> Result<Vec<u32>, Error> {
         check_text_len(text.len(), self.max_context())?;
         let limit = self.max_untrusted_tokens();
         let encoded = self
             .text()?
-            .encode_raw(text, false, PreviousPrompt::default(), limit);
+            .encode_raw(text, is_whole, PreviousPrompt::default(), limit);
         Ok(encoded.await?.0)
     }
 

@@ -46,6 +46,7 @@ pub(super) struct RequestMemory {
     intake: Arc<Intake>,
     peer: Arc<Peer>,
     held: Held,
+    bytes: usize,
 }
 
 enum Held {
@@ -93,6 +94,7 @@ impl Intake {
             intake: self.clone(),
             peer,
             held: Held::Nothing,
+            bytes: 0,
         };
         let mut has_room = memory.resize(0);
         has_room.clone()?;
@@ -145,9 +147,19 @@ impl Intake {
 }
 
 impl RequestMemory {
+    /// What it was last [resized](Self::resize) to.
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+
     /// Says how many bytes the request now needs. After a refusal it holds what it held before.
     pub fn resize(&mut self, bytes: usize) -> Result<(), ApiError> {
-        let bytes = bytes + BASE_BYTES;
+        self.reserve(bytes + BASE_BYTES)?;
+        self.bytes = bytes;
+        Ok(())
+    }
+
+    fn reserve(&mut self, bytes: usize) -> Result<(), ApiError> {
         if bytes > LARGE_BUDGET_BYTES {
             let cause = format!(
                 "the reply needs more than {} MiB; stream it",

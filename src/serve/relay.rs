@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use tokio::sync::{OwnedSemaphorePermit, mpsc};
+use tokio_util::sync::CancellationToken;
 
 use super::{ApiError, ErrorKind, ServerState};
 use crate::{FinishReason, Piece, Reply};
@@ -29,6 +30,19 @@ pub(super) struct Summary {
     pub total_time: Duration,
 }
 
+impl Summary {
+    /// Most dialects have no finish reason for a reply that is incomplete through no fault of its own.
+    pub fn unless_cancelled(self) -> Result<Self, ApiError> {
+        match self.finish_reason {
+            FinishReason::Cancelled => Err(ApiError::new(
+                ErrorKind::Cancelled,
+                "an admin or a shutdown cancelled the reply; send the request again",
+            )),
+            _ => Ok(self),
+        }
+    }
+}
+
 /// Permits of the request queue, one for each reply, which are held for as long as the work lasts.
 pub(super) struct QueuePermits {
     permit: OwnedSemaphorePermit,
@@ -42,6 +56,26 @@ pub(super) struct Updates {
 }
 
 impl Updates {
+    /// Those of replies that were to have no token, after prompts of these lengths.
+    pub fn without_tokens(prompt_lens: Vec<usize>) -> Self {
+        let (sender, receiver) = mpsc::channel(prompt_lens.len().max(1));
+        for (index, &prompt_tokens) in prompt_lens.iter().enumerate() {
+            let summary = Summary {
+                finish_reason: FinishReason::Length,
+                prompt_tokens,
+                cached_tokens: 0,
+                generated_tokens: 0,
+                time_to_first_token: Duration::ZERO,
+                total_time: Duration::ZERO,
+            };
+            let _ = sender.try_send((index, Update::Done(summary)));
+        }
+        Self {
+            receiver,
+            unfinished: prompt_lens.len(),
+        }
+    }
+
     pub async fn next(&mut self) -> Option<(usize, Update)> {
         if self.unfinished == 0 {
             return None;
@@ -92,16 +126,27 @@ impl ServerState {
     }
 
     /// Starts a task for each reply, which takes one of the permits.
-    pub fn relay(self: &Arc<Self>, mut permits: QueuePermits, replies: Vec<Reply>) -> Updates {
+    pub fn relay(self: &Arc<Self>, permits: QueuePermits, replies: Vec<Reply>) -> Updates {
+        self.relay_until(permits, replies, &CancellationToken::new())
+    }
+
+    /// The same, for replies that end as cancelled ones when `cancel` fires.
+    pub fn relay_until(
+        self: &Arc<Self>,
+        mut permits: QueuePermits,
+        replies: Vec<Reply>,
+        cancel: &CancellationToken,
+    ) -> Updates {
         let (sender, receiver) = mpsc::channel(BACKLOG);
         let unfinished = replies.len();
         for (index, reply) in replies.into_iter().enumerate() {
             let server = self.clone();
             let sender = sender.clone();
+            let cancel = cancel.clone();
             let permit = permits.permit.split(1);
             tokio::spawn(async move {
                 let outcome = tokio::select! {
-                    outcome = server.pump(index, reply, permits.since, permit, &sender) => outcome,
+                    outcome = server.pump(index, reply, permits.since, permit, &sender, &cancel) => outcome,
                     () = sender.closed() => "hung_up",
                 };
                 server.metrics.count_reply(outcome);
@@ -120,6 +165,7 @@ impl ServerState {
         since: Instant,
         permit: Option<OwnedSemaphorePermit>,
         sender: &mpsc::Sender<(usize, Update)>,
+        cancel: &CancellationToken,
     ) -> &'static str {
         let mut finish_reason = FinishReason::Cancelled;
         let mut generated_tokens = 0;
@@ -132,7 +178,7 @@ impl ServerState {
                     Ok(Err(_)) => return "hung_up",
                     Err(_) => return "stalled",
                 };
-            let (last, outcome) = match reply.next().await {
+            let (last, outcome) = match cancel.run_until_cancelled(reply.next()).await.flatten() {
                 Some(Ok(piece)) => {
                     let waited = latest.elapsed();
                     latest = Instant::now();

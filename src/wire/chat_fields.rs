@@ -4,7 +4,7 @@ use serde_json::{Map, Value};
 
 use super::fields::Fields;
 use super::tool::WireFunction;
-use crate::{SessionOptions, Tool, Turn};
+use crate::{Overflow, SessionOptions, Tool, Turn};
 
 impl Fields<'_> {
     /// Takes `messages`, and if they are there, every other field that shapes their prompt.
@@ -40,8 +40,25 @@ impl Fields<'_> {
         for function in functions.unwrap_or_default() {
             options = options.tool(function.into());
         }
+        let effort = self.take("reasoning_effort", "a string")?;
+        self.template_options(options, effort)
+    }
+
+    /// Takes what shapes the prompt in every dialect.
+    pub(crate) fn template_options(
+        &mut self,
+        mut options: SessionOptions,
+        effort: Option<String>,
+    ) -> Result<SessionOptions, String> {
+        options = options.overflow(
+            match self.take::<String>("truncation", "a string")?.as_deref() {
+                None | Some("disabled") => Overflow::Error,
+                Some("auto") => Overflow::Truncate,
+                Some(_) => return Err("truncation must be auto or disabled".into()),
+            },
+        );
         // Templates have one switch or the other. `chat_template_kwargs` can override both.
-        if let Some(effort) = self.take::<String>("reasoning_effort", "a string")? {
+        if let Some(effort) = effort {
             options = options
                 .template_argument("enable_thinking", effort != "none")
                 .template_argument("reasoning_effort", effort);

@@ -16,8 +16,12 @@ use crate::wire::value_count::{Counting, count_fields};
 /// Every field that some reader takes.
 const KNOWN: &[&str] = &[
     "add_generation_prompt",
+    "add_special_tokens",
+    "background",
+    "cache_salt",
     "chat_template_kwargs",
     "continue_final_message",
+    "conversation",
     "echo",
     "frequency_penalty",
     "function_call",
@@ -28,36 +32,53 @@ const KNOWN: &[&str] = &[
     "guided_regex",
     "id",
     "ignore_eos",
+    "input",
+    "instructions",
+    "items",
     "logit_bias",
     "logprobs",
     "max_completion_tokens",
+    "max_output_tokens",
     "max_tokens",
     "messages",
+    "metadata",
     "min_p",
     "min_tokens",
     "n",
+    "output_config",
+    "output_format",
     "parallel_tool_calls",
     "presence_penalty",
+    "previous_response_id",
     "prompt",
     "prompt_cache_key",
+    "prompt_logprobs",
+    "reasoning",
     "reasoning_effort",
     "repetition_penalty",
     "response_format",
     "return_token_ids",
     "seed",
     "stop",
+    "stop_sequences",
     "stop_token_ids",
+    "store",
     "stream",
     "stream_options",
     "structured_outputs",
     "suffix",
+    "system",
     "temperature",
+    "text",
+    "thinking",
     "token_ids",
+    "tokens",
     "tool_choice",
     "tools",
     "top_k",
     "top_logprobs",
     "top_p",
+    "truncation",
 ];
 /// So many names of unknown fields are kept, and so much of each.
 const MAX_UNKNOWN_NAMES: usize = 100;
@@ -139,8 +160,8 @@ impl<'a> Fields<'a> {
                 )
         };
         let counting = |name: &str| match name {
-            "prompt" | "token_ids" => Counting::AllButNumbers,
-            "messages" => Counting::WithToolArguments,
+            "prompt" | "token_ids" | "tokens" => Counting::AllButNumbers,
+            "messages" | "input" | "items" => Counting::WithToolArguments,
             _ if KNOWN.contains(&name) => Counting::All,
             _ => Counting::Nothing,
         };
@@ -208,9 +229,14 @@ impl<'a> Fields<'a> {
         })
     }
 
+    /// Takes a field if its JSON is exactly this.
+    pub(crate) fn take_if(&mut self, name: &str, json: &str) -> bool {
+        self.peek(name) == Some(json) && self.known.remove(name).is_some()
+    }
+
     /// Takes a field if it is -1, which to other servers means no limit, or a fresh seed.
     pub(crate) fn take_minus_one(&mut self, name: &str) -> bool {
-        self.peek(name) == Some("-1") && self.known.remove(name).is_some()
+        self.take_if(name, "-1")
     }
 
     /// Takes a field that counts something.

@@ -2,58 +2,49 @@
 //!
 //! A dialect, such as `openai`, parses a body into a `run::Job` and supplies a `run::ResponseWriter`.
 
+mod body;
 mod cors;
 mod openai;
 mod run;
+mod sessions;
+mod tokens;
 
 use std::sync::Arc;
 
-use axum::body::Body;
-use axum::extract::{Path, Request, State};
-use axum::http::{HeaderMap, header};
+use axum::extract::{Request, State};
+use axum::http::header;
 use axum::middleware::{self, Next};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
-use axum::{Extension, Json, Router};
+use axum::{Json, Router};
 use serde_json::{Value, json};
 
 use super::{ApiError, ErrorKind, ServerState, unhealthy_reason};
+use crate::Sampling;
 use openai::Endpoint;
-pub use openai::check_request;
 
-struct App {
-    server: Arc<ServerState>,
-    started: i64,
-}
+type Server = State<Arc<ServerState>>;
 
 pub(super) fn routes(server: Arc<ServerState>) -> Router {
     let has_key = server.settings.api_key.is_some();
-    let app = Arc::new(App {
-        server,
-        started: chrono::Utc::now().timestamp(),
+    let model = json!({
+        "id": server.settings.model_name,
+        "object": "model",
+        "created": chrono::Utc::now().timestamp(),
+        "owned_by": "actorlm",
+        "max_model_len": server.runtime.max_context(),
     });
-    let generate = |endpoint| {
-        post(
-            move |State(app): State<Arc<App>>, Extension(peer), headers: HeaderMap, body: Body| {
-                openai::generate(app.server.clone(), peer, endpoint, headers, body)
-            },
-        )
-    };
+    let models = json!({ "object": "list", "data": [model] });
+    let generate = |endpoint| post(move |request| openai::generate(endpoint, request));
     let router = Router::new()
         .route("/v1/chat/completions", generate(Endpoint::Chat))
         .route("/v1/completions", generate(Endpoint::Completions))
-        .route(
-            "/v1/models",
-            get(async |State(app): State<Arc<App>>| {
-                Json(json!({ "object": "list", "data": [app.model()] }))
-            }),
-        )
-        .route(
-            "/v1/models/{*name}",
-            get(async |State(app): State<Arc<App>>, _: Path<String>| Json(app.model())),
-        )
+        .route("/v1/models", get(Json(models)))
+        .route("/v1/models/{*name}", get(Json(model)))
+        .route("/tokenize", post(tokens::tokenize))
+        .route("/detokenize", post(tokens::detokenize))
         .route("/metrics", get(metrics))
-        .route_layer(middleware::from_fn_with_state(app.clone(), authenticate))
+        .route_layer(middleware::from_fn_with_state(server.clone(), authenticate))
         .route("/health", get(health))
         .fallback(async || {
             ApiError::new(
@@ -64,19 +55,32 @@ pub(super) fn routes(server: Arc<ServerState>) -> Router {
         .method_not_allowed_fallback(async || {
             ApiError::new(ErrorKind::WrongMethod, "this route takes another method")
         })
-        .with_state(app);
+        .with_state(server);
     match has_key {
         true => router.layer(middleware::from_fn(cors::allow_any_origin)),
         false => router,
     }
 }
 
+/// Parses a body as each route that generates would, for fuzzing.
+#[doc(hidden)]
+pub fn check_request(body: &[u8]) -> bool {
+    let parses = |parse: &dyn Fn(&mut crate::Fields<'_>) -> bool| {
+        body::fields(body).is_ok_and(|mut fields| parse(&mut fields))
+    };
+    let outcomes = [
+        parses(&|fields| openai::parse(Endpoint::Chat, fields, Sampling::greedy()).is_ok()),
+        parses(&|fields| openai::parse(Endpoint::Completions, fields, Sampling::greedy()).is_ok()),
+    ];
+    outcomes.contains(&true)
+}
+
 async fn authenticate(
-    State(app): State<Arc<App>>,
+    State(server): Server,
     request: Request,
     next: Next,
 ) -> Result<Response, ApiError> {
-    let settings = &app.server.settings;
+    let settings = &server.settings;
     let headers = request.headers();
     // Any web page can make its visitor's browser post to a loopback address.
     if settings.api_key.is_none() && headers.contains_key(header::ORIGIN) {
@@ -93,18 +97,17 @@ async fn authenticate(
     Ok(next.run(request).await)
 }
 
-async fn health(State(app): State<Arc<App>>) -> Result<Json<Value>, ApiError> {
-    match unhealthy_reason(&app.server.runtime.admin()).await {
+async fn health(State(server): Server) -> Result<Json<Value>, ApiError> {
+    match unhealthy_reason(&server.runtime.admin()).await {
         None => Ok(Json(json!({ "status": "ok" }))),
         Some(cause) => Err(ApiError::new(ErrorKind::Unavailable, cause)),
     }
 }
 
-async fn metrics(State(app): State<Arc<App>>) -> Result<impl IntoResponse, ApiError> {
-    let server = &app.server;
+async fn metrics(State(server): Server) -> Result<impl IntoResponse, ApiError> {
     let text = server
         .metrics
-        .render(&server.runtime.admin().stats().await?, server);
+        .render(&server.runtime.admin().stats().await?, &server);
     Ok((
         [(
             header::CONTENT_TYPE,
@@ -112,28 +115,6 @@ async fn metrics(State(app): State<Arc<App>>) -> Result<impl IntoResponse, ApiEr
         )],
         text,
     ))
-}
-
-/// The cache key that a gateway or a client has put in a header.
-fn cache_key_in(headers: &HeaderMap) -> Option<Vec<u8>> {
-    let values = ["x-session-id", "x-smg-routing-key"]
-        .iter()
-        .filter_map(|name| headers.get(*name));
-    values
-        .map(|key| key.as_bytes().to_vec())
-        .find(|key| !key.is_empty())
-}
-
-impl App {
-    fn model(&self) -> Value {
-        json!({
-            "id": self.server.settings.model_name,
-            "object": "model",
-            "created": self.started,
-            "owned_by": "actorlm",
-            "max_model_len": self.server.runtime.max_context(),
-        })
-    }
 }
 
 impl IntoResponse for ApiError {

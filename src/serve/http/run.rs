@@ -1,18 +1,25 @@
-//! Runs a request, whatever its dialect: finds a session for each choice, starts the replies, and passes
-//! their updates to the dialect's [`ResponseWriter`].
+//! Runs a request, whatever its dialect: starts a reply for each choice, and passes their updates to the dialect's [`ResponseWriter`].
 
 use std::convert::Infallible;
 use std::sync::Arc;
 
-use axum::http::header;
 use axum::response::sse::{Event, KeepAlive, Sse};
 use axum::response::{IntoResponse, Response};
-use futures_util::{StreamExt, stream};
+use futures_util::future::try_join_all;
+use futures_util::{Stream, StreamExt, stream};
+use tokio::sync::mpsc;
+use tokio_util::sync::CancellationToken;
 
+use super::body::Held;
+use super::sessions::{SessionChoice, unless_taken};
 use crate::serve::intake::{RequestMemory, holding};
 use crate::serve::relay::{Update, Updates};
 use crate::serve::{ApiError, ServerState};
-use crate::{Error, Input, Reply, Runtime, Sampling, Session, SessionOptions, Turn};
+use crate::{Error, Input, Reply, Runtime, Sampling, ScoredToken, Session, Turn};
+
+/// About what one log-probability takes, as a value and as JSON.
+pub(super) const BYTES_PER_LOGPROB: usize = 96;
+const BYTES_PER_TOKEN_ID: usize = 12;
 
 #[derive(Clone)]
 pub(super) enum Prompt {
@@ -24,73 +31,83 @@ pub(super) enum Prompt {
 pub(super) struct Job {
     pub prompts: Vec<Prompt>,
     pub n: usize,
-    pub sampling: Sampling,
+    /// `None` if nothing is to be generated.
+    pub sampling: Option<Sampling>,
     pub seed: Option<u64>,
-    /// Names a long-lived session.
-    pub cache_key: Option<Vec<u8>>,
+    pub sessions: SessionChoice,
+    /// Whether the response needs the prompts' tokens.
+    pub reports_tokens: bool,
+    /// If they are to be scored too, with how many alternatives.
+    pub score_top: Option<usize>,
+    pub cancel: CancellationToken,
+}
+
+impl Job {
+    /// One reply to one conversation.
+    pub fn chat(turn: Turn, sampling: Sampling, sessions: SessionChoice) -> Self {
+        Self {
+            prompts: vec![Prompt::Chat(turn)],
+            n: 1,
+            sampling: Some(sampling),
+            seed: None,
+            sessions,
+            reports_tokens: false,
+            score_top: None,
+            cancel: CancellationToken::new(),
+        }
+    }
+}
+
+/// What is known of a prompt before its first token. The lists are empty unless the job asks for them.
+#[derive(Default)]
+pub(super) struct PromptReport {
+    pub len: usize,
+    pub tokens: Vec<u32>,
+    pub scores: Vec<ScoredToken>,
 }
 
 /// Writes the updates of a request's choices in one dialect's format.
 pub(super) trait ResponseWriter: Send + 'static {
     fn is_streamed(&self) -> bool;
 
+    /// Takes a report for each prompt, before any update.
+    fn begin(&mut self, prompts: Vec<PromptReport>);
+
     /// The memory that gathering this update and then writing it takes.
     fn bytes_for(&self, update: &Update) -> usize;
 
     /// Keeps an update for [`into_json`](Self::into_json).
-    fn gather(&mut self, choice: usize, update: Update) -> Result<(), ApiError>;
+    fn gather(
+        &mut self,
+        choice: usize,
+        update: Update,
+    ) -> impl Future<Output = Result<(), ApiError>> + Send;
 
     /// The body of a response that is not streamed.
     fn into_json(self) -> String;
 
     /// The server-sent events for one update. After an error, no further update is given.
-    fn events(&mut self, choice: usize, update: Update) -> Result<Vec<Event>, ApiError>;
+    fn events(
+        &mut self,
+        choice: usize,
+        update: Update,
+    ) -> impl Future<Output = Result<Vec<Event>, ApiError>> + Send;
 
-    /// Reports an error in a stream that has begun.
-    fn error_event(&self, error: &ApiError) -> Event;
-
-    /// Ends a stream, also after an error.
-    fn closing_event(&self) -> Option<Event>;
+    /// Ends a stream, and reports the error that has ended it early.
+    fn closing_events(
+        &mut self,
+        error: Option<ApiError>,
+    ) -> impl Future<Output = Vec<Event>> + Send;
 }
 
-/// The label of a cache key's session. It shows the key if that is printable. No gRPC session id begins like either form.
-fn label(key: &[u8]) -> String {
-    match str::from_utf8(key) {
-        Ok(key) if key.len() <= 200 && !key.contains(char::is_control) => format!("http:{key}"),
-        _ => format!("http#{}", blake3::hash(key)),
-    }
-}
-
-/// The session of a cache key.
-struct Keyed {
-    session: Session,
-    is_new: bool,
-}
-
-async fn keyed(runtime: &Runtime, key: &[u8]) -> Result<Keyed, Error> {
-    let (session, is_new) = match runtime.session(label(key)).await {
-        // A damaged session has been set aside and logged, and the request has all that is needed.
-        Err(Error::UnknownSession(_) | Error::Storage { .. }) => {
-            let options = SessionOptions::default().label(label(key)).evictable(true);
-            (runtime.spawn_with(options).await?, true)
-        }
-        found => (found?, false),
-    };
-    Ok(Keyed { session, is_new })
-}
-
-async fn start(session: &Session, prompt: &Prompt, sampling: &Sampling) -> Result<Reply, Error> {
+async fn start_reply(
+    session: &Session,
+    prompt: &Prompt,
+    sampling: &Sampling,
+) -> Result<Reply, Error> {
     match prompt.clone() {
         Prompt::Chat(turn) => session.chat(turn, sampling.clone()).await,
         Prompt::Raw(input) => session.complete_whole(input, sampling.clone()).await,
-    }
-}
-
-/// The key only saves work, so a request that finds its session taken runs in a fresh one.
-fn unless_taken<T>(outcome: Result<T, Error>) -> Result<Option<T>, Error> {
-    match outcome {
-        Err(Error::Busy | Error::Closed | Error::LabelTaken(_)) => Ok(None),
-        outcome => outcome.map(Some),
     }
 }
 
@@ -98,37 +115,47 @@ fn unless_taken<T>(outcome: Result<T, Error>) -> Result<Option<T>, Error> {
 async fn start_choices(
     runtime: &Runtime,
     job: &Job,
+    sampling: &Sampling,
     mut keyed: Option<&Session>,
 ) -> Result<Vec<Reply>, Error> {
     let mut replies = Vec::new();
     for prompt in &job.prompts {
         for choice in 0..job.n as u64 {
-            let mut sampling = job.sampling.clone();
+            let mut sampling = sampling.clone();
             if let Some(seed) = job.seed {
                 sampling = sampling.seed(seed.wrapping_add(choice));
             }
             if let Some(session) = keyed.take()
-                && let Some(reply) = unless_taken(start(session, prompt, &sampling).await)?
+                && let Some(reply) = unless_taken(start_reply(session, prompt, &sampling).await)?
             {
                 replies.push(reply);
             } else {
-                replies.push(start(&runtime.spawn().await?, prompt, &sampling).await?);
+                replies.push(
+                    start_reply(&job.sessions.spawn(runtime).await?, prompt, &sampling).await?,
+                );
             }
         }
     }
     Ok(replies)
 }
 
-async fn start_job(runtime: &Runtime, job: &Job) -> Result<Vec<Reply>, ApiError> {
-    let keyed = match &job.cache_key {
-        Some(key) => unless_taken(keyed(runtime, key).await)?,
-        None => None,
+async fn start_replies(
+    runtime: &Runtime,
+    job: &Job,
+    sampling: &Sampling,
+) -> Result<Vec<Reply>, ApiError> {
+    let keyed = job.sessions.keyed(runtime).await?;
+    let failure = match start_choices(
+        runtime,
+        job,
+        sampling,
+        keyed.as_ref().map(|keyed| &keyed.session),
+    )
+    .await
+    {
+        Ok(replies) => return Ok(replies),
+        Err(failure) => failure,
     };
-    let failure =
-        match start_choices(runtime, job, keyed.as_ref().map(|keyed| &keyed.session)).await {
-            Ok(replies) => return Ok(replies),
-            Err(failure) => failure,
-        };
     // The first choice may have given it a history before a later one was refused.
     let choices = job.prompts.len() * job.n;
     if let Some(keyed) = keyed.filter(|keyed| keyed.is_new && choices > 1) {
@@ -142,62 +169,166 @@ async fn start_job(runtime: &Runtime, job: &Job) -> Result<Vec<Reply>, ApiError>
     })
 }
 
+/// Tokenises and scores the prompts, as far as the job asks for that. Also gives the memory that this has reserved.
+async fn report_prompts(
+    runtime: &Runtime,
+    job: &Job,
+    memory: &mut RequestMemory,
+) -> Result<(Vec<PromptReport>, usize), ApiError> {
+    let mut reports = Vec::from_iter(job.prompts.iter().map(|_| PromptReport::default()));
+    if !job.reports_tokens {
+        return Ok((reports, 0));
+    }
+    let request_bytes = memory.bytes();
+    let bytes_per_token =
+        BYTES_PER_TOKEN_ID + job.score_top.map_or(0, |top| (top + 2) * BYTES_PER_LOGPROB);
+    let mut bytes = 0;
+    for (prompt, report) in job.prompts.iter().zip(&mut reports) {
+        report.tokens = match prompt.clone() {
+            Prompt::Chat(turn) => runtime.tokenize_chat(turn).await?,
+            Prompt::Raw(Input::Text(text)) => runtime.tokenize_prompt(text).await?,
+            Prompt::Raw(Input::Tokens(tokens)) => tokens,
+        };
+        report.len = report.tokens.len();
+        let limit = runtime.max_context();
+        if report.len > limit {
+            return Err(Error::ContextOverflow {
+                got: report.len,
+                limit,
+            }
+            .into());
+        }
+        bytes += job.n * report.len * bytes_per_token;
+        memory.resize(request_bytes + bytes)?;
+    }
+    if let Some(top) = job.score_top {
+        let score = async |report: &mut PromptReport| {
+            let session = job.sessions.spawn(runtime).await?;
+            report.scores = session.score_with_top(&report.tokens, top).await?;
+            Ok::<_, Error>(())
+        };
+        try_join_all(Vec::from_iter(reports.iter_mut().map(score))).await?;
+    }
+    Ok((reports, bytes))
+}
+
+/// A job whose replies have begun.
+pub(super) struct Started {
+    updates: Updates,
+    held: Held,
+    /// What the prompts' reports take of its memory.
+    report_bytes: usize,
+}
+
+pub(super) async fn start(
+    server: &Arc<ServerState>,
+    job: Job,
+    writer: &mut impl ResponseWriter,
+    mut held: Held,
+) -> Result<Started, ApiError> {
+    let permits = server.enqueue(job.prompts.len() * job.n)?;
+    let (mut reports, report_bytes) =
+        report_prompts(&server.runtime, &job, &mut held.memory).await?;
+    let updates = match &job.sampling {
+        Some(sampling) => {
+            let replies = start_replies(&server.runtime, &job, sampling).await?;
+            for (report, reply) in reports.iter_mut().zip(replies.iter().step_by(job.n)) {
+                report.len = reply.prompt_tokens();
+            }
+            server.relay_until(permits, replies, &job.cancel)
+        }
+        None => Updates::without_tokens(
+            reports
+                .iter()
+                .flat_map(|report| vec![report.len; job.n])
+                .collect(),
+        ),
+    };
+    writer.begin(reports);
+    // The sessions hold the prompts now.
+    drop(job);
+    held.memory.resize(report_bytes)?;
+    Ok(Started {
+        updates,
+        held,
+        report_bytes,
+    })
+}
+
 pub(super) async fn run(
     server: &Arc<ServerState>,
     job: Job,
-    writer: impl ResponseWriter,
-    mut memory: RequestMemory,
-) -> Result<Response, ApiError> {
-    let permits = server.enqueue(job.prompts.len() * job.n)?;
-    let updates = server.relay(permits, start_job(&server.runtime, &job).await?);
-    // The sessions hold the prompts now.
-    drop(job);
-    memory.resize(0)?;
-    match writer.is_streamed() {
-        true => Ok(holding(streamed(writer, updates).await?, memory)),
-        false => whole(server, writer, updates, memory).await,
-    }
-}
-
-async fn whole(
-    server: &ServerState,
     mut writer: impl ResponseWriter,
-    mut updates: Updates,
-    mut memory: RequestMemory,
+    held: Held,
 ) -> Result<Response, ApiError> {
-    let mut bytes = 0;
-    while let Some((index, update)) = updates.next().await {
-        bytes += writer.bytes_for(&update);
-        memory.resize(bytes)?;
-        writer.gather(index, update)?;
-    }
-    let json = server.intake.run(bytes, || Ok(writer.into_json())).await?;
-    let response = ([(header::CONTENT_TYPE, "application/json")], json).into_response();
-    Ok(holding(response, memory))
+    start(server, job, &mut writer, held)
+        .await?
+        .respond(server, writer)
+        .await
 }
 
-async fn streamed(writer: impl ResponseWriter, mut updates: Updates) -> Result<Response, ApiError> {
-    // A failure before the first token can still be a status, which clients and gateways retry.
-    let first = match updates.next().await {
-        Some((_, Update::Failed(error))) => return Err(error),
-        first => first,
-    };
-    let updates = Box::pin(stream::iter(first).chain(updates.into_stream()));
+impl Started {
+    pub async fn respond(
+        mut self,
+        server: &ServerState,
+        mut writer: impl ResponseWriter,
+    ) -> Result<Response, ApiError> {
+        if writer.is_streamed() {
+            // A failure before the first token can still be a status, which clients and gateways retry.
+            let first = match self.updates.next().await {
+                Some((_, Update::Failed(error))) => return Err(error),
+                first => first,
+            };
+            let updates = stream::iter(first).chain(self.updates.into_stream());
+            return Ok(holding(event_stream(events(writer, updates)), self.held));
+        }
+        let mut bytes = self.report_bytes;
+        while let Some((index, update)) = self.updates.next().await {
+            bytes += writer.bytes_for(&update);
+            self.held.memory.resize(bytes)?;
+            writer.gather(index, update).await?;
+        }
+        let json = server.intake.run(bytes, || Ok(writer.into_json())).await?;
+        self.held.respond(json)
+    }
+
+    /// Streams the reply, which goes on to its end if the response is dropped.
+    pub fn detach(self, writer: impl ResponseWriter) -> Response {
+        let (sender, mut receiver) = mpsc::channel(1);
+        let mut events = Box::pin(events(writer, self.updates.into_stream()));
+        tokio::spawn(async move {
+            while let Some(event) = events.next().await {
+                let _ = sender.send(event).await;
+            }
+        });
+        holding(
+            event_stream(stream::poll_fn(move |context| receiver.poll_recv(context))),
+            self.held,
+        )
+    }
+}
+
+fn events(
+    writer: impl ResponseWriter,
+    updates: impl Stream<Item = (usize, Update)> + Send,
+) -> impl Stream<Item = Event> + Send {
     // The state is `None` once the stream has been closed.
-    let batches = stream::unfold(Some((writer, updates)), |state| async {
+    let batches = stream::unfold(Some((writer, Box::pin(updates))), |state| async {
         let (mut writer, mut updates) = state?;
-        let mut last_events = Vec::new();
+        let mut failure = None;
         if let Some((choice, update)) = updates.next().await {
-            match writer.events(choice, update) {
+            match writer.events(choice, update).await {
                 Ok(events) => return Some((events, Some((writer, updates)))),
-                Err(error) => last_events.push(writer.error_event(&error)),
+                Err(error) => failure = Some(error),
             }
         }
-        last_events.extend(writer.closing_event());
-        Some((last_events, None))
+        Some((writer.closing_events(failure).await, None))
     });
-    let events = batches.flat_map(stream::iter).map(Ok::<_, Infallible>);
-    Ok(Sse::new(events)
+    batches.flat_map(stream::iter)
+}
+
+pub(super) fn event_stream(events: impl Stream<Item = Event> + Send + 'static) -> Response {
+    Sse::new(events.map(Ok::<_, Infallible>))
         .keep_alive(KeepAlive::default())
-        .into_response())
+        .into_response()
 }

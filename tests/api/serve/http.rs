@@ -192,7 +192,7 @@ async fn what_is_malformed_or_past_a_limit_gets_a_4xx_that_names_the_cause() {
             with(json!({ "messages": [{ "role": "user", "content": "x y ".repeat(5000) }] })),
             "context",
         ),
-        (with(json!({ "n": 17 })), "n is 17"),
+        (with(json!({ "n": 129 })), "n is 129"),
         (with(json!({ "stop": vec!["x"; 65] })), "stop strings"),
         (with(json!({ "temperature": "hot" })), "temperature"),
         (with(json!({ "logit_bias": { "999": 1 } })), "999"),

@@ -14,6 +14,7 @@ mod limits;
 mod process;
 #[cfg(all(target_os = "linux", feature = "cli"))]
 mod resources;
+mod scoring;
 
 use actorlm::Runtime;
 use actorlm::serve::proto::actorlm::admin_service_client::AdminServiceClient;

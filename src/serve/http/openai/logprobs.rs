@@ -2,20 +2,50 @@
 //! most of a large reply, and would take twenty times as much as a tree of values.
 
 use std::borrow::Cow;
+use std::sync::Arc;
 
 use serde::ser::SerializeMap;
 use serde::{Serialize, Serializer};
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::request::Endpoint;
-use crate::{Piece, Runtime};
+use crate::serve::http::run::PromptReport;
+use crate::{Logprob, Piece, Runtime};
 
 pub(super) struct Logprobs {
     pub runtime: Runtime,
     pub endpoint: Endpoint,
     pub pieces: Vec<Piece>,
-    /// The characters of the choice before these pieces.
+    /// The characters of the choice before these pieces, with those of an echoed prompt.
     pub text_offset: usize,
+    /// A prompt that comes first, and how many alternatives each of its tokens shows.
+    pub echoed: Option<(Arc<PromptReport>, usize)>,
+}
+
+/// vLLM's `prompt_logprobs`: for each token, an object from ids to figures.
+pub(super) struct PromptLogprobs {
+    pub runtime: Runtime,
+    pub prompt: Arc<PromptReport>,
+    pub top: usize,
+}
+
+fn spelling(runtime: &Runtime, token: u32) -> Cow<'_, str> {
+    String::from_utf8_lossy(runtime.token_bytes(token).unwrap_or_default())
+}
+
+impl Serialize for PromptLogprobs {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_seq(self.prompt.scores.iter().map(|score| {
+            let own = Logprob { token: score.token, logprob: score.logprob? };
+            let entries = [&own].into_iter().chain(score.top_logprobs.iter().take(self.top)).map(|entry| {
+                // The rank of a token that is not among the likeliest is not computed.
+                let rank = score.top_logprobs.iter().position(|top| top.token == entry.token).map(|index| index + 1);
+                let figures = json!({ "logprob": entry.logprob, "rank": rank, "decoded_token": spelling(&self.runtime, entry.token) });
+                (entry.token.to_string(), figures)
+            });
+            Some(Value::from_iter(entries))
+        }))
+    }
 }
 
 #[derive(Serialize)]
@@ -68,23 +98,47 @@ impl Serialize for Logprobs {
             fields.serialize_entry("content", &Each(entries))?;
             return fields.end();
         }
-        let alternatives = pieces().map(|piece| {
+        let (scores, echoed_top) = match &self.echoed {
+            Some((prompt, top)) => (&prompt.scores[..], *top),
+            None => (&[][..], 0),
+        };
+        let echoed = scores.iter().map(|score| {
+            let top = &score.top_logprobs[..echoed_top.min(score.top_logprobs.len())];
+            (score.token, score.logprob, top)
+        });
+        let positions = echoed.chain(
+            pieces().map(|piece| (piece.token, Some(piece.logprob), &piece.top_logprobs[..])),
+        );
+        let spell = |token| spelling(&self.runtime, token);
+        let alternatives = positions.clone().map(|(token, logprob, top)| {
             // OpenAI's specification has the sampled token here even if it is not among the likeliest.
-            let entries = self.alternatives(piece).chain([chosen(piece)]);
-            Value::from_iter(entries.map(|top| (top.token, top.logprob)))
+            let entries = top.iter().copied().chain([Logprob {
+                token,
+                logprob: logprob?,
+            }]);
+            Some(Value::from_iter(
+                entries.map(|top| (spell(top.token), f64::from(top.logprob))),
+            ))
         });
-        let offsets = pieces().scan(self.text_offset, |offset, piece| {
-            let start = *offset;
-            *offset += piece.text.chars().count();
-            Some(start)
-        });
-        fields.serialize_entry("tokens", &Each(pieces().map(|piece| chosen(piece).token)))?;
+        let advance =
+            |offset: &mut usize, chars: usize| Some(std::mem::replace(offset, *offset + chars));
+        let echoed_offsets = scores
+            .iter()
+            .map(|score| spell(score.token).chars().count())
+            .scan(0, advance);
+        let offsets = pieces()
+            .map(|piece| piece.text.chars().count())
+            .scan(self.text_offset, advance);
+        fields.serialize_entry(
+            "tokens",
+            &Each(positions.clone().map(|(token, ..)| spell(token))),
+        )?;
         fields.serialize_entry(
             "token_logprobs",
-            &Each(pieces().map(|piece| chosen(piece).logprob)),
+            &Each(positions.map(|(_, logprob, _)| logprob.map(f64::from))),
         )?;
         fields.serialize_entry("top_logprobs", &Each(alternatives))?;
-        fields.serialize_entry("text_offset", &Each(offsets))?;
+        fields.serialize_entry("text_offset", &Each(echoed_offsets.chain(offsets)))?;
         fields.end()
     }
 }

@@ -7,15 +7,12 @@ use axum::response::sse::Event;
 use serde::Serialize;
 use serde_json::{Map, Value, json};
 
-use super::logprobs::Logprobs;
+use super::logprobs::{Logprobs, PromptLogprobs};
 use super::request::{Endpoint, ResponseOptions};
-use crate::serve::http::run::{Job, ResponseWriter};
+use crate::serve::http::run::{BYTES_PER_LOGPROB, Job, PromptReport, ResponseWriter};
 use crate::serve::relay::{Summary, Update};
-use crate::serve::{ApiError, ErrorKind, ServerState, random_id};
-use crate::{FinishReason, Message, Piece, ToolCallDelta};
-
-/// About what one log-probability takes as JSON.
-const BYTES_PER_LOGPROB: usize = 96;
+use crate::serve::{ApiError, ServerState, random_id};
+use crate::{FinishReason, Message, Piece, Runtime, ToolCallDelta};
 
 #[derive(Serialize)]
 struct Envelope<'a> {
@@ -25,6 +22,18 @@ struct Envelope<'a> {
     model: &'a str,
     choices: Vec<WrittenChoice>,
     usage: Value,
+    system_fingerprint: &'a str,
+    /// In chat, vLLM has these here and not in the choices.
+    #[serde(flatten)]
+    prompt: PromptFields,
+}
+
+#[derive(Default, Serialize)]
+struct PromptFields {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    prompt_token_ids: Option<Vec<u32>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    prompt_logprobs: Option<PromptLogprobs>,
 }
 
 #[derive(Serialize)]
@@ -34,6 +43,10 @@ struct WrittenChoice {
     body: Body,
     logprobs: Option<Logprobs>,
     finish_reason: Option<&'static str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    token_ids: Option<Vec<u32>>,
+    #[serde(flatten)]
+    prompt: PromptFields,
 }
 
 #[derive(Serialize)]
@@ -51,6 +64,8 @@ pub(super) struct OpenAiWriter {
     created: i64,
     n: usize,
     choices: Vec<Choice>,
+    prompts: Vec<Arc<PromptReport>>,
+    fingerprint: String,
 }
 
 #[derive(Default)]
@@ -58,6 +73,7 @@ struct Choice {
     /// The pieces that have not been written yet.
     pieces: Vec<Piece>,
     has_begun: bool,
+    has_prompt: bool,
     calls_begun: usize,
     has_whole_call: bool,
     chars_written: usize,
@@ -69,11 +85,15 @@ impl ResponseWriter for OpenAiWriter {
         self.options.stream
     }
 
+    fn begin(&mut self, prompts: Vec<PromptReport>) {
+        self.prompts = prompts.into_iter().map(Arc::new).collect();
+    }
+
     fn bytes_for(&self, update: &Update) -> usize {
         let Update::Piece(piece) = update else {
             return 0;
         };
-        let logprobs = usize::from(self.options.logprobs) + piece.top_logprobs.len();
+        let logprobs = usize::from(self.options.logprobs.is_some()) + piece.top_logprobs.len();
         let calls = piece
             .tool_call_deltas
             .iter()
@@ -83,20 +103,12 @@ impl ResponseWriter for OpenAiWriter {
             + BYTES_PER_LOGPROB * logprobs
     }
 
-    fn gather(&mut self, index: usize, update: Update) -> Result<(), ApiError> {
+    async fn gather(&mut self, index: usize, update: Update) -> Result<(), ApiError> {
         match update {
             Update::Piece(piece) => self.choices[index].pieces.push(piece),
-            // No finish reason of OpenAI's says that a reply is incomplete through no fault of its own.
-            Update::Done(Summary {
-                finish_reason: FinishReason::Cancelled,
-                ..
-            }) => {
-                return Err(ApiError::new(
-                    ErrorKind::Cancelled,
-                    "an admin or a shutdown cancelled the reply; send the request again",
-                ));
+            Update::Done(summary) => {
+                self.choices[index].summary = Some(summary.unless_cancelled()?)
             }
-            Update::Done(summary) => self.choices[index].summary = Some(summary),
             Update::Failed(error) => return Err(error),
         }
         Ok(())
@@ -109,8 +121,8 @@ impl ResponseWriter for OpenAiWriter {
         self.envelope(choices, self.usage())
     }
 
-    fn events(&mut self, index: usize, update: Update) -> Result<Vec<Event>, ApiError> {
-        self.gather(index, update)?;
+    async fn events(&mut self, index: usize, update: Update) -> Result<Vec<Event>, ApiError> {
+        self.gather(index, update).await?;
         let choice = self.choice(index);
         let mut chunks = vec![self.envelope(vec![choice], Value::Null)];
         if self.options.include_usage && self.choices.iter().all(|choice| choice.summary.is_some())
@@ -123,12 +135,10 @@ impl ResponseWriter for OpenAiWriter {
             .collect())
     }
 
-    fn error_event(&self, error: &ApiError) -> Event {
-        Event::default().data(super::error_body(error).to_string())
-    }
-
-    fn closing_event(&self) -> Option<Event> {
-        Some(Event::default().data("[DONE]"))
+    async fn closing_events(&mut self, error: Option<ApiError>) -> Vec<Event> {
+        let error = error.map(|error| super::error_body(&error).to_string());
+        let data = error.into_iter().chain(["[DONE]".into()]);
+        data.map(|data| Event::default().data(data)).collect()
     }
 }
 
@@ -138,7 +148,7 @@ impl OpenAiWriter {
         job: &Job,
         options: ResponseOptions,
     ) -> Result<Self, ApiError> {
-        if options.logprobs {
+        if options.logprobs.is_some() || options.echo || options.prompt_logprobs.is_some() {
             let runtime = server.runtime.clone();
             let build_table = || crate::runtime::blocking(move || runtime.token_bytes(0).map(drop));
             server.token_table.get_or_try_init(build_table).await?;
@@ -155,12 +165,20 @@ impl OpenAiWriter {
                 .map(|_| Choice::default())
                 .collect(),
             n: job.n,
+            prompts: Vec::new(),
+            fingerprint: server.runtime.system_fingerprint(),
             options,
             server,
         })
     }
 
-    fn envelope(&self, choices: Vec<WrittenChoice>, usage: Value) -> String {
+    fn envelope(&self, mut choices: Vec<WrittenChoice>, usage: Value) -> String {
+        let mut prompt = PromptFields::default();
+        if self.options.endpoint == Endpoint::Chat
+            && let Some(first) = choices.first_mut()
+        {
+            prompt = std::mem::take(&mut first.prompt);
+        }
         let object = match (self.options.endpoint, self.options.stream) {
             (Endpoint::Chat, true) => "chat.completion.chunk",
             (Endpoint::Chat, false) => "chat.completion",
@@ -173,6 +191,8 @@ impl OpenAiWriter {
             model: &self.server.settings.model_name,
             choices,
             usage,
+            system_fingerprint: &self.fingerprint,
+            prompt,
         };
         serde_json::to_string(&envelope).expect("its keys are strings")
     }
@@ -211,15 +231,43 @@ impl OpenAiWriter {
             true => deltas.map(|delta| choice.call_delta(delta)).collect(),
             false => whole_calls(deltas, &message),
         };
-        let logprobs = (self.options.logprobs && !pieces.is_empty()).then(|| Logprobs {
-            runtime: self.server.runtime.clone(),
-            endpoint: self.options.endpoint,
-            pieces,
-            text_offset: choice.chars_written,
-        });
+        let runtime = &self.server.runtime;
+        let token_ids = self
+            .options
+            .return_token_ids
+            .then(|| pieces.iter().map(|piece| piece.token).collect());
+        // What concerns the prompt is written once, with a choice's first chunk.
+        let report = Some(&self.prompts[index / self.n])
+            .filter(|_| !std::mem::replace(&mut choice.has_prompt, true));
+        let mut prompt = PromptFields::default();
+        if let Some(report) =
+            report.filter(|_| index == 0 || self.options.endpoint == Endpoint::Completions)
+        {
+            prompt.prompt_token_ids = self.options.return_token_ids.then(|| report.tokens.clone());
+            prompt.prompt_logprobs = self.options.prompt_logprobs.map(|top| PromptLogprobs {
+                runtime: runtime.clone(),
+                prompt: report.clone(),
+                top,
+            });
+        }
+        let echoed = report.filter(|_| self.options.echo);
+        let echo = echoed.map_or(String::new(), |report| spell(runtime, &report.tokens));
+        choice.chars_written += echo.chars().count();
+        let has_positions = !pieces.is_empty() || echoed.is_some();
+        let logprobs = self
+            .options
+            .logprobs
+            .filter(|_| has_positions)
+            .map(|top| Logprobs {
+                runtime: runtime.clone(),
+                echoed: echoed.map(|report| (report.clone(), top)),
+                endpoint: self.options.endpoint,
+                pieces,
+                text_offset: choice.chars_written,
+            });
         choice.chars_written += message.content.chars().count();
         let body = match (self.options.endpoint, self.options.stream) {
-            (Endpoint::Completions, _) => Body::Text(message.content),
+            (Endpoint::Completions, _) => Body::Text(echo + &message.content),
             (Endpoint::Chat, true) => Body::Delta(choice.message(message, calls, self.options)),
             (Endpoint::Chat, false) => Body::Message(choice.message(message, calls, self.options)),
         };
@@ -234,8 +282,18 @@ impl OpenAiWriter {
             body,
             logprobs,
             finish_reason,
+            token_ids,
+            prompt,
         }
     }
+}
+
+/// The text of a prompt as the model reads it, with its special tokens.
+fn spell(runtime: &Runtime, tokens: &[u32]) -> String {
+    let bytes = tokens
+        .iter()
+        .flat_map(|&token| runtime.token_bytes(token).unwrap_or_default());
+    String::from_utf8_lossy(&Vec::from_iter(bytes.copied())).into()
 }
 
 /// The calls of `message`, with their arguments spelled as a stream would give them.
