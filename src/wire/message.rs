@@ -68,6 +68,16 @@ fn text_of(part: &Value) -> Result<&str, String> {
     })
 }
 
+/// The texts of a content, which is a string, a list of parts, or null.
+pub(super) fn text_parts(content: &Value) -> Result<Vec<&str>, String> {
+    match content {
+        Value::String(text) => Ok(vec![text]),
+        Value::Array(parts) => parts.iter().map(text_of).collect(),
+        Value::Null => Ok(Vec::new()),
+        _ => Err("a message's content must be a string or a list of text parts".into()),
+    }
+}
+
 /// A history is what happened, so a call with faulty arguments is taken too, with them under this key.
 const FAULTY_ARGUMENTS_KEY: &str = "arguments";
 
@@ -105,12 +115,7 @@ impl TryFrom<WireMessage> for Message {
         }
         let message = match wire.content.unwrap_or_default() {
             Value::String(text) => Self::new(wire.role, text),
-            Value::Array(parts) => Self::from_parts(
-                wire.role,
-                &parts.iter().map(text_of).collect::<Result<Vec<_>, _>>()?,
-            ),
-            Value::Null => Self::new(wire.role, ""),
-            _ => return Err("a message's content must be a string or a list of text parts".into()),
+            other => Self::from_parts(wire.role, &text_parts(&other)?),
         };
         let older_call = wire.function_call.map(|function| WireToolCall {
             id: None,

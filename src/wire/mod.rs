@@ -1,5 +1,7 @@
-//! The JSON that clients write, which is OpenAI's: request fields, messages and tools.
+//! The JSON that clients write, which is OpenAI's unless a module says otherwise: request fields, messages and tools.
 
+#[cfg(feature = "serve")]
+mod anthropic;
 #[cfg(any(feature = "cli", feature = "serve"))]
 mod chat_fields;
 #[cfg(any(feature = "cli", feature = "serve"))]

@@ -2,10 +2,12 @@
 //!
 //! A dialect, such as `openai`, parses a body into a `run::Job` and supplies a `run::ResponseWriter`.
 
+mod anthropic;
 mod body;
 mod cors;
 mod openai;
 mod run;
+mod segments;
 mod sessions;
 mod tokens;
 
@@ -16,7 +18,7 @@ use axum::http::header;
 use axum::middleware::{self, Next};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
-use axum::{Json, Router};
+use axum::{Extension, Json, Router};
 use serde_json::{Value, json};
 
 use super::{ApiError, ErrorKind, ServerState, unhealthy_reason};
@@ -39,6 +41,8 @@ pub(super) fn routes(server: Arc<ServerState>) -> Router {
     let router = Router::new()
         .route("/v1/chat/completions", generate(Endpoint::Chat))
         .route("/v1/completions", generate(Endpoint::Completions))
+        .route(anthropic::ROUTE, post(anthropic::create))
+        .route("/v1/messages/count_tokens", post(anthropic::count_tokens))
         .route("/v1/models", get(Json(models)))
         .route("/v1/models/{*name}", get(Json(model)))
         .route("/tokenize", post(tokens::tokenize))
@@ -55,6 +59,7 @@ pub(super) fn routes(server: Arc<ServerState>) -> Router {
         .method_not_allowed_fallback(async || {
             ApiError::new(ErrorKind::WrongMethod, "this route takes another method")
         })
+        .layer(middleware::from_fn(anthropic::restate_errors))
         .with_state(server);
     match has_key {
         true => router.layer(middleware::from_fn(cors::allow_any_origin)),
@@ -71,6 +76,7 @@ pub fn check_request(body: &[u8]) -> bool {
     let outcomes = [
         parses(&|fields| openai::parse(Endpoint::Chat, fields, Sampling::greedy()).is_ok()),
         parses(&|fields| openai::parse(Endpoint::Completions, fields, Sampling::greedy()).is_ok()),
+        parses(&|fields| anthropic::parse(fields, Sampling::greedy()).is_ok()),
     ];
     outcomes.contains(&true)
 }
@@ -89,11 +95,13 @@ async fn authenticate(
             "requests from web pages need a server with --api-key",
         ));
     }
-    settings.authenticate_client(
-        headers
-            .get(header::AUTHORIZATION)
-            .map(|value| value.as_bytes()),
-    )?;
+    let bearer = headers
+        .get(header::AUTHORIZATION)
+        .map(|value| value.as_bytes());
+    settings.authenticate_client(bearer).or_else(|refusal| {
+        let key = headers.get("x-api-key").ok_or(refusal)?;
+        settings.authenticate_client(Some(&[b"Bearer ", key.as_bytes()].concat()))
+    })?;
     Ok(next.run(request).await)
 }
 
@@ -124,11 +132,7 @@ impl IntoResponse for ApiError {
             ErrorKind::Unauthenticated => Some([(header::WWW_AUTHENTICATE, "Bearer")]),
             _ => None,
         };
-        (
-            self.kind.http_status(),
-            advice,
-            Json(openai::error_body(&self)),
-        )
-            .into_response()
+        let body = Json(openai::error_body(&self));
+        (self.kind.http_status(), advice, Extension(self), body).into_response()
     }
 }
