@@ -1,4 +1,4 @@
-//! The same sessions on the network: OpenAI's HTTP interface, and gRPC. Both reach sessions only through
+//! The same sessions on the network: OpenAI's and Anthropic's HTTP interfaces, and gRPC. Both reach sessions only through
 //! this crate's public interface.
 //!
 //! ```
@@ -94,6 +94,12 @@ pub struct Settings {
     pub snapshot_dir: Option<PathBuf>,
     /// The most bytes that they may take; by default half of what the disk has for them.
     pub snapshot_quota: Option<u64>,
+    /// Where responses and conversations are stored. Without it they are kept in memory.
+    pub response_dir: Option<PathBuf>,
+    /// The most bytes that they may take; by default 4 GiB on the disk, or 256 MiB in memory.
+    pub response_quota: Option<u64>,
+    /// How long they are kept after the last addition to their chain; by default 30 days.
+    pub response_retention: Duration,
     /// The most connections on both ports; by default 8,192. It is kept below the process's descriptor limit.
     pub max_connections: Option<usize>,
     /// How long a new connection may take to send a request's headers, and how long a body may pause; by
@@ -123,6 +129,9 @@ impl Default for Settings {
             ignore_generation_config: false,
             snapshot_dir: None,
             snapshot_quota: None,
+            response_dir: None,
+            response_quota: None,
+            response_retention: Duration::from_hours(30 * 24),
             max_connections: None,
             header_timeout: Duration::from_secs(10),
             idle_timeout: Duration::from_secs(120),
@@ -171,6 +180,7 @@ struct ServerState {
     intake: Arc<Intake>,
     ignored_fields: IgnoredFields,
     snapshots: Option<Arc<SnapshotFolder>>,
+    responses: Arc<http::ResponseStore>,
     /// Set once the runtime has built its table of tokens' bytes.
     token_table: OnceCell<()>,
     /// Fires when connections are to be closed.
@@ -237,6 +247,7 @@ impl Server {
             intake: Intake::new(&settings),
             ignored_fields: IgnoredFields::default(),
             snapshots: SnapshotFolder::open(&settings),
+            responses: http::ResponseStore::open(&settings).await?,
             token_table: OnceCell::new(),
             metrics: Metrics::new(),
             closing: CancellationToken::new(),
@@ -277,6 +288,7 @@ impl Server {
         };
         tokio::select! {
             () = draining => {}
+            never = server.responses.keep_expiring() => match never {},
             () = health_watch.follow(events) => {}
         }
         health_watch.end().await;

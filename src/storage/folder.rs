@@ -5,7 +5,7 @@ use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use super::{create_private_folder, problem, rename_durably, replace};
+use super::{create_private_file, create_private_folder, problem, rename_durably, replace};
 use crate::Error;
 
 const DATABASE: &str = "sessions.sqlite";
@@ -32,13 +32,6 @@ pub(super) struct Folder {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) struct FileId(u64, u64);
 
-fn open_private_file(path: &Path) -> io::Result<File> {
-    let mut options = File::options();
-    #[cfg(unix)]
-    std::os::unix::fs::OpenOptionsExt::mode(&mut options, 0o600);
-    options.write(true).create(true).truncate(true).open(path)
-}
-
 fn ignore_missing(outcome: io::Result<()>) -> io::Result<()> {
     match outcome {
         Err(cause) if cause.kind() == io::ErrorKind::NotFound => Ok(()),
@@ -53,7 +46,7 @@ impl Folder {
         // SQLite would read a relative path that starts with `file:` as a URI.
         let absolute = std::path::absolute(path).map_err(unusable)?;
         let was_used = absolute.join(LOCK).exists();
-        let lock = open_private_file(&absolute.join(LOCK)).map_err(unusable)?;
+        let lock = create_private_file(&absolute.join(LOCK)).map_err(unusable)?;
         let started = Instant::now();
         loop {
             match lock.try_lock() {
@@ -91,7 +84,7 @@ impl Folder {
     /// An empty file for a new database. It replaces any that a killed runtime left half made.
     pub fn new_partial(&self) -> io::Result<PathBuf> {
         let partial = self.path.join(PARTIAL);
-        open_private_file(&partial)?;
+        create_private_file(&partial)?.set_len(0)?;
         Ok(partial)
     }
 

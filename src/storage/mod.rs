@@ -26,7 +26,11 @@ use std::path::Path;
 use crate::Error;
 pub(crate) use state::{Receipt, StateFolder, StoredCopy};
 
-fn problem(path: &Path, cause: impl ToString) -> Error {
+/// The server's database of responses, in a state folder.
+#[cfg(feature = "state")]
+pub(crate) const RESPONSES: &str = "responses.sqlite";
+
+pub(crate) fn problem(path: &Path, cause: impl ToString) -> Error {
     Error::Storage {
         path: path.to_owned(),
         cause: cause.to_string(),
@@ -87,6 +91,15 @@ pub(crate) fn create_private_folder(path: &Path) -> io::Result<()> {
     #[cfg(unix)]
     std::os::unix::fs::DirBuilderExt::mode(&mut builder, 0o700);
     builder.recursive(true).create(path)
+}
+
+/// Makes a file that only its owner can read, unless there is one.
+#[cfg(feature = "state")]
+pub(crate) fn create_private_file(path: &Path) -> io::Result<File> {
+    let mut options = File::options();
+    #[cfg(unix)]
+    std::os::unix::fs::OpenOptionsExt::mode(&mut options, 0o600);
+    options.write(true).create(true).truncate(false).open(path)
 }
 
 /// Renames a file within its folder, and waits until the new name is on the disk.

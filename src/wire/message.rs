@@ -90,19 +90,27 @@ fn parse_arguments(text: String) -> Value {
     }
 }
 
+/// A call's arguments, from JSON or from a string that holds it.
+pub(super) fn arguments_of(given: Value) -> Map<String, Value> {
+    let arguments = match given {
+        Value::String(text) => parse_arguments(text),
+        parsed => parsed,
+    };
+    match arguments {
+        Value::Object(arguments) => arguments,
+        Value::Null => Map::new(),
+        Value::Array(items) if items.is_empty() => Map::new(),
+        faulty => Map::from_iter([(FAULTY_ARGUMENTS_KEY.into(), faulty)]),
+    }
+}
+
 impl From<WireToolCall> for ToolCall {
     fn from(WireToolCall { id, function, .. }: WireToolCall) -> Self {
-        let arguments = match function.arguments {
-            Value::String(text) => parse_arguments(text),
-            parsed => parsed,
-        };
-        let arguments = match arguments {
-            Value::Object(arguments) => arguments,
-            Value::Null => Map::new(),
-            Value::Array(items) if items.is_empty() => Map::new(),
-            faulty => Map::from_iter([(FAULTY_ARGUMENTS_KEY.into(), faulty)]),
-        };
-        Self::new(id.unwrap_or_default(), function.name, arguments)
+        Self::new(
+            id.unwrap_or_default(),
+            function.name,
+            arguments_of(function.arguments),
+        )
     }
 }
 

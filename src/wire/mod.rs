@@ -8,10 +8,12 @@ mod chat_fields;
 pub(crate) mod fields;
 #[cfg(any(feature = "cli", feature = "serve"))]
 mod format_fields;
+#[cfg(feature = "serve")]
+pub(crate) mod items;
 pub(crate) mod mending;
 pub(crate) mod message;
 #[cfg(any(feature = "cli", feature = "serve"))]
-mod sampling_fields;
+pub(crate) mod sampling_fields;
 pub(crate) mod tool;
 #[cfg(any(feature = "cli", feature = "serve"))]
 pub(crate) mod value_count;

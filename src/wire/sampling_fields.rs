@@ -67,7 +67,7 @@ impl Fields<'_> {
     }
 }
 
-fn mode(choice: &Value) -> Option<ToolChoice> {
+pub(crate) fn mode(choice: &Value) -> Option<ToolChoice> {
     match choice.as_str()? {
         "auto" => Some(ToolChoice::Auto),
         "none" => Some(ToolChoice::None),

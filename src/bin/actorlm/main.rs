@@ -36,7 +36,7 @@ enum Command {
     Recall(recall::Flags),
     /// Describe this machine's devices, check that output is exact on one, and print a block for a bug report
     Doctor(doctor::Flags),
-    /// Serve sessions over gRPC and OpenAI's HTTP interface until SIGTERM, then drain
+    /// Serve sessions over gRPC and OpenAI's and Anthropic's HTTP interfaces until SIGTERM, then drain
     #[cfg(feature = "serve")]
     Serve(serve::Flags),
     /// Send a server's supervisor an admin message

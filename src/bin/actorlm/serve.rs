@@ -17,7 +17,7 @@ pub struct Flags {
     /// Where gRPC is served
     #[arg(long, value_name = "ADDR", default_value_t = Settings::default().grpc, value_parser = address)]
     grpc: SocketAddr,
-    /// Keep sessions and snapshots in this folder, so that they outlive the server
+    /// Keep sessions, snapshots and responses in this folder, so that they outlive the server
     #[arg(long, value_name = "DIR")]
     state_dir: Option<PathBuf>,
     /// The bearer token that clients must send
@@ -56,6 +56,12 @@ pub struct Flags {
     /// The most that all snapshots may take; by default half of the disk's room for them
     #[arg(long, value_name = "SIZE", value_parser = ModelFlags::size)]
     snapshot_quota: Option<u64>,
+    /// The most that stored responses and conversations may take; by default 4GiB in a state folder, or else 256MiB of memory
+    #[arg(long, value_name = "SIZE", value_parser = ModelFlags::size)]
+    response_quota: Option<u64>,
+    /// How long they are kept after the last addition to their chain
+    #[arg(long, value_name = "TIME", default_value_t = Settings::default().response_retention.into())]
+    response_retention: humantime::Duration,
     /// What the model is called in replies; by default --model
     #[arg(long, value_name = "NAME")]
     model_name: Option<String>,
@@ -107,6 +113,9 @@ pub async fn run(flags: Flags) -> Result<(), Failure> {
     settings.idle_timeout = *flags.idle_timeout;
     settings.request_budget = flags.request_budget;
     settings.snapshot_quota = flags.snapshot_quota;
+    settings.response_dir = flags.state_dir.clone();
+    settings.response_quota = flags.response_quota;
+    settings.response_retention = *flags.response_retention;
     settings.model_name = flags
         .model_name
         .unwrap_or_else(|| flags.model.model.display().to_string());

@@ -7,10 +7,12 @@ use axum::extract::{FromRequest, Request};
 use axum::http::{HeaderMap, header};
 use axum::response::{IntoResponse, Response};
 
+use crate::chat::json::HEAP_BYTES_PER_VALUE;
 use crate::serve::intake::{MAX_REQUEST_BYTES, RequestMemory, holding};
 use crate::serve::peer::{Peer, WorkInProgress};
 use crate::serve::{ApiError, ServerState};
 use crate::wire::mending::replace_lone_surrogates;
+use crate::wire::value_count::count_values;
 use crate::{Fields, Sampling};
 
 /// OpenAI's and Anthropic's default.
@@ -28,10 +30,17 @@ pub(super) struct Incoming {
 /// What a request holds until its response has been sent.
 pub(super) struct Held {
     pub memory: RequestMemory,
-    pub work: WorkInProgress,
+    _work: WorkInProgress,
 }
 
 impl Held {
+    /// Reserves memory for parsing JSON that did not come with the request.
+    pub fn reserve_json(&mut self, json: &str) -> Result<(), ApiError> {
+        let values = count_values(json.as_bytes());
+        self.memory
+            .resize(self.memory.bytes() + 2 * json.len() + HEAP_BYTES_PER_VALUE * values)
+    }
+
     /// Answers with JSON that has been written already.
     pub fn respond(mut self, json: String) -> Result<Response, ApiError> {
         self.memory.resize(json.len())?;
@@ -72,7 +81,7 @@ impl Incoming {
     pub fn into_held(self) -> Held {
         Held {
             memory: self.memory,
-            work: self.work,
+            _work: self.work,
         }
     }
 
@@ -113,6 +122,12 @@ impl Incoming {
         // Every client sends this one, and a server has one model.
         ignored.retain(|name| name != "model");
         server.ignored_fields.log(ignored);
-        Ok((parsed, Held { memory, work }))
+        Ok((
+            parsed,
+            Held {
+                memory,
+                _work: work,
+            },
+        ))
     }
 }

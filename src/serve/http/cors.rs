@@ -19,7 +19,7 @@ pub(super) async fn allow_any_origin(request: Request, next: Next) -> Response {
         let allowed = preflight.headers_mut();
         allowed.insert(
             header::ACCESS_CONTROL_ALLOW_METHODS,
-            HeaderValue::from_static("GET, POST"),
+            HeaderValue::from_static("GET, POST, DELETE"),
         );
         allowed.insert(header::ACCESS_CONTROL_MAX_AGE, PREFLIGHT_SECONDS.into());
         if let Some(names) = headers.get(header::ACCESS_CONTROL_REQUEST_HEADERS) {

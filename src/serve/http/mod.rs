@@ -6,6 +6,7 @@ mod anthropic;
 mod body;
 mod cors;
 mod openai;
+mod responses;
 mod run;
 mod segments;
 mod sessions;
@@ -24,6 +25,8 @@ use serde_json::{Value, json};
 use super::{ApiError, ErrorKind, ServerState, unhealthy_reason};
 use crate::Sampling;
 use openai::Endpoint;
+pub(super) use responses::ResponseStore;
+use responses::conversations;
 
 type Server = State<Arc<ServerState>>;
 
@@ -41,6 +44,33 @@ pub(super) fn routes(server: Arc<ServerState>) -> Router {
     let router = Router::new()
         .route("/v1/chat/completions", generate(Endpoint::Chat))
         .route("/v1/completions", generate(Endpoint::Completions))
+        .route("/v1/responses", post(responses::create))
+        .route("/v1/responses/compact", post(responses::compact))
+        .route("/v1/responses/input_tokens", post(responses::count_tokens))
+        .route(
+            "/v1/responses/{id}",
+            get(responses::get).delete(responses::delete),
+        )
+        .route("/v1/responses/{id}/cancel", post(responses::cancel))
+        .route(
+            "/v1/responses/{id}/input_items",
+            get(responses::input_items),
+        )
+        .route("/v1/conversations", post(conversations::create))
+        .route(
+            "/v1/conversations/{id}",
+            get(conversations::get)
+                .post(conversations::update)
+                .delete(conversations::delete),
+        )
+        .route(
+            "/v1/conversations/{id}/items",
+            get(conversations::list_items).post(conversations::add_items),
+        )
+        .route(
+            "/v1/conversations/{id}/items/{item}",
+            get(conversations::get_item).delete(conversations::delete_item),
+        )
         .route(anthropic::ROUTE, post(anthropic::create))
         .route("/v1/messages/count_tokens", post(anthropic::count_tokens))
         .route("/v1/models", get(Json(models)))
@@ -77,6 +107,7 @@ pub fn check_request(body: &[u8]) -> bool {
         parses(&|fields| openai::parse(Endpoint::Chat, fields, Sampling::greedy()).is_ok()),
         parses(&|fields| openai::parse(Endpoint::Completions, fields, Sampling::greedy()).is_ok()),
         parses(&|fields| anthropic::parse(fields, Sampling::greedy()).is_ok()),
+        parses(&|fields| responses::parse(fields, Sampling::greedy()).is_ok()),
     ];
     outcomes.contains(&true)
 }

@@ -292,8 +292,9 @@ impl Started {
         self.held.respond(json)
     }
 
-    /// Streams the reply, which goes on to its end if the response is dropped.
-    pub fn detach(self, writer: impl ResponseWriter) -> Response {
+    /// Lets the reply go on to its end, whatever becomes of the request. Unless it is streamed, `json` is the answer at once.
+    pub fn detach(self, writer: impl ResponseWriter, json: String) -> Result<Response, ApiError> {
+        let is_streamed = writer.is_streamed();
         let (sender, mut receiver) = mpsc::channel(1);
         let mut events = Box::pin(events(writer, self.updates.into_stream()));
         tokio::spawn(async move {
@@ -301,10 +302,13 @@ impl Started {
                 let _ = sender.send(event).await;
             }
         });
-        holding(
-            event_stream(stream::poll_fn(move |context| receiver.poll_recv(context))),
-            self.held,
-        )
+        match is_streamed {
+            true => Ok(holding(
+                event_stream(stream::poll_fn(move |context| receiver.poll_recv(context))),
+                self.held,
+            )),
+            false => self.held.respond(json),
+        }
     }
 }
 

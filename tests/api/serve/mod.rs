@@ -4,6 +4,7 @@ mod cache_keys;
 #[cfg(all(unix, feature = "cli"))]
 mod command;
 mod connections;
+mod dialects;
 #[cfg(all(unix, feature = "cli"))]
 mod disk;
 mod fields;
@@ -14,6 +15,7 @@ mod limits;
 mod process;
 #[cfg(all(target_os = "linux", feature = "cli"))]
 mod resources;
+mod responses;
 mod scoring;
 
 use actorlm::Runtime;

@@ -1,0 +1,213 @@
+//! Keeps responses and conversations in one SQLite database, in the state folder or else in memory, and knows which are in progress.
+//!
+//! It holds items and no tokens, so it suits any model. A thread's KV is in a session that is only a cache.
+
+use std::collections::{HashMap, HashSet};
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use rusqlite::Connection;
+use tokio_util::sync::CancellationToken;
+
+use super::tables::{SCHEMA, Tables};
+use crate::Error;
+use crate::runtime::blocking;
+use crate::serve::{ApiError, ErrorKind, Settings};
+use crate::storage::{RESPONSES, create_private_file, create_private_folder, problem};
+
+/// "acrs", to tell this database from others.
+const APPLICATION: i32 = 0x6163_7273;
+const VERSION: i32 = 1;
+const DISK_QUOTA_BYTES: u64 = 4 << 30;
+const MEMORY_QUOTA_BYTES: u64 = 256 << 20;
+const EXPIRY_PERIOD: Duration = Duration::from_secs(60);
+/// Requests can come between two such batches.
+const EXPIRIES_AT_ONCE: usize = 64;
+
+/// How a transaction ends.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Commit {
+    /// A power cut may lose it, though not once a later one is durable.
+    Lazy,
+    Durable,
+    /// It is durable, and what it has deleted is overwritten in the files.
+    Erasing,
+}
+
+pub(in crate::serve) struct ResponseStore {
+    connection: Arc<tokio::sync::Mutex<Connection>>,
+    retention: Duration,
+    quota_bytes: u64,
+    running: Mutex<HashMap<String, Signals>>,
+    busy_conversations: Mutex<HashSet<String>>,
+}
+
+#[derive(Clone, Default)]
+struct Signals {
+    cancel: CancellationToken,
+    ended: CancellationToken,
+}
+
+/// Marks a response as in progress, and its conversation as taken, until it is dropped.
+pub(super) struct InProgress {
+    store: Arc<ResponseStore>,
+    id: String,
+    conversation: Option<String>,
+    signals: Signals,
+}
+
+impl InProgress {
+    pub fn cancellation(&self) -> CancellationToken {
+        self.signals.cancel.clone()
+    }
+}
+
+impl Drop for InProgress {
+    fn drop(&mut self) {
+        self.store.running.lock().remove(&self.id);
+        if let Some(conversation) = &self.conversation {
+            self.store.busy_conversations.lock().remove(conversation);
+        }
+        self.signals.ended.cancel();
+    }
+}
+
+fn connect(folder: Option<&Path>) -> Result<Connection, Box<dyn std::error::Error>> {
+    let connection = match folder {
+        Some(folder) => {
+            create_private_folder(folder)?;
+            let path = std::path::absolute(folder.join(RESPONSES))?;
+            create_private_file(&path)?;
+            Connection::open(path)?
+        }
+        None => Connection::open_in_memory()?,
+    };
+    let number = |query| connection.query_row(query, [], |row| row.get::<_, i32>(0));
+    if number("SELECT count(*) FROM sqlite_schema")? == 0 {
+        connection.execute_batch(&format!("BEGIN; PRAGMA application_id = {APPLICATION}; PRAGMA user_version = {VERSION}; {SCHEMA} COMMIT;"))?;
+    } else if number("PRAGMA application_id")? != APPLICATION {
+        return Err("it is not actorlm's database".into());
+    } else if number("PRAGMA user_version")? > VERSION {
+        return Err("it has a newer format than this actorlm reads".into());
+    }
+    // Nothing else writes, and a backup that reads must not hold up erasing.
+    connection.execute_batch("PRAGMA journal_mode = WAL; PRAGMA secure_delete = ON; PRAGMA foreign_keys = ON; PRAGMA busy_timeout = 0;")?;
+    connection.set_prepared_statement_cache_capacity(32);
+    let tables = Tables {
+        connection: &connection,
+        now: 0,
+        oldest: 0,
+        quota_bytes: 0,
+    };
+    tables.fail_running()?;
+    Ok(connection)
+}
+
+impl ResponseStore {
+    pub async fn open(settings: &Settings) -> Result<Arc<Self>, Error> {
+        let folder = settings.response_dir.clone();
+        let default_quota = if folder.is_some() {
+            DISK_QUOTA_BYTES
+        } else {
+            MEMORY_QUOTA_BYTES
+        };
+        let connection = blocking(move || {
+            connect(folder.as_deref()).map_err(|cause| {
+                let path = folder.unwrap_or_default().join(RESPONSES);
+                problem(&path, format!("{cause}; restore it from a copy, or delete it to start with no stored responses"))
+            })
+        });
+        Ok(Arc::new(Self {
+            connection: Arc::new(connection.await?.into()),
+            retention: settings.response_retention,
+            quota_bytes: settings.response_quota.unwrap_or(default_quota),
+            running: Mutex::default(),
+            busy_conversations: Mutex::default(),
+        }))
+    }
+
+    /// Runs `work` as one transaction, off the async threads. Once that has begun, it ends even if this is dropped.
+    pub(super) async fn transact<T: Send + 'static>(
+        &self,
+        commit: Commit,
+        work: impl FnOnce(&Tables<'_>) -> Result<T, ApiError> + Send + 'static,
+    ) -> Result<T, ApiError> {
+        let mut connection = self.connection.clone().lock_owned().await;
+        let now = chrono::Utc::now().timestamp_millis();
+        let oldest = now.saturating_sub(self.retention.as_millis().try_into().unwrap_or(i64::MAX));
+        let quota_bytes = self.quota_bytes;
+        let run = move || {
+            connection.pragma_update(
+                None,
+                "synchronous",
+                if commit == Commit::Lazy {
+                    "NORMAL"
+                } else {
+                    "FULL"
+                },
+            )?;
+            let transaction = connection.transaction()?;
+            let outcome = work(&Tables {
+                connection: &transaction,
+                now,
+                oldest,
+                quota_bytes,
+            })?;
+            transaction.commit()?;
+            if commit == Commit::Erasing {
+                connection.execute_batch("PRAGMA wal_checkpoint(TRUNCATE)")?;
+            }
+            Ok(outcome)
+        };
+        blocking(move || Ok::<_, Error>(run())).await?
+    }
+
+    /// Deletes what has expired, for as long as it is polled.
+    pub async fn keep_expiring(&self) -> std::convert::Infallible {
+        loop {
+            match self
+                .transact(Commit::Erasing, |tables| {
+                    Ok(tables.expire(EXPIRIES_AT_ONCE)?)
+                })
+                .await
+            {
+                Ok(EXPIRIES_AT_ONCE) => continue,
+                Ok(_) => {}
+                Err(error) => tracing::error!("{}", error.message),
+            }
+            tokio::time::sleep(EXPIRY_PERIOD).await;
+        }
+    }
+
+    pub(super) fn start(
+        self: &Arc<Self>,
+        id: &str,
+        conversation: Option<&str>,
+    ) -> Result<InProgress, ApiError> {
+        if conversation.is_some_and(|id| !self.busy_conversations.lock().insert(id.into())) {
+            return Err(ApiError::new(
+                ErrorKind::Busy,
+                "another response is in progress in this conversation; wait for it to end",
+            ));
+        }
+        let signals = Signals::default();
+        self.running.lock().insert(id.into(), signals.clone());
+        Ok(InProgress {
+            store: self.clone(),
+            id: id.into(),
+            conversation: conversation.map(String::from),
+            signals,
+        })
+    }
+
+    /// Ends a response if it is in progress, and returns when that has been stored.
+    pub(super) async fn cancel(&self, id: &str) {
+        let signals = self.running.lock().get(id).cloned();
+        if let Some(signals) = signals {
+            signals.cancel.cancel();
+            signals.ended.cancelled().await;
+        }
+    }
+}
