@@ -55,6 +55,8 @@ pub use session::{
     Compaction, Completion, Delivery, Input, Reply, ReplyMessage, Sampling, ScoredToken, Session,
     SessionOptions, Toolbox,
 };
+#[cfg(feature = "state")]
+pub use storage::{StateReader, StoredSessionInfo};
 
 // These serve the command, the soak harness and the fuzzers. They are not part of the interface.
 #[cfg(feature = "cli")]

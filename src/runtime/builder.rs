@@ -79,6 +79,7 @@ pub struct RuntimeBuilder {
     pub(crate) expire_after: Option<Duration>,
     pub(crate) prefix_sharing: bool,
     pub(crate) state_dir: Option<PathBuf>,
+    pub(crate) migrates_state: bool,
     pub(crate) parent: Option<ractor::ActorCell>,
     pub(crate) max_context: Option<usize>,
     pub(crate) max_sessions: usize,
@@ -108,6 +109,7 @@ impl RuntimeBuilder {
             expire_after: None,
             prefix_sharing: true,
             state_dir: None,
+            migrates_state: false,
             parent: None,
             max_context: None,
             max_sessions: DEFAULT_MAX_SESSIONS,
@@ -293,6 +295,13 @@ impl RuntimeBuilder {
             random_weights,
             ..self
         }
+    }
+
+    /// Moves a [state folder](Self::state_dir) of another model to this one, instead of refusing it. Chats are rendered again, and sessions of raw
+    /// tokens move if the tokenizer is the same. Any other is named in the log, and kept as a snapshot in `kept/` of the folder.
+    pub fn migrate_state(mut self, migrates: bool) -> Self {
+        self.migrates_state = migrates;
+        self
     }
 
     /// Gives [random weights](Self::random_weights) the tokenizer in this folder, for benchmarks of grammars.

@@ -13,7 +13,7 @@ use actorlm_actors::{Engine, MemoryBudget, SessionInit};
 use tokio::sync::Semaphore;
 
 use crate::session::data::SessionData;
-use crate::storage::StateFolder;
+use crate::storage::{Destination, StateFolder};
 use crate::text::{PreviousPrompt, TextProcessor, check_text_len};
 use crate::{Error, Sampling, Session, SessionOptions};
 pub use admin::Admin;
@@ -48,14 +48,14 @@ impl Runtime {
 
     pub(crate) fn new(
         engine: Engine,
-        text: Option<TextProcessor>,
+        text: Option<Arc<TextProcessor>>,
         fingerprint: String,
         state: Option<Arc<StateFolder>>,
         history_budget: Arc<MemoryBudget>,
     ) -> Self {
         Self {
             engine,
-            text: text.map(Arc::new),
+            text,
             fingerprint: fingerprint.into(),
             state,
             history_budget,
@@ -191,6 +191,16 @@ impl Runtime {
                 Ok::<_, Error>(())
             })
             .await;
+        }
+    }
+
+    pub(crate) fn destination(&self) -> Destination {
+        Destination {
+            fingerprint: self.fingerprint.to_string(),
+            text: self.text.clone(),
+            vocab_size: self.vocab_size(),
+            max_history: self.engine.max_history(),
+            migrates: false,
         }
     }
 

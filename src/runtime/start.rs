@@ -8,7 +8,7 @@ use actorlm_backends::{DeviceChoice, LoadOptions, Model, PAGE_TOKENS, is_gguf};
 
 use super::blocking;
 use super::hub_id::HubId;
-use crate::storage::StateFolder;
+use crate::storage::{Destination, StateFolder};
 use crate::text::TextProcessor;
 use crate::{Error, ModelError, Progress, Runtime, RuntimeBuilder, Speculation};
 
@@ -110,11 +110,17 @@ impl RuntimeBuilder {
         let max_context = self.max_context.unwrap_or(model.max_context());
 
         let folder = self.state_dir;
-        let model_fingerprint = fingerprint.clone();
-        let vocab_size = model.vocab_size();
+        let text = text.map(Arc::new);
+        let destination = Destination {
+            fingerprint: fingerprint.clone(),
+            text: text.clone(),
+            vocab_size: model.vocab_size(),
+            max_history: max_context,
+            migrates: self.migrates_state,
+        };
         let opened = blocking(move || {
             folder
-                .map(|folder| StateFolder::open(&folder, &model_fingerprint, vocab_size))
+                .map(|folder| StateFolder::open(&folder, &destination))
                 .transpose()
         });
         let (state, stored_sessions) = opened.await?.unzip();

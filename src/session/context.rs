@@ -1,11 +1,13 @@
 //! Fits a conversation into the context, by its overflow policy. `chat/overflow.rs` says where it may be cut.
 
+use std::sync::Arc;
+
 use super::data::SessionData;
 use super::transaction::Transaction;
 use crate::chat::conversation::{Conversation, PromptEnding};
 use crate::chat::counted::Counted;
 use crate::chat::overflow::Summary;
-use crate::text::{BlockIndex, PreviousPrompt};
+use crate::text::{BlockIndex, PreviousPrompt, TextProcessor};
 use crate::{Error, Overflow, Role, Runtime, Sampling, Session, ToolChoice, Turn};
 
 /// A truncated prompt leaves one part in this many of the context for the reply.
@@ -40,55 +42,50 @@ pub struct Compaction {
     pub generated_tokens: usize,
 }
 
-impl Runtime {
-    /// The prompt for a history of at most `limit` tokens. It may be longer if no cut helps, and is then refused by the caller.
-    pub(crate) async fn fit_prompt(
-        &self,
-        conversation: &Conversation,
-        ending: PromptEnding,
-        previous: &PreviousPrompt,
-        limit: usize,
-    ) -> Result<FittedPrompt, Error> {
-        let text = self.text()?;
-        let encode = async |cut| {
-            let shown = conversation.shown_from(cut);
-            let (tokens, blocks) = text
-                .encode_chat(
-                    &shown,
-                    ending,
-                    previous.clone(),
-                    limit.max(self.max_context()),
-                )
-                .await?;
-            Ok(FittedPrompt {
-                tokens,
-                blocks,
-                cut,
-            })
-        };
-        let whole = conversation.first_cut();
-        if conversation.overflow == Overflow::Error {
-            return encode(whole).await;
-        }
-        let budget = limit - limit / REPLY_SHARE;
-        let estimates = text.estimate_tail(conversation, budget).await?;
-        let cuts = conversation.cuts();
-        let mut next = match estimates.first == whole {
-            true => Some(whole),
-            false => conversation.steady_cut(&cuts, whole, &estimates),
-        };
-        for _ in 0..MAX_ATTEMPTS {
-            let Some(cut) = next else { break };
-            match encode(cut).await {
-                Ok(prompt) if prompt.tokens.len() <= budget => return Ok(prompt),
-                Ok(_) | Err(Error::ContextOverflow { .. }) => {}
-                Err(failure) => return Err(failure),
-            }
-            next = conversation.steady_cut(&cuts, cut + 1, &estimates);
-        }
-        encode(cuts.last().copied().unwrap_or(whole)).await
+/// The prompt for a history of at most `limit` tokens. It may be longer if no cut helps, and is then refused by the caller.
+pub(crate) async fn fit_prompt(
+    text: &Arc<TextProcessor>,
+    conversation: &Conversation,
+    ending: PromptEnding,
+    previous: &PreviousPrompt,
+    limit: usize,
+    max_context: usize,
+) -> Result<FittedPrompt, Error> {
+    let encode = async |cut| {
+        let shown = conversation.shown_from(cut);
+        let (tokens, blocks) = text
+            .encode_chat(&shown, ending, previous.clone(), limit.max(max_context))
+            .await?;
+        Ok(FittedPrompt {
+            tokens,
+            blocks,
+            cut,
+        })
+    };
+    let whole = conversation.first_cut();
+    if conversation.overflow == Overflow::Error {
+        return encode(whole).await;
     }
+    let budget = limit - limit / REPLY_SHARE;
+    let estimates = text.estimate_tail(conversation, budget).await?;
+    let cuts = conversation.cuts();
+    let mut next = match estimates.first == whole {
+        true => Some(whole),
+        false => conversation.steady_cut(&cuts, whole, &estimates),
+    };
+    for _ in 0..MAX_ATTEMPTS {
+        let Some(cut) = next else { break };
+        match encode(cut).await {
+            Ok(prompt) if prompt.tokens.len() <= budget => return Ok(prompt),
+            Ok(_) | Err(Error::ContextOverflow { .. }) => {}
+            Err(failure) => return Err(failure),
+        }
+        next = conversation.steady_cut(&cuts, cut + 1, &estimates);
+    }
+    encode(cuts.last().copied().unwrap_or(whole)).await
+}
 
+impl Runtime {
     /// The token ids of the prompt that a new session would be given for this turn. It may be longer than the context, within the
     /// limits of [`tokenize_bounded`](Self::tokenize_bounded). Nothing is summarised: [`Overflow::Compact`] truncates here.
     pub async fn tokenize_chat(&self, turn: impl Into<Turn>) -> Result<Vec<u32>, Error> {
@@ -99,7 +96,14 @@ impl Runtime {
             _ => self.engine.max_history(),
         };
         let previous = PreviousPrompt::default();
-        let prompt = self.fit_prompt(&turn.conversation, turn.ending, &previous, limit);
+        let prompt = fit_prompt(
+            self.text()?,
+            &turn.conversation,
+            turn.ending,
+            &previous,
+            limit,
+            self.max_context(),
+        );
         Ok(prompt.await?.tokens)
     }
 }

@@ -69,6 +69,19 @@ impl SessionData {
 impl Runtime {
     /// Refuses a conversation that could never become a prompt.
     pub(crate) fn check_conversation(&self, conversation: &Conversation) -> Result<(), Error> {
+        self.check_size(conversation)?;
+        check_tools(&conversation.tools)?;
+        if conversation.overflow == Overflow::Error && conversation.summary.is_none() {
+            let size = conversation.size();
+            // Each value is at least one character.
+            check_text_len(size.text_bytes + size.values, self.max_context())?;
+        }
+        self.engine
+            .check_tokens(conversation.end_tokens.as_deref().unwrap_or_default())
+    }
+
+    /// The limits that hold whatever the context.
+    pub(crate) fn check_size(&self, conversation: &Conversation) -> Result<(), Error> {
         let size = conversation.size();
         let end_tokens = conversation.end_tokens.as_deref().unwrap_or_default();
         for (name, got, most) in [
@@ -88,12 +101,7 @@ impl Runtime {
                 return Err(Error::invalid(name, got, format!("at most {most}")));
             }
         }
-        check_tools(&conversation.tools)?;
-        if conversation.overflow == Overflow::Error && conversation.summary.is_none() {
-            // Each value is at least one character.
-            check_text_len(size.text_bytes + size.values, self.max_context())?;
-        }
-        self.engine.check_tokens(end_tokens)
+        Ok(())
     }
 
     /// Reserves memory for a session with this conversation and so many tokens.

@@ -1,7 +1,7 @@
 //! The handle on one session, in terms of text and chat.
 
 mod branching;
-mod context;
+pub(crate) mod context;
 pub(crate) mod data;
 mod editing;
 mod input;
@@ -135,9 +135,15 @@ impl Session {
         let ending = turn.ending;
         let conversation = &mut turn.conversation;
         let previous = self.previous_prompt();
-        let fitted = runtime
-            .fit_prompt(conversation, ending, &previous, self.history_limit())
-            .await?;
+        let fitted = context::fit_prompt(
+            runtime.text()?,
+            conversation,
+            ending,
+            &previous,
+            self.history_limit(),
+            runtime.max_context(),
+        )
+        .await?;
         let tokens = fitted.tokens;
         *self.data.blocks.lock() = fitted.blocks;
         conversation.drop_from_history(fitted.cut);

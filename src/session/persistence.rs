@@ -57,7 +57,11 @@ impl Session {
         let runtime = self.runtime.clone();
         blocking(move || {
             let _permit = permit;
-            snapshot.write(&path, &runtime)
+            snapshot.write(
+                &path,
+                runtime.destination().origin(),
+                runtime.engine.kv_format(),
+            )
         })
         .await
     }
@@ -123,7 +127,7 @@ impl Runtime {
     /// Spawns a session from a file that [`Session::save`] wrote with the same model. KV from
     /// another build or kind of device is computed again on first use.
     pub async fn load(&self, path: impl AsRef<Path>) -> Result<Session, Error> {
-        self.load_with(path.as_ref(), None).await
+        self.load_with(path.as_ref(), None, false).await
     }
 
     /// The same as [`load`](Self::load), with a label for the new session.
@@ -132,15 +136,33 @@ impl Runtime {
         path: impl AsRef<Path>,
         label: impl Into<String>,
     ) -> Result<Session, Error> {
-        self.load_with(path.as_ref(), Some(label.into())).await
+        self.load_with(path.as_ref(), Some(label.into()), false)
+            .await
     }
 
-    async fn load_with(&self, path: &Path, label: Option<String>) -> Result<Session, Error> {
+    /// The same as [`load`](Self::load) or [`load_as`](Self::load_as), also for a file of another model. Its messages are then rendered
+    /// again. One that has raw tokens is refused unless the two models have the same tokenizer. The file is not changed.
+    pub async fn load_migrating(
+        &self,
+        path: impl AsRef<Path>,
+        label: Option<&str>,
+    ) -> Result<Session, Error> {
+        self.load_with(path.as_ref(), label.map(String::from), true)
+            .await
+    }
+
+    async fn load_with(
+        &self,
+        path: &Path,
+        label: Option<String>,
+        migrates: bool,
+    ) -> Result<Session, Error> {
         let permit = self.snapshots.clone().acquire_owned().await;
         let path = path.to_owned();
         let runtime = self.clone();
-        let read =
-            blocking(move || Snapshot::read(&path, &runtime).map(|snapshot| (snapshot, permit)));
+        let read = blocking(move || {
+            Snapshot::read(&path, &runtime, migrates).map(|snapshot| (snapshot, permit))
+        });
         let (snapshot, _permit) = read.await?;
         let Snapshot {
             conversation,

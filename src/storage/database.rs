@@ -3,6 +3,7 @@
 use std::collections::HashSet;
 use std::io;
 use std::path::Path;
+use std::time::Duration;
 
 use actorlm_actors::{AdminChange, StoredSession};
 use rusqlite::{Connection, ErrorCode, OpenFlags, TransactionBehavior};
@@ -10,14 +11,16 @@ use rusqlite::{Connection, ErrorCode, OpenFlags, TransactionBehavior};
 use super::entry::PAGE_BYTES;
 use super::folder::{FileId, Folder, IN_USE, LOCK_PATIENCE};
 use super::migration::copy_version_1;
+use super::model_change::{Destination, Origin};
 use super::problem;
+use super::snapshot::Snapshot;
 use super::state::{Changes, LogPosition, StoredVersion};
 use super::tables::{SCHEMA, SessionRow, Summary, Tables};
 use crate::{Error, SessionId};
 
 /// "aclm", to tell this database from others.
-const APPLICATION: i32 = 0x6163_6c6d;
-const VERSION: i32 = 2;
+pub(super) const APPLICATION: i32 = 0x6163_6c6d;
+pub(super) const VERSION: i32 = 2;
 
 pub(super) struct Database {
     /// Declared first, so that it closes while the folder is still locked.
@@ -68,11 +71,10 @@ impl Database {
     /// Also gives the sessions that it holds, numbered from 1.
     pub fn open(
         path: &Path,
-        model: &str,
-        vocab_size: usize,
+        destination: &Destination,
     ) -> Result<(Self, Vec<StoredSession>), Error> {
         let folder = Folder::lock(path)?;
-        let opened = open_current_version(&folder, model, vocab_size)
+        let opened = open_current_version(&folder, destination)
             .and_then(|connection| Ok((connection, folder.database_id()?)));
         folder.remove_partial();
         let (connection, file) = opened.map_err(|failure| failure.explain(&folder))?;
@@ -95,7 +97,7 @@ impl Database {
         let mut sessions = Vec::new();
         for row in tables.sessions()? {
             let Some(summary) = row.summary else {
-                self.set_aside(&row, "its row fails its checksum")?;
+                set_aside(&self.folder, &tables, &row, "its row fails its checksum")?;
                 tables.delete(row.id)?;
                 continue;
             };
@@ -109,13 +111,6 @@ impl Database {
             });
         }
         Ok(sessions)
-    }
-
-    fn set_aside(&self, row: &SessionRow, cause: &str) -> io::Result<Error> {
-        let mut readable = Vec::new();
-        let _ = Tables::new(&self.connection)
-            .for_each_entry(row.id, |_, body| readable.extend_from_slice(body));
-        self.folder.set_aside(&row.label, cause, &readable)
     }
 
     /// The inner error names a damaged session. A copy of its rows has then been set aside, and the
@@ -132,7 +127,7 @@ impl Database {
                 Err(cause) if is_corruption(&cause) => cause.to_string(),
                 Err(cause) => return Err(cause.into()),
             };
-            Ok(Err(self.set_aside(&row, &damage)?))
+            Ok(Err(set_aside(&self.folder, &tables, &row, &damage)?))
         };
         read().map_err(|failure| failure.explain(&self.folder))
     }
@@ -241,9 +236,13 @@ impl Database {
     /// file, and empties the log of its earlier versions.
     fn erase(&mut self) -> Result<(), Failure> {
         if self.has_text_to_erase {
-            self.connection
-                .execute_batch("PRAGMA wal_checkpoint(TRUNCATE)")?;
-            self.has_text_to_erase = false;
+            // A backup that is reading holds this up. No write may wait for that, so the next check tries again.
+            self.connection.busy_timeout(Duration::ZERO)?;
+            let is_held_up =
+                self.connection
+                    .query_row("PRAGMA wal_checkpoint(TRUNCATE)", [], |row| row.get(0));
+            self.connection.busy_timeout(LOCK_PATIENCE)?;
+            self.has_text_to_erase = is_held_up?;
         }
         Ok(())
     }
@@ -263,11 +262,9 @@ impl Database {
 }
 
 /// Opens the database, after making it or bringing it up to date if need be.
-fn open_current_version(
-    folder: &Folder,
-    model: &str,
-    vocab_size: usize,
-) -> Result<Connection, Failure> {
+fn open_current_version(folder: &Folder, destination: &Destination) -> Result<Connection, Failure> {
+    let own = destination.origin();
+    let model = &own.model;
     match std::fs::metadata(folder.database()) {
         Err(cause) if cause.kind() == io::ErrorKind::NotFound => {
             if folder.was_used {
@@ -288,31 +285,94 @@ fn open_current_version(
         Err(cause) => return Err(cause.into()),
         Ok(_) => {}
     }
-    let (mut connection, version) = take_over(folder, model)?;
+    let (mut connection, version) = take_over(folder, destination)?;
+    let origin = Tables::new(&connection).origin()?;
+    let is_foreign = origin.model != *model;
+    // The old file stays whole until the new one replaces it, so a kill at any point loses nothing.
+    let replace = |old: Connection| {
+        old.execute_batch("PRAGMA journal_mode = DELETE")?;
+        old.close().map_err(|(_, cause)| cause)?;
+        folder.install_partial()?;
+        Ok::<_, Failure>(take_over(folder, destination)?.0)
+    };
     if version == 1 {
         tracing::info!(target: "actorlm::start", "upgrading the state folder to version {VERSION}");
-        // The old file stays whole until the new one replaces it, so a kill at any point loses nothing.
-        let damaged = write_partial(folder, model, |new| {
-            copy_version_1(&connection, new, vocab_size)
+        let vocab_size = if is_foreign {
+            usize::MAX
+        } else {
+            destination.vocab_size
+        };
+        let damaged = write_partial(folder, &origin.model, |new| {
+            Ok(copy_version_1(&connection, new, vocab_size)?)
         })?;
         for row in damaged {
             folder.set_aside(&row.label, &row.cause, &row.columns)?;
         }
-        connection.execute_batch("PRAGMA journal_mode = DELETE")?;
-        connection.close().map_err(|(_, cause)| cause)?;
-        folder.install_partial()?;
-        (connection, _) = take_over(folder, model)?;
+        connection = replace(connection)?;
+    }
+    if is_foreign {
+        tracing::info!(target: "actorlm::start", "moving the state folder's sessions to this model");
+        write_partial(folder, model, |new| {
+            move_sessions(folder, &Tables::new(&connection), new, &origin, destination)
+        })?;
+        connection = replace(connection)?;
     }
     folder.make_private()?;
     connection.execute_batch("PRAGMA journal_mode = WAL; PRAGMA secure_delete = ON;")?;
+    if Tables::new(&connection).origin()?.tokenizer != own.tokenizer {
+        Tables::new(&connection).set_tokenizer(own.tokenizer.as_deref())?;
+    }
     Ok(connection)
+}
+
+/// Copies each session that can move to another model, and keeps each other in a file.
+fn move_sessions(
+    folder: &Folder,
+    old: &Tables<'_>,
+    new: &Tables<'_>,
+    origin: &Origin,
+    destination: &Destination,
+) -> Result<(), Failure> {
+    for row in old.sessions()? {
+        let (contents, summary) = match (old.read(&row)?, row.summary) {
+            (Ok(stored), Some(summary)) => (stored.contents, summary),
+            (damage, _) => {
+                set_aside(folder, old, &row, &damage.err().unwrap_or_default())?;
+                continue;
+            }
+        };
+        match destination.adopt(contents.clone(), origin) {
+            Ok(moved) => {
+                let tokens = moved.tokens.len();
+                new.write(&row.label, Summary { tokens, ..summary }, None, &moved)?;
+            }
+            Err(cause) => {
+                let path = folder.path_to_keep(&row.label, &origin.model)?;
+                let kept = Snapshot::from(contents).write(&path, origin.clone(), "");
+                kept.map_err(|failure| Failure::Refused(failure.to_string()))?;
+                tracing::warn!(label = ?row.label, ?path, "a session cannot move to this model, as {cause}; it is kept as a snapshot of its own model");
+            }
+        }
+    }
+    Ok(())
+}
+
+fn set_aside(
+    folder: &Folder,
+    tables: &Tables<'_>,
+    row: &SessionRow,
+    cause: &str,
+) -> io::Result<Error> {
+    let mut readable = Vec::new();
+    let _ = tables.for_each_entry(row.id, |_, body| readable.extend_from_slice(body));
+    folder.set_aside(&row.label, cause, &readable)
 }
 
 /// Makes a database of the current version beside the real one, with what `fill` adds.
 fn write_partial<T>(
     folder: &Folder,
     model: &str,
-    fill: impl FnOnce(&Tables<'_>) -> rusqlite::Result<T>,
+    fill: impl FnOnce(&Tables<'_>) -> Result<T, Failure>,
 ) -> Result<T, Failure> {
     let mut connection = Connection::open(folder.new_partial()?)?;
     connection.execute_batch(&format!(
@@ -327,12 +387,12 @@ fn write_partial<T>(
     Ok(filled)
 }
 
-/// Locks the database for good and gives its version, or says why it must be left alone.
-fn take_over(folder: &Folder, model: &str) -> Result<(Connection, i32), Failure> {
+/// Opens the database and gives its version, or says why it must be left alone.
+fn take_over(folder: &Folder, destination: &Destination) -> Result<(Connection, i32), Failure> {
     let flags = OpenFlags::SQLITE_OPEN_READ_WRITE | OpenFlags::SQLITE_OPEN_NO_MUTEX;
     let mut connection = Connection::open_with_flags(folder.database(), flags)?;
     connection.busy_timeout(LOCK_PATIENCE)?;
-    connection.execute_batch("PRAGMA locking_mode = EXCLUSIVE; PRAGMA synchronous = FULL;")?;
+    connection.execute_batch("PRAGMA synchronous = FULL")?;
     let transaction = connection.transaction_with_behavior(TransactionBehavior::Exclusive)?;
     let number = |query| transaction.query_row(query, [], |row| row.get::<_, i32>(0));
     let version = number("PRAGMA user_version")?;
@@ -345,14 +405,16 @@ fn take_over(folder: &Folder, model: &str) -> Result<(Connection, i32), Failure>
             "it has format version {version}, and this actorlm reads up to {VERSION}; upgrade actorlm"
         )));
     }
-    if transaction.query_row("SELECT fingerprint != ?1 FROM model", [model], |row| {
-        row.get(0)
-    })? {
-        if number("SELECT EXISTS (SELECT * FROM sessions)")? == 1 {
-            let cause = "its sessions are of another model; start with that one or use another state folder";
+    if Tables::new(&transaction).origin()?.model != destination.fingerprint {
+        if number("SELECT EXISTS (SELECT * FROM sessions)")? == 0 {
+            transaction.execute(
+                "UPDATE model SET fingerprint = ?1",
+                [&destination.fingerprint],
+            )?;
+        } else if !destination.migrates {
+            let cause = "its sessions are of another model; start with that one, move them with --migrate, or use another state folder";
             return Err(Failure::Refused(cause.into()));
         }
-        transaction.execute("UPDATE model SET fingerprint = ?1", [model])?;
     }
     transaction.commit()?;
     Ok((connection, version))

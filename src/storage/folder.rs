@@ -8,11 +8,13 @@ use std::time::{Duration, Instant};
 use super::{create_private_file, create_private_folder, problem, rename_durably, replace};
 use crate::Error;
 
-const DATABASE: &str = "sessions.sqlite";
+pub(super) const DATABASE: &str = "sessions.sqlite";
 const WRITE_AHEAD_LOG: &str = "sessions.sqlite-wal";
+const LOG_INDEX: &str = "sessions.sqlite-shm";
 const PARTIAL: &str = "sessions.sqlite.partial";
 const LOCK: &str = "lock";
 const DAMAGED: &str = "damaged";
+const KEPT: &str = "kept";
 /// A runtime that is just ending gets this long to let go.
 pub(super) const LOCK_PATIENCE: Duration = Duration::from_millis(500);
 pub(super) const IN_USE: &str =
@@ -96,14 +98,16 @@ impl Folder {
     pub fn install_partial(&self) -> io::Result<()> {
         let partial = self.path.join(PARTIAL);
         File::options().write(true).open(&partial)?.sync_all()?;
-        ignore_missing(fs::remove_file(self.path.join(WRITE_AHEAD_LOG)))?;
+        for name in [WRITE_AHEAD_LOG, LOG_INDEX] {
+            ignore_missing(fs::remove_file(self.path.join(name)))?;
+        }
         rename_durably(&partial, &self.database())
     }
 
     /// A database that was restored from a copy may be readable by all.
     pub fn make_private(&self) -> io::Result<()> {
         #[cfg(unix)]
-        for name in [DATABASE, WRITE_AHEAD_LOG] {
+        for name in [DATABASE, WRITE_AHEAD_LOG, LOG_INDEX] {
             let private = std::os::unix::fs::PermissionsExt::from_mode(0o600);
             ignore_missing(fs::set_permissions(self.path.join(name), private))?;
         }
@@ -124,6 +128,25 @@ impl Folder {
         let damage = problem(&self.database(), damage);
         tracing::error!("{damage}");
         Ok(damage)
+    }
+
+    /// Where a session goes that cannot move to another model. The name shows the label as far as that is safe.
+    pub fn path_to_keep(&self, label: &str, model: &str) -> io::Result<PathBuf> {
+        let folder = self.path.join(KEPT);
+        create_private_folder(&folder)?;
+        let plain = label
+            .chars()
+            .take(64)
+            .map(|c| if c.is_ascii_alphanumeric() { c } else { '_' });
+        let stem = format!(
+            "{}-{}",
+            String::from_iter(plain),
+            &super::checksum(&[label.as_bytes(), model.as_bytes()]).to_hex()[..8]
+        );
+        let mut paths = (1..).map(|number| folder.join(format!("{stem}-{number}.session")));
+        Ok(paths
+            .find(|path| !path.exists())
+            .expect("there is no end to them"))
     }
 
     /// Whether the disk may be full. Only writing tells for sure.

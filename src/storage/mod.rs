@@ -11,6 +11,9 @@ mod entry;
 mod folder;
 #[cfg(feature = "state")]
 mod migration;
+mod model_change;
+#[cfg(feature = "state")]
+mod reader;
 mod records;
 pub(crate) mod snapshot;
 mod state;
@@ -24,6 +27,9 @@ use std::io;
 use std::path::Path;
 
 use crate::Error;
+pub(crate) use model_change::Destination;
+#[cfg(feature = "state")]
+pub use reader::{StateReader, StoredSessionInfo};
 pub(crate) use state::{Receipt, StateFolder, StoredCopy};
 
 /// The server's database of responses, in a state folder.

@@ -10,7 +10,9 @@ use safetensors::Dtype;
 use safetensors::tensor::{Metadata, TensorView};
 use serde::{Deserialize, Serialize};
 
+use super::model_change::Origin;
 use super::records::ConversationRecord;
+use super::state::SessionContents;
 use super::{problem, replace, token_bytes, tokens_of};
 use crate::chat::conversation::Conversation;
 use crate::{Error, Runtime};
@@ -20,6 +22,8 @@ const VERSION: u32 = 1;
 /// A snapshot's header names three tensors. A model's is far longer.
 const MAX_HEADER_BYTES: u64 = 4096;
 const MAX_STATE_BYTES: usize = 1 << 28;
+/// No model has a longer context.
+const MAX_TOKENS: usize = 1 << 24;
 const FOREIGN: &str = "it is not an actorlm session; give a file that `save` wrote";
 
 pub(crate) struct Snapshot {
@@ -31,7 +35,8 @@ pub(crate) struct Snapshot {
 /// The JSON in the tensor `state`.
 #[derive(Serialize, Deserialize)]
 struct State<'a> {
-    model: String,
+    #[serde(flatten)]
+    origin: Origin,
     conversation: ConversationRecord<'a>,
     kv: Option<KvState>,
 }
@@ -47,16 +52,31 @@ fn checksum(parts: &[&[u8]]) -> String {
     super::checksum(parts).to_hex().to_string()
 }
 
+impl From<SessionContents> for Snapshot {
+    fn from(
+        SessionContents {
+            conversation,
+            tokens,
+        }: SessionContents,
+    ) -> Self {
+        Self {
+            conversation,
+            tokens,
+            kv: None,
+        }
+    }
+}
+
 impl Snapshot {
     /// Replaces the file at `path` in one step, or leaves it as it was.
-    pub fn write(self, path: &Path, runtime: &Runtime) -> Result<(), Error> {
+    pub fn write(self, path: &Path, origin: Origin, kv_format: &str) -> Result<(), Error> {
         let kv = self.kv.as_ref().map(|kv| KvState {
-            format: runtime.engine.kv_format().into(),
+            format: kv_format.into(),
             tokens: kv.tokens,
             checksum: checksum(&[&kv.bytes]),
         });
         let state = State {
-            model: runtime.fingerprint.to_string(),
+            origin,
             conversation: (&self.conversation).into(),
             kv,
         };
@@ -97,23 +117,35 @@ impl Snapshot {
     }
 
     /// Reads only as much as `runtime` could use, so a wrong or huge file is refused quickly.
-    pub fn read(path: &Path, runtime: &Runtime) -> Result<Self, Error> {
+    pub fn read(path: &Path, runtime: &Runtime, migrates: bool) -> Result<Self, Error> {
         let mut file = Opened::new(path)?;
         let token_count = file.len_of("tokens") / size_of::<u32>();
+        if !migrates || token_count > MAX_TOKENS {
+            runtime.engine.check_len(token_count)?;
+        }
+        let (state, tokens) = file.state_and_tokens()?;
+        if state.origin.model != *runtime.fingerprint {
+            if !migrates {
+                return Err(problem(
+                    path,
+                    "it was saved with another model; load it with that one, or ask for it to be migrated",
+                ));
+            }
+            let conversation = state.conversation.into();
+            runtime.check_size(&conversation)?;
+            let moved = runtime.destination().adopt(
+                SessionContents {
+                    conversation,
+                    tokens,
+                },
+                &state.origin,
+            );
+            let moved = moved
+                .map_err(|cause| problem(path, format!("it cannot move to this model: {cause}")))?;
+            runtime.engine.check_len(moved.tokens.len())?;
+            return Ok(moved.into());
+        }
         runtime.engine.check_len(token_count)?;
-        let state = file.tensor("state", MAX_STATE_BYTES)?;
-        let tokens = file.tensor("tokens", usize::MAX)?;
-        if file.field("checksum") != Some(&checksum(&[&state, &tokens])) {
-            return Err(damaged(path, "its checksum does not match"));
-        }
-        let state: State = serde_json::from_slice(&state).map_err(|cause| damaged(path, cause))?;
-        if *state.model != *runtime.fingerprint {
-            return Err(problem(
-                path,
-                "it was saved with another model; load it with that one",
-            ));
-        }
-        let tokens = tokens_of(&tokens).ok_or_else(|| damaged(path, "its tokens are cut short"))?;
         let kv = match state.kv {
             Some(kv) if kv.tokens >= tokens.len() => {
                 return Err(damaged(path, "it has more KV than tokens"));
@@ -144,6 +176,18 @@ impl Snapshot {
             tokens,
             kv,
         })
+    }
+}
+
+/// Checks a file's checksums, whatever its model.
+#[cfg(feature = "state")]
+pub(super) fn verify(path: &Path) -> Result<(), Error> {
+    let mut file = Opened::new(path)?;
+    match file.state_and_tokens()?.0.kv {
+        Some(kv) if checksum(&[&file.tensor("kv", usize::MAX)?]) != kv.checksum => {
+            Err(damaged(path, "the checksum of its KV does not match"))
+        }
+        _ => Ok(()),
     }
 }
 
@@ -210,6 +254,20 @@ impl<'a> Opened<'a> {
             )),
             _ => Err(damaged(path, "it has bytes past its end")),
         }
+    }
+
+    fn state_and_tokens(&mut self) -> Result<(State<'static>, Vec<u32>), Error> {
+        let path = self.path;
+        let state = self.tensor("state", MAX_STATE_BYTES)?;
+        let tokens = self.tensor("tokens", MAX_TOKENS * size_of::<u32>())?;
+        if self.field("checksum") != Some(&checksum(&[&state, &tokens])) {
+            return Err(damaged(path, "its checksum does not match"));
+        }
+        let state = serde_json::from_slice(&state).map_err(|cause| damaged(path, cause))?;
+        Ok((
+            state,
+            tokens_of(&tokens).ok_or_else(|| damaged(path, "its tokens are cut short"))?,
+        ))
     }
 
     fn field(&self, name: &str) -> Option<&String> {

@@ -12,7 +12,7 @@ use actorlm_actors::{AdminChange, SessionHandle, SessionStore, StoredSession, Wr
 use parking_lot::{Condvar, Mutex};
 use tokio::sync::oneshot;
 
-use super::problem;
+use super::{Destination, problem};
 use crate::chat::conversation::Conversation;
 use crate::{Error, Policy, SessionId};
 
@@ -170,10 +170,9 @@ impl StateFolder {
     #[cfg(feature = "state")]
     pub fn open(
         folder: &Path,
-        model: &str,
-        vocab_size: usize,
+        destination: &Destination,
     ) -> Result<(Self, Vec<StoredSession>), Error> {
-        let (database, sessions) = super::database::Database::open(folder, model, vocab_size)?;
+        let (database, sessions) = super::database::Database::open(folder, destination)?;
         let queue = Arc::<Queue>::default();
         let served = queue.clone();
         let thread = std::thread::Builder::new().name("actorlm-state".into());
@@ -189,7 +188,7 @@ impl StateFolder {
     }
 
     #[cfg(not(feature = "state"))]
-    pub fn open(folder: &Path, _: &str, _: usize) -> Result<(Self, Vec<StoredSession>), Error> {
+    pub fn open(folder: &Path, _: &Destination) -> Result<(Self, Vec<StoredSession>), Error> {
         Err(problem(
             folder,
             "state folders are not compiled in; build with the `state` feature",

@@ -6,6 +6,7 @@ use rusqlite::types::ValueRef;
 use rusqlite::{Connection, OptionalExtension, Result, params};
 
 use super::entry;
+use super::model_change::Origin;
 use super::state::{Checksum, LogPosition, SessionContents, StoredVersion};
 use crate::Policy;
 
@@ -103,6 +104,25 @@ impl<'a> Tables<'a> {
             connection,
             leaves_entries: false,
         }
+    }
+
+    pub fn origin(&self) -> Result<Origin> {
+        let text = |query| self.connection.query_row(query, [], |row| row.get(0));
+        let has_tokenizer = self.connection.table_exists(None, "tokenizer")?;
+        Ok(Origin {
+            model: text("SELECT fingerprint FROM model")?,
+            tokenizer: has_tokenizer
+                .then(|| text("SELECT hash FROM tokenizer").optional())
+                .transpose()?
+                .flatten(),
+        })
+    }
+
+    pub fn set_tokenizer(&self, hash: Option<&str>) -> Result<()> {
+        self.connection.execute_batch("CREATE TABLE IF NOT EXISTS tokenizer (hash TEXT NOT NULL) STRICT; DELETE FROM tokenizer;")?;
+        self.connection
+            .execute("INSERT INTO tokenizer SELECT ?1 WHERE ?1 NOT NULL", [hash])
+            .map(drop)
     }
 
     pub fn sessions(&self) -> Result<Vec<SessionRow>> {

@@ -58,6 +58,7 @@ pub(crate) struct TextProcessor {
     vocab_size: usize,
     /// The bytes of each token, which are computed when they are first needed.
     token_bytes: OnceLock<Result<Vec<Vec<u8>>, Error>>,
+    vocabulary_hash: OnceLock<String>,
     grammars: Grammars,
     /// The threads that render and tokenise.
     tokenizers: WorkerPool,
@@ -120,6 +121,7 @@ impl TextProcessor {
             generation_config,
             vocab_size,
             token_bytes: OnceLock::new(),
+            vocabulary_hash: OnceLock::new(),
             grammars: Grammars::new(),
             splitter: BlockSplitter::new(&tokenizer, &special_tokens)?,
             around_whole_text: around_whole_text(&tokenizer)?,
@@ -168,6 +170,17 @@ impl TextProcessor {
                 rest
             }
             bytes => bytes,
+        })
+    }
+
+    /// A hash of what every id means. Raw tokens can move to another model that has the same.
+    pub fn vocabulary_hash(&self) -> &str {
+        self.vocabulary_hash.get_or_init(|| {
+            let ids = 0..self.tokenizer.get_vocab_size(true) as u32;
+            let tokens = Vec::from_iter(ids.map(|id| self.tokenizer.id_to_token(id)));
+            blake3::hash(json!(tokens).to_string().as_bytes())
+                .to_hex()
+                .to_string()
         })
     }
 

@@ -15,6 +15,23 @@ pub struct Ran {
 }
 
 impl Ran {
+    /// What a command that must have succeeded printed.
+    pub fn stdout(self) -> String {
+        assert_eq!(self.status, 0, "{}", self.err);
+        self.out
+    }
+
+    /// Checks that the command ended with `status` and that its error has each of `words`.
+    pub fn fails(&self, status: i32, words: &[&str]) {
+        let named = words.iter().all(|word| self.err.contains(word));
+        assert!(
+            self.status == status && named,
+            "{}: {}",
+            self.status,
+            self.err
+        );
+    }
+
     fn lines(&self) -> Vec<Value> {
         self.out
             .lines()

@@ -46,6 +46,8 @@ mod gguf;
 mod history;
 #[cfg(all(feature = "cli", feature = "hub"))]
 mod hub;
+#[cfg(all(feature = "cli", feature = "hub"))]
+mod model_change;
 mod overflow;
 mod persistence;
 #[cfg(feature = "hub")]

@@ -12,6 +12,7 @@ mod recall;
 mod request;
 #[cfg(feature = "serve")]
 mod serve;
+mod state;
 
 use std::io::{self, Write};
 use std::process::ExitCode;
@@ -36,6 +37,8 @@ enum Command {
     Recall(recall::Flags),
     /// Describe this machine's devices, check that output is exact on one, and print a block for a bug report
     Doctor(doctor::Flags),
+    /// List, export, import, back up or check the sessions of a state folder
+    State(state::Flags),
     /// Serve sessions over gRPC and OpenAI's and Anthropic's HTTP interfaces until SIGTERM, then drain
     #[cfg(feature = "serve")]
     Serve(serve::Flags),
@@ -89,6 +92,7 @@ fn run(command: Command) -> Result<(), Failure> {
                     Command::Generate(flags) => generate::run(flags).await,
                     Command::Bench(flags) => bench::run(flags).await,
                     Command::Recall(flags) => recall::run(flags).await,
+                    Command::State(flags) => state::run(flags).await,
                     Command::Doctor(flags) => doctor::run(flags).await,
                     #[cfg(feature = "serve")]
                     Command::Serve(flags) => serve::run(flags).await,

@@ -20,6 +20,9 @@ pub struct Flags {
     /// Keep sessions, snapshots and responses in this folder, so that they outlive the server
     #[arg(long, value_name = "DIR")]
     state_dir: Option<PathBuf>,
+    /// If the state folder is of another model, move its sessions to this one
+    #[arg(long, requires = "state_dir")]
+    migrate: bool,
     /// The bearer token that clients must send
     #[arg(long, value_name = "KEY")]
     api_key: Option<String>,
@@ -130,6 +133,7 @@ pub async fn run(flags: Flags) -> Result<(), Failure> {
     let builder = flags
         .model
         .builder()
+        .migrate_state(flags.migrate)
         .allow_faults(flags.allow_faults)
         .random_weights(flags.random_weights);
     let builder = flags
