@@ -10,6 +10,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
             "actorlm/v1/sessions.proto",
             "actorlm/v1/admin.proto",
             "actorlm/v1/storage.proto",
+            "actorlm/v1/conversations.proto",
         ])?;
         let out = std::path::PathBuf::from(std::env::var("OUT_DIR")?);
         std::fs::write(
@@ -32,6 +33,16 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         for name in ["StorageStats", "SnapshotInfo", "ListSnapshotsResponse"] {
             let attributes = format!("{as_json} #[non_exhaustive]");
             builder = builder.message_attribute(format!(".actorlm.v1.{name}"), attributes);
+        }
+        for name in [
+            "ConversationSetup",
+            "UndoResponse",
+            "CompactResponse",
+            "ScoreResponse",
+            "ScoredToken",
+            "CreateConversationRequest",
+        ] {
+            builder = builder.message_attribute(format!(".actorlm.v1.{name}"), "#[non_exhaustive]");
         }
         builder.compile_fds(compiler.file_descriptor_set())?;
     }

@@ -11,7 +11,8 @@ use crate::serve::proto::actorlm::sampling::Format;
 use crate::serve::proto::actorlm::{self as proto};
 use crate::serve::relay::Update;
 use crate::{
-    FinishReason, Input, Message, Sampling, SessionInfo, SessionOptions, Tool, ToolCall, ToolChoice,
+    FinishReason, Input, Logprob, Message, Sampling, SessionInfo, SessionOptions, Tool, ToolCall,
+    ToolChoice,
 };
 
 fn parse<T: DeserializeOwned>(field: &str, json: &str) -> Result<T, ApiError> {
@@ -42,18 +43,38 @@ pub(super) fn session_info(info: SessionInfo) -> proto::SessionInfo {
     }
 }
 
+pub(super) fn read_tool(tool: proto::Tool) -> Result<Tool, ApiError> {
+    let parameters = parse(
+        "parameters_json",
+        tool.parameters_json.as_deref().unwrap_or("null"),
+    )?;
+    Ok(Tool::new(tool.name, tool.description, parameters).strict(tool.strict))
+}
+
+pub(super) fn write_tool(tool: Tool) -> proto::Tool {
+    proto::Tool {
+        name: tool.name,
+        description: tool.description,
+        parameters_json: (!tool.parameters.is_null()).then(|| tool.parameters.to_string()),
+        strict: tool.strict,
+    }
+}
+
+pub(super) fn write_logprobs(logprobs: &[Logprob]) -> Vec<proto::Logprob> {
+    let write = |top: &Logprob| proto::Logprob {
+        token_id: top.token,
+        logprob: top.logprob,
+    };
+    logprobs.iter().map(write).collect()
+}
+
 pub(super) fn options(request: proto::CreateRequest) -> Result<SessionOptions, ApiError> {
     let mut options = request
         .system
         .into_iter()
         .fold(SessionOptions::default(), SessionOptions::system);
     for tool in request.tools {
-        let parameters = parse(
-            "parameters_json",
-            tool.parameters_json.as_deref().unwrap_or("null"),
-        )?;
-        options =
-            options.tool(Tool::new(tool.name, tool.description, parameters).strict(tool.strict));
+        options = options.tool(read_tool(tool)?);
     }
     let arguments: Map<String, Value> = parse(
         "template_arguments_json",
@@ -175,14 +196,7 @@ pub(super) fn output(update: Update) -> Result<proto::Output, ApiError> {
             reasoning: piece.reasoning,
             tool_calls: write_calls(piece.tool_calls),
             logprob: piece.logprob,
-            top_logprobs: piece
-                .top_logprobs
-                .iter()
-                .map(|top| proto::Logprob {
-                    token_id: top.token,
-                    logprob: top.logprob,
-                })
-                .collect(),
+            top_logprobs: write_logprobs(&piece.top_logprobs),
             logits_digest: piece.logits_digest,
         }),
         Update::Done(summary) => Payload::Done(proto::Done {

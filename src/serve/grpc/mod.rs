@@ -1,6 +1,7 @@
 //! The gRPC services, and the session ids that they share.
 
 mod admin;
+mod conversations;
 mod convert;
 mod gate;
 mod kakeya;
@@ -19,17 +20,21 @@ use tonic_health::pb::health_server::{Health, HealthServer};
 use tonic_health::server::HealthReporter;
 
 use super::intake::MAX_REQUEST_BYTES;
-use super::proto::actorlm::{admin_service_server, session_service_server, storage_service_server};
+use super::proto::actorlm::{
+    admin_service_server, conversation_service_server, session_service_server,
+    storage_service_server,
+};
 use super::proto::kakeya::runtime_service_server;
 use super::snapshots::SnapshotFolder;
 use super::{ApiError, ErrorKind, ServerState, random_id, unhealthy_reason};
 use crate::{Admin, Error, Event, Events, Input, Session};
 
 const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"));
-const SERVICES: [&str; 5] = [
+const SERVICES: [&str; 6] = [
     "",
     runtime_service_server::SERVICE_NAME,
     session_service_server::SERVICE_NAME,
+    conversation_service_server::SERVICE_NAME,
     admin_service_server::SERVICE_NAME,
     storage_service_server::SERVICE_NAME,
 ];
@@ -60,6 +65,9 @@ pub(super) fn routes(server: Arc<ServerState>, health: HealthServer<impl Health>
         .max_decoding_message_size(MAX_REQUEST_BYTES);
     let sessions = session_service_server::SessionServiceServer::new(service.clone())
         .max_decoding_message_size(MAX_REQUEST_BYTES);
+    let conversations =
+        conversation_service_server::ConversationServiceServer::new(service.clone())
+            .max_decoding_message_size(MAX_REQUEST_BYTES);
     let reflection = || {
         let builder = tonic_reflection::server::Builder::configure()
             .register_encoded_file_descriptor_set(DESCRIPTORS);
@@ -70,6 +78,7 @@ pub(super) fn routes(server: Arc<ServerState>, health: HealthServer<impl Health>
     let reflection_v1alpha = reflection().build_v1alpha().expect(compiled);
     Routes::new(runtime)
         .add_service(sessions)
+        .add_service(conversations)
         .add_service(admin_service_server::AdminServiceServer::new(
             service.clone(),
         ))

@@ -9,7 +9,7 @@ use crate::serve::proto::actorlm::*;
 use crate::serve::relay::QueuePermits;
 use crate::{Error, Reply, Session};
 
-fn opened(session: Result<Session, Error>) -> Answer<Opened> {
+pub(super) fn opened(session: Result<Session, Error>) -> Answer<Opened> {
     answer(session.map(|session| Opened {
         session_id: session.label().expect("it was given one").into(),
     }))

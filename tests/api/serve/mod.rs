@@ -4,6 +4,7 @@ mod cache_keys;
 #[cfg(all(unix, feature = "cli"))]
 mod command;
 mod connections;
+mod conversations;
 mod dialects;
 #[cfg(all(unix, feature = "cli"))]
 mod disk;
