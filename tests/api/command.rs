@@ -375,3 +375,73 @@ fn doctor_still_prints_its_block_when_the_model_does_not_load() {
     assert!(ran.out.contains("instructions:") && !ran.out.contains("healthy"));
     assert_eq!(ran.out.matches("\n```").count(), 2, "{}", ran.out);
 }
+
+#[test]
+fn chat_commands_edit_and_save_the_conversation() {
+    let chat = |flags: &[&str], lines: &str| {
+        run(
+            command(TINY, &["chat", "--max-tokens", "4"]).args(flags),
+            lines.as_bytes(),
+        )
+    };
+    let folder = tempfile::tempdir().unwrap();
+    let file = folder.path().join("a talk");
+    let file = file.to_str().unwrap();
+    let [one, other, both] =
+        ["One\n", "Other\n", "One\n/etc is a turn\n"].map(|lines| chat(&[], lines).stdout());
+    assert!(both.len() > one.len());
+    let edited = chat(
+        &[],
+        &format!(
+            "Other\n /clear\r\nOther\n/undo\n/undo\n/help\nOne\n/save {file}\n/exit\nUnread\n"
+        ),
+    );
+    assert!(
+        edited.err.contains("no turn to take back") && edited.err.contains("/save [FILE]"),
+        "{}",
+        edited.err
+    );
+    assert_eq!(edited.stdout(), format!("{other}{other}{one}"));
+    assert_eq!(
+        one + &chat(&["--load", file], "/etc is a turn\n").stdout(),
+        both
+    );
+    chat(&[], "/save\n").fails(1, &["name a file"]);
+
+    let on_another_model = |flags: &[&str]| {
+        run(
+            command(
+                "tests/fixtures/tiny-f16",
+                &["chat", "Hi", "--max-tokens", "1", "--load", file],
+            )
+            .args(flags),
+            b"",
+        )
+    };
+    on_another_model(&[]).fails(1, &["model"]);
+    assert_eq!(on_another_model(&["--migrate"]).status, 0);
+}
+
+#[test]
+fn chat_outlives_its_context_on_request() {
+    let lines = "The keeper counted the ships.\n".repeat(30);
+    let chat = |policy| {
+        run(
+            &mut command(
+                TINY,
+                &[
+                    "chat",
+                    "--max-tokens",
+                    "2",
+                    "--max-context",
+                    "256",
+                    "--overflow",
+                    policy,
+                ],
+            ),
+            lines.as_bytes(),
+        )
+    };
+    chat("error").fails(1, &["256"]);
+    assert_eq!(chat("truncate").status, 0);
+}

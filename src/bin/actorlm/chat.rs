@@ -3,9 +3,12 @@
 use std::io::{self, IsTerminal, Write};
 use std::path::PathBuf;
 
-use actorlm::{Error, FinishReason, ModelFlags, Runtime, Sampling, Session, SessionOptions};
+use actorlm::{
+    Error, FinishReason, ModelFlags, Overflow, Runtime, Sampling, Session, SessionOptions,
+};
 use rustyline::error::ReadlineError;
 
+use crate::chat_commands::Command;
 use crate::{Failure, with_runtime};
 
 /// Keeps a small model that repeats itself from filling the context.
@@ -31,6 +34,12 @@ pub struct Flags {
     /// The conversation's name in the state folder
     #[arg(long, default_value = "chat", requires = "state_dir")]
     label: String,
+    /// If the saved conversation or the state folder is of another model, move it to this one
+    #[arg(long)]
+    migrate: bool,
+    /// What to do when the conversation outgrows the context: error, truncate or compact. A stored conversation remembers it
+    #[arg(long, value_name = "POLICY")]
+    overflow: Option<Overflow>,
     /// The longest answer; by default 1024, or no limit for a model that reasons
     #[arg(long, value_name = "N")]
     max_tokens: Option<usize>,
@@ -119,7 +128,10 @@ impl Flags {
 
     async fn session(&self, runtime: &Runtime) -> Result<Session, Error> {
         if let Some(path) = &self.load {
-            return runtime.load_as(path, &self.label).await;
+            return match self.migrate {
+                true => runtime.load_migrating(path, Some(&self.label)).await,
+                false => runtime.load_as(path, &self.label).await,
+            };
         }
         let Ok(session) = runtime.session(&self.label).await else {
             let options = SessionOptions::default().label(&self.label);
@@ -157,15 +169,16 @@ pub async fn run(flags: Flags) -> Result<(), Failure> {
     {
         return Err(Error::EmptyPrompt.into());
     }
-    let builder = flags
-        .state_dir
-        .iter()
-        .fold(flags.model.builder(), |builder, folder| {
-            builder.state_dir(folder)
-        });
+    let builder = flags.state_dir.iter().fold(
+        flags.model.builder().migrate_state(flags.migrate),
+        |builder, folder| builder.state_dir(folder),
+    );
     with_runtime(builder, async |runtime| {
         let sampling = flags.sampling(runtime);
         let session = flags.session(runtime).await?;
+        if let Some(policy) = flags.overflow {
+            session.set_overflow(policy).await?;
+        }
         let Some(prompt) = &flags.prompt else {
             return converse(&session, &sampling, &flags).await;
         };
@@ -205,7 +218,7 @@ async fn converse(session: &Session, sampling: &Sampling, flags: &Flags) -> Resu
     let mut editor = rustyline::DefaultEditor::with_config(config)?;
     let interactive = io::stdin().is_terminal();
     if interactive {
-        eprintln!("Ctrl-C stops an answer. Ctrl-D leaves.");
+        eprintln!("Ctrl-C stops an answer. Ctrl-D leaves. /help lists the commands.");
     }
     loop {
         let line = match tokio::task::block_in_place(|| {
@@ -216,13 +229,23 @@ async fn converse(session: &Session, sampling: &Sampling, flags: &Flags) -> Resu
             Err(ReadlineError::Eof | ReadlineError::Interrupted) => return Ok(()),
             Err(failure) => return Err(failure.into()),
         };
+        let command = Command::parse(&line);
+        if command == Some(Command::Exit) {
+            return Ok(());
+        }
+        let act = async {
+            match command {
+                Some(command) => command.run(session, flags.save.as_deref()).await,
+                None => answer(session, &line, sampling).await,
+            }
+        };
         if !interactive {
-            answer(session, &line, sampling).await?;
+            act.await?;
             flags.save(session).await?;
             continue;
         }
         tokio::select! {
-            outcome = answer(session, &line, sampling) => {
+            outcome = act => {
                 // A refused turn has changed nothing, so the conversation can go on.
                 outcome.unwrap_or_else(|failure| eprintln!("error: {failure}"));
             }

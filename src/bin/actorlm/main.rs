@@ -6,6 +6,7 @@
 mod admin;
 mod bench;
 mod chat;
+mod chat_commands;
 mod doctor;
 mod generate;
 mod recall;
