@@ -71,7 +71,9 @@ fn hostile_clients_harm_nobody_and_their_memory_is_checked() {
     let hostile = format!("{LLAMA} --device cpu --scenario hostile --sessions 4 --max-wait 2m");
     let summary = passes(&format!("{hostile} --duration 15s"));
     assert!(
-        summary["hostile"]["requests"].as_u64() > Some(0) && summary["faults"].as_u64() > Some(0),
+        summary["hostile"]["requests"].as_u64() > Some(0)
+            && summary["hostile"]["response_chains"].as_u64() > Some(0)
+            && summary["faults"].as_u64() > Some(0),
         "{summary}"
     );
     let (status, summary) = soak(&format!("{hostile} --duration 2m --max-memory-gain 1MiB"));

@@ -7,6 +7,7 @@ use http_body_util::BodyExt;
 use hyper::body::Bytes;
 use hyper::{Method, Request, header};
 use hyper_util::rt::TokioIo;
+use serde_json::Value;
 use tokio::net::TcpStream;
 
 use crate::Failure;
@@ -70,6 +71,18 @@ impl Endpoints {
     /// Dropping the future hangs up.
     pub async fn post_chat(&self, body: impl Into<Bytes>) -> Result<Answer, Failure> {
         self.send(Method::POST, CHAT_ROUTE, body.into()).await
+    }
+
+    /// The reply to a request that must succeed.
+    pub async fn post_json(&self, route: &str, body: &Value) -> Result<Value, Failure> {
+        let answer = self
+            .send(Method::POST, route, body.to_string().into())
+            .await?;
+        Ok(serde_json::from_slice(&answer.expect(&[200])?)?)
+    }
+
+    pub async fn delete(&self, route: &str) -> Result<Answer, Failure> {
+        self.send(Method::DELETE, route, Bytes::new()).await
     }
 
     async fn send(&self, method: Method, route: &str, body: Bytes) -> Result<Answer, Failure> {

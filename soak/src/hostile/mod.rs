@@ -1,6 +1,7 @@
-//! The `hostile` scenario's own parts: clients that send costly input, a well-behaved HTTP client beside
+//! The `hostile` scenario's own parts: clients that send costly input, well-behaved HTTP clients beside
 //! them, and the check of the server's peak memory.
 
+mod agent;
 mod attacks;
 mod client;
 mod inputs;
@@ -33,16 +34,20 @@ pub struct HostileFindings {
     /// Of the well-behaved HTTP client.
     pub requests: u64,
     pub longest_wait_ms: f64,
+    /// How often the agent's chain of responses and its scores were compared.
+    pub response_chains: u64,
     pub peak_process_mib: Option<f64>,
 }
 
 /// Returns when the load has ended.
 pub async fn execute(run: &Run, endpoints: &Endpoints) -> Result<HostileFindings, Failure> {
     let expected = chat(endpoints).await?;
+    let transcript = agent::work(endpoints, run.context).await?;
     let attackers = (0..ATTACKERS).map(|index| attack(run, endpoints, index));
-    let (_, (requests, longest_wait), peak_bytes) = tokio::join!(
+    let (_, (requests, longest_wait), response_chains, peak_bytes) = tokio::join!(
         join_all(attackers),
         behave_well(run, endpoints, &expected),
+        repeat_agent(run, endpoints, &transcript),
         watch_memory(run)
     );
     // A server that has died has been reported already.
@@ -55,6 +60,7 @@ pub async fn execute(run: &Run, endpoints: &Endpoints) -> Result<HostileFindings
     Ok(HostileFindings {
         requests,
         longest_wait_ms: longest_wait.as_secs_f64() * 1e3,
+        response_chains,
         peak_process_mib: peak_bytes.map(mib),
     })
 }
@@ -146,6 +152,28 @@ async fn behave_well(run: &Run, endpoints: &Endpoints, expected: &str) -> (u64, 
         tokio::time::sleep(CHECK_INTERVAL).await;
     }
     (requests, longest_wait)
+}
+
+/// Returns how many of the agent's transcripts it compared with that of the idle server.
+async fn repeat_agent(run: &Run, endpoints: &Endpoints, expected: &agent::Transcript) -> u64 {
+    let mut compared = 0;
+    while run.is_running() {
+        // A transcript takes a dozen requests or so.
+        match tokio::time::timeout(10 * run.max_wait, agent::work(endpoints, run.context)).await {
+            Ok(Ok(transcript)) if transcript == *expected => compared += 1,
+            Ok(Ok(_)) => run.violation(
+                Check::Bits,
+                "a chain of responses or a score differs from that of the idle server",
+            ),
+            Ok(Err(failure)) => run.violation(
+                Check::Isolation,
+                format!("an agent over HTTP failed: {failure}"),
+            ),
+            Err(_) => run.violation(Check::Wait, "a chain of responses did not end"),
+        }
+        tokio::time::sleep(CHECK_INTERVAL).await;
+    }
+    compared
 }
 
 /// Returns the peak, if the server's process can be seen.
