@@ -1,17 +1,29 @@
-//! A whole tool loop: the model calls a tool, reads its result, and answers in JSON.
+//! A whole tool loop: the model calls a typed tool, reads its result, and answers with a typed value.
 //!
 //! `cargo run --release --example tool_loop [MODEL]`
 
-use actorlm::{Message, Runtime, Sampling, SessionOptions, Tool, ToolCall, ToolChoice};
-use serde_json::json;
+use std::convert::Infallible;
 
-const MAX_ROUNDS: usize = 4;
+use actorlm::{Runtime, Sampling, ToolChoice, Toolbox};
+use schemars::JsonSchema;
+use serde::Deserialize;
 
-fn run_tool(call: &ToolCall) -> String {
-    match call.arguments["city"].as_str() {
-        Some("Oslo") => "-4 degrees and snow".into(),
-        _ => "23 degrees and sun".into(),
-    }
+#[derive(Deserialize, JsonSchema)]
+struct Place {
+    city: String,
+}
+
+#[derive(Deserialize, JsonSchema)]
+struct Temperature {
+    degrees: i32,
+}
+
+async fn get_weather(place: Place) -> Result<&'static str, Infallible> {
+    println!("get_weather({})", place.city);
+    Ok(match place.city.as_str() {
+        "Oslo" => "-4 degrees and snow",
+        _ => "23 degrees and sun",
+    })
 }
 
 #[tokio::main]
@@ -20,57 +32,19 @@ async fn main() -> Result<(), actorlm::Error> {
         .nth(1)
         .unwrap_or("ibm-granite/granite-4.0-350m".into());
     let runtime = Runtime::builder(model).start().await?;
-    let schema = json!({ "type": "object", "properties": { "city": { "enum": ["Oslo", "Lima"] } }, "required": ["city"] });
-    let weather = Tool::new("get_weather", "Today's weather in a city.", schema).strict(true);
-    let session = runtime
-        .spawn_with(SessionOptions::default().tool(weather))
+    let session = runtime.spawn().await?;
+    let toolbox = Toolbox::default().tool("get_weather", "Today's weather in a city.", get_weather);
+    let sampling = Sampling::greedy().max_tokens(100);
+
+    let answer = session
+        .chat_with_tools("What is the weather in Oslo?", &toolbox, sampling.clone())
         .await?;
+    println!("answer: {}", answer.text);
 
-    let mut turn = vec![Message::user("What is the weather in Oslo?")];
-    let mut choice = ToolChoice::Auto;
-    for round in 1..=MAX_ROUNDS {
-        let sampling = Sampling::greedy()
-            .max_tokens(100)
-            .tool_choice(choice)
-            .parallel_tool_calls(false);
-        let reply = session.chat(turn, sampling).await?.finish().await?;
-        if reply.tool_calls.is_empty() {
-            println!("answer: {}", reply.text);
-            break;
-        }
-        turn = reply
-            .tool_calls
-            .iter()
-            .map(|call| Message::tool_result(call, run_tool(call)))
-            .collect();
-        for (call, result) in reply.tool_calls.iter().zip(&turn) {
-            println!(
-                "{}({}) gave: {}",
-                call.name,
-                json!(call.arguments),
-                result.content
-            );
-        }
-        choice = if round + 1 < MAX_ROUNDS {
-            ToolChoice::Auto
-        } else {
-            ToolChoice::None
-        };
-    }
-
-    let form = json!({ "type": "object", "properties": { "degrees": { "type": "integer" } }, "required": ["degrees"], "additionalProperties": false });
-    let sampling = Sampling::greedy()
-        .max_tokens(30)
-        .json_schema(form)
-        .tool_choice(ToolChoice::None);
-    println!(
-        "as JSON: {}",
-        session
-            .chat("How many degrees is it there?", sampling)
-            .await?
-            .finish()
-            .await?
-            .text
-    );
+    let sampling = sampling.tool_choice(ToolChoice::None);
+    let temperature: Temperature = session
+        .chat_as("How many degrees is it there?", sampling)
+        .await?;
+    println!("degrees: {}", temperature.degrees);
     Ok(())
 }
