@@ -11,6 +11,8 @@ pub(super) enum ErrorKind {
     TooLong,
     TooLarge,
     TooSlow,
+    /// A Messages request asks the server to keep its history.
+    ThreadUnsupported,
     Unauthenticated,
     Forbidden,
     NotFound,
@@ -63,6 +65,11 @@ impl ErrorKind {
                 "invalid_api_key",
                 StatusCode::UNAUTHORIZED,
                 Code::Unauthenticated,
+            ),
+            Self::ThreadUnsupported => (
+                "thread_unsupported_request",
+                StatusCode::BAD_REQUEST,
+                Code::InvalidArgument,
             ),
             Self::Forbidden => ("forbidden", StatusCode::FORBIDDEN, Code::PermissionDenied),
             Self::NotFound => ("not_found", StatusCode::NOT_FOUND, Code::NotFound),

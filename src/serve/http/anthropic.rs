@@ -29,7 +29,20 @@ pub(super) fn parse(fields: &mut Fields<'_>, defaults: Sampling) -> Result<(Job,
 pub(super) async fn create(mut request: Incoming) -> Result<Response, ApiError> {
     let server = request.server.clone();
     let headers = std::mem::take(&mut request.headers);
-    let ((mut job, is_streamed), held) = request.parse(parse).await?;
+    let parsing =
+        request.parse(
+            |fields, defaults| match fields.take::<Value>("thread", "JSON")? {
+                Some(_) => Ok(None),
+                None => parse(fields, defaults).map(Some),
+            },
+        );
+    let (parsed, held) = parsing.await?;
+    let (mut job, is_streamed) = parsed.ok_or_else(|| {
+        ApiError::new(
+            ErrorKind::ThreadUnsupported,
+            "thread is not supported; send the whole conversation each time",
+        )
+    })?;
     job.sessions.take_key_from(&headers);
     let writer = MessageWriter {
         id: format!("msg_{}", random_id()?),
@@ -69,7 +82,9 @@ fn error_body(error: &ApiError) -> Value {
         ""
     };
     let message = format!("{}{known_words}", error.message);
-    json!({ "type": "error", "error": { "type": kind, "message": message, "code": error.kind.name() } })
+    // Anthropic's clients read `details.error_code`, and go on without a thread if it says so.
+    let code = error.kind.name();
+    json!({ "type": "error", "error": { "type": kind, "message": message, "code": code, "details": { "error_code": code } } })
 }
 
 /// Gives every error on this API's routes its body, also those from before a handler.

@@ -156,6 +156,11 @@ async fn messages_have_their_own_key_errors_and_stop_sequence() {
         .await
     };
     let saying = |content: Value| json!({ "messages": [{ "role": "user", "content": content }], "guided_regex": "abcdef", "stop_sequences": ["x", "de"] });
+    let (status, refusal) = ask("key", json!({ "thread": { "type": "create" } })).await;
+    assert_eq!(
+        (status, &refusal["error"]["details"]["error_code"]),
+        (400, &json!("thread_unsupported_request"))
+    );
     let (_, reply) = ask("key", saying(json!("Hi."))).await;
     assert_eq!(
         [
