@@ -162,6 +162,14 @@ impl Runtime {
 
     /// [`detokenize`](Self::detokenize) for tokens from someone else. It runs on the workers, and takes up to 262,144 tokens or the context.
     pub async fn detokenize_bounded(&self, tokens: Vec<u32>) -> Result<String, Error> {
+        self.decode_bounded(tokens, true).await
+    }
+
+    pub(crate) async fn decode_bounded(
+        &self,
+        tokens: Vec<u32>,
+        skips_special: bool,
+    ) -> Result<String, Error> {
         let limit = self.max_untrusted_tokens();
         if tokens.len() > limit {
             return Err(Error::invalid(
@@ -171,7 +179,7 @@ impl Runtime {
             ));
         }
         self.engine.check_tokens(&tokens)?;
-        self.text()?.decode_on_worker(tokens).await
+        self.text()?.decode_on_worker(tokens, skips_special).await
     }
 
     /// The bytes that a token stands for, which may be part of a character. A special token gives its spelling.

@@ -229,11 +229,19 @@ impl TextProcessor {
     }
 
     /// [`decode`](Self::decode), off the async threads.
-    pub async fn decode_on_worker(self: &Arc<Self>, tokens: Vec<u32>) -> Result<String, Error> {
+    pub async fn decode_on_worker(
+        self: &Arc<Self>,
+        tokens: Vec<u32>,
+        skips_special: bool,
+    ) -> Result<String, Error> {
         let text = self.clone();
         let estimate = nanos(tokens.len() * TOKENIZE_NANOS_PER_BYTE);
         self.tokenizers
-            .run(estimate, move |_| text.decode(&tokens))
+            .run(estimate, move |_| {
+                text.tokenizer
+                    .decode(&tokens, skips_special)
+                    .map_err(super::failed)
+            })
             .await
     }
 }

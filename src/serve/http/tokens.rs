@@ -50,6 +50,7 @@ pub(super) async fn detokenize(request: Incoming) -> Result<Response, ApiError> 
     });
     let (tokens, held) = parsing.await?;
     let _permit = server.enqueue(1)?;
-    let text = server.runtime.detokenize_bounded(tokens).await?;
+    // As in vLLM, special tokens are spelled out, so that this undoes `/tokenize`.
+    let text = server.runtime.decode_bounded(tokens, false).await?;
     held.respond(json!({ "prompt": text }).to_string())
 }

@@ -29,6 +29,20 @@ async fn an_echoed_prompt_has_the_figures_that_generating_it_gave() {
         ok(&address, "detokenize", json!({ "tokens": prompt })).await["prompt"],
         "The river"
     );
+    let chat = ok(
+        &address,
+        "tokenize",
+        json!({ "messages": [{ "role": "user", "content": "Hi" }] }),
+    )
+    .await;
+    let spelled = ok(&address, "detokenize", json!({ "tokens": chat["tokens"] })).await;
+    assert!(
+        spelled["prompt"]
+            .as_str()
+            .unwrap()
+            .contains("<|im_start|>user"),
+        "{spelled}"
+    );
     let whole = [prompt.clone(), list(&first["token_ids"])].concat();
 
     let scored = complete(json!({ "prompt": [whole, [5, 6]], "max_tokens": 0, "echo": true, "logprobs": 2, "prompt_logprobs": 1 })).await;
