@@ -10,6 +10,7 @@ import pytest
 ROOT = Path(__file__).resolve().parents[2]
 PROGRAM = os.environ.get("ACTORLM_TEST_PROGRAM", str(ROOT / "target/debug/actorlm"))
 MODEL = os.environ.get("ACTORLM_TEST_MODEL", "HuggingFaceTB/SmolLM2-135M-Instruct")
+TOOL_MODEL = "ibm-granite/granite-4.0-350m"
 
 
 class Server:
@@ -42,4 +43,11 @@ class Server:
 @pytest.fixture(scope="session")
 def server():
     with Server() as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def tool_server():
+    """A server whose model is trained to call tools."""
+    with Server(model=TOOL_MODEL) as server:
         yield server

@@ -12,6 +12,7 @@ import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
+import pytest
 from conftest import MODEL, PROGRAM, ROOT, Server
 
 KEYS = [f"agent-{index}" for index in range(12)]
@@ -37,6 +38,11 @@ def retry(work):
         time.sleep(0.1)
 
 
+def healthy_replicas(url):
+    workers = json.load(urllib.request.urlopen(f"{url}/workers"))["workers"]
+    return sum(worker["is_healthy"] for worker in workers)
+
+
 @contextlib.contextmanager
 def gateway(replicas):
     port = free_port()
@@ -44,25 +50,21 @@ def gateway(replicas):
     command = [ROOT / "deploy/gateway.sh", *(replica.url for replica in replicas)]
     process, url = subprocess.Popen(command, env=os.environ | settings), f"http://127.0.0.1:{port}"
     try:
-        retry(
-            lambda: (
-                sum(
-                    worker["is_healthy"]
-                    for worker in json.load(urllib.request.urlopen(f"{url}/workers"))["workers"]
-                )
-                == len(replicas)
-            )
-        )
+        retry(lambda: healthy_replicas(url) == len(replicas))
         yield url
     finally:
         process.kill()
         process.wait()
 
 
-def converse(url, key, on_chunk=lambda turn: None):
-    client = openai.OpenAI(
+def keyed_client(url, key):
+    return openai.OpenAI(
         base_url=f"{url}/v1", api_key="unused", default_headers={"x-smg-routing-key": key}
     )
+
+
+def converse(url, key, on_chunk=lambda turn: None):
+    client = keyed_client(url, key)
     messages = []
 
     def reply(turn):
@@ -104,3 +106,49 @@ def test_conversations_outlive_a_killed_replica(server):
         assert disturbed == undisturbed
         assert any(held) and not held[0] & held[1]
         assert labels(survivor) == {f"http:{key}" for key in KEYS}
+
+
+def respond(url, key, input, previous=None):
+    return keyed_client(url, key).responses.create(
+        model=MODEL,
+        input=input,
+        previous_response_id=previous.id if previous else openai.omit,
+        temperature=0,
+        max_output_tokens=4,
+    )
+
+
+def test_a_chain_of_responses_keeps_to_its_replica_and_reuses_its_kv():
+    def chain(key):
+        previous = respond(url, key, TURNS[0].format(KEYS.index(key)))
+        for question in TURNS[1:]:
+            response = respond(url, key, question, previous)
+            # The last token of a reply has no KV yet.
+            reused = response.usage.input_tokens_details.cached_tokens
+            assert reused >= previous.usage.total_tokens - 1
+            previous = response
+
+    with Server() as first, Server() as second, gateway([first, second]) as url:
+        list(ThreadPoolExecutor(len(KEYS)).map(chain, KEYS))
+        assert not labels(first) & labels(second)
+        assert labels(first) | labels(second) == {f"http:{key}" for key in KEYS}
+
+
+def test_a_chain_dies_with_its_replica_and_the_whole_history_starts_another():
+    key = KEYS[0]
+    opening, question = ({"role": "user", "content": text.format(0)} for text in TURNS[:2])
+    with Server() as first, Server() as second, gateway([first, second]) as url:
+        previous = respond(url, key, [opening])
+        undisturbed = respond(url, key, [question], previous)
+        [holder] = [replica for replica in (first, second) if labels(replica)]
+        holder.process.kill()
+        # Until its health checks have failed, the gateway answers 500.
+        retry(lambda: healthy_replicas(url) == 1)
+
+        with pytest.raises(openai.NotFoundError, match=previous.id):
+            respond(url, key, [question], previous)
+        resent = respond(url, key, [opening, *previous.output, question])
+        assert resent.output_text == undisturbed.output_text
+        assert resent.usage.input_tokens == undisturbed.usage.input_tokens
+        following = respond(url, key, TURNS[2], resent)
+        assert following.usage.input_tokens_details.cached_tokens >= resent.usage.input_tokens
