@@ -296,8 +296,15 @@ async fn compaction_gives_items_that_a_request_can_go_on_from() {
         .clone();
     assert_eq!(
         Vec::from_iter(output.iter().map(|item| &item["type"])),
-        ["message", "compaction", "message", "function_call"]
+        [
+            "message",
+            "compaction",
+            "message",
+            "message",
+            "function_call"
+        ]
     );
+    assert_eq!(output[2]["content"][0]["text"], "Q29");
     output.push(json!({ "type": "function_call_output", "call_id": "c", "output": "done" }));
     assert_eq!(
         respond(&address, output, json!({})).await["status"],

@@ -139,10 +139,16 @@ pub(in crate::serve::http) async fn delete_item(
     }: Located<(String, String)>,
     incoming: Incoming,
 ) -> Result<Response, ApiError> {
-    answer(incoming, Commit::Erasing, move |tables| {
-        let conversation = tables.conversation(&id)?;
-        tables.delete_item(&item, &id)?;
-        Ok(conversation)
-    })
-    .await
+    let label = SessionChoice::default().label_of(id.as_bytes());
+    let delete = incoming
+        .server
+        .responses
+        .transact(Commit::Erasing, move |tables| {
+            let conversation = tables.conversation(&id)?;
+            tables.delete_item(&item, &id)?;
+            Ok(conversation)
+        });
+    let conversation = delete.await?;
+    incoming.close_cache(label).await;
+    incoming.into_held().respond(conversation)
 }

@@ -18,7 +18,7 @@ use super::body::Incoming;
 use super::run::{self, Job, ResponseWriter};
 use crate::serve::{ApiError, ErrorKind, random_id};
 use crate::wire::items::{Item, items_of};
-use crate::{Overflow, Role, Turn};
+use crate::{Message, Overflow, Role, Turn};
 use pending::{Pending, read_context};
 use request::History;
 pub(super) use request::parse;
@@ -275,7 +275,16 @@ pub(super) async fn compact(incoming: Incoming) -> Result<Response, ApiError> {
     if !compaction.summary.is_empty() {
         output.push(json!({ "type": "compaction", "encrypted_content": compaction.summary }));
     }
-    output.extend(messages[summarised..].iter().flat_map(items_of));
+    // As in a session, a turn that is not over keeps the user's message which began it.
+    let (dropped, kept) = messages.split_at(summarised);
+    let is_user = |message: &&Message| message.role == Role::User;
+    let is_within_turn = kept.first().is_some_and(|first| !is_user(&first));
+    let task = dropped
+        .iter()
+        .rev()
+        .find(is_user)
+        .filter(|_| is_within_turn);
+    output.extend(task.into_iter().chain(kept).flat_map(items_of));
     let complete =
         |(index, item)| Item::new(item, &format!("{unique}{index:x}")).map(|Item(item)| item);
     let output: Result<Vec<_>, _> = output.into_iter().enumerate().map(complete).collect();
