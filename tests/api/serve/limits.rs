@@ -254,6 +254,8 @@ fn the_table_for_logprobs_is_built_off_the_async_threads() {
     let tokio = tokio.enable_all().max_blocking_threads(1).build().unwrap();
     tokio.block_on(async {
         let (address, _) = serve(&tiny().await, |_| ()).await;
+        // The server needs the thread to start.
+        assert_eq!(get(&address, "health").await.status(), 200);
         // With the one blocking thread taken, the table has to wait, and nothing else does.
         let (release, released) = std::sync::mpsc::channel::<()>();
         tokio::task::spawn_blocking(move || released.recv());
