@@ -71,6 +71,7 @@ const KNOWN: &[&str] = &[
     "temperature",
     "text",
     "thinking",
+    "thread",
     "token_ids",
     "tokens",
     "tool_choice",
