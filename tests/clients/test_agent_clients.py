@@ -4,6 +4,7 @@ Sampling is greedy and short, so that each run is the same. No other setting is 
 """
 
 import agents
+import anthropic
 import pydantic_ai
 import pytest
 from conftest import TOOL_MODEL
@@ -16,7 +17,9 @@ MAX_TOKENS = 60
 def environment(tool_server, monkeypatch):
     monkeypatch.setenv("OPENAI_BASE_URL", f"{tool_server.url}/v1")
     monkeypatch.setenv("OPENAI_API_KEY", "unused")
-    # Otherwise openai-agents uploads its traces to OpenAI. pydantic-ai traces only when asked to.
+    monkeypatch.setenv("ANTHROPIC_BASE_URL", tool_server.url)
+    monkeypatch.setenv("ANTHROPIC_API_KEY", "unused")
+    # Otherwise openai-agents uploads its traces to OpenAI. The others trace only when asked to.
     agents.set_tracing_disabled(True)
 
 
@@ -61,3 +64,20 @@ def test_pydantic_ai_finishes_a_tool_loop(order_status, calls):
     assert calls == ["ZX-90"]
     assert "shipped" in result.output
     assert result.response.provider_response_id.startswith("resp_")
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_anthropic_finishes_a_tool_loop(order_status, calls, stream):
+    runner = anthropic.Anthropic().beta.messages.tool_runner(
+        model=TOOL_MODEL,
+        messages=[{"role": "user", "content": QUESTION}],
+        tools=[anthropic.beta_tool(order_status)],
+        max_tokens=MAX_TOKENS,
+        stream=stream,
+        extra_body={"temperature": 0},
+    )
+    first, second = (turn.get_final_message() if stream else turn for turn in runner)
+    assert calls == ["ZX-90"]
+    assert (first.stop_reason, second.stop_reason) == ("tool_use", "end_turn")
+    assert "shipped" in second.content[0].text
+    assert second.usage.cache_read_input_tokens > 0
