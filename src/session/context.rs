@@ -8,7 +8,7 @@ use crate::chat::conversation::{Conversation, PromptEnding};
 use crate::chat::counted::Counted;
 use crate::chat::overflow::Summary;
 use crate::text::{BlockIndex, PreviousPrompt, TextProcessor};
-use crate::{Error, Overflow, Role, Runtime, Sampling, Session, ToolChoice, Turn};
+use crate::{Error, Message, Overflow, Role, Runtime, Sampling, Session, ToolChoice, Turn};
 
 /// A truncated prompt leaves one part in this many of the context for the reply.
 const REPLY_SHARE: usize = 8;
@@ -16,6 +16,9 @@ const REPLY_SHARE: usize = 8;
 const MAX_ATTEMPTS: usize = 8;
 /// The most summaries for one turn. The last stands for all that is left, of which its writer sees only the end.
 const MAX_SUMMARIES: usize = 16;
+/// How often the messages of one part are halved so that its writer sees them all, and the length that is left alone.
+const MAX_HALVINGS: usize = 64;
+const MIN_HALVED_BYTES: usize = 64;
 const MAX_SUMMARY_TOKENS: usize = 2048;
 const SUMMARY_REQUEST: &str = "Summarise this conversation for someone who must go on with it and cannot see it. \
     Keep the goal, every name, number and decision that still matters, what has been done, and what is left to do. \
@@ -171,7 +174,11 @@ impl Session {
             .iter()
             .find(|&&cut| cut + kept >= conversation.messages.len());
         if let Some(&cut) = fitting.or(cuts.last()) {
-            self.summarise(transaction, conversation, cut).await?;
+            match self.summarise(transaction, conversation, cut).await {
+                // If the context is too short even to ask for a summary, the prompt is truncated.
+                Ok(_) | Err(Error::ContextOverflow { .. }) => {}
+                Err(failure) => return Err(failure),
+            }
         }
         Ok(())
     }
@@ -200,6 +207,9 @@ impl Session {
             let mut arguments = serde_json::Map::clone(&part.template_arguments);
             arguments.insert("enable_thinking".into(), false.into());
             part.template_arguments = Counted::new(arguments);
+            if round < MAX_SUMMARIES {
+                self.shorten_for_summary(&mut part).await?;
+            }
 
             let reservation = self
                 .runtime
@@ -236,6 +246,42 @@ impl Session {
             .map_or("", Summary::text)
             .into();
         Ok(compaction)
+    }
+
+    /// Takes the middle out of the longest messages, which truncation would otherwise hide from the summary's writer altogether.
+    async fn shorten_for_summary(&self, part: &mut Conversation) -> Result<(), Error> {
+        let first = part.first_cut();
+        for _ in 0..MAX_HALVINGS {
+            let turn = Turn::from(SUMMARY_REQUEST).open(part);
+            let previous = self.previous_prompt();
+            let prompt = fit_prompt(
+                self.runtime.text()?,
+                &turn.conversation,
+                turn.ending,
+                &previous,
+                self.history_limit(),
+                self.runtime.max_context(),
+            );
+            if prompt.await?.cut == first {
+                break;
+            }
+            let longest = part.messages[first..]
+                .iter_mut()
+                .max_by_key(|message| message.content.len());
+            let Some(longest) = longest.filter(|message| message.content.len() > MIN_HALVED_BYTES)
+            else {
+                break;
+            };
+            let content = &longest.content;
+            let [head, tail] =
+                [1, 3].map(|quarters| content.floor_char_boundary(content.len() / 4 * quarters));
+            *longest = Counted::new(Message {
+                content: format!("{} [...] {}", &content[..head], &content[tail..]),
+                part_ends: Vec::new(),
+                ..Message::clone(longest)
+            });
+        }
+        Ok(())
     }
 
     /// The latest cut up to `end` before which about `budget` tokens are shown, or else the first cut.

@@ -160,3 +160,38 @@ async fn a_summary_by_smollm2_carries_a_fact_past_the_cut() {
     );
     assert_eq!(session.messages()[0].role, Role::User);
 }
+
+#[tokio::test]
+async fn the_writer_of_a_summary_sees_the_ends_of_a_message_that_is_too_long() {
+    let runtime = short_context(TINY, 2048).await;
+    let read = async |content: String| {
+        let session = runtime
+            .spawn_with(options(Overflow::Truncate))
+            .await
+            .unwrap();
+        session.add_messages(content).await.unwrap();
+        session.compact().await.unwrap().prompt_tokens
+    };
+    let short = read("é".into()).await;
+    assert!(read("é ".repeat(5000)).await > short + 500);
+}
+
+#[tokio::test]
+async fn a_context_too_short_for_a_summary_is_truncated() {
+    let runtime = short_context(TINY, 96).await;
+    let session = runtime
+        .spawn_with(options(Overflow::Compact))
+        .await
+        .unwrap();
+    for turn in 0..10 {
+        session
+            .chat(format!("Q{turn}."), greedy(2))
+            .await
+            .unwrap()
+            .finish()
+            .await
+            .unwrap();
+    }
+    let text = shown(&runtime, &session).await;
+    assert!(text.contains("Q9.") && !text.contains("Q0."), "{text}");
+}
