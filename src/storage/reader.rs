@@ -142,6 +142,15 @@ impl StateReader {
 
     /// Writes one session as a snapshot without KV, for [`Runtime::load`](crate::Runtime::load).
     pub fn export(&self, label: &str, path: impl AsRef<Path>) -> Result<(), Error> {
+        let path = path.as_ref();
+        if let (Ok(file), Ok(folder)) = (path.canonicalize(), self.folder.canonicalize())
+            && file.parent() == Some(&folder)
+        {
+            return Err(problem(
+                path,
+                "it is a file of the state folder; give another name",
+            ));
+        }
         let (stored, origin) = self.read(|tables| {
             let stored = tables
                 .session(label)?
@@ -156,7 +165,7 @@ impl StateReader {
                 format!("the session {label:?} is damaged: {cause}"),
             )
         })?;
-        Snapshot::from(stored.contents).write(path.as_ref(), origin, "")
+        Snapshot::from(stored.contents).write(path, origin, "")
     }
 
     /// Copies the sessions, stored responses and snapshots into a new folder, which is a state folder itself. It appears only once it is whole.

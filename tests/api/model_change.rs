@@ -165,6 +165,11 @@ async fn the_command_backs_up_an_open_folder_and_carries_a_session_to_another_mo
         .map(|line| serde_json::from_str::<Value>(line).unwrap()["label"].clone());
     assert_eq!(Value::from_iter(labels), json!(["chat", "../raw", "busy"]));
 
+    state(
+        &path("copy"),
+        &["export", "chat", &text("copy/sessions.sqlite")],
+    )
+    .fails(1, &["a file of the state folder"]);
     state(&path("copy"), &["export", "chat", &text("file")]).stdout();
     let import = [
         "import",
