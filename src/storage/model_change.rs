@@ -26,6 +26,7 @@ pub(crate) struct Destination {
     pub vocab_size: usize,
     pub max_history: usize,
     /// Whether another model's sessions are moved, and not refused.
+    #[cfg_attr(not(feature = "state"), expect(dead_code))]
     pub migrates: bool,
 }
 
