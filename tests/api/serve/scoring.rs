@@ -27,7 +27,7 @@ async fn an_echoed_prompt_has_the_figures_that_generating_it_gave() {
     );
     assert_eq!(
         ok(&address, "detokenize", json!({ "tokens": prompt })).await["prompt"],
-        "The river"
+        "<|begin|>The river"
     );
     let chat = ok(
         &address,
