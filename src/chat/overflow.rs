@@ -81,6 +81,23 @@ impl Estimates {
     }
 }
 
+/// The messages from `cut` on. If that is within a turn, the user's message which began the turn comes first.
+pub(crate) fn kept_from<T>(
+    messages: &[T],
+    cut: usize,
+    role: fn(&T) -> Role,
+) -> impl Iterator<Item = &T> {
+    let (dropped, kept) = messages.split_at(cut);
+    let is_user = |message: &&T| role(message) == Role::User;
+    let is_within_turn = kept.first().is_some_and(|first| !is_user(&first));
+    let task = dropped
+        .iter()
+        .rev()
+        .find(is_user)
+        .filter(|_| is_within_turn);
+    task.into_iter().chain(kept)
+}
+
 impl Conversation {
     fn system_len(&self) -> usize {
         let is_system = |message: &&Counted<Message>| message.role == Role::System;
@@ -101,19 +118,10 @@ impl Conversation {
 
     /// What the model is shown. After a cut within a turn, that includes the user's message which began the turn.
     pub fn shown_from(&self, cut: usize) -> Self {
-        let (dropped, kept) = self.messages.split_at(cut);
-        let is_user = |message: &&Counted<Message>| message.role == Role::User;
-        let is_within_turn = kept.first().is_some_and(|first| !is_user(&first));
-        let task = dropped
-            .iter()
-            .rev()
-            .find(is_user)
-            .filter(|_| is_within_turn);
         Self {
             messages: self
                 .standing_messages()
-                .chain(task)
-                .chain(kept)
+                .chain(kept_from(&self.messages, cut, |message| message.role))
                 .cloned()
                 .collect(),
             template_arguments: self.template_arguments.clone(),

@@ -3,25 +3,15 @@
 use axum::response::Response;
 use serde_json::{Value, json};
 
-use super::Located;
 use super::pending::resolve;
 use super::request::{take_items, take_metadata};
 use super::store::Commit;
 use super::tables::{Tables, item_list};
+use super::{Located, answer};
 use crate::serve::http::body::{Held, Incoming};
 use crate::serve::http::sessions::SessionChoice;
 use crate::serve::{ApiError, random_id};
 use crate::wire::items::Item;
-
-/// Answers with the JSON that one transaction gives.
-async fn answer(
-    incoming: Incoming,
-    commit: Commit,
-    work: impl FnOnce(&Tables<'_>) -> Result<String, ApiError> + Send + 'static,
-) -> Result<Response, ApiError> {
-    let json = incoming.server.responses.transact(commit, work).await?;
-    incoming.into_held().respond(json)
-}
 
 fn add(tables: &Tables<'_>, id: &str, items: &mut [Item], held: &mut Held) -> Result<(), ApiError> {
     resolve(tables, items, held)?;

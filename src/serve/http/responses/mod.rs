@@ -16,15 +16,16 @@ use serde_json::json;
 
 use super::body::Incoming;
 use super::run::{self, Job, ResponseWriter};
+use crate::chat::overflow::kept_from;
 use crate::serve::{ApiError, ErrorKind, random_id};
 use crate::wire::items::{Item, items_of};
-use crate::{Message, Overflow, Role, Turn};
+use crate::{Overflow, Role, Turn};
 use pending::{Pending, read_context};
 use request::History;
 pub(super) use request::parse;
 use store::Commit;
 pub(in crate::serve) use store::ResponseStore;
-use tables::Page;
+use tables::{Page, Tables};
 use writer::Writer;
 
 const DEFAULT_PAGE_ITEMS: usize = 20;
@@ -201,20 +202,26 @@ impl Incoming {
     }
 }
 
+/// Answers with the JSON that one transaction gives.
+async fn answer(
+    incoming: Incoming,
+    commit: Commit,
+    work: impl FnOnce(&Tables<'_>) -> Result<String, ApiError> + Send + 'static,
+) -> Result<Response, ApiError> {
+    let json = incoming.server.responses.transact(commit, work).await?;
+    incoming.into_held().respond(json)
+}
+
 pub(super) async fn input_items(
     Located { ids: id, query }: Located<String>,
     incoming: Incoming,
 ) -> Result<Response, ApiError> {
     let page = query.into_page()?;
-    let list = incoming
-        .server
-        .responses
-        .transact(Commit::Lazy, move |tables| {
-            tables.response(&id)?;
-            tables.list_items(&id, &page)
-        });
-    let list = list.await?;
-    incoming.into_held().respond(list)
+    answer(incoming, Commit::Lazy, move |tables| {
+        tables.response(&id)?;
+        tables.list_items(&id, &page)
+    })
+    .await
 }
 
 pub(super) async fn count_tokens(incoming: Incoming) -> Result<Response, ApiError> {
@@ -275,16 +282,7 @@ pub(super) async fn compact(incoming: Incoming) -> Result<Response, ApiError> {
     if !compaction.summary.is_empty() {
         output.push(json!({ "type": "compaction", "encrypted_content": compaction.summary }));
     }
-    // As in a session, a turn that is not over keeps the user's message which began it.
-    let (dropped, kept) = messages.split_at(summarised);
-    let is_user = |message: &&Message| message.role == Role::User;
-    let is_within_turn = kept.first().is_some_and(|first| !is_user(&first));
-    let task = dropped
-        .iter()
-        .rev()
-        .find(is_user)
-        .filter(|_| is_within_turn);
-    output.extend(task.into_iter().chain(kept).flat_map(items_of));
+    output.extend(kept_from(&messages, summarised, |message| message.role).flat_map(items_of));
     let complete =
         |(index, item)| Item::new(item, &format!("{unique}{index:x}")).map(|Item(item)| item);
     let output: Result<Vec<_>, _> = output.into_iter().enumerate().map(complete).collect();
