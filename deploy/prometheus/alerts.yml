@@ -56,11 +56,11 @@ groups:
         annotations:
           summary: "Session actors keep crashing on {{ $labels.instance }}. Its log has the cause."
 
-      # Probes and scrapes are left out: they would hide errors, and /health fails in every drain.
+      # Probes, scrapes and admin calls are left out: they would hide errors, and /health fails in every drain.
       - alert: ActorlmServerErrors
         expr: |
-          sum by (job, instance) (rate(actorlm_requests_total{route!~"/health|/metrics.*|/grpc.*|.*AdminService.*", status=~"5.."}[5m]))
-            / sum by (job, instance) (rate(actorlm_requests_total{route!~"/health|/metrics.*|/grpc.*|.*AdminService.*"}[5m]))
+          sum by (job, instance) (rate(actorlm_requests_total{route!~"/health|/metrics.*|/grpc.*|.*(Admin|Storage|Tenant)Service.*", status=~"5.."}[5m]))
+            / sum by (job, instance) (rate(actorlm_requests_total{route!~"/health|/metrics.*|/grpc.*|.*(Admin|Storage|Tenant)Service.*"}[5m]))
             > 0.05
         for: 10m
         labels:
