@@ -39,8 +39,9 @@ mod text;
 mod wire;
 
 pub use actorlm_actors::{
-    Activity, AdminMessage, Audit, Error, Event, Events, Fault, FinishReason, LengthLimits, Policy,
-    ReplyTo, SessionId, SessionInfo, SortBy, Stats, Target,
+    Activity, AdminMessage, Audit, DEFAULT_TENANT, Error, Event, Events, Fault, FinishReason,
+    LengthLimits, Policy, ReplyTo, SessionId, SessionInfo, SortBy, Stats, Target, TenantInfo,
+    TenantLimit, TenantPolicy, Usage,
 };
 pub use actorlm_backends::{
     Device, DeviceFact, Dispatch, Error as ModelError, KvDtype, KvWindow, Logprob, Weights,

@@ -16,6 +16,7 @@ use crate::step::{StepLink, StepThread};
 use crate::supervisor::{Arguments, DispatchChoice, Supervisor};
 use crate::{
     AdminMessage, Claim, Drafting, Error, ReplyTo, SessionHandle, SessionId, SessionInit, Settings,
+    StoredName, Tenants,
 };
 
 /// The session that has a label.
@@ -75,6 +76,7 @@ impl Engine {
         );
         let dispatch = dispatch_choice.mode;
         let parent = settings.parent.clone();
+        let tenants = settings.tenants.clone();
         let kv_format = capacity.kv_format.clone();
         let (command, commands) = std::sync::mpsc::channel();
         let arguments = Arguments {
@@ -101,9 +103,15 @@ impl Engine {
             supervisor,
             permits: Permits::new(),
             shared,
+            tenants,
             kv_format,
             step_thread,
         })))
+    }
+
+    /// Its tenants.
+    pub fn tenants(&self) -> &Tenants {
+        &self.0.tenants
     }
 
     /// Token ids are below this.
@@ -158,11 +166,11 @@ impl Engine {
             .map(Claim::of_new_session)
     }
 
-    /// The open session with this label.
-    pub async fn find(&self, label: String) -> Result<Found, Error> {
+    /// A tenant's open session with this label.
+    pub async fn find(&self, name: StoredName) -> Result<Found, Error> {
         let (answer, answered) = self.0.permits.call().await;
         self.0
-            .tell(SupervisorMessage::Find(label, self.0.clone(), answer));
+            .tell(SupervisorMessage::Find(name, self.0.clone(), answer));
         Ok(match answered.await.unwrap_or(Err(Error::ShutDown))? {
             Lookup::Loaded(session) => Found::Loaded(SessionHandle::new(session)),
             Lookup::Stored(id) => Found::Stored(id),

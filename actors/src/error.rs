@@ -40,6 +40,26 @@ pub enum Error {
     /// The runtime is finishing what it has, and takes no new work.
     #[error("the runtime is draining and takes no new work; use another, or resume it")]
     Draining,
+    /// The session's tenant is finishing what it has, and takes no new work.
+    #[error("the tenant is being drained and takes no new work; an admin can resume it")]
+    TenantDraining,
+
+    /// The session's tenant has reached one of its limits.
+    #[error("the tenant has reached its {} of {value}; {}", .limit.name(), .limit.advice())]
+    #[non_exhaustive]
+    TenantLimit {
+        /// Which limit.
+        limit: crate::TenantLimit,
+        /// What that is set to.
+        value: u64,
+        /// When it is worth trying again.
+        retry_after: std::time::Duration,
+    },
+
+    /// The runtime knows no tenant of this name.
+    #[error("there is no tenant {0:?}; list the tenants to see those that there are")]
+    UnknownTenant(String),
+
     /// The session's actor died during the call. The session is as it was before.
     #[error("the session was restarted during this call, and is as it was before; try again")]
     Restarted,

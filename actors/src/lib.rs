@@ -10,6 +10,7 @@
 // Plain data.
 mod admin;
 mod budget;
+mod counter;
 mod error;
 mod faults;
 mod generation;
@@ -18,6 +19,7 @@ mod min_length;
 mod policy;
 mod settings;
 mod store;
+mod tenant;
 mod token_counts;
 
 // KV memory, drafters and shared state.
@@ -43,7 +45,7 @@ mod supervisor;
 mod tests;
 
 pub use admin::{
-    Activity, AdminMessage, Audit, Event, Events, ReplyTo, SessionInfo, SortBy, Stats,
+    Activity, AdminMessage, Audit, Event, Events, ReplyTo, SessionInfo, SortBy, Stats, TenantInfo,
 };
 pub use budget::{MemoryBudget, Reservation};
 pub use client::{Claim, Edit, Reader, SessionHandle};
@@ -59,4 +61,7 @@ pub use memory::{CacheSalt, SavedKv};
 pub use policy::{LengthLimits, Policy};
 pub use protocol::SessionInit;
 pub use settings::Settings;
-pub use store::{AdminChange, PolicyChange, SessionStore, StoredSession, Written};
+pub use store::{AdminChange, PolicyChange, SessionStore, StoredName, StoredSession, Written};
+pub use tenant::{
+    DEFAULT_TENANT, Stored, Tenant, TenantLimit, TenantPolicy, Tenants, Usage, check_tenant_name,
+};

@@ -36,6 +36,11 @@ impl Limits {
         }
     }
 
+    /// The most pages that are needed on the way to `tokens` positions.
+    pub fn pages(&self, tokens: usize) -> usize {
+        self.footprint.pages(tokens)
+    }
+
     /// The size of the saved KV of `tokens` positions.
     pub fn saved_bytes(&self, tokens: usize) -> usize {
         self.footprint.live_pages(tokens) * self.page_bytes

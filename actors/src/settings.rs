@@ -6,7 +6,7 @@ use std::time::Duration;
 use actorlm_backends::Dispatch;
 use ractor::ActorCell;
 
-use crate::{MemoryBudget, SessionStore, StoredSession};
+use crate::{MemoryBudget, SessionStore, StoredSession, Tenants};
 
 /// How an [`Engine`](crate::Engine) schedules.
 pub struct Settings {
@@ -31,6 +31,8 @@ pub struct Settings {
     pub store: Option<Arc<dyn SessionStore>>,
     /// The sessions that it holds at the start.
     pub stored_sessions: Vec<StoredSession>,
+    /// The tenants that those belong to, and any others.
+    pub tenants: Arc<Tenants>,
     /// What the layer above charges histories to, for the stats.
     pub history_budget: Arc<MemoryBudget>,
 }

@@ -4,6 +4,7 @@ use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
 
 use crate::Error;
+use crate::counter::Counter;
 use crate::ids::TicketId;
 use crate::limits::Limits;
 
@@ -31,23 +32,11 @@ pub(crate) struct Totals {
     pub expert_layers: Counter,
     pub experts: Counter,
     pub copied_pages: Counter,
+    pub preemptions: Counter,
     pub parks: Counter,
     pub wakes: Counter,
     pub evictions: Counter,
     pub restarts: Counter,
-}
-
-#[derive(Default)]
-pub(crate) struct Counter(AtomicU64);
-
-impl Counter {
-    pub fn add(&self, count: usize) {
-        self.0.fetch_add(count as u64, Ordering::Relaxed);
-    }
-
-    pub fn get(&self) -> u64 {
-        self.0.load(Ordering::Relaxed)
-    }
 }
 
 impl SharedState {

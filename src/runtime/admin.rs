@@ -6,11 +6,11 @@ use ractor::DerivedActorRef;
 
 use crate::{
     AdminMessage, Audit, Dispatch, Error, Events, Fault, LengthLimits, ReplyTo, Runtime,
-    SessionInfo, SortBy, Stats, Target,
+    SessionInfo, SortBy, Stats, Target, TenantInfo, TenantPolicy, Usage,
 };
 
 /// A handle that sends the supervisor [`AdminMessage`]s and waits for the answers. Get one from
-/// [`Runtime::admin`]. A session is named by its id or its label.
+/// [`Runtime::admin`]. A session is named by its id, or by its label within the [tenant](Runtime::for_tenant) that the runtime's handle acts for.
 ///
 /// ```
 /// use actorlm::{SessionOptions, SortBy};
@@ -35,6 +35,20 @@ impl Admin {
         self.0.engine.admin(message).await
     }
 
+    /// The supervisor takes a label for the default tenant's, so another tenant's is looked up first.
+    async fn resolve(&self, session: Target) -> Result<Target, Error> {
+        match session {
+            Target::Label(label) if !self.0.tenant.is_default() => {
+                let tenant = self.0.tenant().into();
+                Ok(self
+                    .ask(|reply| AdminMessage::FindSession(tenant, label, reply))
+                    .await?
+                    .into())
+            }
+            session => Ok(session),
+        }
+    }
+
     /// The supervisor itself, for actors that would rather send it messages. Its mailbox is
     /// unbounded, so wait for answers before sending many more. This does not keep the runtime alive.
     pub fn supervisor(&self) -> DerivedActorRef<AdminMessage> {
@@ -53,26 +67,27 @@ impl Admin {
 
     /// One session.
     pub async fn inspect(&self, session: impl Into<Target>) -> Result<SessionInfo, Error> {
-        self.ask(|reply| AdminMessage::Inspect(session.into(), reply))
+        let session = self.resolve(session.into()).await?;
+        self.ask(|reply| AdminMessage::Inspect(session, reply))
             .await
     }
 
     /// Ends a session's operation; see [`AdminMessage::Cancel`].
     pub async fn cancel(&self, session: impl Into<Target>) -> Result<(), Error> {
-        self.ask(|reply| AdminMessage::Cancel(session.into(), reply))
-            .await
+        let session = self.resolve(session.into()).await?;
+        self.ask(|reply| AdminMessage::Cancel(session, reply)).await
     }
 
     /// Keeps a session out of steps. Its calls are accepted, and wait.
     pub async fn pause(&self, session: impl Into<Target>) -> Result<(), Error> {
-        self.ask(|reply| AdminMessage::Pause(session.into(), reply))
-            .await
+        let session = self.resolve(session.into()).await?;
+        self.ask(|reply| AdminMessage::Pause(session, reply)).await
     }
 
     /// Undoes [`pause`](Self::pause), though not [`pause_all`](Self::pause_all).
     pub async fn resume(&self, session: impl Into<Target>) -> Result<(), Error> {
-        self.ask(|reply| AdminMessage::Resume(session.into(), reply))
-            .await
+        let session = self.resolve(session.into()).await?;
+        self.ask(|reply| AdminMessage::Resume(session, reply)).await
     }
 
     /// Keeps all sessions out of steps, later ones too.
@@ -80,7 +95,7 @@ impl Admin {
         self.ask(AdminMessage::PauseAll).await
     }
 
-    /// Undoes every pause, and a drain.
+    /// Undoes every pause and every drain, those of tenants too.
     pub async fn resume_all(&self) -> Result<(), Error> {
         self.ask(AdminMessage::ResumeAll).await
     }
@@ -91,7 +106,8 @@ impl Admin {
         session: impl Into<Target>,
         priority: u32,
     ) -> Result<(), Error> {
-        self.ask(|reply| AdminMessage::SetPriority(session.into(), priority, reply))
+        let session = self.resolve(session.into()).await?;
+        self.ask(|reply| AdminMessage::SetPriority(session, priority, reply))
             .await
     }
 
@@ -101,7 +117,8 @@ impl Admin {
         session: impl Into<Target>,
         rate: Option<f64>,
     ) -> Result<(), Error> {
-        self.ask(|reply| AdminMessage::SetTokenRate(session.into(), rate, reply))
+        let session = self.resolve(session.into()).await?;
+        self.ask(|reply| AdminMessage::SetTokenRate(session, rate, reply))
             .await
     }
 
@@ -111,7 +128,8 @@ impl Admin {
         session: impl Into<Target>,
         limits: LengthLimits,
     ) -> Result<(), Error> {
-        self.ask(|reply| AdminMessage::SetLengthLimits(session.into(), limits, reply))
+        let session = self.resolve(session.into()).await?;
+        self.ask(|reply| AdminMessage::SetLengthLimits(session, limits, reply))
             .await
     }
 
@@ -123,26 +141,27 @@ impl Admin {
 
     /// Moves a session's KV to the host; see [`AdminMessage::Park`].
     pub async fn park(&self, session: impl Into<Target>) -> Result<(), Error> {
-        self.ask(|reply| AdminMessage::Park(session.into(), reply))
-            .await
+        let session = self.resolve(session.into()).await?;
+        self.ask(|reply| AdminMessage::Park(session, reply)).await
     }
 
     /// Kills a session's actor, and returns when another has started from its log.
     pub async fn restart(&self, session: impl Into<Target>) -> Result<(), Error> {
-        self.ask(|reply| AdminMessage::Restart(session.into(), reply))
+        let session = self.resolve(session.into()).await?;
+        self.ask(|reply| AdminMessage::Restart(session, reply))
             .await
     }
 
     /// Like [`restart`](Self::restart), but the actor panics. This is for testing supervision.
     pub async fn crash(&self, session: impl Into<Target>) -> Result<(), Error> {
-        self.ask(|reply| AdminMessage::Crash(session.into(), reply))
-            .await
+        let session = self.resolve(session.into()).await?;
+        self.ask(|reply| AdminMessage::Crash(session, reply)).await
     }
 
     /// Closes a session, and returns the length of its history once its pages are free.
     pub async fn close(&self, session: impl Into<Target>) -> Result<usize, Error> {
-        self.ask(|reply| AdminMessage::Close(session.into(), reply))
-            .await
+        let session = self.resolve(session.into()).await?;
+        self.ask(|reply| AdminMessage::Close(session, reply)).await
     }
 
     /// Recounts every page and stream.
@@ -154,6 +173,41 @@ impl Admin {
     /// cancelled because they outlasted `deadline`.
     pub async fn drain(&self, deadline: Duration) -> Result<usize, Error> {
         self.ask(|reply| AdminMessage::Drain(deadline, reply)).await
+    }
+
+    /// Every tenant with its usage, in the order of their names.
+    pub async fn tenants(&self) -> Result<Vec<TenantInfo>, Error> {
+        self.ask(AdminMessage::ListTenants).await
+    }
+
+    /// Sets a tenant's weight and limits, and adds the tenant if it is new. A state folder does not keep them.
+    pub async fn set_tenant_policy(&self, tenant: &str, policy: TenantPolicy) -> Result<(), Error> {
+        self.ask(|reply| AdminMessage::SetTenantPolicy(tenant.into(), policy, reply))
+            .await
+    }
+
+    /// Keeps a tenant's sessions out of steps. Their calls are accepted, and wait.
+    pub async fn pause_tenant(&self, tenant: &str) -> Result<(), Error> {
+        self.ask(|reply| AdminMessage::PauseTenant(tenant.into(), reply))
+            .await
+    }
+
+    /// Undoes [`pause_tenant`](Self::pause_tenant) and [`drain_tenant`](Self::drain_tenant).
+    pub async fn resume_tenant(&self, tenant: &str) -> Result<(), Error> {
+        self.ask(|reply| AdminMessage::ResumeTenant(tenant.into(), reply))
+            .await
+    }
+
+    /// The same as [`drain`](Self::drain), for one tenant. Its new calls fail with [`Error::TenantDraining`] until it is resumed.
+    pub async fn drain_tenant(&self, tenant: &str, deadline: Duration) -> Result<usize, Error> {
+        self.ask(|reply| AdminMessage::DrainTenant(tenant.into(), deadline, reply))
+            .await
+    }
+
+    /// Closes all of a tenant's sessions, and empties its account; see [`AdminMessage::EraseTenant`].
+    pub async fn erase_tenant(&self, tenant: &str) -> Result<Usage, Error> {
+        self.ask(|reply| AdminMessage::EraseTenant(tenant.into(), reply))
+            .await
     }
 
     /// The same as [`Runtime::shutdown`].

@@ -9,7 +9,7 @@ pub(crate) mod workers;
 use std::path::Path;
 use std::sync::Arc;
 
-use actorlm_actors::{Engine, MemoryBudget, SessionInit};
+use actorlm_actors::{Engine, MemoryBudget, SessionInit, StoredName, Tenant};
 use tokio::sync::Semaphore;
 
 use crate::session::data::SessionData;
@@ -38,6 +38,10 @@ pub struct Runtime {
     pub(crate) state: Option<Arc<StateFolder>>,
     pub(crate) history_budget: Arc<MemoryBudget>,
     pub(crate) snapshots: Arc<Semaphore>,
+    /// The tenant that this handle acts for.
+    pub(crate) tenant: Arc<Tenant>,
+    /// Whether the tenant's rate was checked for a whole request, so that no part of that is refused for what its other parts spend.
+    pub(crate) is_admitted: bool,
 }
 
 impl Runtime {
@@ -54,12 +58,65 @@ impl Runtime {
         history_budget: Arc<MemoryBudget>,
     ) -> Self {
         Self {
+            tenant: engine
+                .tenants()
+                .get(crate::DEFAULT_TENANT)
+                .expect("it always exists"),
+            is_admitted: false,
             engine,
             text,
             fingerprint: fingerprint.into(),
             state,
             history_budget,
             snapshots: Arc::new(Semaphore::new(CONCURRENT_SNAPSHOTS)),
+        }
+    }
+
+    /// A handle on the same runtime that acts for one tenant, which is added if it is new.
+    ///
+    /// The sessions that it spawns and loads belong to that tenant, and labels name only that tenant's sessions, in its
+    /// [`admin`](Self::admin) too. Tenants share no KV, and share the device by [weight](crate::TenantPolicy::weight).
+    /// A name has 1 to 64 ASCII letters, digits, `-` and `_`, and a runtime has up to 65,536 tenants.
+    ///
+    /// ```
+    /// use actorlm::{SessionOptions, TenantPolicy};
+    ///
+    /// # #[tokio::main] async fn main() -> Result<(), actorlm::Error> {
+    /// # let runtime = actorlm::Runtime::builder("tests/fixtures/tiny-bf16").start().await?;
+    /// let mut policy = TenantPolicy::default();
+    /// policy.weight = 3;
+    /// runtime.admin().set_tenant_policy("acme", policy).await?;
+    ///
+    /// runtime.spawn_with(SessionOptions::default().tenant("acme").label("scout")).await?;
+    /// assert!(runtime.for_tenant("acme")?.session("scout").await.is_ok());
+    /// assert!(runtime.session("scout").await.is_err());
+    /// # Ok(()) }
+    /// ```
+    pub fn for_tenant(&self, name: &str) -> Result<Self, Error> {
+        Ok(Self {
+            tenant: self.engine.tenants().get_or_add(name)?,
+            is_admitted: false,
+            ..self.clone()
+        })
+    }
+
+    /// The name of the tenant that this handle acts for. At the start it is [`DEFAULT_TENANT`](crate::DEFAULT_TENANT).
+    pub fn tenant(&self) -> &str {
+        self.tenant.name()
+    }
+
+    /// The handle for the tenant that `options` name, if they name one.
+    pub(crate) fn for_options(&self, options: &SessionOptions) -> Result<Self, Error> {
+        options
+            .tenant
+            .as_ref()
+            .map_or_else(|| Ok(self.clone()), |name| self.for_tenant(name))
+    }
+
+    pub(crate) fn stored_name(&self, label: &str) -> StoredName {
+        StoredName {
+            tenant: self.tenant.clone(),
+            label: label.into(),
         }
     }
 
@@ -70,6 +127,7 @@ impl Runtime {
 
     /// Spawns a session with a label, a system prompt, tools or template arguments.
     pub async fn spawn_with(&self, options: SessionOptions) -> Result<Session, Error> {
+        let runtime = self.for_options(&options)?;
         let label = options.label.clone();
         let is_evictable = options.is_evictable;
         let conversation = options.into_conversation();
@@ -78,9 +136,9 @@ impl Runtime {
         let data = SessionData::new(conversation, reservation);
         let init = SessionInit {
             is_evictable,
-            ..data.into_init(label, Vec::new())
+            ..data.into_init(&runtime, label, Vec::new())
         };
-        self.establish(self.engine.spawn(init).await?).await
+        runtime.establish(self.engine.spawn(init).await?).await
     }
 
     /// A handle for admin messages.

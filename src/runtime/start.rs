@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use actorlm_actors::{Drafting, Engine, MemoryBudget, SessionStore, Settings};
+use actorlm_actors::{Drafting, Engine, MemoryBudget, SessionStore, Settings, Tenants};
 use actorlm_backends::{DeviceChoice, LoadOptions, Model, PAGE_TOKENS, is_gguf};
 
 use super::blocking;
@@ -118,9 +118,11 @@ impl RuntimeBuilder {
             max_history: max_context,
             migrates: self.migrates_state,
         };
+        let tenants = Arc::<Tenants>::default();
+        let stored_tenants = tenants.clone();
         let opened = blocking(move || {
             folder
-                .map(|folder| StateFolder::open(&folder, &destination))
+                .map(|folder| StateFolder::open(&folder, &destination, stored_tenants))
                 .transpose()
         });
         let (state, stored_sessions) = opened.await?.unzip();
@@ -150,6 +152,7 @@ impl RuntimeBuilder {
                 .as_ref()
                 .map(|state| state.queue() as Arc<dyn SessionStore>),
             stored_sessions: stored_sessions.unwrap_or_default(),
+            tenants,
             history_budget: history_budget.clone(),
         };
         let open = move || {

@@ -4,13 +4,14 @@
 //! Each pool has a quick queue and a slow one, with threads of their own, so slow work never delays
 //! quick work. The caller estimates how long a job will take, and that picks the queue.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::num::NonZero;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
+use actorlm_actors::Tenant;
 use parking_lot::{Condvar, Mutex};
 use tokio::sync::oneshot;
 
@@ -21,6 +22,17 @@ pub(crate) const QUICK_JOB: Duration = Duration::from_millis(10);
 /// Schemas and templates are walked by recursion. Their limits are set so that they fit this stack
 /// many times over, in unoptimised builds too. The system commits only the pages that are touched.
 const STACK_BYTES: usize = 128 << 20;
+
+tokio::task_local! {
+    /// The tenant whose request the current task is handling.
+    static TENANT: Arc<Tenant>;
+}
+
+/// Runs `work`, whose jobs then wait behind the same tenant's earlier ones, and not behind another tenant's backlog.
+#[cfg(feature = "serve")]
+pub(crate) async fn on_behalf_of<T>(tenant: Arc<Tenant>, work: impl Future<Output = T>) -> T {
+    TENANT.scope(tenant, work).await
+}
 
 /// Tells a running job that nobody waits for its result any more.
 #[derive(Clone, Default)]
@@ -51,13 +63,15 @@ struct Queue {
 }
 
 /// When a job would end if it had started on arrival, and its number. Short jobs so overtake long
-/// ones, but not for ever.
+/// ones, but not for ever. A tenant's job counts as starting when its previous one would end.
 type JobKey = (Instant, u64);
 
 #[derive(Default)]
 struct QueueState {
     waiting: BTreeMap<JobKey, Box<dyn FnOnce() + Send>>,
     jobs_submitted: u64,
+    /// When each tenant's latest job would end. It is forgotten whenever no job waits.
+    tenant_ends: HashMap<String, Instant>,
     threads: usize,
     idle_threads: usize,
     /// Whether an idle thread has been woken and has yet to run. It then wakes the next, so that whoever submits many jobs makes one system call.
@@ -176,6 +190,21 @@ impl Drop for WorkerPool {
     }
 }
 
+impl QueueState {
+    fn end_of_job(&mut self, estimate: Duration) -> Instant {
+        let now = Instant::now();
+        if self.waiting.is_empty() {
+            self.tenant_ends.clear();
+        }
+        let of_tenant = TENANT.try_with(|tenant| {
+            let end = self.tenant_ends.entry(tenant.name().into()).or_insert(now);
+            *end = now.max(*end) + estimate / tenant.weight();
+            *end
+        });
+        of_tenant.unwrap_or(now + estimate)
+    }
+}
+
 impl Queue {
     fn submit(
         self: &Arc<Self>,
@@ -198,7 +227,7 @@ impl Queue {
             }
         }
         state.jobs_submitted += 1;
-        let key = (Instant::now() + estimate, state.jobs_submitted);
+        let key = (state.end_of_job(estimate), state.jobs_submitted);
         state.waiting.insert(key, Box::new(job));
         self.wake_one(&mut state);
         Ok(key)

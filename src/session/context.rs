@@ -41,6 +41,8 @@ pub struct Compaction {
     pub messages: usize,
     /// The tokens that its writers read.
     pub prompt_tokens: usize,
+    /// How many of those needed no computing.
+    pub cached_tokens: usize,
     /// The tokens that they wrote.
     pub generated_tokens: usize,
 }
@@ -125,6 +127,7 @@ impl Session {
     /// those messages, which [`messages`](Self::messages) still gives. Calls that await their results are kept out of it.
     pub async fn compact(&self) -> Result<Compaction, Error> {
         let mut transaction = self.begin()?;
+        self.check_token_rate()?;
         let mut conversation = self.data.conversation.lock().clone();
         let awaits_results = conversation
             .messages
@@ -224,11 +227,9 @@ impl Session {
                 .max_tokens((limit / REPLY_SHARE).clamp(1, MAX_SUMMARY_TOKENS))
                 .tool_choice(ToolChoice::None);
             let turn = Turn::from(SUMMARY_REQUEST).open(&fork.data.conversation.lock());
-            let reply = fork
-                .start_turn(fork.begin()?, turn, sampling)
-                .await?
-                .finish()
-                .await?;
+            let mut writing = fork.start_turn(fork.begin()?, turn, sampling).await?;
+            let reply = writing.read_to_end().await?;
+            compaction.cached_tokens += writing.cached_tokens();
             compaction.prompt_tokens += reply.prompt_tokens;
             compaction.generated_tokens += reply.pieces.len();
             // A model that always reasons may not have come to its answer.

@@ -44,9 +44,15 @@ impl SessionData {
     }
 
     /// What the engine needs to spawn a session that has this data and these tokens.
-    pub fn into_init(self: Arc<Self>, label: Option<String>, tokens: Vec<u32>) -> SessionInit {
+    pub fn into_init(
+        self: Arc<Self>,
+        runtime: &Runtime,
+        label: Option<String>,
+        tokens: Vec<u32>,
+    ) -> SessionInit {
         let cache_salt = self.conversation.lock().cache_salt;
         SessionInit {
+            tenant: runtime.tenant.clone(),
             cache_salt,
             label,
             is_evictable: false,

@@ -37,6 +37,9 @@ impl Session {
         let mut edited = self.data.conversation.lock().clone();
         change(&mut edited);
         self.runtime.check_conversation(&edited)?;
+        if edited.size().text_bytes > self.data.conversation.lock().size().text_bytes {
+            self.check_storage()?;
+        }
         self.runtime
             .reserve_growth(&self.data, &edited, self.handle.history_len())
             .await?;

@@ -5,6 +5,7 @@ pub(crate) mod context;
 pub(crate) mod data;
 mod editing;
 mod input;
+mod metering;
 mod options;
 mod persistence;
 mod ractor_bridge;
@@ -81,6 +82,11 @@ impl Session {
         self.handle.label()
     }
 
+    /// The name of the tenant that it belongs to.
+    pub fn tenant(&self) -> &str {
+        self.handle.tenant().name()
+    }
+
     /// The session's id within its runtime.
     pub fn id(&self) -> SessionId {
         self.handle.id()
@@ -115,7 +121,7 @@ impl Session {
             return Err(Error::EmptyPrompt);
         }
         sampling.check()?;
-        let transaction = self.begin()?;
+        let transaction = self.begin_growing()?;
         let mut turn = turn.open(&self.data.conversation.lock());
         self.runtime.check_conversation(&turn.conversation)?;
         if turn.conversation.overflow == Overflow::Compact {
@@ -166,7 +172,7 @@ impl Session {
 
     /// Adds to the history and computes its KV, all or nothing. Returns the history's length.
     pub async fn append(&self, input: impl Into<Input>) -> Result<usize, Error> {
-        let mut transaction = self.begin()?;
+        let mut transaction = self.begin_growing()?;
         let tokens = self.tokens_to_append(input.into()).await?;
         self.reserve_tokens(self.handle.history_len() + tokens.len())
             .await?;
@@ -189,7 +195,7 @@ impl Session {
     ) -> Result<Reply, Error> {
         let input = input.into();
         Reply::within(sampling.timeout, async {
-            let transaction = self.begin()?;
+            let transaction = self.begin_growing()?;
             let prompt = Prompt::Append(self.tokens_to_append(input).await?);
             self.generate_raw(transaction, prompt, sampling).await
         })
@@ -205,7 +211,7 @@ impl Session {
     ) -> Result<Reply, Error> {
         let input = input.into();
         Reply::within(sampling.timeout, async {
-            let transaction = self.begin()?;
+            let transaction = self.begin_growing()?;
             let tokens = self.tokens(input, Some(self.previous_prompt())).await?;
             self.generate_raw(transaction, Prompt::Replace(tokens), sampling)
                 .await

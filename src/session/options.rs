@@ -14,6 +14,7 @@ use crate::{Message, Overflow, Tool};
 #[must_use]
 pub struct SessionOptions {
     pub(crate) label: Option<String>,
+    pub(crate) tenant: Option<String>,
     pub(crate) is_evictable: bool,
     system: Option<String>,
     tools: Vec<Tool>,
@@ -28,6 +29,12 @@ impl SessionOptions {
     /// [`Runtime::session`](crate::Runtime::session), and is kept in the runtime's state folder if there is one.
     pub fn label(mut self, label: impl Into<String>) -> Self {
         self.label = Some(label.into());
+        self
+    }
+
+    /// Has the session belong to this tenant, and not to the one that the [runtime's handle](crate::Runtime::for_tenant) acts for. Its forks belong to the same.
+    pub fn tenant(mut self, name: impl Into<String>) -> Self {
+        self.tenant = Some(name.into());
         self
     }
 

@@ -68,12 +68,12 @@ impl Session {
 }
 
 impl Runtime {
-    /// The open session with this label. One that is only in the state folder is read from there.
+    /// The tenant's open session with this label. One that is only in the state folder is read from there.
     pub async fn session(&self, label: impl Into<String>) -> Result<Session, Error> {
         let label = label.into();
         let mut loading = None;
         let handle = loop {
-            let id = match self.engine.find(label.clone()).await? {
+            let id = match self.engine.find(self.stored_name(&label)).await? {
                 Found::Loaded(handle) => break handle,
                 Found::Stored(id) => id,
             };
@@ -87,7 +87,7 @@ impl Runtime {
                 loading = Some((id, state.lock_for_loading(id).await));
                 continue;
             }
-            let stored = match state.read(id, label.clone()).await? {
+            let stored = match state.read(id, self.stored_name(&label)).await? {
                 Ok(stored) => stored,
                 Err(damage) => {
                     let _ = self.admin().close(id).await;
@@ -112,8 +112,9 @@ impl Runtime {
         options: SessionOptions,
     ) -> Result<Session, Error> {
         let label = label.into();
+        let runtime = self.for_options(&options)?;
         loop {
-            match self.session(&label).await {
+            match runtime.session(&label).await {
                 Err(Error::UnknownSession(_)) => {}
                 found => return found,
             }
@@ -171,7 +172,10 @@ impl Runtime {
         } = snapshot;
         let reservation = self.reserve_session(&conversation, tokens.len()).await?;
         let data = SessionData::new(conversation, reservation);
-        let claim = self.engine.spawn(data.into_init(label, tokens)).await?;
+        let claim = self
+            .engine
+            .spawn(data.into_init(self, label, tokens))
+            .await?;
         if let Some(kv) = kv {
             claim.import(kv).await?;
         }
@@ -183,6 +187,7 @@ impl Runtime {
         let session = Session::new(self.clone(), claim.session().clone());
         // An evictable session is worth keeping only once it has a history.
         if !session.handle.is_evictable() {
+            session.check_storage()?;
             let mut transaction = Transaction::new(session.clone(), claim.clone());
             transaction.commit(None, |_| ()).await?;
         }

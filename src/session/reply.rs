@@ -2,12 +2,13 @@
 
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use actorlm_actors::Reader;
+use actorlm_actors::{Reader, Usage};
 use tokio::time::Sleep;
 
 use crate::chat::conversation::OpenTurn;
+use crate::session::metering::Meter;
 use crate::session::transaction::Transaction;
 use crate::storage::Receipt;
 use crate::{Error, FinishReason, Message, Piece, ToolCall};
@@ -38,6 +39,11 @@ pub struct Reply {
     turn: Option<OpenTurn>,
     /// The last piece waits for this, so that a reply that was read to its end is on the disk.
     receipt: Option<Receipt>,
+    /// Whether the generation is about to end, and has been counted and queued for the disk.
+    is_ending: bool,
+    meter: Meter,
+    /// It is fixed when the reply is counted, as a step that was queued before a cancel could still change it.
+    cached_tokens: Option<usize>,
     deadline: Option<Pin<Box<Sleep>>>,
 }
 
@@ -78,6 +84,9 @@ impl Reply {
             transaction: Some(transaction),
             turn,
             receipt: None,
+            is_ending: false,
+            meter: Meter::default(),
+            cached_tokens: None,
             deadline: None,
         }
     }
@@ -99,13 +108,27 @@ impl Reply {
 
     /// If the generation is about to end, waits until it has been stored. If that fails, so does the generation.
     fn poll_stored(&mut self, context: &mut Context<'_>) -> Poll<()> {
+        let prompt_tokens = self.reader.prompt_tokens();
+        let tokens_read = self.reader.generated_tokens();
+        ready!(self.reader.poll_ending(context));
+        let cached_tokens = self.reader.cached_tokens();
         let (Some(transaction), Some(last)) = (
             &mut self.transaction,
             ready!(self.reader.poll_ending(context)),
         ) else {
             return Poll::Ready(());
         };
-        if self.receipt.is_none() {
+        if !std::mem::replace(&mut self.is_ending, true) {
+            let runtime = transaction.session.runtime.clone();
+            self.cached_tokens = Some(cached_tokens);
+            self.meter.set(
+                &runtime,
+                Usage::of_reply(
+                    prompt_tokens,
+                    cached_tokens,
+                    tokens_read + usize::from(last.is_some()),
+                ),
+            );
             let len = transaction.session.handle.history_len();
             self.receipt = transaction.store(|conversation| {
                 if let Some(mut turn) = self.turn.clone() {
@@ -115,6 +138,8 @@ impl Reply {
                     *conversation = turn.close(len);
                 }
             });
+            // A stored session's write takes its tenant's account along.
+            self.receipt = self.receipt.take().or_else(|| runtime.store_usage());
         }
         if let Some(receipt) = &mut self.receipt {
             match ready!(receipt.as_mut().poll(context)) {
@@ -125,9 +150,56 @@ impl Reply {
         Poll::Ready(())
     }
 
+    /// A reply that failed counts for nothing, and so does one that was dropped before its first piece.
+    fn settle_usage(&mut self) {
+        let Some(transaction) = &self.transaction else {
+            return;
+        };
+        let generated_tokens = self.reader.generated_tokens();
+        let has_failed = matches!(self.reader.outcome(), Some(Err(_)));
+        let cached_tokens = *self
+            .cached_tokens
+            .get_or_insert(self.reader.cached_tokens());
+        let usage = match !has_failed && (generated_tokens > 0 || self.is_ending) {
+            true => Usage::of_reply(self.reader.prompt_tokens(), cached_tokens, generated_tokens),
+            false => Usage::default(),
+        };
+        let runtime = &transaction.session.runtime;
+        if self.meter.set(runtime, usage) {
+            drop(runtime.store_usage());
+        }
+    }
+
+    #[cfg(feature = "serve")]
+    pub(crate) fn session_id(&self) -> Option<crate::SessionId> {
+        Some(self.transaction.as_ref()?.session.id())
+    }
+
+    /// Ends a reply that has not ended by itself, and returns when its count is on the disk. It counts even if it has no piece, as its caller is told of it.
+    #[cfg(feature = "serve")]
+    pub(crate) async fn cancel_and_count(&mut self) -> Result<(), Error> {
+        let Some(transaction) = &self.transaction else {
+            return Ok(());
+        };
+        let runtime = transaction.session.runtime.clone();
+        self.is_ending = true;
+        self.end();
+        match runtime.store_usage() {
+            Some(receipt) => receipt.await,
+            None => Ok(()),
+        }
+    }
+
+    /// Leaves the prompt out of the tenant's account, as another choice of the same request counts it.
+    #[cfg(feature = "serve")]
+    pub(crate) fn share_prompt(&mut self) {
+        self.meter.shares_prompt = true;
+    }
+
     /// Settles the history, then the conversation, and only then frees the session.
     fn end(&mut self) {
         self.reader.cancel();
+        self.settle_usage();
         if let (Some(transaction), Some(turn)) = (self.transaction.take(), self.turn.take()) {
             let session = &transaction.session;
             *session.data.conversation.lock() = turn.close(session.handle.history_len());
@@ -136,7 +208,13 @@ impl Reply {
 
     /// How many of the prompt's tokens needed no computing. It is known once a piece has been read.
     pub fn cached_tokens(&self) -> usize {
-        self.reader.cached_tokens()
+        self.cached_tokens
+            .unwrap_or_else(|| self.reader.cached_tokens())
+    }
+
+    /// When its first step was queued on the device, if it has been. Until then it was waiting for its turn.
+    pub fn first_step(&self) -> Option<Instant> {
+        self.reader.first_step()
     }
 
     /// The length of the history before the reply.
@@ -152,6 +230,10 @@ impl Reply {
 
     /// Reads to the end, and returns the pieces that had not been read yet.
     pub async fn finish(mut self) -> Result<Completion, Error> {
+        self.read_to_end().await
+    }
+
+    pub(super) async fn read_to_end(&mut self) -> Result<Completion, Error> {
         let mut pieces = Vec::new();
         while let Some(piece) = self.next().await {
             pieces.push(piece?);

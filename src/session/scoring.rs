@@ -45,6 +45,7 @@ impl Session {
         top_logprobs: usize,
     ) -> Result<Vec<ScoredToken>, Error> {
         super::sampling::check_range("top_logprobs", top_logprobs, 0..=MAX_TOP_LOGPROBS)?;
+        self.check_token_rate()?;
         let transaction = self.begin()?;
         let tokens = self.tokens_to_append(input.into()).await?;
         self.reserve_tokens(self.handle.history_len() + tokens.len())

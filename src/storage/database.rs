@@ -1,22 +1,23 @@
-//! The state folder's SQLite database: opening it, and the transactions of the thread that owns it.
+//! The state folder's SQLite database, and the transactions of the thread that owns it.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::io;
 use std::path::Path;
+use std::sync::Arc;
 use std::time::Duration;
 
-use actorlm_actors::{AdminChange, StoredSession};
-use rusqlite::{Connection, ErrorCode, OpenFlags, TransactionBehavior};
+use actorlm_actors::{AdminChange, StoredName, StoredSession, Tenant, Tenants};
+use rusqlite::{Connection, ErrorCode};
 
-use super::entry::PAGE_BYTES;
 use super::folder::{FileId, Folder, IN_USE, LOCK_PATIENCE};
-use super::migration::copy_version_1;
-use super::model_change::{Destination, Origin};
+
+use super::model_change::Destination;
+use super::opening::open_current_version;
 use super::problem;
-use super::snapshot::Snapshot;
+
 use super::state::{Changes, LogPosition, StoredVersion};
-use super::tables::{SCHEMA, SessionRow, Summary, Tables};
-use crate::{Error, SessionId};
+use super::tables::{SessionRow, Summary, Tables, row_key};
+use crate::{Error, SessionId, Usage};
 
 /// "aclm", to tell this database from others.
 pub(super) const APPLICATION: i32 = 0x6163_6c6d;
@@ -31,17 +32,24 @@ pub(super) struct Database {
     closing: HashSet<SessionId>,
     /// Whether the write-ahead log or the file may still hold the text of a deleted session.
     has_text_to_erase: bool,
+    tenants: Arc<Tenants>,
+    /// What the database holds for each tenant.
+    written_accounts: HashMap<String, Usage>,
 }
 
 /// A failure of SQLite, of the system, or one that is already explained.
 #[derive(thiserror::Error, Debug)]
-enum Failure {
+pub(super) enum Failure {
     #[error(transparent)]
     Sqlite(#[from] rusqlite::Error),
     #[error(transparent)]
     System(#[from] io::Error),
     #[error("{0}")]
     Refused(String),
+}
+
+fn key_of(name: &StoredName) -> String {
+    row_key(name.tenant.name(), &name.label)
 }
 
 fn is_corruption(cause: &rusqlite::Error) -> bool {
@@ -72,13 +80,16 @@ impl Database {
     pub fn open(
         path: &Path,
         destination: &Destination,
+        tenants: Arc<Tenants>,
     ) -> Result<(Self, Vec<StoredSession>), Error> {
         let folder = Folder::lock(path)?;
         let opened = open_current_version(&folder, destination)
             .and_then(|connection| Ok((connection, folder.database_id()?)));
         folder.remove_partial();
         let (connection, file) = opened.map_err(|failure| failure.explain(&folder))?;
-        let database = Self {
+        let mut database = Self {
+            tenants,
+            written_accounts: HashMap::new(),
             connection,
             folder,
             file,
@@ -87,9 +98,53 @@ impl Database {
             has_text_to_erase: true,
         };
         let sessions = database
-            .sessions()
+            .read_accounts()
+            .and_then(|()| database.sessions())
             .map_err(|failure| failure.explain(&database.folder))?;
         Ok((database, sessions))
+    }
+
+    fn tenant(&self, name: &str) -> Result<Arc<Tenant>, Failure> {
+        self.tenants
+            .get_or_add(name)
+            .map_err(|cause| Failure::Refused(cause.to_string()))
+    }
+
+    fn read_accounts(&mut self) -> Result<(), Failure> {
+        for (name, usage) in Tables::new(&self.connection).accounts()? {
+            let Some(usage) = usage else {
+                tracing::error!(tenant = ?name, "a tenant's usage fails its checksum, and is counted from 0 again");
+                continue;
+            };
+            self.tenant(&name)?.amend_usage(Usage::default(), usage);
+            self.written_accounts.insert(name, usage);
+        }
+        Ok(())
+    }
+
+    pub fn add_changed_accounts(&self, changes: &mut Changes) {
+        for tenant in self.tenants.all() {
+            if self
+                .written_accounts
+                .get(tenant.name())
+                .copied()
+                .unwrap_or_default()
+                != tenant.usage()
+            {
+                changes.add_account(&tenant);
+            }
+        }
+    }
+
+    /// Removes the copies of a tenant's sessions that were set aside or kept for another model.
+    pub fn erase_files_of(&mut self, tenant: &Tenant) -> Result<(), Error> {
+        self.has_text_to_erase = true;
+        let erased = self
+            .folder
+            .remove_files_of(tenant.name())
+            .map_err(Failure::from)
+            .and_then(|()| self.erase());
+        erased.map_err(|failure| failure.explain(&self.folder))
     }
 
     fn sessions(&self) -> Result<Vec<StoredSession>, Failure> {
@@ -101,9 +156,14 @@ impl Database {
                 tables.delete(row.id)?;
                 continue;
             };
+            let (tenant, label) = row.name();
             sessions.push(StoredSession {
                 id: SessionId::from(sessions.len() as u64 + 1),
-                label: row.label,
+                name: StoredName {
+                    tenant: self.tenant(tenant)?,
+                    label: label.into(),
+                },
+                bytes: summary.bytes,
                 is_evictable: summary.evictable,
                 policy: summary.policy,
                 history_tokens: summary.tokens,
@@ -115,11 +175,11 @@ impl Database {
 
     /// The inner error names a damaged session. A copy of its rows has then been set aside, and the
     /// caller closes it.
-    pub fn read(&self, label: &str) -> Result<Result<StoredVersion, Error>, Error> {
+    pub fn read(&self, name: &StoredName) -> Result<Result<StoredVersion, Error>, Error> {
         let tables = Tables::new(&self.connection);
         let read = || -> Result<_, Failure> {
-            let Some(row) = tables.session(label)? else {
-                return Ok(Err(Error::UnknownSession(label.into())));
+            let Some(row) = tables.session(&key_of(name))? else {
+                return Ok(Err(Error::UnknownSession(name.label.as_str().into())));
             };
             let damage = match tables.read(&row) {
                 Ok(Ok(stored)) => return Ok(Ok(stored)),
@@ -134,16 +194,24 @@ impl Database {
 
     /// Writes all of `changes` or none, and returns when they are on the disk.
     pub fn write(&mut self, changes: &Changes) -> Result<(), Error> {
-        let written = match self.transact(changes, false) {
+        let accounts = Vec::from_iter(
+            changes
+                .accounts
+                .iter()
+                .map(|(name, tenant)| (name.clone(), tenant.usage())),
+        );
+        let written = match self.transact(changes, &accounts, false) {
             Err(Failure::Sqlite(cause)) if is_corruption(&cause) => {
                 tracing::error!(%cause, "damaged pages are left in the state folder's database");
-                self.transact(changes, true)
+                self.transact(changes, &accounts, true)
             }
             written => written,
         };
         let logs = written.map_err(|failure| failure.explain(&self.folder))?;
+        self.written_accounts.extend(accounts);
         for (put, log) in changes.puts.values().zip(logs) {
             if let Some(log) = log {
+                (put.set_size)(log.bytes as u64);
                 put.stored.set(StoredVersion {
                     contents: put.contents.clone(),
                     log,
@@ -170,6 +238,7 @@ impl Database {
     fn transact(
         &mut self,
         changes: &Changes,
+        accounts: &[(String, Usage)],
         leaves_entries: bool,
     ) -> Result<Vec<Option<LogPosition>>, Failure> {
         let transaction = self.connection.transaction()?;
@@ -178,8 +247,8 @@ impl Database {
             leaves_entries,
         };
         // A label may be taken again as soon as its session is closed, so these go first.
-        for label in changes.forgotten.values() {
-            if let Some(row) = tables.session(label)? {
+        for name in changes.forgotten.values() {
+            if let Some(row) = tables.session(&key_of(name))? {
                 tables.delete(row.id)?;
                 self.has_text_to_erase = true;
             }
@@ -189,7 +258,7 @@ impl Database {
             let summary = Summary::new(put.is_evictable, put.policy, put.contents.tokens.len());
             let write = || {
                 put.stored
-                    .with(|old| tables.write(&put.label, summary, old, &put.contents))
+                    .with(|old| tables.write(&key_of(&put.name), summary, old, &put.contents))
             };
             logs.push((!self.closing.contains(session)).then(write).transpose()?);
         }
@@ -198,7 +267,7 @@ impl Database {
             if changes.forgotten.contains_key(&write.session) {
                 continue;
             }
-            match (tables.session(&write.label)?, write.change) {
+            match (tables.session(&key_of(&write.name))?, write.change) {
                 (Some(row), AdminChange::Close) => {
                     tables.delete(row.id)?;
                     self.has_text_to_erase = true;
@@ -217,6 +286,9 @@ impl Database {
                 }
                 _ => {}
             }
+        }
+        for (tenant, usage) in accounts {
+            tables.set_account(tenant, *usage)?;
         }
         transaction.commit()?;
         self.check_file()?;
@@ -261,103 +333,8 @@ impl Database {
     }
 }
 
-/// Opens the database, after making it or bringing it up to date if need be.
-fn open_current_version(folder: &Folder, destination: &Destination) -> Result<Connection, Failure> {
-    let own = destination.origin();
-    let model = &own.model;
-    match std::fs::metadata(folder.database()) {
-        Err(cause) if cause.kind() == io::ErrorKind::NotFound => {
-            if folder.was_used {
-                let path = folder.database();
-                tracing::error!(
-                    ?path,
-                    "the state folder has lost its database, and starts with no sessions"
-                );
-            }
-            write_partial(folder, model, |_| Ok(()))?;
-            folder.install_partial()?;
-        }
-        // A database is complete before it gets its name, so it is never empty.
-        Ok(file) if file.len() == 0 => {
-            let cause = "it has been cut to 0 bytes; restore it from a copy, or delete it to start with no sessions";
-            return Err(Failure::Refused(cause.into()));
-        }
-        Err(cause) => return Err(cause.into()),
-        Ok(_) => {}
-    }
-    let (mut connection, version) = take_over(folder, destination)?;
-    let origin = Tables::new(&connection).origin()?;
-    let is_foreign = origin.model != *model;
-    // The old file stays whole until the new one replaces it, so a kill at any point loses nothing.
-    let replace = |old: Connection| {
-        old.execute_batch("PRAGMA journal_mode = DELETE")?;
-        old.close().map_err(|(_, cause)| cause)?;
-        folder.install_partial()?;
-        Ok::<_, Failure>(take_over(folder, destination)?.0)
-    };
-    if version == 1 {
-        tracing::info!(target: "actorlm::start", "upgrading the state folder to version {VERSION}");
-        let vocab_size = if is_foreign {
-            usize::MAX
-        } else {
-            destination.vocab_size
-        };
-        let damaged = write_partial(folder, &origin.model, |new| {
-            Ok(copy_version_1(&connection, new, vocab_size)?)
-        })?;
-        for row in damaged {
-            folder.set_aside(&row.label, &row.cause, &row.columns)?;
-        }
-        connection = replace(connection)?;
-    }
-    if is_foreign {
-        tracing::info!(target: "actorlm::start", "moving the state folder's sessions to this model");
-        write_partial(folder, model, |new| {
-            move_sessions(folder, &Tables::new(&connection), new, &origin, destination)
-        })?;
-        connection = replace(connection)?;
-    }
-    folder.make_private()?;
-    connection.execute_batch("PRAGMA journal_mode = WAL; PRAGMA secure_delete = ON;")?;
-    if Tables::new(&connection).origin()?.tokenizer != own.tokenizer {
-        Tables::new(&connection).set_tokenizer(own.tokenizer.as_deref())?;
-    }
-    Ok(connection)
-}
-
-/// Copies each session that can move to another model, and keeps each other in a file.
-fn move_sessions(
-    folder: &Folder,
-    old: &Tables<'_>,
-    new: &Tables<'_>,
-    origin: &Origin,
-    destination: &Destination,
-) -> Result<(), Failure> {
-    for row in old.sessions()? {
-        let (contents, summary) = match (old.read(&row)?, row.summary) {
-            (Ok(stored), Some(summary)) => (stored.contents, summary),
-            (damage, _) => {
-                set_aside(folder, old, &row, &damage.err().unwrap_or_default())?;
-                continue;
-            }
-        };
-        match destination.adopt(contents.clone(), origin) {
-            Ok(moved) => {
-                let tokens = moved.tokens.len();
-                new.write(&row.label, Summary { tokens, ..summary }, None, &moved)?;
-            }
-            Err(cause) => {
-                let path = folder.path_to_keep(&row.label, &origin.model)?;
-                let kept = Snapshot::from(contents).write(&path, origin.clone(), "");
-                kept.map_err(|failure| Failure::Refused(failure.to_string()))?;
-                tracing::warn!(label = ?row.label, ?path, "a session cannot move to this model, as {cause}; it is kept as a snapshot of its own model");
-            }
-        }
-    }
-    Ok(())
-}
-
-fn set_aside(
+/// Keeps a copy of a damaged session's rows, and returns the error that names it.
+pub(super) fn set_aside(
     folder: &Folder,
     tables: &Tables<'_>,
     row: &SessionRow,
@@ -365,57 +342,6 @@ fn set_aside(
 ) -> io::Result<Error> {
     let mut readable = Vec::new();
     let _ = tables.for_each_entry(row.id, |_, body| readable.extend_from_slice(body));
-    folder.set_aside(&row.label, cause, &readable)
-}
-
-/// Makes a database of the current version beside the real one, with what `fill` adds.
-fn write_partial<T>(
-    folder: &Folder,
-    model: &str,
-    fill: impl FnOnce(&Tables<'_>) -> Result<T, Failure>,
-) -> Result<T, Failure> {
-    let mut connection = Connection::open(folder.new_partial()?)?;
-    connection.execute_batch(&format!(
-        "PRAGMA page_size = {PAGE_BYTES}; PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF; PRAGMA secure_delete = ON;
-         PRAGMA application_id = {APPLICATION}; PRAGMA user_version = {VERSION}; {SCHEMA}"
-    ))?;
-    let transaction = connection.transaction()?;
-    transaction.execute("INSERT INTO model VALUES (?1)", [model])?;
-    let filled = fill(&Tables::new(&transaction))?;
-    transaction.commit()?;
-    connection.close().map_err(|(_, cause)| cause)?;
-    Ok(filled)
-}
-
-/// Opens the database and gives its version, or says why it must be left alone.
-fn take_over(folder: &Folder, destination: &Destination) -> Result<(Connection, i32), Failure> {
-    let flags = OpenFlags::SQLITE_OPEN_READ_WRITE | OpenFlags::SQLITE_OPEN_NO_MUTEX;
-    let mut connection = Connection::open_with_flags(folder.database(), flags)?;
-    connection.busy_timeout(LOCK_PATIENCE)?;
-    connection.execute_batch("PRAGMA synchronous = FULL")?;
-    let transaction = connection.transaction_with_behavior(TransactionBehavior::Exclusive)?;
-    let number = |query| transaction.query_row(query, [], |row| row.get::<_, i32>(0));
-    let version = number("PRAGMA user_version")?;
-    if number("PRAGMA application_id")? != APPLICATION {
-        return Err(Failure::Refused(
-            "it is not actorlm's database; use another state folder".into(),
-        ));
-    } else if version > VERSION {
-        return Err(Failure::Refused(format!(
-            "it has format version {version}, and this actorlm reads up to {VERSION}; upgrade actorlm"
-        )));
-    }
-    if Tables::new(&transaction).origin()?.model != destination.fingerprint {
-        if number("SELECT EXISTS (SELECT * FROM sessions)")? == 0 {
-            transaction.execute(
-                "UPDATE model SET fingerprint = ?1",
-                [&destination.fingerprint],
-            )?;
-        } else if !destination.migrates {
-            let cause = "its sessions are of another model; start with that one, move them with --migrate, or use another state folder";
-            return Err(Failure::Refused(cause.into()));
-        }
-    }
-    transaction.commit()?;
-    Ok((connection, version))
+    let (tenant, label) = row.name();
+    folder.set_aside(tenant, label, cause, &readable)
 }

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use super::{create_private_file, create_private_folder, problem, rename_durably, replace};
-use crate::Error;
+use crate::{DEFAULT_TENANT, Error};
 
 pub(super) const DATABASE: &str = "sessions.sqlite";
 const WRITE_AHEAD_LOG: &str = "sessions.sqlite-wal";
@@ -38,6 +38,14 @@ fn ignore_missing(outcome: io::Result<()>) -> io::Result<()> {
     match outcome {
         Err(cause) if cause.kind() == io::ErrorKind::NotFound => Ok(()),
         outcome => outcome,
+    }
+}
+
+/// What the names of a tenant's files begin with. Those of the default tenant have nothing.
+fn file_prefix(tenant: &str) -> String {
+    match tenant {
+        DEFAULT_TENANT => String::new(),
+        _ => format!("{}@", super::tenant_file_name(tenant)),
     }
 }
 
@@ -115,9 +123,19 @@ impl Folder {
     }
 
     /// Keeps what could be read of a damaged session, and returns the error that names it.
-    pub fn set_aside(&self, label: &str, cause: &str, rows: &[u8]) -> io::Result<Error> {
+    pub fn set_aside(
+        &self,
+        tenant: &str,
+        label: &str,
+        cause: &str,
+        rows: &[u8],
+    ) -> io::Result<Error> {
         let contents = [format!("session {label:?}: {cause}\n").as_bytes(), rows].concat();
-        let name = format!("{DAMAGED}/{}", &blake3::hash(&contents).to_hex()[..16]);
+        let name = format!(
+            "{DAMAGED}/{}{}",
+            file_prefix(tenant),
+            &blake3::hash(&contents).to_hex()[..16]
+        );
         create_private_folder(&self.path.join(DAMAGED))?;
         replace(&self.path.join(&name), |partial| {
             fs::write(partial, &contents)
@@ -131,7 +149,7 @@ impl Folder {
     }
 
     /// Where a session goes that cannot move to another model. The name shows the label as far as that is safe.
-    pub fn path_to_keep(&self, label: &str, model: &str) -> io::Result<PathBuf> {
+    pub fn path_to_keep(&self, tenant: &str, label: &str, model: &str) -> io::Result<PathBuf> {
         let folder = self.path.join(KEPT);
         create_private_folder(&folder)?;
         let plain = label
@@ -139,7 +157,8 @@ impl Folder {
             .take(64)
             .map(|c| if c.is_ascii_alphanumeric() { c } else { '_' });
         let stem = format!(
-            "{}-{}",
+            "{}{}-{}",
+            file_prefix(tenant),
             String::from_iter(plain),
             &super::checksum(&[label.as_bytes(), model.as_bytes()]).to_hex()[..8]
         );
@@ -147,6 +166,25 @@ impl Folder {
         Ok(paths
             .find(|path| !path.exists())
             .expect("there is no end to them"))
+    }
+
+    /// Removes a tenant's sessions that were set aside or kept.
+    pub fn remove_files_of(&self, tenant: &str) -> io::Result<()> {
+        let prefix = file_prefix(tenant);
+        for folder in [DAMAGED, KEPT]
+            .map(|name| self.path.join(name))
+            .iter()
+            .filter(|folder| folder.exists())
+        {
+            for entry in fs::read_dir(folder)? {
+                let entry = entry?;
+                let name = entry.file_name().to_string_lossy().into_owned();
+                if name[..name.find('@').map_or(0, |at| at + 1)] == prefix {
+                    fs::remove_file(entry.path())?;
+                }
+            }
+        }
+        Ok(())
     }
 
     /// Whether the disk may be full. Only writing tells for sure.

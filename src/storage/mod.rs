@@ -13,6 +13,8 @@ mod folder;
 mod migration;
 mod model_change;
 #[cfg(feature = "state")]
+mod opening;
+#[cfg(feature = "state")]
 mod reader;
 mod records;
 pub(crate) mod snapshot;
@@ -35,6 +37,35 @@ pub(crate) use state::{Receipt, StateFolder, StoredCopy};
 /// The server's database of responses, in a state folder.
 #[cfg(feature = "state")]
 pub(crate) const RESPONSES: &str = "responses.sqlite";
+
+/// A tenant's name as part of a file's. Some file systems do not tell capitals from small letters, so a `+` marks them.
+#[cfg(feature = "state")]
+pub(crate) fn tenant_file_name(tenant: &str) -> String {
+    let mut name = String::new();
+    for letter in tenant.chars() {
+        name.extend(letter.is_ascii_uppercase().then_some('+'));
+        name.push(letter.to_ascii_lowercase());
+    }
+    name
+}
+
+/// Undoes [`tenant_file_name`].
+#[cfg(feature = "serve")]
+pub(crate) fn tenant_of_file_name(name: &str) -> String {
+    let after_marks = name
+        .chars()
+        .zip(std::iter::once(' ').chain(name.chars()))
+        .filter(|(letter, _)| *letter != '+');
+    after_marks
+        .map(|(letter, before)| {
+            if before == '+' {
+                letter.to_ascii_uppercase()
+            } else {
+                letter
+            }
+        })
+        .collect()
+}
 
 pub(crate) fn problem(path: &Path, cause: impl ToString) -> Error {
     Error::Storage {

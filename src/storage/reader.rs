@@ -9,9 +9,9 @@ use rusqlite::{Connection, OpenFlags};
 use super::database::{APPLICATION, VERSION};
 use super::folder::{DATABASE, LOCK_PATIENCE};
 use super::snapshot::{self, Snapshot};
-use super::tables::Tables;
+use super::tables::{Tables, row_key};
 use super::{RESPONSES, create_private_file, create_private_folder, problem, rename_durably};
-use crate::Error;
+use crate::{DEFAULT_TENANT, Error, Usage};
 
 /// The folders of a state folder that hold snapshots, and all that a backup copies.
 const SNAPSHOT_FOLDERS: [&str; 2] = ["snapshots", "kept"];
@@ -43,6 +43,8 @@ pub struct StateReader {
 #[derive(Debug, Clone, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct StoredSessionInfo {
+    /// The name of its tenant.
+    pub tenant: String,
     /// Its label.
     pub label: String,
     /// The length of its history.
@@ -67,14 +69,20 @@ fn damage_of(connection: &Connection) -> Option<String> {
     Some(verdict.unwrap_or_else(|cause| cause.to_string())).filter(|verdict| verdict != "ok")
 }
 
-/// The files in a folder, without those that are still being written.
+/// The files in a folder and in its tenants' subfolders, without those that are still being written.
 fn finished_files(folder: &Path) -> io::Result<Vec<PathBuf>> {
     if !folder.exists() {
         return Ok(Vec::new());
     }
-    let mut paths = fs::read_dir(folder)?
-        .map(|entry| Ok(entry?.path()))
-        .collect::<io::Result<Vec<_>>>()?;
+    let list = |folder: &Path| {
+        fs::read_dir(folder)?
+            .map(|entry| Ok(entry?.path()))
+            .collect::<io::Result<Vec<_>>>()
+    };
+    let mut paths = list(folder)?;
+    for subfolder in paths.clone().iter().filter(|path| path.is_dir()) {
+        paths.extend(list(subfolder)?);
+    }
     paths.retain(|path| {
         path.is_file()
             && !path
@@ -130,18 +138,39 @@ impl StateReader {
     pub fn list(&self) -> Result<Vec<StoredSessionInfo>, Error> {
         let rows = self.read(|tables| tables.sessions())?;
         let listed = rows.into_iter().filter_map(|row| {
+            let (tenant, label) = row.name();
             Some(StoredSessionInfo {
+                tenant: tenant.into(),
                 history_tokens: row.summary?.tokens,
                 is_evictable: row.summary?.evictable,
                 last_used: row.summary?.last_used(),
-                label: row.label,
+                label: label.into(),
             })
         });
         Ok(listed.collect())
     }
 
-    /// Writes one session as a snapshot without KV, for [`Runtime::load`](crate::Runtime::load).
+    /// Each tenant's usage, in the order of their names.
+    pub fn usage(&self) -> Result<Vec<(String, Usage)>, Error> {
+        let accounts = self.read(|tables| tables.accounts())?;
+        Ok(accounts
+            .into_iter()
+            .filter_map(|(tenant, usage)| Some((tenant, usage?)))
+            .collect())
+    }
+
+    /// Writes one of the default tenant's sessions as a snapshot without KV, for [`Runtime::load`](crate::Runtime::load).
     pub fn export(&self, label: &str, path: impl AsRef<Path>) -> Result<(), Error> {
+        self.export_of_tenant(DEFAULT_TENANT, label, path)
+    }
+
+    /// The same for a session of any tenant.
+    pub fn export_of_tenant(
+        &self,
+        tenant: &str,
+        label: &str,
+        path: impl AsRef<Path>,
+    ) -> Result<(), Error> {
         let path = path.as_ref();
         if let (Ok(file), Ok(folder)) = (path.canonicalize(), self.folder.canonicalize())
             && file.parent() == Some(&folder)
@@ -153,7 +182,7 @@ impl StateReader {
         }
         let (stored, origin) = self.read(|tables| {
             let stored = tables
-                .session(label)?
+                .session(&row_key(tenant, label))?
                 .map(|row| tables.read(&row))
                 .transpose()?;
             Ok((stored, tables.origin()?))
@@ -203,7 +232,7 @@ impl StateReader {
         for name in FOLDERS {
             for file in finished_files(&self.folder.join(name))? {
                 let copy = partial.join(file.strip_prefix(&self.folder)?);
-                create_private_folder(&partial.join(name))?;
+                create_private_folder(copy.parent().expect("it is in the backup"))?;
                 match fs::copy(&file, &copy) {
                     Ok(_) => fs::File::open(&copy)?
                         .sync_all()
@@ -228,9 +257,21 @@ impl StateReader {
                     .read(&row)
                     .unwrap_or_else(|cause| Err(cause.to_string()))
                 {
-                    faults.push(format!("the session {:?}: {cause}", row.label));
+                    faults.push(match row.name() {
+                        (DEFAULT_TENANT, label) => format!("the session {label:?}: {cause}"),
+                        (tenant, label) => {
+                            format!("the session {label:?} of the tenant {tenant}: {cause}")
+                        }
+                    });
                 }
             }
+            let damaged = tables
+                .accounts()?
+                .into_iter()
+                .filter(|(_, usage)| usage.is_none());
+            faults.extend(damaged.map(|(tenant, _)| {
+                format!("the usage of the tenant {tenant:?} fails its checksum")
+            }));
             Ok(faults)
         })?;
         let responses = self.folder.join(RESPONSES);

@@ -8,7 +8,9 @@ use std::path::Path;
 use std::sync::Arc;
 use std::thread::JoinHandle;
 
-use actorlm_actors::{AdminChange, SessionHandle, SessionStore, StoredSession, Written};
+use actorlm_actors::{
+    AdminChange, SessionHandle, SessionStore, StoredName, StoredSession, Tenant, Tenants, Written,
+};
 use parking_lot::{Condvar, Mutex};
 use tokio::sync::oneshot;
 
@@ -69,7 +71,9 @@ impl StoredCopy {
 
 /// A session as it is to be stored.
 pub(super) struct Put {
-    pub label: String,
+    pub name: StoredName,
+    /// Takes the session's size once it has been written.
+    pub set_size: Box<dyn Fn(u64) + Send>,
     pub is_evictable: bool,
     /// Used only for a session that has no row yet.
     pub policy: Policy,
@@ -79,7 +83,7 @@ pub(super) struct Put {
 
 pub(super) struct AdminWrite {
     pub session: SessionId,
-    pub label: String,
+    pub name: StoredName,
     pub change: AdminChange,
     pub done: Written,
 }
@@ -87,16 +91,33 @@ pub(super) struct AdminWrite {
 /// What one transaction writes.
 #[derive(Default)]
 pub(super) struct Changes {
-    /// Closed sessions, with their labels.
-    pub forgotten: HashMap<SessionId, String>,
+    /// Closed sessions.
+    pub forgotten: HashMap<SessionId, StoredName>,
     /// At most one for each session, which bounds the queue.
     pub puts: HashMap<SessionId, Put>,
     pub admin: Vec<AdminWrite>,
+    /// The tenants whose accounts are to be written, by name.
+    pub accounts: HashMap<String, Arc<Tenant>>,
+    /// Tenants whose files are to be removed, each with who waits for that.
+    pub erased: Vec<(Arc<Tenant>, Written)>,
+}
+
+impl Changes {
+    pub fn add_account(&mut self, tenant: &Arc<Tenant>) {
+        self.accounts.insert(tenant.name().into(), tenant.clone());
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.forgotten.is_empty()
+            && self.puts.is_empty()
+            && self.admin.is_empty()
+            && self.accounts.is_empty()
+    }
 }
 
 pub(super) struct Read {
     pub session: SessionId,
-    pub label: String,
+    pub name: StoredName,
     pub reply: oneshot::Sender<Result<Result<StoredVersion, Error>, Error>>,
 }
 
@@ -132,20 +153,33 @@ impl Queue {
 }
 
 impl SessionStore for Queue {
-    fn write_ahead(&self, session: SessionId, label: String, change: AdminChange, done: Written) {
+    fn write_ahead(
+        &self,
+        session: SessionId,
+        name: StoredName,
+        change: AdminChange,
+        done: Written,
+    ) {
         let write = AdminWrite {
             session,
-            label,
+            name,
             change,
             done,
         };
         self.post(|pending| pending.changes.admin.push(write));
     }
 
-    fn forget(&self, session: SessionId, label: String) {
+    fn forget(&self, session: SessionId, name: StoredName) {
         self.post(|pending| {
             pending.changes.puts.remove(&session);
-            pending.changes.forgotten.insert(session, label);
+            pending.changes.forgotten.insert(session, name);
+        });
+    }
+
+    fn erase_tenant(&self, tenant: Arc<Tenant>, done: Written) {
+        self.post(|pending| {
+            pending.changes.add_account(&tenant);
+            pending.changes.erased.push((tenant, done));
         });
     }
 
@@ -166,13 +200,14 @@ pub(crate) struct StateFolder {
 }
 
 impl StateFolder {
-    /// Also gives the sessions that it holds.
+    /// Also gives the sessions that it holds, and fills in their tenants' accounts.
     #[cfg(feature = "state")]
     pub fn open(
         folder: &Path,
         destination: &Destination,
+        tenants: Arc<Tenants>,
     ) -> Result<(Self, Vec<StoredSession>), Error> {
-        let (database, sessions) = super::database::Database::open(folder, destination)?;
+        let (database, sessions) = super::database::Database::open(folder, destination, tenants)?;
         let queue = Arc::<Queue>::default();
         let served = queue.clone();
         let thread = std::thread::Builder::new().name("actorlm-state".into());
@@ -188,7 +223,11 @@ impl StateFolder {
     }
 
     #[cfg(not(feature = "state"))]
-    pub fn open(folder: &Path, _: &Destination) -> Result<(Self, Vec<StoredSession>), Error> {
+    pub fn open(
+        folder: &Path,
+        _: &Destination,
+        _: Arc<Tenants>,
+    ) -> Result<(Self, Vec<StoredSession>), Error> {
         Err(problem(
             folder,
             "state folders are not compiled in; build with the `state` feature",
@@ -208,10 +247,14 @@ impl StateFolder {
         stored: StoredCopy,
     ) -> Receipt {
         let put = Put {
-            label: session
-                .label()
-                .expect("only labelled sessions are stored")
-                .into(),
+            name: StoredName {
+                tenant: session.tenant().clone(),
+                label: session
+                    .label()
+                    .expect("only labelled sessions are stored")
+                    .into(),
+            },
+            set_size: Box::new(session.stored_size_setter()),
             is_evictable: session.is_evictable(),
             policy: session.policy(),
             contents: SessionContents {
@@ -220,12 +263,26 @@ impl StateFolder {
             },
             stored,
         };
-        let (waiter, written) = oneshot::channel();
-        self.queue.post(|pending| {
+        self.write(|pending| {
             // Under the lock, so that a close is either seen here or queued later.
             if !matches!(session.check_open(), Err(Error::Closed)) {
                 pending.changes.puts.insert(session.id(), put);
             }
+            if session.tenant().is_accounted() {
+                pending.changes.add_account(session.tenant());
+            }
+        })
+    }
+
+    /// Queues a tenant's account. What it holds when it is written is never older than what it holds now.
+    pub fn put_usage(&self, tenant: &Arc<Tenant>) -> Receipt {
+        self.write(|pending| pending.changes.add_account(tenant))
+    }
+
+    fn write(&self, change: impl FnOnce(&mut Pending)) -> Receipt {
+        let (waiter, written) = oneshot::channel();
+        self.queue.post(|pending| {
+            change(pending);
             pending.waiters.push(waiter);
         });
         Box::pin(async { written.await.unwrap_or(Err(Error::ShutDown)) })
@@ -242,13 +299,13 @@ impl StateFolder {
     pub async fn read(
         &self,
         session: SessionId,
-        label: String,
+        name: StoredName,
     ) -> Result<Result<StoredVersion, Error>, Error> {
         let (reply, replied) = oneshot::channel();
         self.queue.post(|pending| {
             pending.reads.push(Read {
                 session,
-                label,
+                name,
                 reply,
             })
         });

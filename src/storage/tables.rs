@@ -8,7 +8,7 @@ use rusqlite::{Connection, OptionalExtension, Result, params};
 use super::entry;
 use super::model_change::Origin;
 use super::state::{Checksum, LogPosition, SessionContents, StoredVersion};
-use crate::Policy;
+use crate::{DEFAULT_TENANT, Policy, Usage};
 
 pub(super) const SCHEMA: &str = "
     CREATE TABLE model (fingerprint TEXT NOT NULL) STRICT;
@@ -25,6 +25,12 @@ pub(super) const SCHEMA: &str = "
         body BLOB NOT NULL
     ) STRICT;
     CREATE INDEX entries_by_session ON entries (session);";
+/// A folder from before tenants lacks this table.
+pub(super) const USAGE_SCHEMA: &str = "CREATE TABLE IF NOT EXISTS usage (tenant TEXT PRIMARY KEY, account TEXT NOT NULL, checksum BLOB NOT NULL) STRICT";
+
+/// Stands between a tenant's name and a label in the `label` column. Neither can hold a control character.
+const TENANT_SEPARATOR: char = '\x1f';
+
 const SELECT_SESSIONS: &str = "SELECT id, label, summary, last_entry, checksum FROM sessions";
 /// A log is written anew once it is twice as long as it needs to be, and longer than this.
 const MIN_REWRITTEN_BYTES: usize = 16 << 10;
@@ -39,6 +45,9 @@ pub(super) struct Summary {
     pub tokens: usize,
     /// Milliseconds since 1970.
     pub last_used: u64,
+    /// The size of its log, without padding.
+    #[serde(default)]
+    pub bytes: u64,
 }
 
 impl Summary {
@@ -49,6 +58,7 @@ impl Summary {
             policy,
             tokens,
             last_used: now.as_millis() as u64,
+            bytes: 0,
         }
     }
 
@@ -59,10 +69,30 @@ impl Summary {
 
 pub(super) struct SessionRow {
     pub id: i64,
-    pub label: String,
+    /// See [`row_key`].
+    pub key: String,
     /// `None` if the row is damaged.
     pub summary: Option<Summary>,
     last_entry: Checksum,
+}
+
+/// What the `label` column holds for a session. For the default tenant it is just the label.
+pub(super) fn row_key(tenant: &str, label: &str) -> String {
+    match tenant {
+        DEFAULT_TENANT => label.into(),
+        _ => format!("{tenant}{TENANT_SEPARATOR}{label}"),
+    }
+}
+
+impl SessionRow {
+    /// Its tenant's name, and its label.
+    pub fn name(&self) -> (&str, &str) {
+        let split = self.key.split_once(TENANT_SEPARATOR);
+        // A damaged row can hold anything, and the name becomes part of a path.
+        split
+            .filter(|(tenant, _)| actorlm_actors::check_tenant_name(tenant).is_ok())
+            .unwrap_or((DEFAULT_TENANT, &self.key))
+    }
 }
 
 fn checksum(parts: &[&[u8]]) -> Checksum {
@@ -85,7 +115,7 @@ fn session_row(row: &rusqlite::Row<'_>) -> Result<SessionRow> {
     let is_intact = checksum(&[label, summary, last_entry]) == expected;
     Ok(SessionRow {
         id: row.get(0)?,
-        label: String::from_utf8_lossy(label).into_owned(),
+        key: String::from_utf8_lossy(label).into_owned(),
         summary: serde_json::from_slice(summary).ok().filter(|_| is_intact),
         last_entry: last_entry.try_into().unwrap_or_default(),
     })
@@ -125,6 +155,42 @@ impl<'a> Tables<'a> {
             .map(drop)
     }
 
+    /// Each tenant's account, or `None` where that is damaged.
+    pub fn accounts(&self) -> Result<Vec<(String, Option<Usage>)>> {
+        if !self.connection.table_exists(None, "usage")? {
+            return Ok(Vec::new());
+        }
+        let mut query = self
+            .connection
+            .prepare("SELECT tenant, account, checksum FROM usage ORDER BY tenant")?;
+        let read = |row: &rusqlite::Row<'_>| {
+            let [tenant, account, expected] = [0, 1, 2].map(|column| bytes_of(row, column));
+            let usage = serde_json::from_slice(account)
+                .ok()
+                .filter(|_| checksum(&[tenant, account]) == expected);
+            Ok((String::from_utf8_lossy(tenant).into_owned(), usage))
+        };
+        query.query_map([], read)?.collect()
+    }
+
+    /// An empty account has no row, so an erased tenant's name is not kept.
+    pub fn set_account(&self, tenant: &str, usage: Usage) -> Result<()> {
+        if usage == Usage::default() {
+            return self
+                .connection
+                .execute("DELETE FROM usage WHERE tenant = ?1", [tenant])
+                .map(drop);
+        }
+        let account = serde_json::to_string(&usage).expect("its keys are strings");
+        let checksum = checksum(&[tenant.as_bytes(), account.as_bytes()]);
+        let mut statement = self
+            .connection
+            .prepare_cached("INSERT OR REPLACE INTO usage VALUES (?1, ?2, ?3)")?;
+        statement
+            .execute(params![tenant, account, checksum])
+            .map(drop)
+    }
+
     pub fn sessions(&self) -> Result<Vec<SessionRow>> {
         let mut query = self
             .connection
@@ -132,11 +198,11 @@ impl<'a> Tables<'a> {
         query.query_map([], session_row)?.collect()
     }
 
-    pub fn session(&self, label: &str) -> Result<Option<SessionRow>> {
+    pub fn session(&self, key: &str) -> Result<Option<SessionRow>> {
         let query = format!("{SELECT_SESSIONS} WHERE label = ?1");
         self.connection
             .prepare_cached(&query)?
-            .query_row([label], session_row)
+            .query_row([key], session_row)
             .optional()
     }
 
@@ -180,12 +246,12 @@ impl<'a> Tables<'a> {
     /// Stores `new`, as one more entry if the log still ends with `old`. A stored policy is kept.
     pub fn write(
         &self,
-        label: &str,
+        key: &str,
         mut summary: Summary,
         old: Option<&StoredVersion>,
         new: &SessionContents,
     ) -> Result<LogPosition> {
-        let row = self.session(label)?;
+        let row = self.session(key)?;
         if let Some(stored) = row.as_ref().and_then(|row| row.summary) {
             summary.policy = stored.policy;
         }
@@ -207,7 +273,8 @@ impl<'a> Tables<'a> {
         };
         log.last_entry = checksum(&[&log.last_entry, &entry.body]);
         log.add(entry.content_bytes);
-        let id = self.write_row(id, label, summary, log.last_entry)?;
+        summary.bytes = log.bytes as u64;
+        let id = self.write_row(id, key, summary, log.last_entry)?;
         let mut insert = self
             .connection
             .prepare_cached("INSERT INTO entries VALUES (?1, ?2, ?3)")?;
@@ -216,7 +283,7 @@ impl<'a> Tables<'a> {
     }
 
     pub fn set_summary(&self, row: &SessionRow, summary: Summary) -> Result<()> {
-        self.write_row(Some(row.id), &row.label, summary, row.last_entry)
+        self.write_row(Some(row.id), &row.key, summary, row.last_entry)
             .map(drop)
     }
 
@@ -224,18 +291,18 @@ impl<'a> Tables<'a> {
     fn write_row(
         &self,
         id: Option<i64>,
-        label: &str,
+        key: &str,
         summary: Summary,
         last_entry: Checksum,
     ) -> Result<i64> {
         let summary = serde_json::to_string(&summary).expect("its keys are strings");
-        let checksum = checksum(&[label.as_bytes(), summary.as_bytes(), &last_entry]);
+        let checksum = checksum(&[key.as_bytes(), summary.as_bytes(), &last_entry]);
         let Some(id) = id else {
             let insert = "INSERT INTO sessions VALUES (NULL, ?1, ?2, ?3, ?4)";
             return self
                 .connection
                 .prepare_cached(insert)?
-                .insert(params![label, summary, last_entry, checksum]);
+                .insert(params![key, summary, last_entry, checksum]);
         };
         let update =
             "UPDATE sessions SET summary = ?2, last_entry = ?3, checksum = ?4 WHERE id = ?1";

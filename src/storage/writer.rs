@@ -24,9 +24,11 @@ pub(super) fn run(queue: &Queue, mut database: Database) {
         pending.is_due = false;
         drop(pending);
 
-        let is_empty =
-            changes.forgotten.is_empty() && changes.puts.is_empty() && changes.admin.is_empty();
-        let written = if is_empty {
+        // Nobody waits for some accounts, and computed tokens change with no reply.
+        if is_last || Instant::now() >= next_maintenance {
+            database.add_changed_accounts(&mut changes);
+        }
+        let written = if changes.is_empty() {
             Ok(())
         } else {
             database.write(&changes)
@@ -44,6 +46,13 @@ pub(super) fn run(queue: &Queue, mut database: Database) {
         // An admin's change that failed is not made, so it is not tried again.
         for write in changes.admin.drain(..) {
             (write.done)(written.clone());
+        }
+        for (tenant, done) in changes.erased.drain(..) {
+            done(
+                written
+                    .clone()
+                    .and_then(|()| database.erase_files_of(&tenant)),
+            );
         }
         for read in reads {
             answer_read(read, &changes, &database);
@@ -70,7 +79,7 @@ fn answer_read(read: Read, changes: &Changes, database: &Database) {
             contents: put.contents.clone(),
             log: LogPosition::default(),
         })),
-        None => database.read(&read.label),
+        None => database.read(&read.name),
     };
     let _ = read.reply.send(outcome);
 }

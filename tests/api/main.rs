@@ -66,4 +66,5 @@ mod state;
 #[cfg(feature = "state")]
 mod state_faults;
 mod templates;
+mod tenants;
 mod text;

@@ -39,6 +39,14 @@ pub enum Event {
     DispatchChanged { dispatch: Dispatch },
     /// The runtime has begun to drain.
     Draining,
+    /// A tenant was paused.
+    TenantPaused { tenant: String },
+    /// A tenant's pause or drain was undone.
+    TenantResumed { tenant: String },
+    /// A tenant has begun to drain.
+    TenantDraining { tenant: String },
+    /// A tenant is being erased.
+    TenantErased { tenant: String },
     /// The device failed of `cause`, and no more steps can run.
     DeviceLost { cause: String },
     /// This subscriber fell more than 4,096 events behind, and lost the oldest `count`.

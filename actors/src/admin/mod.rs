@@ -8,10 +8,10 @@ use std::time::Duration;
 use actorlm_backends::Dispatch;
 use ractor::RpcReplyPort;
 
-use crate::{Error, Fault, LengthLimits, Target};
+use crate::{Error, Fault, LengthLimits, SessionId, Target, TenantPolicy, Usage};
 pub(crate) use event::Publisher;
 pub use event::{Event, Events};
-pub use reports::{Activity, Audit, SessionInfo, SortBy, Stats};
+pub use reports::{Activity, Audit, SessionInfo, SortBy, Stats, TenantInfo};
 
 /// Where the supervisor sends its answer to an [`AdminMessage`].
 pub type ReplyTo<T> = RpcReplyPort<Result<T, Error>>;
@@ -36,7 +36,7 @@ pub enum AdminMessage {
     Resume(Target, ReplyTo<()>),
     /// Keeps all sessions out of steps, later ones too.
     PauseAll(ReplyTo<()>),
-    /// Undoes every pause, and a drain.
+    /// Undoes every pause and every drain, those of tenants too.
     ResumeAll(ReplyTo<()>),
     /// Sets [`Policy::priority`](crate::Policy::priority).
     SetPriority(Target, u32, ReplyTo<()>),
@@ -66,4 +66,19 @@ pub enum AdminMessage {
     Subscribe(ReplyTo<Events>),
     /// Causes a fault, in a runtime that was started to allow that. This is for testing.
     Inject(Fault, ReplyTo<()>),
+    /// Asks for every tenant, in the order of their names.
+    ListTenants(ReplyTo<Vec<TenantInfo>>),
+    /// Asks for the id of a tenant's session, by the tenant's name and the session's label. The label in a [`Target`] is the default tenant's.
+    FindSession(String, String, ReplyTo<SessionId>),
+    /// Sets a tenant's weight and limits, and adds the tenant if it is new.
+    SetTenantPolicy(String, TenantPolicy, ReplyTo<()>),
+    /// Keeps a tenant's sessions out of steps, later ones too.
+    PauseTenant(String, ReplyTo<()>),
+    /// Undoes [`PauseTenant`](Self::PauseTenant) and [`DrainTenant`](Self::DrainTenant).
+    ResumeTenant(String, ReplyTo<()>),
+    /// The same as [`Drain`](Self::Drain), for one tenant's sessions.
+    DrainTenant(String, Duration, ReplyTo<usize>),
+    /// Closes all of a tenant's sessions, stored ones too, hides its pages in the prefix cache and empties its
+    /// account. The answer is what the account held. The tenant keeps its policy, and can spawn new sessions.
+    EraseTenant(String, ReplyTo<Usage>),
 }

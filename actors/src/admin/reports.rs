@@ -5,7 +5,7 @@ use std::time::Duration;
 use actorlm_backends::Dispatch;
 use serde::{Deserialize, Serialize};
 
-use crate::{Policy, SessionId};
+use crate::{Policy, SessionId, TenantPolicy, Usage};
 
 /// The state of a runtime at one moment, and its totals since it started.
 #[derive(Debug, Clone, Serialize)]
@@ -49,6 +49,8 @@ pub struct Stats {
     pub parked: usize,
     /// Bytes of the device's KV pages that sessions hold. A shared page counts once.
     pub kv_bytes: u64,
+    /// The part of that which running sessions hold. It is an estimate, as it may count a shared page more than once.
+    pub kv_running_bytes: u64,
     /// Bytes of the device's KV pages that no session holds, but whose prefixes can still be reused.
     pub kv_cached_bytes: u64,
     /// Bytes of the device's whole KV pool.
@@ -77,6 +79,8 @@ pub struct Stats {
     pub experts: u64,
     /// Pages copied so far, to park, to wake, or to write where a page was shared.
     pub copied_pages: u64,
+    /// How often an operation in progress had to give up its pages or its stream to another.
+    pub preemptions: u64,
     /// How often a session's KV moved to the host.
     pub parks: u64,
     /// How often a session's KV moved back.
@@ -121,6 +125,8 @@ pub struct SessionInfo {
     pub id: SessionId,
     /// Its label.
     pub label: Option<String>,
+    /// The name of its tenant.
+    pub tenant: String,
     /// What it is doing.
     pub state: Activity,
     /// Tokens in the history.
@@ -141,6 +147,38 @@ pub struct SessionInfo {
     pub idle: Duration,
     /// Its share and limits.
     pub policy: Policy,
+}
+
+/// The state of one tenant.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct TenantInfo {
+    /// Its name.
+    pub name: String,
+    /// Its weight and limits.
+    pub policy: TenantPolicy,
+    /// Whether its sessions are kept out of steps.
+    pub paused: bool,
+    /// Whether its new work is refused.
+    pub draining: bool,
+    /// Whether it has used up its token rate, or was refused for a limit in the last 10 seconds. Its sessions are then the first to be parked.
+    pub past_limit: bool,
+    /// Its open sessions, stored ones included.
+    pub sessions: usize,
+    /// Those that take part in steps.
+    pub running: usize,
+    /// Those that wait to be admitted.
+    pub waiting: usize,
+    /// Bytes of the device's KV pages that its sessions hold. A shared page counts once.
+    pub kv_bytes: u64,
+    /// The same on the host.
+    pub host_bytes: u64,
+    /// Bytes of its sessions in the state folder, and of a server's snapshots and responses.
+    pub stored_bytes: u64,
+    /// How many of its calls were refused for a limit since the runtime started.
+    pub refusals: u64,
+    /// The tokens that it has used.
+    pub usage: Usage,
 }
 
 /// The order of a list of sessions. Ties go to the oldest session.

@@ -12,7 +12,7 @@ use super::{Edit, Reader};
 use crate::protocol::*;
 use crate::{
     AdminMessage, Error, Generation, OutputProcessor, Policy, Prompt, SavedKv, SessionId,
-    SessionInfo,
+    SessionInfo, Tenant,
 };
 
 /// A cheap handle on a session. Dropping the last one closes a session that has no label.
@@ -47,6 +47,17 @@ impl SessionHandle {
     /// The session's label.
     pub fn label(&self) -> Option<&str> {
         self.record().label.as_deref()
+    }
+
+    /// The tenant that it belongs to.
+    pub fn tenant(&self) -> &Arc<Tenant> {
+        &self.record().tenant
+    }
+
+    /// A function that takes the session's size in the store, to charge its tenant. It does not keep the session open.
+    pub fn stored_size_setter(&self) -> impl Fn(u64) + Send + use<> {
+        let record = self.0.record.clone();
+        move |bytes| record.set_stored_bytes(bytes)
     }
 
     /// Whether it may be closed to make room.
@@ -139,6 +150,7 @@ impl SessionHandle {
         attachment: Attachment,
     ) -> Result<Claim, Error> {
         let init = SessionInit {
+            tenant: self.tenant().clone(),
             label,
             is_evictable,
             tokens: Vec::new(),

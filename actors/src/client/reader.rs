@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::task::{Context, Poll, ready};
+use std::time::Instant;
 
 use tokio::sync::mpsc::Receiver;
 
@@ -88,6 +89,16 @@ impl<T> Reader<T> {
     pub fn cached_tokens(&self) -> usize {
         self.prompt_tokens
             .saturating_sub(self.control.computed_tokens.load(Ordering::Relaxed))
+    }
+
+    /// How many outputs have been given.
+    pub fn generated_tokens(&self) -> usize {
+        self.control.taken()
+    }
+
+    /// When the generation's first step was queued on the device, if it has been.
+    pub fn first_step(&self) -> Option<Instant> {
+        self.control.first_step.get().copied()
     }
 
     /// How the generation ended, once its last output or its error has been given.

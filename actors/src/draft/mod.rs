@@ -5,9 +5,12 @@
 mod model;
 mod ngram;
 
+use std::sync::Arc;
+
 use actorlm_backends::{Backend, Capacity, Error, SamplingParams};
 
 use crate::ids::TicketId;
+use crate::{CacheSalt, Tenant};
 
 /// The longest draft.
 pub(crate) const MAX_DRAFT: usize = 15;
@@ -62,6 +65,9 @@ pub(crate) trait Drafter {
 
 pub(crate) struct DraftRequest<'a> {
     pub ticket: TicketId,
+    /// The session's tenant and cache salt, which a drafter's own prefix cache must keep apart too.
+    pub tenant: &'a Arc<Tenant>,
+    pub cache_salt: CacheSalt,
     pub history: &'a [u32],
     pub params: &'a SamplingParams,
     /// At least 1.

@@ -71,7 +71,7 @@ impl Attempt<'_> {
 impl ModelDrafter {
     pub fn new(backend: Box<dyn Backend>, target_vocab_size: usize, is_timed: bool) -> Self {
         Self {
-            pool: PagePool::new(backend.capacity(), true, || ()),
+            pool: PagePool::for_drafts(backend.capacity()),
             vocab_size: target_vocab_size.min(backend.capacity().vocab_size),
             backend,
             sequences: HashMap::new(),
@@ -92,7 +92,11 @@ impl ModelDrafter {
             .or_insert_with(|| DraftSequence {
                 lease: DeviceLease {
                     stream: None,
-                    cache: KvCache::new(self.pool.clone(), Default::default()),
+                    cache: KvCache::new(
+                        self.pool.clone(),
+                        request.tenant.clone(),
+                        request.cache_salt,
+                    ),
                 },
                 tokens: Vec::new(),
                 committed: 0,

@@ -121,6 +121,10 @@ mod tests {
         };
         Ngram::default()
             .draft(&DraftRequest {
+                tenant: &crate::Tenants::default()
+                    .get(crate::DEFAULT_TENANT)
+                    .unwrap(),
+                cache_salt: Default::default(),
                 ticket: TicketId(0),
                 history,
                 params,

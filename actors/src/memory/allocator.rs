@@ -1,12 +1,16 @@
 //! The page allocator of one tier, the device or the host: reference counts, the free list, and the
-//! prefix cache's index with its LRU eviction.
+//! prefix cache's index.
 //!
 //! A page is in use, cached or free. A cached page has no references but still has its content, so the
 //! prefix cache can find it until it is evicted.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::HashMap;
+use std::sync::Arc;
 
 use actorlm_backends::PageId;
+
+use super::eviction::{CachedPages, Release};
+use crate::Tenant;
 
 /// A hash of a history up to the end of one of its pages.
 pub(crate) type PageHash = [u8; 16];
@@ -18,8 +22,9 @@ pub(super) type Key = (PageHash, u16);
 struct Page {
     ref_count: u32,
     key: Option<Key>,
-    /// When its last reference was dropped, as a count of releases.
-    released: u64,
+    /// Whose it is, while it has a key.
+    tenant: Option<Arc<Tenant>>,
+    released: Release,
 }
 
 #[derive(Default)]
@@ -31,8 +36,7 @@ pub(super) struct PageAllocator {
     /// Only the pages that have ever been allocated.
     pages: Vec<Page>,
     free: Vec<PageId>,
-    /// The cached pages, least recently used first.
-    cached: BTreeMap<u64, PageId>,
+    cached: CachedPages,
     index: HashMap<Key, PageId>,
     pub releases: u64,
 }
@@ -92,7 +96,7 @@ impl PageAllocator {
             self.pages.push(Page::default());
             PageId(self.first + self.pages.len() as u32 - 1)
         } else {
-            let (_, id) = self.cached.pop_first().expect("a page is available");
+            let id = self.cached.evict().expect("a page is available");
             self.remove_from_index(id);
             id
         };
@@ -105,34 +109,35 @@ impl PageAllocator {
         let page = self.page_mut(id);
         page.ref_count += 1;
         if let (1, released) = (page.ref_count, page.released) {
-            self.cached.remove(&released);
+            self.cached.remove(released);
         }
     }
 
     pub fn release(&mut self, id: PageId) {
         self.releases += 1;
         let now = self.releases;
-        let page = self.page_mut(id);
+        let page = &mut self.pages[(id.0 - self.first) as usize];
         page.ref_count -= 1;
         page.released = now;
-        match (page.ref_count, page.key) {
-            (0, Some(_)) => {
-                self.cached.insert(now, id);
-            }
+        match (page.ref_count, &page.tenant) {
+            (0, Some(tenant)) => self.cached.insert(now, id, tenant),
             (0, None) => self.free.push(id),
             _ => {}
         }
     }
 
     /// Adds a page that is in use to the index, unless another has the same content. Returns the one in the index.
-    pub fn insert(&mut self, id: PageId, key: Key) -> PageId {
+    pub fn insert(&mut self, id: PageId, key: Key, tenant: &Arc<Tenant>) -> PageId {
         let found = *self.index.entry(key).or_insert(id);
-        self.page_mut(found).key = Some(key);
+        let page = self.page_mut(found);
+        page.key = Some(key);
+        page.tenant.get_or_insert_with(|| tenant.clone());
         found
     }
 
     /// Takes a page out of the prefix cache.
     pub fn remove_from_index(&mut self, id: PageId) {
+        self.page_mut(id).tenant = None;
         if let Some(key) = self.page_mut(id).key.take() {
             self.index.remove(&key);
         }
@@ -145,8 +150,7 @@ impl PageAllocator {
         for id in counted {
             tally.entry(id).or_default().0 += 1;
         }
-        let listed = self.free.iter().chain(self.cached.values());
-        for &id in listed {
+        for id in self.free.iter().copied().chain(self.cached.ids()) {
             tally.entry(id).or_default().1 += 1;
         }
         for (id, page) in (self.first..).map(PageId).zip(&self.pages) {

@@ -8,9 +8,9 @@ use parking_lot::Mutex;
 
 use super::pool::Stream;
 use super::{PageHash, PagePool, PoolState, Tier};
-use crate::Activity;
+use crate::{Activity, Tenant};
 
-/// Sessions find each other's pages in the prefix cache only if their salts are equal. By default it is all zeros.
+/// Sessions find each other's pages in the prefix cache only if their tenants and their salts are equal. By default it is all zeros.
 pub type CacheSalt = [u8; 16];
 
 /// How many pages a history takes.
@@ -105,8 +105,9 @@ pub(crate) struct KvCache {
     /// Mixed into the page hashes if prefix sharing is off or the KV was imported, so that only this
     /// cache and its forks can find its pages.
     pub(super) private_salt: Option<u64>,
-    /// The session's own, which is mixed in too.
+    /// Stands for the tenant and the session's own salt, and is mixed in too.
     pub(super) salt: CacheSalt,
+    pub(super) tenant: Arc<Tenant>,
     pub gauge: Arc<CacheGauge>,
 }
 
@@ -149,7 +150,14 @@ impl Table {
 }
 
 impl KvCache {
-    pub fn new(page_pool: Arc<PagePool>, salt: CacheSalt) -> Self {
+    pub fn new(page_pool: Arc<PagePool>, tenant: Arc<Tenant>, session_salt: CacheSalt) -> Self {
+        let mut hasher = blake3::Hasher::new_keyed(&page_pool.secret);
+        hasher.update(&tenant.id.to_le_bytes());
+        hasher.update(&tenant.erasures.get().to_le_bytes());
+        hasher.update(&session_salt);
+        let mut salt = CacheSalt::default();
+        hasher.finalize_xof().fill(&mut salt);
+
         let table = |&window| Table {
             window,
             skipped: 0,
@@ -172,6 +180,7 @@ impl KvCache {
             inserted_pages: 0,
             deduplicated_pages: 0,
             salt,
+            tenant,
             gauge: Arc::default(),
         }
     }
@@ -179,7 +188,18 @@ impl KvCache {
     /// Changes the page tables and the pool together, under the pool's lock, and then updates the gauge.
     pub(super) fn update<T>(&mut self, change: impl FnOnce(&mut Self, &mut PoolState) -> T) -> T {
         self.pool.clone().update(|pool| {
+            let held_before = pool.allocators.each_ref().map(|allocator| allocator.held());
             let result = change(self, pool);
+            // No page is shared between tenants, so any change in the pool's counts is this one's.
+            for (tier, before) in held_before
+                .into_iter()
+                .enumerate()
+                .filter(|_| self.pool.charges_tenants)
+            {
+                let growth = pool.allocators[tier].held().wrapping_sub(before);
+                self.tenant.pages[tier].fetch_add(growth, Ordering::Relaxed);
+            }
+
             let tabled = self.tables.iter().flat_map(|table| &table.pages);
             let held = tabled
                 .chain(&self.spare)

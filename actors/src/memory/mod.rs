@@ -6,6 +6,7 @@
 
 mod allocator;
 mod cache;
+mod eviction;
 mod pool;
 mod prefix_cache;
 mod transfers;

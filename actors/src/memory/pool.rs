@@ -27,6 +27,8 @@ pub(crate) struct PagePool {
     /// Keys the hashes of histories, so that nobody can search for a collision.
     pub(super) secret: [u8; 32],
     pub(super) shares_prefixes: bool,
+    /// Whether its pages count in their tenants' use of KV.
+    pub(super) charges_tenants: bool,
     on_freed: Box<dyn Fn() + Send + Sync>,
 }
 
@@ -95,6 +97,26 @@ impl PagePool {
         prefix_sharing: bool,
         on_freed: impl Fn() + Send + Sync + 'static,
     ) -> Arc<Self> {
+        Arc::new(Self::with_pages(
+            capacity,
+            prefix_sharing,
+            Box::new(on_freed),
+        ))
+    }
+
+    /// A draft model's pool, for which nobody waits and no tenant is charged.
+    pub fn for_drafts(capacity: &Capacity) -> Arc<Self> {
+        Arc::new(Self {
+            charges_tenants: false,
+            ..Self::with_pages(capacity, true, Box::new(|| ()))
+        })
+    }
+
+    fn with_pages(
+        capacity: &Capacity,
+        prefix_sharing: bool,
+        on_freed: Box<dyn Fn() + Send + Sync>,
+    ) -> Self {
         let lazy = MAX_CACHED_BYTES / capacity.kv.page_bytes();
         let device = PageAllocator::new(
             0,
@@ -117,13 +139,14 @@ impl PagePool {
             has_failed_allocation: false,
         };
         let random = RandomState::new();
-        Arc::new(Self {
+        Self {
+            charges_tenants: true,
             state: Mutex::new(pool),
             footprint: Footprint::new(capacity),
             secret: std::array::from_fn(|index| random.hash_one(index) as u8),
             shares_prefixes: prefix_sharing,
-            on_freed: Box::new(on_freed),
-        })
+            on_freed,
+        }
     }
 
     /// Runs `change` under the pool's lock.
@@ -258,7 +281,10 @@ mod tests {
         for fault in faults {
             let capacity = capacity(10, 0, 2);
             let page_pool = PagePool::new(&capacity, true, || ());
-            let mut cache = KvCache::new(page_pool.clone(), Default::default());
+            let tenant = crate::Tenants::default()
+                .get(crate::DEFAULT_TENANT)
+                .unwrap();
+            let mut cache = KvCache::new(page_pool.clone(), tenant, Default::default());
             assert!(cache.grow(20));
             let sound = page_pool.audit(capacity.streams);
             assert_eq!((sound.device_pages, sound.problems.len()), (4, 0));

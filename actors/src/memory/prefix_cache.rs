@@ -10,7 +10,7 @@
 //! ```
 //!
 //! [`KvCache::match_prefix`] looks a prompt's hashes up when its ticket is admitted, and
-//! [`KvCache::insert_prefix`] adds pages after each step. `allocator.rs` evicts them.
+//! [`KvCache::insert_prefix`] adds pages after each step. `eviction.rs` evicts them.
 
 use actorlm_backends::{PAGE_TOKENS, PageId};
 
@@ -28,7 +28,8 @@ impl PoolState {
 impl KvCache {
     /// A second cache with the same pages. Whichever writes to a shared page first copies it.
     pub fn fork(&self) -> Self {
-        let mut fork = Self::new(self.pool.clone(), self.salt);
+        let mut fork = Self::new(self.pool.clone(), self.tenant.clone(), self.salt);
+        fork.salt = self.salt;
         fork.page_hashes = self.page_hashes.clone();
         fork.private_salt = self.private_salt;
         fork.inserted_pages = self.inserted_pages;
@@ -104,7 +105,8 @@ impl KvCache {
                 .take_while(|(index, _)| *index < indices.end)
             {
                 let allocator = pool.allocator_of(*page);
-                let duplicate = allocator.insert(*page, (self.page_hashes[index], group as u16));
+                let duplicate =
+                    allocator.insert(*page, (self.page_hashes[index], group as u16), &self.tenant);
                 if deduplicates && duplicate != *page {
                     allocator.retain(duplicate);
                     allocator.release(std::mem::replace(page, duplicate));

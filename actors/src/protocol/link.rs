@@ -8,13 +8,14 @@ use tokio::sync::{OwnedRwLockWriteGuard, oneshot, watch};
 
 use super::{Permits, SessionRecord, SupervisorMessage};
 use crate::shared::SharedState;
-use crate::{AdminMessage, Error, ReplyTo};
+use crate::{AdminMessage, Error, ReplyTo, Tenants};
 
 /// What every handle shares. The supervisor stops when the last reference to it is dropped.
 pub(crate) struct EngineLink {
     pub supervisor: ActorRef<SupervisorMessage>,
     pub permits: Permits,
     pub shared: Arc<SharedState>,
+    pub tenants: Arc<Tenants>,
     pub kv_format: String,
     /// Closed when the step thread has freed the device.
     pub step_thread: watch::Receiver<()>,

@@ -10,19 +10,21 @@ use crate::ids::TicketId;
 use crate::memory::{CacheSalt, KvCache};
 use crate::{
     AdminMessage, Error, FinishReason, Generation, PolicyChange, Prompt, ReplyTo, SavedKv,
-    SessionId,
+    SessionId, StoredName, Tenant, Usage,
 };
 
 pub(crate) enum SupervisorMessage {
     /// It has a mailbox permit, unless it came straight from a user's actor.
     Admin(AdminMessage, Option<OwnedSemaphorePermit>),
     Spawn(Box<SpawnRequest>),
-    Find(String, Arc<EngineLink>, Answer<Result<Lookup, Error>>),
+    Find(StoredName, Arc<EngineLink>, Answer<Result<Lookup, Error>>),
     Load(Box<LoadRequest>),
     /// Asks that one idle session leave memory.
     FreeMemory(Answer<bool>),
     /// The store has written an admin's change, or has failed to.
     Written(SessionId, PendingChange, Result<(), Error>),
+    /// The sessions of a tenant that is being erased have been closed, or one could not be.
+    Erased(Arc<Tenant>, Result<(), Error>, ReplyTo<Usage>),
     /// The last handle on a session that closes with its handles is gone.
     Abandoned(SessionId),
     /// The last handle on a labelled session is gone.

@@ -12,7 +12,7 @@ use super::{Permits, SessionMessage, TokenLog};
 use crate::limits::Limits;
 use crate::memory::{CacheGauge, CacheSalt, Tier};
 use crate::policy::SchedulingState;
-use crate::{Activity, Error, Policy, SessionId, SessionInfo};
+use crate::{Activity, Error, Policy, SessionId, SessionInfo, StoredName, Tenant};
 
 const MAX_LABEL_BYTES: usize = 256;
 
@@ -21,7 +21,9 @@ pub(crate) type Attachment = Arc<dyn Any + Send + Sync>;
 
 /// What a session begins with.
 pub struct SessionInit {
-    /// A name that is unique among the open sessions.
+    /// The tenant that it belongs to.
+    pub tenant: Arc<Tenant>,
+    /// A name that is unique among that tenant's open sessions.
     pub label: Option<String>,
     /// Whether a labelled session may be closed to make room, while it has no handle.
     pub is_evictable: bool,
@@ -29,7 +31,7 @@ pub struct SessionInit {
     pub tokens: Vec<u32>,
     /// Its share and limits.
     pub policy: Policy,
-    /// Only sessions with the same salt share pages.
+    /// Only sessions with the same tenant and salt share pages.
     pub cache_salt: CacheSalt,
     /// Whatever the layer above keeps with the session.
     pub attachment: Attachment,
@@ -67,6 +69,7 @@ enum ActorState {
 
 pub(crate) struct SessionRecord {
     pub id: SessionId,
+    pub tenant: Arc<Tenant>,
     pub label: Option<String>,
     pub is_evictable: bool,
     /// How many handles, apart from their clones, refer to it.
@@ -80,11 +83,14 @@ pub(crate) struct SessionRecord {
     pub claim: Arc<RwLock<()>>,
     pub permits: Permits,
     actor_state: watch::Sender<ActorState>,
+    /// What it takes in the store, as its tenant is charged. It is `None` once the session has left memory.
+    stored_bytes: Mutex<Option<u64>>,
 }
 
 impl SessionRecord {
-    pub fn new(id: SessionId, init: SessionInit) -> Self {
+    pub fn new(id: SessionId, init: SessionInit, stored_bytes: u64) -> Self {
         let SessionInit {
+            tenant,
             label,
             is_evictable,
             tokens,
@@ -95,6 +101,7 @@ impl SessionRecord {
         Self {
             span: tracing::info_span!(parent: None, "session", %id, label),
             id,
+            tenant,
             label,
             is_evictable,
             handles: AtomicUsize::new(0),
@@ -108,7 +115,28 @@ impl SessionRecord {
             claim: Arc::default(),
             permits: Permits::new(),
             actor_state: watch::Sender::new(ActorState::Restarting),
+            stored_bytes: Mutex::new(Some(stored_bytes)),
         }
+    }
+
+    pub fn stored_name(&self) -> Option<StoredName> {
+        Some(StoredName {
+            tenant: self.tenant.clone(),
+            label: self.label.clone()?,
+        })
+    }
+
+    pub fn set_stored_bytes(&self, bytes: u64) {
+        if let Some(charged) = &mut *self.stored_bytes.lock() {
+            self.tenant
+                .resize_stored_session(self.is_evictable, *charged, bytes);
+            *charged = bytes;
+        }
+    }
+
+    /// Returns what its tenant is charged for it, and ignores any later change.
+    pub fn take_stored_bytes(&self) -> u64 {
+        self.stored_bytes.lock().take().unwrap_or(0)
     }
 
     pub fn has_handles(&self) -> bool {
@@ -191,6 +219,7 @@ impl SessionRecord {
         SessionInfo {
             id: self.id,
             label: self.label.clone(),
+            tenant: self.tenant.name().into(),
             state,
             history_tokens: log.tokens().len(),
             cached_tokens: cached_tokens.min(log.tokens().len().saturating_sub(1)),

@@ -3,8 +3,8 @@
 //! A ticket has one owner at a time. The session's actor makes it, the scheduler queues it, and the step
 //! thread runs it. It goes back to the session only when no step or transfer uses its pages.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
 use actorlm_backends::{SamplingParams, StreamId, Transfer};
@@ -27,7 +27,7 @@ const RENEWAL_TOKENS: usize = CREDIT_TOKENS / 2;
 /// Where a ticket is in its life.
 ///
 /// ```text
-///  WaitingForPrefix ◄──► Waiting ◄───────────────┐ the pool ran dry
+///  WaitingForPrefix ◄──► Waiting ◄───────────────┐ the pool ran dry, or preempted
 ///                        │  ▲  └── admitted ──► Running ──► Finished
 ///              preempted │  │                    │
 ///                        ▼  │ unblocked          │ paused, slow reader,
@@ -112,6 +112,10 @@ pub(crate) struct Decoding {
 #[derive(Default)]
 pub(crate) struct TicketControl {
     cancelled: AtomicBool,
+    /// The scheduler wants it back from the step thread, to give its pages or its stream to another tenant.
+    pub preempted: AtomicBool,
+    /// When its first step was planned.
+    pub first_step: OnceLock<Instant>,
     taken: AtomicUsize,
     /// Other tickets wait for this one's KV up to this position.
     pub awaited_position: AtomicUsize,
@@ -264,7 +268,9 @@ impl Ticket {
             return None;
         }
         let scheduling = self.session.scheduling.lock();
-        if scheduling.paused || shared.paused.load(Ordering::Relaxed) {
+        let is_group_paused = shared.paused.load(Ordering::Relaxed)
+            || self.session.tenant.paused.load(Ordering::Relaxed);
+        if scheduling.paused || is_group_paused {
             return Some(BlockReason::Paused);
         }
         let decoding = self.decoding()?;

@@ -1,13 +1,15 @@
 //! The scheduler: which tickets run, and which are preempted when pages or streams run out. It is part
 //! of the supervisor actor. The step thread then batches the running tickets (`step/batching.rs`).
 //!
-//! Tickets are admitted first come, first served. `preemption.rs` makes room for the oldest that waits.
-//! Any one ticket fits the whole pool, so the oldest always gets its turn, and all finish.
+//! The tenant with the lowest share is admitted first (`shares.rs`), and a tenant's tickets first come, first served.
+//! `preemption.rs` makes room for the ticket that is next, and no other passes it meanwhile. Any one ticket fits the
+//! whole pool, and a tenant with nothing running has the lowest share, so each ticket gets its turn and all finish.
 
 mod idle;
 mod preemption;
 mod prefix_waiters;
 mod queue;
+mod shares;
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -27,6 +29,7 @@ use crate::{Event, SessionId};
 use idle::IdleSessions;
 use prefix_waiters::PrefixWaiters;
 use queue::Queue;
+use shares::RunningTickets;
 
 pub(crate) struct Scheduler {
     supervisor: ActorRef<SupervisorMessage>,
@@ -39,8 +42,7 @@ pub(crate) struct Scheduler {
     pub queue: Queue,
     pub idle: IdleSessions,
     prefix_waiters: PrefixWaiters,
-    /// How many tickets the step thread is running.
-    pub running: usize,
+    pub running: RunningTickets,
     /// The tickets whose KV the step thread is copying to the host, and how many pages each has.
     pub parking: HashMap<TicketId, usize>,
     /// Whether anything has happened since the last pass that could let a ticket go on.
@@ -64,6 +66,7 @@ impl Scheduler {
     ) -> Self {
         Self {
             idle: IdleSessions::new(supervisor.clone()),
+            running: RunningTickets::new(&capacity),
             supervisor,
             step_thread,
             shared,
@@ -72,7 +75,7 @@ impl Scheduler {
             events,
             queue: Queue::default(),
             prefix_waiters: PrefixWaiters::default(),
-            running: 0,
+
             parking: HashMap::new(),
             needs_pass: false,
         }
@@ -118,8 +121,12 @@ impl Scheduler {
         }
         let gauge = &ticket.lease.cache.gauge;
         *gauge.activity.lock() = ticket.state.activity();
-        self.idle
-            .insert(&ticket.owner, gauge, ticket.lease.stream.is_some());
+        self.idle.insert(
+            &ticket.owner,
+            &ticket.session.tenant,
+            gauge,
+            ticket.lease.stream.is_some(),
+        );
         ticket.return_to_owner();
     }
 
@@ -128,11 +135,16 @@ impl Scheduler {
         if self.parking.remove(&ticket.id).is_some() {
             return self.end_park(ticket);
         }
-        self.running -= 1;
+        let reclaim = self.running.remove(&ticket);
         if !ticket.has_failed() && self.shared.failure.get().is_none() {
             ticket.lease.cache.deduplicate();
         }
         self.on_progress(ticket.id, None);
+        if let Some(reclaim) = reclaim
+            && !ticket.has_no_work_left()
+        {
+            self.give_up(&mut ticket, reclaim);
+        }
         self.enqueue(ticket);
     }
 
@@ -174,7 +186,10 @@ impl Scheduler {
     }
 
     fn admit_waiting(&mut self) {
-        while let Some(mut ticket) = self.queue.pop_oldest_waiting() {
+        while let Some(mut ticket) = self
+            .queue
+            .pop_next_waiting(|tenant| self.running.share(tenant))
+        {
             if ticket.takes_steps() {
                 let prefix = &ticket.tokens[..ticket.reusable_len()];
                 let matched = ticket.lease.cache.match_prefix(prefix);
@@ -186,7 +201,7 @@ impl Scheduler {
                 ticket.state = TicketState::WaitingForPrefix;
                 self.queue.insert(ticket);
             } else if let Err(shortage) = self.allocate(&mut ticket) {
-                self.preempt(shortage);
+                self.preempt(&ticket, shortage);
                 return self.queue.insert(ticket);
             } else {
                 self.run(ticket);
@@ -205,7 +220,7 @@ impl Scheduler {
             });
         }
         let was_parked = lease.cache.gauge.pages(Tier::Host) > 0;
-        if let Err(amount) = lease.cache.prepare(len, self.running) {
+        if let Err(amount) = lease.cache.prepare(len, self.running.len()) {
             return Err(Shortage {
                 resource: Resource::DevicePages,
                 amount,
@@ -221,7 +236,7 @@ impl Scheduler {
     }
 
     fn run(&mut self, mut ticket: Box<Ticket>) {
-        self.running += 1;
+        self.running.insert(&ticket);
         if ticket.takes_steps() {
             self.prefix_waiters.promise(&mut ticket);
         }

@@ -1,15 +1,19 @@
-//! Preemption: frees pages and streams for the oldest waiting ticket.
+//! Preemption: frees pages and streams for the ticket that is next to be admitted.
 //!
-//! Idle sessions give way first, then blocked tickets, then the youngest that wait. A running ticket is
-//! never interrupted: it comes back by itself when it finds no free page, and can be preempted then.
+//! Idle sessions give way first, then blocked tickets, then the youngest that wait. In each class, a tenant that is
+//! past a limit goes first, and then the one with the most pages for its weight. A running ticket is interrupted only
+//! for another tenant that has less than its share. Else it comes back by itself when it finds no free page, and can be preempted then.
 //!
 //! If streams are short, a victim only loses its stream. If pages are, it is parked, which swaps its KV out to
 //! host memory. When the host is full, the longest parked sessions lose their KV, or failing that the victim
 //! does. It is recomputed when they next run.
 
+use std::time::Instant;
+
+use super::shares::Overuse;
 use super::{Scheduler, Shortage};
 use crate::memory::Tier;
-use crate::protocol::{Resource, SessionMessage, SessionRecord, Ticket, TicketState};
+use crate::protocol::{Reclaim, Resource, SessionMessage, SessionRecord, Ticket, TicketState};
 use crate::step::Command;
 use crate::{Activity, Event, ReplyTo, SessionId};
 
@@ -21,40 +25,108 @@ const FREE_PAGES_PER_TICKET: usize = 4;
 const MAX_BYTES_IN_FLIGHT: usize = 256 << 20;
 
 impl Scheduler {
-    /// Starts to free what the oldest waiting ticket lacks. It is admitted once that has happened.
-    pub(super) fn preempt(&mut self, Shortage { resource, amount }: Shortage) {
+    /// Starts to free what a waiting ticket lacks. It is admitted once that has happened.
+    pub(super) fn preempt(&mut self, ticket: &Ticket, Shortage { resource, amount }: Shortage) {
+        let tenant = &ticket.session.tenant;
+        let now = Instant::now();
+        let own_overuse = Overuse::of(tenant, Tier::Device, now);
+
         // Idle sessions also make room for the tickets that wait behind it.
         let for_later_tickets = amount * self.queue.count(Activity::Waiting);
         let pool_size = match resource {
             Resource::Stream => self.capacity.streams,
             Resource::DevicePages | Resource::HostPages => self.capacity.pages,
         };
-        self.idle.reclaim(
-            resource,
-            amount + for_later_tickets.min(pool_size / WATERMARK_DIVISOR),
-        );
+        let wanted = amount + for_later_tickets.min(pool_size / WATERMARK_DIVISOR);
+        self.idle.reclaim(resource, wanted, Some(own_overuse));
+        if self.idle.pending(resource) >= amount {
+            return;
+        }
 
+        // Tenants that use more give way first, and then the ticket's own.
+        self.preempt_queued(resource, amount, now, |overuse| overuse > own_overuse);
+        self.preempt_running(ticket, resource, amount);
+        self.preempt_queued(resource, amount, now, |overuse| overuse >= own_overuse);
+
+        // Those that use less keep their pages, unless the tenant would then have nothing that runs.
+        if resource == Resource::Stream || self.running.count_of(tenant) == 0 {
+            self.idle.reclaim(resource, amount, None);
+            self.preempt_queued(resource, amount, now, |_| true);
+        }
+    }
+
+    /// Has other tenants' running tickets give way, as far as those tenants have more than their shares.
+    fn preempt_running(&mut self, ticket: &Ticket, resource: Resource, amount: usize) {
+        let tenant = &ticket.session.tenant;
+        if self.running.count_of(tenant) == self.running.len() {
+            return;
+        }
+        self.running.recount();
+        let pages = self.shared.limits.pages(ticket.target_len());
         while self.idle.pending(resource) < amount
-            && let Some(mut victim) = self.queue.pop_victim(resource)
+            && let Some(victim) = self.running.victim_for(tenant, pages)
         {
+            let held = if resource == Resource::Stream {
+                1
+            } else {
+                victim.pages
+            };
+            let reclaim = self.idle.request(resource, held, None);
+            self.running.preempt(victim, reclaim);
+        }
+    }
+
+    /// Has queued tickets give way, of those tenants whose overuse `may_take` allows.
+    fn preempt_queued(
+        &mut self,
+        resource: Resource,
+        amount: usize,
+        now: Instant,
+        may_take: impl Fn(Overuse) -> bool,
+    ) {
+        while self.idle.pending(resource) < amount {
+            let victims = self.queue.victims(resource);
+            let first = victims
+                .map(|(tenant, id)| (Overuse::of(tenant, Tier::Device, now), id))
+                .max();
+            let Some((_, id)) = first.filter(|(overuse, _)| may_take(*overuse)) else {
+                return;
+            };
+            let mut victim = self.queue.remove(id).expect("it is queued");
             let held = resource.held(&victim.lease.cache.gauge, true);
             let reclaim = self.idle.request(resource, held, None);
-            if resource == Resource::Stream {
-                victim.lease.stream = None;
-            } else {
-                victim.state = TicketState::Parking(vec![reclaim]);
-            }
+            self.give_up(&mut victim, reclaim);
             self.queue.insert(victim);
+        }
+    }
+
+    /// Takes a ticket's stream, or marks it to be parked. No step may be in flight for it.
+    pub(super) fn give_up(&self, ticket: &mut Ticket, reclaim: Reclaim) {
+        if ticket.control.first_step.get().is_some() {
+            self.shared.totals.preemptions.add(1);
+        }
+        if reclaim.resource == Resource::Stream {
+            ticket.lease.stream = None;
+        } else {
+            ticket.state = TicketState::Parking(vec![reclaim]);
         }
     }
 
     /// Running tickets take their next pages without asking, so this parks idle sessions to keep some free.
     pub(super) fn keep_pages_free(&mut self) {
-        let wanted = self.running * self.capacity.kv.windows.len() * FREE_PAGES_PER_TICKET;
+        let wanted = self.running.len() * self.capacity.kv.windows.len() * FREE_PAGES_PER_TICKET;
         let watermark = wanted.min(self.capacity.pages / WATERMARK_DIVISOR);
         let free = self.capacity.pages - self.pool.usage(Tier::Device).held;
-        self.idle
-            .reclaim(Resource::DevicePages, watermark.saturating_sub(free));
+        let lacking = watermark.saturating_sub(free);
+        if self.idle.could_reclaim(Resource::DevicePages, lacking) {
+            let now = Instant::now();
+            let greatest = self
+                .running
+                .tenants()
+                .map(|tenant| Overuse::of(tenant, Tier::Device, now))
+                .max();
+            self.idle.reclaim(Resource::DevicePages, lacking, greatest);
+        }
     }
 
     /// Hands the tickets that are queued to park to the step thread, which copies their KV to the host.
@@ -74,7 +146,8 @@ impl Scheduler {
             let was_on_device = cache.gauge.pages(Tier::Device) > 0;
             if let Err(lacking) = cache.park() {
                 if cache.gauge.pages(Tier::Device) <= self.capacity.host_pages {
-                    self.idle.reclaim(Resource::HostPages, lacking * queued);
+                    self.idle
+                        .reclaim(Resource::HostPages, lacking * queued, None);
                     if self.idle.pending(Resource::HostPages) > 0 {
                         return;
                     }

@@ -2,9 +2,11 @@
 
 use std::cmp::Reverse;
 use std::collections::{BTreeSet, HashMap, VecDeque};
+use std::sync::Arc;
 
 use crate::ids::TicketId;
 use crate::protocol::{Resource, Ticket, TicketState};
+use crate::tenant::{Tenant, TenantId};
 use crate::{Activity, SessionId};
 
 /// The lowest is preempted first: blocked tickets before waiting ones, and among equals the youngest.
@@ -24,14 +26,22 @@ impl VictimRank {
     }
 }
 
+/// The order of one tenant's tickets.
+struct TenantQueue {
+    tenant: Arc<Tenant>,
+    waiting: BTreeSet<TicketId>,
+    /// The tickets that hold device pages, and those that hold a stream.
+    victims: [BTreeSet<VictimRank>; 2],
+    len: usize,
+}
+
 /// A ticket's state does not change while it is here.
 #[derive(Default)]
 pub(crate) struct Queue {
     tickets: HashMap<TicketId, Box<Ticket>>,
-    waiting: BTreeSet<TicketId>,
+    /// Only the tenants that have a ticket here.
+    by_tenant: HashMap<TenantId, TenantQueue>,
     parking: VecDeque<TicketId>,
-    /// The tickets that hold device pages, and those that hold a stream.
-    victims: [BTreeSet<VictimRank>; 2],
     counts: HashMap<Activity, usize>,
 }
 
@@ -40,13 +50,24 @@ impl Queue {
         let gauge = &ticket.lease.cache.gauge;
         *gauge.activity.lock() = ticket.state.activity();
         *self.counts.entry(ticket.state.activity()).or_default() += 1;
+        let tenant = &ticket.session.tenant;
+        let own = self
+            .by_tenant
+            .entry(tenant.id)
+            .or_insert_with(|| TenantQueue {
+                tenant: tenant.clone(),
+                waiting: BTreeSet::new(),
+                victims: Default::default(),
+                len: 0,
+            });
+        own.len += 1;
         if let TicketState::Waiting = ticket.state {
-            self.waiting.insert(ticket.id);
+            own.waiting.insert(ticket.id);
         }
         if ticket.is_parking() {
             self.parking.push_back(ticket.id);
         } else {
-            for (victims, resource) in self.victims.iter_mut().zip(Resource::ALL) {
+            for (victims, resource) in own.victims.iter_mut().zip(Resource::ALL) {
                 if resource.held(gauge, ticket.lease.stream.is_some()) > 0 {
                     victims.insert(VictimRank::of(&ticket));
                 }
@@ -58,9 +79,18 @@ impl Queue {
     pub(super) fn remove(&mut self, id: TicketId) -> Option<Box<Ticket>> {
         let ticket = self.tickets.remove(&id)?;
         *self.counts.entry(ticket.state.activity()).or_default() -= 1;
-        self.waiting.remove(&id);
-        for victims in &mut self.victims {
+        let tenant = ticket.session.tenant.id;
+        let own = self
+            .by_tenant
+            .get_mut(&tenant)
+            .expect("it has a ticket here");
+        own.waiting.remove(&id);
+        for victims in &mut own.victims {
             victims.remove(&VictimRank::of(&ticket));
+        }
+        own.len -= 1;
+        if own.len == 0 {
+            self.by_tenant.remove(&tenant);
         }
         if ticket.is_parking() {
             let index = self.parking.iter().position(|other| *other == id);
@@ -73,8 +103,24 @@ impl Queue {
         self.tickets.get(&id).map(Box::as_ref)
     }
 
-    pub(super) fn pop_oldest_waiting(&mut self) -> Option<Box<Ticket>> {
-        self.remove(*self.waiting.first()?)
+    /// The oldest waiting ticket of the tenant with the lowest share.
+    pub(super) fn pop_next_waiting(
+        &mut self,
+        share: impl Fn(&Tenant) -> f64,
+    ) -> Option<Box<Ticket>> {
+        let firsts = self.by_tenant.values().filter_map(|own| {
+            let id = *own.waiting.first()?;
+            Some((share(&own.tenant), id))
+        });
+        let (_, id) = firsts.min_by(|a, b| a.0.total_cmp(&b.0).then(a.1.cmp(&b.1)))?;
+        self.remove(id)
+    }
+
+    /// How many of a tenant's tickets wait to be admitted.
+    pub fn waiting_of(&self, tenant: &Tenant) -> usize {
+        self.by_tenant
+            .get(&tenant.id)
+            .map_or(0, |own| own.waiting.len())
     }
 
     /// The ticket stays first until it is removed, so only it can hold a stream that is kept for parking.
@@ -82,10 +128,12 @@ impl Queue {
         self.tickets.get_mut(self.parking.front()?).map(Box::as_mut)
     }
 
-    /// The ticket that should be the next to give up device pages or a stream.
-    pub(super) fn pop_victim(&mut self, resource: Resource) -> Option<Box<Ticket>> {
-        let Reverse(id) = self.victims[resource as usize].first()?.id;
-        self.remove(id)
+    /// For each tenant, the ticket that should be its next to give up device pages or a stream.
+    pub(super) fn victims(&self, resource: Resource) -> impl Iterator<Item = (&Tenant, TicketId)> {
+        self.by_tenant.values().filter_map(move |own| {
+            let Reverse(id) = own.victims[resource as usize].first()?.id;
+            Some((&*own.tenant, id))
+        })
     }
 
     pub fn count(&self, activity: Activity) -> usize {

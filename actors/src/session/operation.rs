@@ -12,7 +12,7 @@ use crate::min_length::MinLength;
 use crate::protocol::*;
 use crate::shared::SharedState;
 use crate::token_counts::TokenCounts;
-use crate::{Error, FinishReason, Generation, Policy, Prompt};
+use crate::{Error, FinishReason, Generation, Policy, Prompt, Tenant};
 
 /// Dropping it cancels its ticket.
 pub(super) struct Operation {
@@ -22,6 +22,7 @@ pub(super) struct Operation {
     pub unsent: Option<Task>,
     on_token: Option<OnToken>,
     on_end: OnEnd,
+    tenant: Arc<Tenant>,
     shared: Arc<SharedState>,
     supervisor: ActorRef<SupervisorMessage>,
 }
@@ -30,6 +31,7 @@ impl Drop for Operation {
     fn drop(&mut self) {
         self.control.cancel();
         self.shared.operations.fetch_sub(1, Ordering::SeqCst);
+        self.tenant.operations.fetch_sub(1, Ordering::SeqCst);
         let _ = self.supervisor.cast(SupervisorMessage::Review(self.ticket));
     }
 }
@@ -39,11 +41,11 @@ impl Operation {
     pub fn start(
         request: OperationRequest,
         log: &mut TokenLog,
-        policy: Policy,
         shared: Arc<SharedState>,
         supervisor: ActorRef<SupervisorMessage>,
-        record: Weak<SessionRecord>,
+        record: &Arc<SessionRecord>,
     ) -> Result<Self, Error> {
+        let policy = record.policy();
         let OperationRequest {
             ticket,
             control,
@@ -51,12 +53,14 @@ impl Operation {
             on_end,
         } = request;
         shared.operations.fetch_add(1, Ordering::SeqCst);
+        record.tenant.operations.fetch_add(1, Ordering::SeqCst);
         let mut operation = Self {
             ticket,
             control,
             unsent: None,
             on_token: None,
             on_end,
+            tenant: record.tenant.clone(),
             shared,
             supervisor,
         };
@@ -69,7 +73,7 @@ impl Operation {
         let len = log.tokens().len();
         operation.unsent = Some(match work {
             Work::Append(tokens) => {
-                operation.check(len, &tokens, None, policy)?;
+                operation.admit(len, &tokens, None, policy)?;
                 log.open(ticket, len, &tokens);
                 Task::Append
             }
@@ -82,16 +86,16 @@ impl Operation {
                         (kept, &tokens[kept..])
                     }
                 };
-                operation.check(kept, added, Some(&generation), policy)?;
+                operation.admit(kept, added, Some(&generation), policy)?;
                 log.open(ticket, kept, added);
                 Task::Generate(Box::new(operation.prepare(
                     generation,
                     log.tokens(),
-                    record,
+                    Arc::downgrade(record),
                 )))
             }
             Work::Score(tokens, top_logprobs, scores) => {
-                operation.check(len, &tokens, None, policy)?;
+                operation.admit(len, &tokens, None, policy)?;
                 log.open(ticket, len, &tokens);
                 Task::Score(Scoring::new(log.tokens(), len.max(1), top_logprobs, scores))
             }
@@ -112,7 +116,8 @@ impl Operation {
         Ok(operation)
     }
 
-    fn check(
+    /// Checks the tokens that an operation adds, and charges them to the tenant's rate.
+    fn admit(
         &self,
         kept: usize,
         added: &[u32],
@@ -120,6 +125,7 @@ impl Operation {
         policy: Policy,
     ) -> Result<(), Error> {
         self.shared.check_not_draining()?;
+        self.tenant.check_not_draining()?;
         if added.is_empty() && (kept == 0 || generation.is_none()) {
             return Err(Error::EmptyPrompt);
         }
@@ -136,7 +142,9 @@ impl Operation {
         let biased = generation
             .iter()
             .flat_map(|generation| &generation.logit_bias);
-        limits.check_tokens(added.iter().copied().chain(biased.map(|(token, _)| *token)))
+        limits.check_tokens(added.iter().copied().chain(biased.map(|(token, _)| *token)))?;
+        self.tenant.spend_tokens(added.len());
+        Ok(())
     }
 
     fn prepare(
@@ -200,6 +208,7 @@ impl Operation {
     ) -> bool {
         let on_token = self.on_token.as_mut().expect("only generations sample");
         log.push_generated(sampled.chosen.token);
+        self.tenant.spend_tokens(1);
         on_token(log.tokens(), sampled, finish_reason)
     }
 }

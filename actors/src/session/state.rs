@@ -66,10 +66,9 @@ impl SessionState {
         self.operation = Some(Operation::start(
             request,
             log,
-            self.record.policy(),
             shared,
             supervisor,
-            Arc::downgrade(&self.record),
+            &self.record,
         )?);
         tracing::debug!(history_tokens = log.tokens().len(), "an operation started");
         self.recall_lease();

@@ -1,18 +1,23 @@
 //! Continuous batching with chunked prefill: decides which running tickets are in the next step, and
-//! how many tokens each computes. It is a pure function of counts.
+//! how many tokens each computes. It works with counts alone. Tenants' parts come from `fairness.rs`.
 
 use actorlm_backends::WorkspaceSize;
 
+use super::fairness::{Demand, FairQueue};
 use crate::ids::TicketId;
+use crate::tenant::TenantId;
 
 /// What one running ticket could compute now.
 #[derive(Debug, Clone, Copy)]
 pub(super) struct Candidate {
     pub ticket: TicketId,
+    pub tenant: TenantId,
+    /// That tenant's weight.
+    pub weight: u32,
     /// At least 1. A candidate with one token is decoding.
     pub tokens: usize,
     pub priority: u32,
-    /// When not all candidates fit a step, the lowest ranks go first.
+    /// When not all of a tenant's candidates fit its part of a step, the lowest ranks go first.
     pub rank: Rank,
 }
 
@@ -24,35 +29,143 @@ pub(super) struct Rank {
     pub pass: u64,
 }
 
-/// Each ticket in the next step, and how many tokens it computes.
-///
-/// Every decoding ticket gets its token. Prompts share the workspace's prefill budget, or half of it in a
-/// step with decoding tickets. If that makes too many sequences, tickets take turns whatever they are
-/// doing, so a long prompt never starves a decoding ticket, nor the reverse.
-pub(super) fn plan_batch(
-    candidates: impl Iterator<Item = Candidate>,
-    workspace: WorkspaceSize,
-) -> Vec<(TicketId, usize)> {
-    let is_decoding = |candidate: &Candidate| candidate.tokens == 1;
-    let (mut chosen, prefills): (Vec<_>, Vec<_>) = candidates.partition(is_decoding);
-    let is_mixed = !chosen.is_empty() && workspace.sequences > 1;
-    let token_budget = workspace
-        .prefill_tokens
-        .div_ceil(if is_mixed { 2 } else { 1 });
-    chosen.extend(chunk_prefills(prefills, token_budget).map(|(candidate, _)| candidate));
-    if chosen.len() > workspace.sequences {
-        chosen.select_nth_unstable_by_key(workspace.sequences, |candidate| {
-            (candidate.rank, candidate.ticket)
-        });
-        chosen.truncate(workspace.sequences);
+/// A step's prompt tokens go to at least so many tenants, if that many have prompts. More would cut prompts into small chunks.
+const PROMPT_QUANTA: usize = 2;
+
+/// Plans steps, and remembers what each tenant has had of them.
+pub(super) struct BatchPlanner {
+    sequences: FairQueue,
+    prompt_tokens: FairQueue,
+    /// Past this many sequences a step's time grows in proportion, so one tenant's extra sequences are no
+    /// longer spare capacity: they slow the others down.
+    saturating_sequences: usize,
+}
+
+/// One tenant's candidates.
+struct TenantCandidates {
+    tenant: TenantId,
+    weight: u32,
+    decodes: Vec<Candidate>,
+    prefills: Vec<Candidate>,
+}
+
+impl TenantCandidates {
+    fn demand(&self, amount: usize) -> Demand {
+        Demand {
+            tenant: self.tenant,
+            weight: self.weight,
+            amount,
+        }
     }
-    // The budget is divided again, as some prompts may have lost their place.
-    let (decodes, prefills): (Vec<_>, Vec<_>) = chosen.into_iter().partition(is_decoding);
-    let decodes = decodes.into_iter().map(|candidate| (candidate, 1));
-    let batch = decodes.chain(chunk_prefills(prefills, token_budget));
-    batch
-        .map(|(candidate, tokens)| (candidate.ticket, tokens))
-        .collect()
+
+    fn prompt_demand(&self) -> Demand {
+        self.demand(self.prefills.iter().map(|candidate| candidate.tokens).sum())
+    }
+
+    /// Keeps the `count` candidates whose turn it is.
+    fn keep(&mut self, count: usize) {
+        if self.decodes.len() + self.prefills.len() > count {
+            let mut all = std::mem::take(&mut self.decodes);
+            all.append(&mut self.prefills);
+            all.select_nth_unstable_by_key(count, |candidate| (candidate.rank, candidate.ticket));
+            all.truncate(count);
+            (self.decodes, self.prefills) =
+                all.into_iter().partition(|candidate| candidate.tokens == 1);
+        }
+    }
+}
+
+fn group_by_tenant(candidates: impl Iterator<Item = Candidate>) -> Vec<TenantCandidates> {
+    let mut candidates = Vec::from_iter(candidates);
+    candidates.sort_by_key(|candidate| candidate.tenant);
+    let groups = candidates.chunk_by(|a, b| a.tenant == b.tenant).map(|own| {
+        let (decodes, prefills) = own.iter().partition(|candidate| candidate.tokens == 1);
+        TenantCandidates {
+            tenant: own[0].tenant,
+            weight: own[0].weight,
+            decodes,
+            prefills,
+        }
+    });
+    groups.collect()
+}
+
+impl BatchPlanner {
+    pub fn new(saturating_sequences: usize) -> Self {
+        Self {
+            sequences: FairQueue::default(),
+            prompt_tokens: FairQueue::default(),
+            saturating_sequences,
+        }
+    }
+
+    /// Each ticket in the next step, and how many tokens it computes.
+    ///
+    /// Every decoding ticket gets its token. Prompts share the workspace's prefill budget, or half of it in a
+    /// step with decoding tickets. If that makes too many sequences, tickets take turns whatever they are
+    /// doing, so a long prompt never starves a decoding ticket, nor the reverse.
+    pub fn plan_batch(
+        &mut self,
+        candidates: impl Iterator<Item = Candidate>,
+        workspace: WorkspaceSize,
+    ) -> Vec<(TicketId, usize)> {
+        let mut tenants = group_by_tenant(candidates);
+        let is_mixed = workspace.sequences > 1 && tenants.iter().any(|own| !own.decodes.is_empty());
+        let token_budget = workspace
+            .prefill_tokens
+            .div_ceil(if is_mixed { 2 } else { 1 });
+        let quantum = token_budget.div_ceil(PROMPT_QUANTA);
+
+        // Only the prompts that would get tokens compete for a place in the step.
+        let all_prompts = Vec::from_iter(tenants.iter().map(TenantCandidates::prompt_demand));
+        for (own, tokens) in tenants.iter_mut().zip(self.prompt_tokens.divide(
+            &all_prompts,
+            token_budget,
+            quantum,
+        )) {
+            own.prefills = chunk_prefills(std::mem::take(&mut own.prefills), tokens)
+                .map(|(candidate, _)| candidate)
+                .collect();
+        }
+        let places = Vec::from_iter(
+            tenants
+                .iter()
+                .map(|own| own.demand(own.decodes.len() + own.prefills.len())),
+        );
+        let granted = self.sequences.divide(
+            &places,
+            workspace.sequences.min(self.fair_step_size(&places)),
+            1,
+        );
+        self.sequences.charge(&places, &granted);
+        for (own, count) in tenants.iter_mut().zip(granted) {
+            own.keep(count);
+        }
+
+        // The budget is divided again, as some prompts may have lost their place.
+        let prompts = Vec::from_iter(tenants.iter().map(TenantCandidates::prompt_demand));
+        let granted = self.prompt_tokens.divide(&prompts, token_budget, quantum);
+        self.prompt_tokens.charge(&all_prompts, &granted);
+        let decodes = tenants.iter().flat_map(|own| &own.decodes);
+        let mut batch = Vec::from_iter(decodes.map(|candidate| (candidate.ticket, 1)));
+        for (own, tokens) in tenants.into_iter().zip(granted) {
+            batch.extend(
+                chunk_prefills(own.prefills, tokens)
+                    .map(|(candidate, tokens)| (candidate.ticket, tokens)),
+            );
+        }
+        batch
+    }
+
+    /// The largest step in which all tenants have sequences in proportion to their weights, or else one that saturates the device.
+    fn fair_step_size(&self, demands: &[Demand]) -> usize {
+        let wanting = || demands.iter().filter(|demand| demand.amount > 0);
+        let total_weight: usize = wanting().map(|demand| demand.weight as usize).sum();
+        let proportional = wanting()
+            .map(|demand| (demand.amount * total_weight).div_ceil(demand.weight as usize))
+            .min();
+        proportional.unwrap_or(0).max(self.saturating_sequences)
+    }
 }
 
 /// Divides the token budget among prompts. The oldest is guaranteed half of it, so it ends in bounded time.
@@ -96,11 +209,86 @@ mod tests {
     fn candidates(tokens: &[usize]) -> Vec<Candidate> {
         let candidate = |(id, &tokens)| Candidate {
             ticket: TicketId(id),
+            tenant: 0,
+            weight: 1,
             tokens,
             priority: 10,
             rank: Rank::default(),
         };
         (0..).zip(tokens).map(candidate).collect()
+    }
+
+    fn plan_batch(
+        candidates: impl Iterator<Item = Candidate>,
+        workspace: WorkspaceSize,
+    ) -> Vec<(TicketId, usize)> {
+        BatchPlanner::new(1).plan_batch(candidates, workspace)
+    }
+
+    /// The tokens that each tenant gets in 200 steps, if it has a weight and so many tickets that always want so many tokens.
+    fn tokens_of_tenants(
+        loads: &[(u32, usize, usize)],
+        sequences: usize,
+        saturating: usize,
+    ) -> Vec<usize> {
+        let mut all = Vec::new();
+        for (tenant, &(weight, count, tokens)) in loads.iter().enumerate() {
+            for _ in 0..count {
+                all.push(Candidate {
+                    ticket: TicketId(all.len() as u64),
+                    tenant,
+                    weight,
+                    ..candidates(&[tokens])[0]
+                });
+            }
+        }
+        let mut planner = BatchPlanner::new(saturating);
+        let mut totals = vec![0; loads.len()];
+        for _ in 0..200 {
+            for (id, tokens) in planner.plan_batch(
+                all.iter().copied(),
+                WorkspaceSize {
+                    sequences,
+                    prefill_tokens: 100,
+                },
+            ) {
+                totals[all[id.0 as usize].tenant] += tokens;
+            }
+        }
+        totals
+    }
+
+    #[test]
+    fn tenants_share_sequences_and_prompt_tokens_by_weight_however_many_tickets_they_have() {
+        assert_eq!(
+            tokens_of_tenants(&[(3, 8, 1), (1, 90, 1)], 8, 99),
+            [1200, 400]
+        );
+        assert_eq!(
+            tokens_of_tenants(&[(3, 8, 1), (1, 90, 1)], 1, 99),
+            [150, 50]
+        );
+        assert_eq!(
+            tokens_of_tenants(&[(3, 1, 900), (1, 90, 900)], 8, 99),
+            [15_000, 5000]
+        );
+    }
+
+    #[test]
+    fn spare_sequences_go_to_whoever_can_use_them_until_the_device_is_saturated() {
+        assert_eq!(
+            tokens_of_tenants(&[(3, 6, 1), (1, 30, 1)], 64, 64),
+            [1200, 6000]
+        );
+        assert_eq!(
+            tokens_of_tenants(&[(3, 6, 1), (1, 30, 1)], 64, 16),
+            [1200, 2000]
+        );
+        assert_eq!(
+            tokens_of_tenants(&[(3, 30, 1), (1, 30, 1)], 64, 16),
+            [6000, 2000]
+        );
+        assert_eq!(tokens_of_tenants(&[(3, 50, 1)], 64, 16), [10_000]);
     }
 
     #[test]

@@ -5,6 +5,7 @@
 //! Sessions' transfers are only started and polled here, and run on their own streams meanwhile.
 
 mod batching;
+mod fairness;
 mod masks;
 mod pacing;
 mod running;
@@ -17,14 +18,16 @@ use std::sync::mpsc::{Receiver, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
 use actorlm_backends::{
-    Backend, Dispatch, Error, FinishedTransfer, Sequence, Step, StreamId, WorkspaceId,
+    Backend, Capacity, Dispatch, Error, FinishedTransfer, Sequence, Step, StreamId, WorkspaceId,
 };
 use ractor::ActorRef;
 
 use crate::ids::TicketId;
 use crate::protocol::{SupervisorMessage, Ticket};
 use crate::shared::SharedState;
+use crate::tenant::TenantId;
 use crate::{Audit, Drafting, ReplyTo};
+use batching::BatchPlanner;
 use masks::AwaitedMasks;
 use pacing::Pacing;
 use running::{Chunk, RunningTicket};
@@ -67,6 +70,15 @@ fn sampling_bytes(sequence: &Sequence<'_>, mask_bytes: usize) -> usize {
         .sum()
 }
 
+/// The size from which a step spends nine tenths of its time on its sequences, and not on reading the weights.
+/// With experts there is none, as a larger step reads more of them only up to a point, and then gains again.
+fn saturating_sequences(capacity: &Capacity) -> usize {
+    match capacity.expert_layers {
+        0 => 9 * capacity.doubling_tokens,
+        _ => usize::MAX,
+    }
+}
+
 struct InFlight {
     sequences: Vec<(TicketId, Chunk)>,
     span: tracing::Span,
@@ -87,8 +99,9 @@ pub(crate) struct StepThread {
     pacing: Pacing,
     /// Allows every token. It stands in for a mask that came too late.
     open_mask: Vec<u32>,
-    /// The furthest pass that stride scheduling has served.
-    global_pass: u64,
+    planner: BatchPlanner,
+    /// For each tenant, the furthest pass that stride scheduling has served among its tickets.
+    tenant_passes: HashMap<TenantId, u64>,
 }
 
 impl StepThread {
@@ -99,6 +112,7 @@ impl StepThread {
                 .into_drafter(backend.capacity())
                 .map(|drafter| Speculation::new(drafter, backend.capacity())),
             workspaces: backend.capacity().workspaces.iter().map(|_| None).collect(),
+            planner: BatchPlanner::new(saturating_sequences(backend.capacity())),
             open_mask: vec![u32::MAX; backend.capacity().vocab_size.div_ceil(32)],
             backend,
             dispatch: link.dispatch,
@@ -106,7 +120,7 @@ impl StepThread {
             running: BTreeMap::new(),
             transferring: HashMap::new(),
             pacing: Pacing::default(),
-            global_pass: 0,
+            tenant_passes: HashMap::new(),
         };
         let failure = match catch_unwind(AssertUnwindSafe(|| thread.serve())) {
             Ok(Ok(())) => return,
@@ -236,8 +250,12 @@ impl StepThread {
         } else if ticket.is_parking() || ticket.has_no_work_left() {
             self.link.tell(SupervisorMessage::Returned(ticket));
         } else {
+            let pass = *self
+                .tenant_passes
+                .entry(ticket.session.tenant.id)
+                .or_default();
             self.running
-                .insert(ticket.id, RunningTicket::new(ticket, self.global_pass));
+                .insert(ticket.id, RunningTicket::new(ticket, pass));
         }
         Ok(())
     }
@@ -270,13 +288,13 @@ impl StepThread {
     fn submit(&mut self, workspace: WorkspaceId) -> Result<(), Error> {
         let dispatch = self.dispatch;
         let shared = &self.link.shared;
-        let global_pass = self.global_pass;
+
         let mut size = self.backend.capacity().workspaces[workspace.0];
         let max_samples = size.sequences;
         if dispatch != Dispatch::Batched {
             size.sequences = 1;
         }
-        let plan = batching::plan_batch(
+        let plan = self.planner.plan_batch(
             self.running
                 .values()
                 .filter_map(|running| running.candidate(shared, dispatch)),
@@ -295,17 +313,24 @@ impl StepThread {
             spare_samples += size.prefill_tokens;
         }
         let mut chunks = Vec::new();
+        let mut passes_served = Vec::new();
         for (id, tokens) in plan {
             let running = self.running.get_mut(&id).expect("it is a candidate");
-            self.global_pass = self.global_pass.max(running.pass);
+            let tenant = running.ticket.session.tenant.id;
+            let tenant_pass = self.tenant_passes[&tenant];
+            passes_served.push((tenant, running.pass));
             let tokens = running.fit_scores(tokens, &mut spare_samples);
             let forced = running.forced_draft(spare_samples);
             spare_samples -= forced.as_ref().map_or(0, |draft| draft.tokens.len());
             if let Some(chunk) =
-                running.begin_step(tokens, forced.or(drafts.remove(&id)), global_pass)
+                running.begin_step(tokens, forced.or(drafts.remove(&id)), tenant_pass)
             {
                 chunks.push((id, chunk));
             }
+        }
+        for (tenant, pass) in passes_served {
+            let furthest = self.tenant_passes.entry(tenant).or_default();
+            *furthest = pass.max(*furthest);
         }
         if chunks.is_empty() {
             return Ok(());

@@ -109,6 +109,8 @@ impl RunningTicket {
             .filter(|decoding| decoding.constraint.is_none())?;
         Some(DraftRequest {
             ticket: ticket.id,
+            tenant: &ticket.session.tenant,
+            cache_salt: ticket.session.cache_salt,
             history: &ticket.tokens,
             params: &decoding.params,
             max_tokens: decoding
@@ -170,6 +172,7 @@ impl RunningTicket {
             self.samples_in_flight > 0 && ticket.tokens.len() + self.samples_in_flight >= max_len
         };
         matches!(ticket.state, TicketState::Running)
+            && !ticket.control.preempted.load(Ordering::Relaxed)
             && self.steps_in_flight < MAX_STEPS_IN_FLIGHT
             && !self.waits_to_draft()
             && self.draft.is_none()
@@ -203,6 +206,8 @@ impl RunningTicket {
         };
         Some(Candidate {
             ticket: ticket.id,
+            tenant: ticket.session.tenant.id,
+            weight: ticket.session.tenant.weight(),
             tokens,
             priority: ticket.session.policy().priority,
             rank: Rank {
@@ -233,13 +238,13 @@ impl RunningTicket {
     /// Allocates the pages for a step of `tokens` tokens, and for `draft` if there are enough. If the pool
     /// has too few for the tokens, the ticket goes back to waiting.
     ///
-    /// `global_pass` is the furthest pass that has been served. No ticket starts behind it, so none can
+    /// `tenant_pass` is the furthest pass that has been served among its tenant's tickets. No ticket starts behind it, so none can
     /// save up turns while every ticket fits the step.
     pub fn begin_step(
         &mut self,
         tokens: usize,
         draft: Option<Draft>,
-        global_pass: u64,
+        tenant_pass: u64,
     ) -> Option<Chunk> {
         let reaches_the_end = tokens == self.uncomputed_tokens();
         let ticket = &mut *self.ticket;
@@ -289,9 +294,15 @@ impl RunningTicket {
                 .computed_tokens
                 .fetch_add(prompt_tokens, Ordering::Relaxed);
         }
+        ticket.control.first_step.get_or_init(Instant::now);
+        ticket
+            .session
+            .tenant
+            .computed_tokens
+            .add(ticket.lease.cache.len() - start);
         self.steps_in_flight += 1;
         self.pass =
-            self.pass.max(global_pass) + STRIDE / u64::from(ticket.session.policy().priority);
+            self.pass.max(tenant_pass) + STRIDE / u64::from(ticket.session.policy().priority);
         Some(Chunk {
             start,
             end: ticket.lease.cache.len(),

@@ -2,11 +2,10 @@
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
-use std::time::{Duration, Instant};
 
 use actorlm_backends::Dispatch;
 
-use super::sessions::Entry;
+use super::table::Entry;
 use super::{DispatchChoice, State};
 use crate::memory::Tier;
 use crate::protocol::{PendingChange, SessionMessage, SessionRecord, SupervisorMessage};
@@ -15,14 +14,6 @@ use crate::{
     Activity, AdminChange, AdminMessage, Error, Event, Fault, Policy, PolicyChange, ReplyTo,
     SessionId, SessionInfo, Stats, Target,
 };
-
-/// An admin who waits for the operations in progress.
-pub(super) struct Drain {
-    /// `None` once it has passed, or if it is too far off to name.
-    deadline: Option<Instant>,
-    cancelled: usize,
-    reply: ReplyTo<usize>,
-}
 
 impl PendingChange {
     fn fail(self, failure: Error) {
@@ -76,9 +67,10 @@ impl State {
                 }
                 self.sessions.stored.resume_all();
                 shared.draining.store(false, Ordering::SeqCst);
-                for drain in self.drains.drain(..) {
-                    answer(drain.reply, Err(Error::Cancelled));
+                for tenant in self.tenants.all() {
+                    tenant.resume();
                 }
+                self.abandon_drains(None);
                 self.pause_all(false);
                 answer(reply, Ok(()));
             }
@@ -120,7 +112,7 @@ impl State {
                 let audit = self.scheduler.pool.audit(self.scheduler.capacity.streams);
                 self.scheduler.command(Command::FinishAudit(audit, reply));
             }
-            AdminMessage::Drain(within, reply) => self.drain(within, reply),
+            AdminMessage::Drain(within, reply) => self.drain(None, within, reply),
             AdminMessage::ShutDown(reply) => {
                 self.myself.stop(None);
                 let mut device_freed = self.device_freed.clone();
@@ -131,6 +123,27 @@ impl State {
             }
             AdminMessage::Subscribe(reply) => answer(reply, Ok(self.scheduler.events.subscribe())),
             AdminMessage::Inject(fault, reply) => answer(reply, self.inject(fault)),
+            AdminMessage::ListTenants(reply) => answer(reply, Ok(self.list_tenants())),
+            AdminMessage::FindSession(tenant, label, reply) => {
+                let tenant = self.tenants.get(&tenant);
+                answer(
+                    reply,
+                    tenant.and_then(|tenant| self.sessions.id_of(tenant.id, &label)),
+                );
+            }
+            AdminMessage::SetTenantPolicy(tenant, policy, reply) => {
+                answer(reply, self.set_tenant_policy(&tenant, policy))
+            }
+            AdminMessage::PauseTenant(tenant, reply) => answer(reply, self.pause_tenant(tenant)),
+            AdminMessage::ResumeTenant(tenant, reply) => answer(reply, self.resume_tenant(tenant)),
+            AdminMessage::DrainTenant(tenant, within, reply) => match self.tenants.get(&tenant) {
+                Ok(tenant) => self.drain(Some(tenant), within, reply),
+                Err(failure) => answer(reply, Err(failure)),
+            },
+            AdminMessage::EraseTenant(tenant, reply) => match self.tenants.get(&tenant) {
+                Ok(tenant) => self.erase_tenant(tenant, reply),
+                Err(failure) => answer(reply, Err(failure)),
+            },
         }
     }
 
@@ -229,21 +242,21 @@ impl State {
     }
 
     /// If the store keeps the session, has it write a change before anyone can see the change.
-    fn write_ahead(&mut self, target: Target, pending: PendingChange) {
+    pub(super) fn write_ahead(&mut self, target: Target, pending: PendingChange) {
         let entry = match self.sessions.find(target) {
             Ok(entry) => entry,
             Err(failure) => return pending.fail(failure),
         };
         let id = entry.id();
-        let label = match entry {
-            Entry::Loaded(record) => record.label.clone(),
+        let name = match entry {
+            Entry::Loaded(record) => record.stored_name(),
             Entry::Stored(id) => self
                 .sessions
                 .stored
                 .get(id)
-                .map(|unloaded| unloaded.session.label.clone()),
+                .map(|unloaded| unloaded.session.name.clone()),
         };
-        let Some((store, label)) = self.store.as_ref().zip(label) else {
+        let Some((store, name)) = self.store.as_ref().zip(name) else {
             return self.apply(id, pending, Ok(()));
         };
         let change = match &pending {
@@ -253,7 +266,7 @@ impl State {
         let myself = self.myself.clone();
         let done =
             move |outcome| drop(myself.cast(SupervisorMessage::Written(id, pending, outcome)));
-        store.write_ahead(id, label, change, Box::new(done));
+        store.write_ahead(id, name, change, Box::new(done));
     }
 
     pub(super) fn apply(
@@ -305,47 +318,8 @@ impl State {
         policy
     }
 
-    fn drain(&mut self, within: Duration, reply: ReplyTo<usize>) {
-        if !self.scheduler.shared.draining.swap(true, Ordering::SeqCst) {
-            self.scheduler.events.publish(Event::Draining);
-        }
-        let deadline = Instant::now().checked_add(within);
-        if deadline.is_some() {
-            self.myself.send_after(within, || SupervisorMessage::Tick);
-        }
-        self.drains.push(Drain {
-            deadline,
-            cancelled: 0,
-            reply,
-        });
-    }
-
-    /// Answers the drains once no operation is left, and cancels what outlasts a deadline.
-    pub(super) fn check_drains(&mut self) {
-        if self.drains.is_empty() {
-            return;
-        }
-        let left = self.scheduler.shared.operations.load(Ordering::SeqCst);
-        if left == 0 {
-            for drain in self.drains.drain(..) {
-                answer(drain.reply, Ok(drain.cancelled));
-            }
-        } else if self
-            .drains
-            .iter()
-            .any(|drain| drain.deadline.is_some_and(|at| at <= Instant::now()))
-        {
-            for record in self.sessions.records() {
-                record.tell(SessionMessage::Cancel);
-            }
-            for drain in &mut self.drains {
-                drain.deadline = None;
-                drain.cancelled = drain.cancelled.max(left);
-            }
-        }
-    }
-
-    fn stats(&self) -> Stats {
+    fn stats(&mut self) -> Stats {
+        self.scheduler.running.recount();
         let scheduler = &self.scheduler;
         let shared = &scheduler.shared;
         let queue = &scheduler.queue;
@@ -365,13 +339,14 @@ impl State {
             unloaded: self.sessions.stored.len(),
             history_bytes: self.history_budget.used() as u64,
             history_budget_bytes: self.history_budget.limit() as u64,
-            running: scheduler.running,
+            running: scheduler.running.len(),
             waiting: queue.count(Activity::Waiting),
             stalled: queue.count(Activity::Stalled),
             held: queue.count(Activity::Paused) + queue.count(Activity::Throttled),
             parking: queue.count(Activity::Parking) + scheduler.parking.len(),
             parked: scheduler.idle.parked(),
             kv_bytes: bytes(device.held),
+            kv_running_bytes: bytes(scheduler.running.pages()),
             kv_cached_bytes: bytes(device.cached),
             kv_budget_bytes: bytes(device.total),
             host_bytes: bytes(host.held),
@@ -386,6 +361,7 @@ impl State {
             expert_layers: totals.expert_layers.get(),
             experts: totals.experts.get(),
             copied_pages: totals.copied_pages.get(),
+            preemptions: totals.preemptions.get(),
             parks: totals.parks.get(),
             wakes: totals.wakes.get(),
             evictions: totals.evictions.get(),

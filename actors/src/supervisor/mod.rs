@@ -3,9 +3,12 @@
 
 mod admin;
 mod dispatch;
+mod drains;
 mod residency;
 mod sessions;
 mod stored;
+mod table;
+mod tenants;
 
 use std::sync::Arc;
 use std::sync::mpsc::Sender;
@@ -22,10 +25,10 @@ use crate::protocol::SupervisorMessage;
 use crate::scheduler::Scheduler;
 use crate::shared::SharedState;
 use crate::step::Command;
-use crate::{Event, MemoryBudget, SessionStore, Settings};
-use admin::Drain;
+use crate::{Event, MemoryBudget, SessionStore, Settings, Tenants};
 pub(crate) use dispatch::DispatchChoice;
-use sessions::SessionTable;
+use drains::Drain;
+use table::SessionTable;
 
 const DEFAULT_PARK_AFTER: Duration = Duration::from_secs(60);
 
@@ -50,6 +53,7 @@ pub(crate) struct State {
     expire_after: Option<Duration>,
     store: Option<Arc<dyn SessionStore>>,
     history_budget: Arc<MemoryBudget>,
+    tenants: Arc<Tenants>,
     /// This is declared before the scheduler, so that sessions know of a shutdown before the step thread does.
     sessions: SessionTable,
     scheduler: Scheduler,
@@ -135,6 +139,7 @@ impl State {
             store,
             stored_sessions,
             history_budget,
+            tenants,
             ..
         } = settings;
         let frees_memory = !capacity.unified_memory && capacity.host_pages > 0;
@@ -164,6 +169,7 @@ impl State {
             expire_after,
             store,
             history_budget,
+            tenants,
             sessions: SessionTable::with_stored(stored_sessions),
             drains: Vec::new(),
             listing: Arc::default(),
@@ -177,8 +183,8 @@ impl State {
         match message {
             SupervisorMessage::Admin(message, _permit) => self.handle_admin(message),
             SupervisorMessage::Spawn(request) => self.spawn(*request).await,
-            SupervisorMessage::Find(label, engine, answer) => {
-                answer.send(self.look_up(label, engine))
+            SupervisorMessage::Find(name, engine, answer) => {
+                answer.send(self.look_up(name, engine))
             }
             SupervisorMessage::Load(request) => self.load(*request).await,
             SupervisorMessage::FreeMemory(answer) => self.free_memory(answer),
@@ -187,6 +193,9 @@ impl State {
                 if self.sessions.find(id.into()).is_ok() {
                     self.close(id, false, None);
                 }
+            }
+            SupervisorMessage::Erased(tenant, closed, reply) => {
+                self.finish_erasing(tenant, closed, reply)
             }
             SupervisorMessage::Released(id) => self.on_released(id),
             SupervisorMessage::RestartActor(id, cause) => self.restart_actor(id, cause).await,

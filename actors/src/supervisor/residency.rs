@@ -2,7 +2,8 @@
 //!
 //! A labelled session that no handle refers to can leave memory, least recently used first. An
 //! evictable one is closed. Any other is never closed for room, but with a store it can be unloaded:
-//! its actor stops, and the next lookup loads it again.
+//! its actor stops, and the next lookup loads it again. The tenant with the most sessions for its weight gives way
+//! first. A tenant's own limits on sessions and on storage close only its own evictable sessions.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
@@ -10,12 +11,15 @@ use std::time::{Duration, Instant, SystemTime};
 use ractor::ActorId;
 
 use super::State;
-use super::sessions::Entry;
 use super::stored::Unloaded;
+use super::table::Entry;
 use crate::protocol::{
     Answer, Attachment, EngineLink, LoadRequest, Lookup, SessionMessage, SessionRecord, SessionRef,
 };
-use crate::{CacheSalt, Error, SessionId, SessionInit, StoredSession, Target};
+use crate::{
+    CacheSalt, Error, SessionId, SessionInit, Stored, StoredName, StoredSession, Target, Tenant,
+    TenantLimit,
+};
 
 /// So that a tick stays short when a whole store has expired while the runtime was down.
 const MAX_EXPIRIES_A_TICK: usize = 4096;
@@ -25,10 +29,11 @@ impl State {
     /// while it is being evicted.
     pub(super) fn look_up(
         &mut self,
-        label: String,
+        name: StoredName,
         engine: Arc<EngineLink>,
     ) -> Result<Lookup, Error> {
-        Ok(match self.sessions.find(label.into())? {
+        let id = self.sessions.id_of(name.tenant.id, &name.label)?;
+        Ok(match self.sessions.find(id.into())? {
             Entry::Stored(id) => Lookup::Stored(id),
             Entry::Loaded(record) => {
                 self.sessions.set_released(record.id, None);
@@ -50,6 +55,33 @@ impl State {
         } else {
             self.sessions.set_released(id, Some(Instant::now()));
         }
+        let tenant = &record.tenant;
+        if let Some(most) = tenant.policy().max_stored_bytes {
+            while tenant.stored_bytes() > most
+                && tenant.stored_bytes_of(Stored::EvictableSessions) > 0
+                && self.close_evictable_of(tenant)
+            {}
+        }
+    }
+
+    /// Closes a tenant's least recently used evictable session. Says whether it had one without a handle.
+    fn close_evictable_of(&mut self, tenant: &Tenant) -> bool {
+        let loaded = || {
+            Some(
+                self.sessions
+                    .least_recently_released(Some(tenant), true)?
+                    .0
+                    .id,
+            )
+        };
+        let found = self
+            .sessions
+            .least_recently_stored(Some(tenant))
+            .or_else(loaded);
+        if let Some(id) = found {
+            self.close(id, false, None);
+        }
+        found.is_some()
     }
 
     pub(super) async fn load(&mut self, request: LoadRequest) {
@@ -76,17 +108,18 @@ impl State {
             return Err(Error::UnknownSession(Target::Id(id)));
         }
         self.ensure_room(true)?;
-        let unloaded = self.sessions.stored.remove(id).expect("it is stored");
+        let unloaded = self.sessions.remove_stored(id).expect("it is stored");
         let idle = unloaded.idle();
         let init = SessionInit {
-            label: Some(unloaded.session.label),
+            tenant: unloaded.session.name.tenant,
+            label: Some(unloaded.session.name.label),
             is_evictable: unloaded.session.is_evictable,
             tokens,
             policy: unloaded.session.policy,
             cache_salt,
             attachment,
         };
-        let record = Arc::new(SessionRecord::new(id, init));
+        let record = Arc::new(SessionRecord::new(id, init, unloaded.session.bytes));
         record.log.lock().set_idle(idle);
         record.scheduling.lock().paused = unloaded.is_paused;
         self.sessions.insert(record.clone());
@@ -96,11 +129,18 @@ impl State {
 
     /// Makes room for a new session if the table is full.
     pub(super) fn ensure_room_for(&mut self, init: &SessionInit) -> Result<(), Error> {
+        if let Some(most) = init.tenant.policy().max_sessions {
+            while self.sessions.count_of(&init.tenant) >= most {
+                if !self.close_evictable_of(&init.tenant) {
+                    return Err(init.tenant.refuse(TenantLimit::Sessions, most as u64));
+                }
+            }
+        }
         // Evictable sessions in the store count too, or every restart would add to them.
         let stored = &self.sessions.stored;
         if init.is_evictable
             && self.sessions.loaded + stored.evictable_len() >= self.max_sessions
-            && let Some(oldest) = stored.least_recently_used_evictable()
+            && let Some(oldest) = self.sessions.least_recently_stored(None)
         {
             self.close(oldest, false, None);
         }
@@ -131,26 +171,26 @@ impl State {
 
     /// Returns the actor that is now stopping.
     fn evict_one(&mut self, may_unload: bool) -> Option<ActorId> {
-        if let Some((record, actor)) = self.sessions.least_recently_released(true) {
+        if let Some((record, actor)) = self.sessions.least_recently_released(None, true) {
             self.close(record.id, false, None);
             return Some(actor.get_id());
         }
         if !may_unload || self.store.is_none() {
             return None;
         }
-        let (record, actor) = self.sessions.least_recently_released(false)?;
+        let (record, actor) = self.sessions.least_recently_released(None, false)?;
         let is_paused = record.scheduling.lock().paused;
         let policy = record.policy();
         let log = record.log.lock();
         let session = StoredSession {
             id: record.id,
-            label: record
-                .label
-                .clone()
+            name: record
+                .stored_name()
                 .expect("only labelled sessions are released"),
             is_evictable: false,
             policy,
             history_tokens: log.tokens().len(),
+            bytes: record.take_stored_bytes(),
             last_used: SystemTime::now() - log.idle().unwrap_or_default(),
         };
         drop(log);

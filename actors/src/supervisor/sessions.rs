@@ -1,19 +1,18 @@
-//! The open sessions: spawning them, finding them, restarting their actors and closing them.
+//! The open sessions: spawning them, restarting their actors and closing them.
 
-use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use ractor::{Actor, ActorId, ActorRef};
+use ractor::{Actor, ActorId};
 
 use super::State;
-use super::stored::{StoredSessions, Unloaded};
+use super::stored::Unloaded;
 use crate::memory::KvCache;
 use crate::protocol::{
-    Answer, NewSession, SessionMessage, SessionRecord, SessionRef, SpawnRequest, SupervisorMessage,
+    NewSession, SessionMessage, SessionRecord, SessionRef, SpawnRequest, SupervisorMessage,
 };
 use crate::session::{SessionActor, SessionState};
-use crate::{Error, Event, ReplyTo, SessionId, SessionInit, StoredSession, Target};
+use crate::{Error, Event, ReplyTo, SessionId, SessionInit, StoredName};
 
 /// A session's first restarts in a row come at once, and later ones after a doubling delay.
 const FREE_RESTARTS: u32 = 3;
@@ -21,171 +20,6 @@ const FIRST_DELAY: Duration = Duration::from_millis(50);
 const LONGEST_DELAY: Duration = Duration::from_secs(5);
 /// The back-off starts again once an actor has lived this long.
 const STABLE_AFTER: Duration = Duration::from_secs(10);
-
-struct LoadedSession {
-    record: Arc<SessionRecord>,
-    /// `None` while it waits to be restarted.
-    actor: Option<ActorRef<SessionMessage>>,
-    started: Instant,
-    consecutive_deaths: u32,
-    /// The admins who wait for its restart, and the one who waits for its end.
-    restarters: Vec<ReplyTo<()>>,
-    closer: Option<ReplyTo<usize>>,
-    /// When the last handle on a labelled session was dropped, if it has none now.
-    released_at: Option<Instant>,
-}
-
-impl Drop for LoadedSession {
-    fn drop(&mut self) {
-        self.record.end(Error::ShutDown);
-    }
-}
-
-/// An open session.
-pub(super) enum Entry {
-    Loaded(Arc<SessionRecord>),
-    /// Its history is only in the store.
-    Stored(SessionId),
-}
-
-impl Entry {
-    pub fn id(&self) -> SessionId {
-        match self {
-            Self::Loaded(record) => record.id,
-            Self::Stored(id) => *id,
-        }
-    }
-}
-
-#[derive(Default)]
-pub(super) struct SessionTable {
-    /// The sessions in memory. A closed one stays until its actor has stopped.
-    all: HashMap<SessionId, LoadedSession>,
-    pub stored: StoredSessions,
-    /// The labels of loaded and of stored sessions.
-    labels: HashMap<String, SessionId>,
-    actors: HashMap<ActorId, SessionId>,
-    /// Labelled sessions without a handle, in the order of their release: the permanent ones, then the evictable.
-    released: [BTreeSet<(Instant, SessionId)>; 2],
-    /// Those who wait for an evicted session's actor to stop.
-    pub evictions: HashMap<ActorId, Answer<bool>>,
-    /// How many open sessions are in memory.
-    pub loaded: usize,
-    last_id: u64,
-}
-
-impl SessionTable {
-    pub fn with_stored(stored: Vec<StoredSession>) -> Self {
-        let mut sessions = Self::default();
-        for session in stored {
-            sessions.last_id = sessions.last_id.max(session.id.0);
-            sessions.labels.insert(session.label.clone(), session.id);
-            sessions.stored.insert(Unloaded {
-                session,
-                is_paused: false,
-            });
-        }
-        sessions
-    }
-
-    pub fn find(&self, target: Target) -> Result<Entry, Error> {
-        let id = match &target {
-            Target::Id(id) => Some(*id),
-            Target::Label(label) => self.labels.get(label).copied(),
-        };
-        let session = id.and_then(|id| match self.all.get(&id) {
-            Some(LoadedSession { record, .. }) => {
-                let is_open = record.check_open().is_ok();
-                is_open.then(|| Entry::Loaded(record.clone()))
-            }
-            None => self.stored.get(id).map(|_| Entry::Stored(id)),
-        });
-        session.ok_or(Error::UnknownSession(target))
-    }
-
-    /// Adds a session that has no actor yet.
-    pub fn insert(&mut self, record: Arc<SessionRecord>) {
-        self.loaded += 1;
-        if let Some(label) = &record.label {
-            self.labels.insert(label.clone(), record.id);
-        }
-        let session = LoadedSession {
-            record: record.clone(),
-            actor: None,
-            started: Instant::now(),
-            consecutive_deaths: 0,
-            restarters: Vec::new(),
-            closer: None,
-            released_at: None,
-        };
-        self.all.insert(record.id, session);
-    }
-
-    /// Replaces a session in memory by its summary. The caller stops its actor, whose end is then ignored.
-    pub fn unload(&mut self, unloaded: Unloaded) {
-        let id = unloaded.session.id;
-        self.set_released(id, None);
-        let session = self.all.remove(&id).expect("it is loaded");
-        if let Some(actor) = &session.actor {
-            self.actors.remove(&actor.get_id());
-        }
-        self.loaded -= 1;
-        self.stored.insert(unloaded);
-    }
-
-    pub fn set_released(&mut self, id: SessionId, at: Option<Instant>) {
-        let session = self.all.get_mut(&id).expect("it is loaded");
-        let released = &mut self.released[usize::from(session.record.is_evictable)];
-        if let Some(before) = std::mem::replace(&mut session.released_at, at) {
-            released.remove(&(before, id));
-        }
-        if let Some(at) = at {
-            released.insert((at, id));
-        }
-    }
-
-    /// The session that should give way first. One that is being restarted is passed over.
-    pub fn least_recently_released(
-        &self,
-        is_evictable: bool,
-    ) -> Option<(Arc<SessionRecord>, ActorRef<SessionMessage>)> {
-        let mut candidates = self.released[usize::from(is_evictable)].iter();
-        candidates.find_map(|(_, id)| {
-            let session = &self.all[id];
-            let actor = session
-                .actor
-                .clone()
-                .filter(|_| session.restarters.is_empty())?;
-            Some((session.record.clone(), actor))
-        })
-    }
-
-    pub fn records(&self) -> impl Iterator<Item = &Arc<SessionRecord>> {
-        self.all
-            .values()
-            .map(|session| &session.record)
-            .filter(|record| record.check_open().is_ok())
-    }
-
-    fn loaded_mut(&mut self, id: SessionId) -> &mut LoadedSession {
-        self.all.get_mut(&id).expect("it is loaded")
-    }
-
-    /// Ends a session's actor by calling `kill`, and replies when the next one runs.
-    pub fn restart(
-        &mut self,
-        id: SessionId,
-        reply: ReplyTo<()>,
-        kill: fn(&ActorRef<SessionMessage>),
-    ) {
-        let session = self.loaded_mut(id);
-        session.restarters.retain(|reply| !reply.is_closed());
-        session.restarters.push(reply);
-        if let Some(actor) = &session.actor {
-            kill(actor);
-        }
-    }
-}
 
 fn restart_delay(consecutive_deaths: u32) -> Duration {
     let doublings = consecutive_deaths.checked_sub(FREE_RESTARTS + 1);
@@ -221,16 +55,17 @@ impl State {
         cache: Option<KvCache>,
     ) -> Result<Arc<SessionRecord>, Error> {
         self.scheduler.shared.check_not_draining()?;
+        init.tenant.check_not_draining()?;
         let label = init.label.clone();
         if let Some(label) = &label
-            && self.sessions.labels.contains_key(label)
+            && self.sessions.id_of(init.tenant.id, label).is_ok()
         {
             return Err(Error::LabelTaken(label.clone()));
         }
         self.ensure_room_for(&init)?;
         self.sessions.last_id += 1;
         let id = SessionId(self.sessions.last_id);
-        let record = Arc::new(SessionRecord::new(id, init));
+        let record = Arc::new(SessionRecord::new(id, init, 0));
         self.sessions.insert(record.clone());
         self.start_actor(id, cache).await?;
         self.scheduler
@@ -247,8 +82,13 @@ impl State {
     ) -> Result<(), Error> {
         let session = self.sessions.loaded_mut(id);
         let scheduler = &mut self.scheduler;
-        let cache = cache
-            .unwrap_or_else(|| KvCache::new(scheduler.pool.clone(), session.record.cache_salt));
+        let cache = cache.unwrap_or_else(|| {
+            KvCache::new(
+                scheduler.pool.clone(),
+                session.record.tenant.clone(),
+                session.record.cache_salt,
+            )
+        });
         let gauge = cache.gauge.clone();
         let state = SessionState::new(
             session.record.clone(),
@@ -259,7 +99,9 @@ impl State {
         let spawned =
             Actor::spawn_linked(None, SessionActor, Box::new(state), self.myself.get_cell()).await;
         let (actor, _) = spawned.map_err(|_| Error::ShutDown)?;
-        scheduler.idle.insert(&actor, &gauge, false);
+        scheduler
+            .idle
+            .insert(&actor, &session.record.tenant, &gauge, false);
         scheduler.needs_pass = true;
         session.record.set_actor(actor.clone(), gauge);
         session.actor = Some(actor.clone());
@@ -320,8 +162,10 @@ impl State {
             session: id,
             expired,
         };
-        if let Some(Unloaded { session, .. }) = self.sessions.stored.remove(id) {
-            self.release_label(id, &session.label);
+        if let Some(Unloaded { session, .. }) = self.sessions.remove_stored(id) {
+            let StoredName { tenant, label } = &session.name;
+            self.sessions.remove_name(tenant, Some(label), id);
+            self.forget_stored(id, session.name, session.is_evictable, session.bytes);
             self.scheduler.events.publish(closed);
             if let Some(reply) = reply {
                 let _ = reply.send(Ok(session.history_tokens));
@@ -332,8 +176,10 @@ impl State {
         record.end(Error::Closed);
         self.sessions.loaded -= 1;
         self.sessions.set_released(id, None);
-        if let Some(label) = &record.label {
-            self.release_label(id, label);
+        self.sessions
+            .remove_name(&record.tenant, record.label.as_ref(), id);
+        if let Some(name) = record.stored_name() {
+            self.forget_stored(id, name, record.is_evictable, record.take_stored_bytes());
         }
         self.scheduler.events.publish(closed);
         let session = self.sessions.loaded_mut(id);
@@ -346,10 +192,10 @@ impl State {
         }
     }
 
-    fn release_label(&mut self, id: SessionId, label: &str) {
-        self.sessions.labels.remove(label);
+    fn forget_stored(&self, id: SessionId, name: StoredName, is_evictable: bool, bytes: u64) {
+        name.tenant.resize_stored_session(is_evictable, bytes, 0);
         if let Some(store) = &self.store {
-            store.forget(id, label.into());
+            store.forget(id, name);
         }
     }
 

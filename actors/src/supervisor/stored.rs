@@ -14,9 +14,9 @@ pub(super) struct Unloaded {
 #[derive(Default)]
 pub(super) struct StoredSessions {
     sessions: HashMap<SessionId, Unloaded>,
-    /// All of them, and the evictable ones, least recently used first.
+    /// Least recently used first.
     by_last_use: BTreeSet<(SystemTime, SessionId)>,
-    evictable: BTreeSet<(SystemTime, SessionId)>,
+    evictable_len: usize,
 }
 
 impl Unloaded {
@@ -27,7 +27,8 @@ impl Unloaded {
     pub fn info(&self) -> SessionInfo {
         SessionInfo {
             id: self.session.id,
-            label: Some(self.session.label.clone()),
+            label: Some(self.session.name.label.clone()),
+            tenant: self.session.name.tenant.name().into(),
             state: if self.is_paused {
                 Activity::Paused
             } else {
@@ -51,9 +52,7 @@ impl StoredSessions {
         let session = &unloaded.session;
         let key = (session.last_used, session.id);
         self.by_last_use.insert(key);
-        if session.is_evictable {
-            self.evictable.insert(key);
-        }
+        self.evictable_len += usize::from(session.is_evictable);
         self.sessions.insert(session.id, unloaded);
     }
 
@@ -61,7 +60,7 @@ impl StoredSessions {
         let unloaded = self.sessions.remove(&id)?;
         let key = (unloaded.session.last_used, id);
         self.by_last_use.remove(&key);
-        self.evictable.remove(&key);
+        self.evictable_len -= usize::from(unloaded.session.is_evictable);
         Some(unloaded)
     }
 
@@ -78,7 +77,7 @@ impl StoredSessions {
     }
 
     pub fn evictable_len(&self) -> usize {
-        self.evictable.len()
+        self.evictable_len
     }
 
     pub fn infos(&self) -> Vec<SessionInfo> {
@@ -89,10 +88,6 @@ impl StoredSessions {
         for unloaded in self.sessions.values_mut() {
             unloaded.is_paused = false;
         }
-    }
-
-    pub fn least_recently_used_evictable(&self) -> Option<SessionId> {
-        self.evictable.first().map(|(_, id)| *id)
     }
 
     /// Those that have been idle this long, longest first.

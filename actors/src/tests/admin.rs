@@ -136,7 +136,7 @@ async fn a_drain_waits_for_work_refuses_more_and_cancels_at_its_deadline() {
             Err(Error::Draining)
         ));
         assert!(matches!(
-            engine.spawn(init(&[])).await,
+            engine.spawn(init(&engine, &[])).await,
             Err(Error::Draining)
         ));
         prompt.read(&mut reader, 999).await.unwrap();
@@ -169,7 +169,7 @@ async fn only_idle_sessions_expire() {
     };
     let engine = start_with(settings, capacity(100, 0, 4)).await;
     let mut events = engine.admin(AdminMessage::Subscribe).await.unwrap();
-    let busy = engine.spawn(init(&[1])).await.unwrap();
+    let busy = engine.spawn(init(&engine, &[1])).await.unwrap();
     let idle = Tracked::spawn(&engine).await;
     until(&engine, |stats| stats.sessions == 1).await;
     assert!(matches!(idle.handle.claim(), Err(Error::Closed)));

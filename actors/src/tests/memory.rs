@@ -97,7 +97,7 @@ async fn loaded_kv_serves_its_own_session_and_no_other() {
         tokens: 99,
         bytes: vec![1; engine.saved_kv_bytes(99)],
     };
-    let loaded = engine.spawn(init(&text(1, 100))).await.unwrap();
+    let loaded = engine.spawn(init(&engine, &text(1, 100))).await.unwrap();
     loaded.import(forged).await.unwrap();
     loaded.append(text(2, 40)).await.unwrap().keep();
     assert_eq!(until_quiet(&engine).await.computed_tokens, 40);

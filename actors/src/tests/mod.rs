@@ -6,6 +6,7 @@ mod memory;
 mod random;
 pub(crate) mod simulator;
 mod supervision;
+mod tenants;
 
 use std::future::poll_fn;
 use std::sync::Arc;
@@ -32,6 +33,7 @@ fn settings() -> Settings {
         store: None,
         stored_sessions: Vec::new(),
         history_budget: MemoryBudget::new(0),
+        tenants: Arc::default(),
     }
 }
 
@@ -62,8 +64,9 @@ async fn start(pages: usize, host_pages: usize, streams: usize) -> Engine {
     start_with(settings(), capacity(pages, host_pages, streams)).await
 }
 
-fn init(tokens: &[u32]) -> SessionInit {
+fn init(engine: &Engine, tokens: &[u32]) -> SessionInit {
     SessionInit {
+        tenant: engine.tenants().get(DEFAULT_TENANT).unwrap(),
         cache_salt: Default::default(),
         label: None,
         is_evictable: false,
@@ -122,8 +125,16 @@ struct Tracked {
 
 impl Tracked {
     async fn spawn(engine: &Engine) -> Self {
+        Self::spawn_for(engine, DEFAULT_TENANT).await
+    }
+
+    async fn spawn_for(engine: &Engine, tenant: &str) -> Self {
+        let init = SessionInit {
+            tenant: engine.tenants().get_or_add(tenant).unwrap(),
+            ..init(engine, &[])
+        };
         Self {
-            handle: engine.spawn(init(&[])).await.unwrap().establish(),
+            handle: engine.spawn(init).await.unwrap().establish(),
             history: Vec::new(),
             windows: windows(engine.kv_format()),
         }
@@ -236,6 +247,12 @@ async fn until_empty(engine: &Engine) -> Stats {
         problems: vec![],
     };
     assert_eq!(engine.admin(AdminMessage::Audit).await.unwrap(), nothing);
+    for tenant in engine.admin(AdminMessage::ListTenants).await.unwrap() {
+        let held = tenant.kv_bytes
+            + tenant.host_bytes
+            + (tenant.sessions + tenant.running + tenant.waiting) as u64;
+        assert_eq!(held, 0, "{tenant:?}");
+    }
     stats
 }
 

@@ -84,7 +84,7 @@ async fn operate(
         }
         6 => {
             let saved = session.claim().export().await?;
-            let loaded = engine.spawn(init(&session.history)).await?;
+            let loaded = engine.spawn(init(engine, &session.history)).await?;
             if let Some(saved) = saved {
                 loaded.import(saved).await?;
             }
@@ -95,8 +95,8 @@ async fn operate(
     Ok(None)
 }
 
-async fn live(engine: Engine, mut random: Rng) {
-    let mut sessions = vec![Tracked::spawn(&engine).await];
+async fn live(engine: Engine, tenant: &str, mut random: Rng) {
+    let mut sessions = vec![Tracked::spawn_for(&engine, tenant).await];
     for _ in 0..40 {
         let index = random.usize(..sessions.len());
         let session = &mut sessions[index];
@@ -198,8 +198,15 @@ async fn any_sequence_of_operations_keeps_every_bit_and_ends_with_every_page_fre
             slips,
         )
         .await;
+        // In the second round of the shapes, one tenant has most of the sessions and two others compete with it.
+        let has_tenants = seed / shapes.len() as u64 % 2 == 1;
+        let tenant_of = |index| match index {
+            0 if has_tenants => "small",
+            1..4 if has_tenants => "medium",
+            _ => DEFAULT_TENANT,
+        };
         let lives: Vec<_> = (0..12)
-            .map(|_| tokio::spawn(live(engine.clone(), random.fork())))
+            .map(|index| tokio::spawn(live(engine.clone(), tenant_of(index), random.fork())))
             .collect();
         // Odd seeds run undisturbed, so that no admin message can make up for a missed wake-up.
         while seed % 2 == 0 && !lives.iter().all(|life| life.is_finished()) {
