@@ -11,6 +11,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
             "actorlm/v1/admin.proto",
             "actorlm/v1/storage.proto",
             "actorlm/v1/conversations.proto",
+            "actorlm/v1/tenants.proto",
         ])?;
         let out = std::path::PathBuf::from(std::env::var("OUT_DIR")?);
         std::fs::write(
@@ -30,7 +31,15 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
             builder = builder.message_attribute(format!(".actorlm.v1.{name}"), as_json);
         }
         // These may gain fields without breaking programs that use the generated structs.
-        for name in ["StorageStats", "SnapshotInfo", "ListSnapshotsResponse"] {
+        for name in [
+            "StorageStats",
+            "SnapshotInfo",
+            "ListSnapshotsResponse",
+            "TenantInfo",
+            "TenantPolicy",
+            "TenantSession",
+            "Usage",
+        ] {
             let attributes = format!("{as_json} #[non_exhaustive]");
             builder = builder.message_attribute(format!(".actorlm.v1.{name}"), attributes);
         }

@@ -11,16 +11,25 @@ use tonic::{Request, Status};
 /// What the clients in [`proto`](super::proto) take.
 pub type Connection = InterceptedService<Channel, Bearer>;
 
-/// Sends a key with every call.
+/// In an admin call, this names the tenant whose labels and snapshots are meant.
+pub(super) const TENANT_METADATA: &str = "x-actorlm-tenant";
+
+/// Sends a key with every call, and perhaps a tenant's name.
 #[derive(Clone)]
-pub struct Bearer(Option<AsciiMetadataValue>);
+pub struct Bearer {
+    key: Option<AsciiMetadataValue>,
+    tenant: Option<AsciiMetadataValue>,
+}
 
 impl Interceptor for Bearer {
     fn call(&mut self, mut request: Request<()>) -> Result<Request<()>, Status> {
-        if let Some(value) = &self.0 {
-            request
-                .metadata_mut()
-                .insert("authorization", value.clone());
+        for (name, value) in [
+            ("authorization", &self.key),
+            (TENANT_METADATA, &self.tenant),
+        ] {
+            if let Some(value) = value {
+                request.metadata_mut().insert(name, value.clone());
+            }
         }
         Ok(request)
     }
@@ -28,6 +37,19 @@ impl Interceptor for Bearer {
 
 /// Connects to `HOST:PORT` at the first call, and again after a break.
 pub fn connect(address: &str, key: Option<&str>) -> Result<Connection, String> {
+    connect_about(address, key, None)
+}
+
+/// The same for admin calls about one tenant's labels and snapshots.
+pub fn connect_about(
+    address: &str,
+    key: Option<&str>,
+    tenant: Option<&str>,
+) -> Result<Connection, String> {
+    let tenant = tenant
+        .map(str::parse)
+        .transpose()
+        .map_err(|_| "a tenant's name must be ASCII letters, digits, `-` and `_`")?;
     let endpoint =
         Endpoint::from_shared(format!("http://{}", address.trim_start_matches("http://")));
     let endpoint = endpoint
@@ -40,6 +62,9 @@ pub fn connect(address: &str, key: Option<&str>) -> Result<Connection, String> {
         endpoint
             .connect_timeout(Duration::from_secs(10))
             .connect_lazy(),
-        Bearer(bearer),
+        Bearer {
+            key: bearer,
+            tenant,
+        },
     ))
 }

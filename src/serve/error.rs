@@ -1,5 +1,7 @@
 //! Failures as clients see them, with the status that each has in either protocol.
 
+use std::time::Duration;
+
 use axum::http::StatusCode;
 use tonic::Code;
 
@@ -112,6 +114,8 @@ impl ErrorKind {
 pub(super) struct ApiError {
     pub kind: ErrorKind,
     pub message: String,
+    /// When to try again, if that is known to be later than in a second.
+    pub retry_after: Option<Duration>,
 }
 
 impl ApiError {
@@ -119,7 +123,19 @@ impl ApiError {
         // It may quote the request, and gRPC sends it in a header.
         let mut message = message.to_string();
         message.truncate(message.floor_char_boundary(600));
-        Self { kind, message }
+        Self {
+            kind,
+            message,
+            retry_after: None,
+        }
+    }
+
+    /// The value of `Retry-After`, for a failure that passes.
+    pub fn retry_after_seconds(&self) -> Option<u64> {
+        let seconds = self
+            .retry_after
+            .map_or(1, |time| time.as_secs_f64().ceil() as u64);
+        matches!(self.kind, ErrorKind::Exhausted | ErrorKind::Unavailable).then_some(seconds.max(1))
     }
 
     pub fn invalid(message: impl ToString) -> Self {
@@ -131,13 +147,22 @@ impl From<Error> for ApiError {
     fn from(failure: Error) -> Self {
         let kind = match &failure {
             Error::Busy => ErrorKind::Busy,
-            Error::Closed | Error::UnknownSession(_) => ErrorKind::NotFound,
+            Error::Closed | Error::UnknownSession(_) | Error::UnknownTenant(_) => {
+                ErrorKind::NotFound
+            }
+            Error::TenantLimit { retry_after, .. } => {
+                return Self {
+                    retry_after: Some(*retry_after),
+                    ..Self::new(ErrorKind::Exhausted, &failure)
+                };
+            }
             Error::TooManySessions { .. }
             | Error::HistoryBudget { .. }
             | Error::GrammarBudget { .. }
             | Error::Model(ModelError::Memory(_)) => ErrorKind::Exhausted,
             Error::ShutDown
             | Error::Draining
+            | Error::TenantDraining
             | Error::Restarted
             | Error::Model(ModelError::DeviceFailed(_)) => ErrorKind::Unavailable,
             Error::Cancelled => ErrorKind::Cancelled,
@@ -164,6 +189,10 @@ impl From<Error> for ApiError {
 
 impl From<ApiError> for tonic::Status {
     fn from(error: ApiError) -> Self {
-        Self::new(error.kind.grpc_code(), error.message)
+        let mut status = Self::new(error.kind.grpc_code(), &error.message);
+        if let Some(seconds) = error.retry_after_seconds() {
+            status.metadata_mut().insert("retry-after", seconds.into());
+        }
+        status
     }
 }

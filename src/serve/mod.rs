@@ -17,6 +17,7 @@
 //! ```
 
 mod auth;
+mod caller;
 mod client;
 mod connections;
 mod error;
@@ -26,8 +27,14 @@ mod ignored_fields;
 mod intake;
 mod metrics;
 mod peer;
+mod queue;
 mod relay;
+mod request_log;
 mod snapshots;
+mod tenants;
+mod tenants_file;
+#[cfg(feature = "otel")]
+mod traces;
 
 /// The gRPC messages and clients, from the files in `proto/`.
 #[allow(missing_docs, reason = "generated code")]
@@ -50,20 +57,25 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use tokio::net::{TcpListener, TcpSocket};
-use tokio::sync::{OnceCell, Semaphore};
+use tokio::sync::OnceCell;
 use tokio_util::sync::CancellationToken;
 
 use crate::{Error, Runtime};
+use caller::Caller;
 use connections::Connections;
 use error::{ApiError, ErrorKind};
 use ignored_fields::IgnoredFields;
 use intake::Intake;
 use metrics::Metrics;
+use queue::RequestQueue;
 use snapshots::SnapshotFolder;
+use tenants::TenantKeys;
+pub use tenants::TenantsReloader;
+use tenants_file::TenantsFile;
 #[doc(hidden)]
 pub use {
-    client::{Bearer, Connection, connect},
-    http::check_request,
+    client::{Bearer, Connection, connect, connect_about},
+    http::{check_request, http_routes},
 };
 
 /// Connections that wait to be accepted. The usual 128 would make a burst of clients retry a second later.
@@ -86,6 +98,13 @@ pub struct Settings {
     pub api_key: Option<String>,
     /// The bearer token for admin calls. Without one they work only on a loopback address.
     pub admin_key: Option<String>,
+    /// A TOML file of tenants, each with its keys, weight and limits. The API key is then the default tenant's, and
+    /// admin calls and metrics need the admin key. See [`Server::tenants_reloader`].
+    pub tenants_file: Option<PathBuf>,
+    /// Serves `/metrics/load` without a key, for an inference gateway that cannot send one.
+    pub open_load_metrics: bool,
+    /// The base URL of an OpenTelemetry collector that takes OTLP over HTTP. It needs the `otel` feature.
+    pub otlp_endpoint: Option<String>,
     /// Listens beyond loopback without an API key.
     pub allow_unauthenticated: bool,
     /// Keeps the model's `generation_config.json` from filling in the sampling fields that an HTTP request leaves out.
@@ -125,6 +144,9 @@ impl Default for Settings {
             model_name: "actorlm".into(),
             api_key: None,
             admin_key: None,
+            tenants_file: None,
+            open_load_metrics: false,
+            otlp_endpoint: None,
             allow_unauthenticated: false,
             ignore_generation_config: false,
             snapshot_dir: None,
@@ -168,19 +190,28 @@ pub struct Server {
     settings: Settings,
     http: TcpListener,
     grpc: TcpListener,
+    tenants: Option<TenantsFile>,
+    reloader: TenantsReloader,
+    #[cfg(feature = "otel")]
+    traces: Option<traces::Traces>,
 }
 
 /// The state that all requests share.
 struct ServerState {
-    runtime: Runtime,
+    /// For health, metrics and admin calls. A client's request uses its [`Caller`]'s handle instead.
+    operator: Runtime,
+    tenant_keys: TenantKeys,
+    started_unix_seconds: i64,
+    #[cfg(feature = "otel")]
+    traces: Option<traces::Traces>,
     settings: Settings,
     metrics: Metrics,
-    queue: Arc<Semaphore>,
+    queue: Arc<RequestQueue>,
     connections: Connections,
     intake: Arc<Intake>,
     ignored_fields: IgnoredFields,
-    snapshots: Option<Arc<SnapshotFolder>>,
-    responses: Arc<http::ResponseStore>,
+    snapshot_folder: Option<Arc<SnapshotFolder>>,
+    response_store: Arc<http::ResponseStore>,
     /// Set once the runtime has built its table of tokens' bytes.
     token_table: OnceCell<()>,
     /// Fires when connections are to be closed.
@@ -209,7 +240,20 @@ impl Server {
     /// Checks the settings and takes the addresses, so that a mistake shows before a model is loaded.
     pub async fn bind(mut settings: Settings) -> Result<Self, ServeError> {
         settings.check().map_err(ServeError::Settings)?;
+        let tenants = settings
+            .tenants_file
+            .as_ref()
+            .map(|path| TenantsFile::read(path, &settings));
+        #[cfg(feature = "otel")]
+        let traces = settings
+            .otlp_endpoint
+            .as_ref()
+            .map(|endpoint| traces::Traces::new(endpoint, &settings.model_name));
         Ok(Self {
+            tenants: tenants.transpose().map_err(ServeError::Settings)?,
+            reloader: TenantsReloader::default(),
+            #[cfg(feature = "otel")]
+            traces: traces.transpose().map_err(ServeError::Settings)?,
             http: listen(&mut settings.http)?,
             grpc: listen(&mut settings.grpc)?,
             settings,
@@ -226,6 +270,11 @@ impl Server {
         self.settings.grpc
     }
 
+    /// A handle that has the server read its [tenants file](Settings::tenants_file) again. The command calls it on SIGHUP.
+    pub fn tenants_reloader(&self) -> TenantsReloader {
+        self.reloader.clone()
+    }
+
     /// Serves until `stop` resolves, and then drains the runtime. It also ends if the runtime shuts down.
     pub async fn run(
         self,
@@ -236,22 +285,33 @@ impl Server {
             settings,
             http,
             grpc,
+            tenants,
+            reloader,
+            #[cfg(feature = "otel")]
+            traces,
         } = self;
+        let runtime = runtime.for_tenant(crate::DEFAULT_TENANT)?;
+        let tenant_keys = TenantKeys::default();
+        if let Some(file) = tenants {
+            tenant_keys.apply(file, &runtime).await?;
+        }
         let admin = runtime.admin();
         let events = admin.subscribe().await?;
         let server = Arc::new(ServerState {
-            queue: Arc::new(Semaphore::new(
-                settings.max_queue.min(Semaphore::MAX_PERMITS),
-            )),
+            queue: RequestQueue::new(&settings),
+            tenant_keys,
+            #[cfg(feature = "otel")]
+            traces,
             connections: Connections::new(&settings),
             intake: Intake::new(&settings),
             ignored_fields: IgnoredFields::default(),
-            snapshots: SnapshotFolder::open(&settings),
-            responses: http::ResponseStore::open(&settings).await?,
+            snapshot_folder: SnapshotFolder::open(&settings, &runtime),
+            response_store: http::ResponseStore::open(&settings, &runtime).await?,
             token_table: OnceCell::new(),
             metrics: Metrics::new(),
+            started_unix_seconds: chrono::Utc::now().timestamp(),
             closing: CancellationToken::new(),
-            runtime,
+            operator: runtime,
             settings,
         });
         let _closes_if_dropped = server.closing.drop_guard_ref();
@@ -288,7 +348,8 @@ impl Server {
         };
         tokio::select! {
             () = draining => {}
-            never = server.responses.keep_expiring() => match never {},
+            never = server.response_store.keep_expiring() => match never {},
+            never = server.keep_reloading(&reloader) => match never {},
             () = health_watch.follow(events) => {}
         }
         health_watch.end().await;
@@ -297,6 +358,14 @@ impl Server {
             .saturating_sub(drained_for)
             .clamp(MIN_LINGER, MAX_LINGER);
         let _ = tokio::time::timeout(linger, servers.join_all()).await;
+        #[cfg(feature = "otel")]
+        {
+            let server = server.clone();
+            let _ = tokio::task::spawn_blocking(move || {
+                server.traces.as_ref().map(traces::Traces::shutdown)
+            })
+            .await;
+        }
         Ok(())
     }
 }

@@ -4,10 +4,11 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use tokio::sync::{OwnedSemaphorePermit, mpsc};
+use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
 
-use super::{ApiError, ErrorKind, ServerState};
+use super::queue::QueuePermits;
+use super::{ApiError, Caller, ErrorKind};
 use crate::{FinishReason, Piece, Reply};
 
 /// Updates that wait for one connection.
@@ -31,6 +32,18 @@ pub(super) struct Summary {
 }
 
 impl Summary {
+    /// That of a reply which has no token yet.
+    pub fn of_prompt(prompt_tokens: usize, finish_reason: FinishReason) -> Self {
+        Self {
+            finish_reason,
+            prompt_tokens,
+            cached_tokens: 0,
+            generated_tokens: 0,
+            time_to_first_token: Duration::ZERO,
+            total_time: Duration::ZERO,
+        }
+    }
+
     /// Most dialects have no finish reason for a reply that is incomplete through no fault of its own.
     pub fn unless_cancelled(self) -> Result<Self, ApiError> {
         match self.finish_reason {
@@ -41,12 +54,6 @@ impl Summary {
             _ => Ok(self),
         }
     }
-}
-
-/// Permits of the request queue, one for each reply, which are held for as long as the work lasts.
-pub(super) struct QueuePermits {
-    permit: OwnedSemaphorePermit,
-    since: Instant,
 }
 
 /// The updates of one request's replies, each with its reply's index. Dropping it cancels them.
@@ -60,14 +67,7 @@ impl Updates {
     pub fn without_tokens(prompt_lens: Vec<usize>) -> Self {
         let (sender, receiver) = mpsc::channel(prompt_lens.len().max(1));
         for (index, &prompt_tokens) in prompt_lens.iter().enumerate() {
-            let summary = Summary {
-                finish_reason: FinishReason::Length,
-                prompt_tokens,
-                cached_tokens: 0,
-                generated_tokens: 0,
-                time_to_first_token: Duration::ZERO,
-                total_time: Duration::ZERO,
-            };
+            let summary = Summary::of_prompt(prompt_tokens, FinishReason::Length);
             let _ = sender.try_send((index, Update::Done(summary)));
         }
         Self {
@@ -106,50 +106,63 @@ impl Updates {
     }
 }
 
-impl ServerState {
-    pub fn enqueue(&self, count: usize) -> Result<QueuePermits, ApiError> {
-        if count > self.settings.max_queue {
-            let limit = self.settings.max_queue;
-            return Err(ApiError::invalid(format!(
-                "the request has {count} choices and the whole queue holds {limit}; lower n or raise --max-queue"
-            )));
-        }
-        let permit = self.queue.clone().try_acquire_many_owned(count as u32).map_err(|_| {
-            self.metrics.count_reply(ErrorKind::Exhausted.name());
-            let limit = self.settings.max_queue;
-            ApiError::new(ErrorKind::Exhausted, format!("the queue holds {limit} requests and has no room; try again, or raise --max-queue"))
-        })?;
-        Ok(QueuePermits {
-            permit,
-            since: Instant::now(),
-        })
+/// One reply on its way to a connection.
+struct Relay {
+    caller: Arc<Caller>,
+    index: usize,
+    /// `None` once it has ended.
+    reply: Option<(Reply, QueuePermits)>,
+    counts_prompt: bool,
+    summary: Summary,
+    since: Instant,
+}
+
+impl Caller {
+    /// Starts a task for a reply, which takes the permit.
+    pub fn relay(self: &Arc<Self>, permit: QueuePermits, reply: Reply) -> Updates {
+        self.relay_choices(permit, vec![reply], 1, &CancellationToken::new())
     }
 
-    /// Starts a task for each reply, which takes one of the permits.
-    pub fn relay(self: &Arc<Self>, permits: QueuePermits, replies: Vec<Reply>) -> Updates {
-        self.relay_until(permits, replies, &CancellationToken::new())
-    }
-
-    /// The same, for replies that end as cancelled ones when `cancel` fires.
-    pub fn relay_until(
+    /// The same for `n` replies to each prompt, which end as cancelled ones when `cancel` fires.
+    pub fn relay_choices(
         self: &Arc<Self>,
         mut permits: QueuePermits,
         replies: Vec<Reply>,
+        n: usize,
         cancel: &CancellationToken,
     ) -> Updates {
         let (sender, receiver) = mpsc::channel(BACKLOG);
         let unfinished = replies.len();
-        for (index, reply) in replies.into_iter().enumerate() {
-            let server = self.clone();
+        for (index, mut reply) in replies.into_iter().enumerate() {
+            if let Some(session) = reply.session_id() {
+                self.record.set_session(session);
+            }
+            let counts_prompt = index.is_multiple_of(n);
+            if !counts_prompt {
+                reply.share_prompt();
+            }
+            let mut relay = Relay {
+                caller: self.clone(),
+                index,
+                counts_prompt,
+                summary: Summary::of_prompt(reply.prompt_tokens(), FinishReason::Cancelled),
+                since: permits.since,
+                reply: Some((reply, permits.split_one())),
+            };
             let sender = sender.clone();
             let cancel = cancel.clone();
-            let permit = permits.permit.split(1);
             tokio::spawn(async move {
                 let outcome = tokio::select! {
-                    outcome = server.pump(index, reply, permits.since, permit, &sender, &cancel) => outcome,
+                    outcome = relay.pump(&sender, &cancel) => outcome,
                     () = sender.closed() => "hung_up",
                 };
-                server.metrics.count_reply(outcome);
+                if relay.reply.is_some() && relay.summary.generated_tokens > 0 {
+                    relay.end();
+                }
+                if outcome != "done" {
+                    relay.caller.record.set_error(outcome);
+                }
+                relay.caller.server.metrics.count_reply(outcome);
             });
         }
         Updates {
@@ -157,72 +170,75 @@ impl ServerState {
             unfinished,
         }
     }
+}
 
+impl Relay {
+    /// Returns how the reply ended.
     async fn pump(
-        &self,
-        index: usize,
-        mut reply: Reply,
-        since: Instant,
-        permit: Option<OwnedSemaphorePermit>,
+        &mut self,
         sender: &mpsc::Sender<(usize, Update)>,
         cancel: &CancellationToken,
     ) -> &'static str {
-        let mut finish_reason = FinishReason::Cancelled;
-        let mut generated_tokens = 0;
-        let mut time_to_first_token = Duration::ZERO;
-        let mut latest = since;
+        let server = self.caller.server.clone();
+        let mut latest = self.since;
         loop {
             let slot =
-                match tokio::time::timeout(self.settings.stall_timeout, sender.reserve()).await {
+                match tokio::time::timeout(server.settings.stall_timeout, sender.reserve()).await {
                     Ok(Ok(slot)) => slot,
                     Ok(Err(_)) => return "hung_up",
                     Err(_) => return "stalled",
                 };
+            let (reply, _) = self.reply.as_mut().expect("it has not ended");
             let (last, outcome) = match cancel.run_until_cancelled(reply.next()).await.flatten() {
                 Some(Ok(piece)) => {
                     let waited = latest.elapsed();
                     latest = Instant::now();
-                    if generated_tokens == 0 {
-                        time_to_first_token = waited;
-                        self.metrics.first_token.observe(waited.as_secs_f64());
+                    if self.summary.generated_tokens == 0 {
+                        self.summary.time_to_first_token = waited;
+                        self.caller.record.set_first_token(reply.first_step());
+                        server.metrics.first_token.observe(waited.as_secs_f64());
                     } else {
-                        self.metrics.between_tokens.observe(waited.as_secs_f64());
+                        server.metrics.between_tokens.observe(waited.as_secs_f64());
                     }
-                    generated_tokens += 1;
-                    finish_reason = piece.finish_reason.unwrap_or(finish_reason);
-                    slot.send((index, Update::Piece(piece)));
+                    self.summary.generated_tokens += 1;
+                    self.summary.finish_reason =
+                        piece.finish_reason.unwrap_or(self.summary.finish_reason);
+                    slot.send((self.index, Update::Piece(piece)));
                     continue;
                 }
                 Some(Err(failure)) => {
+                    self.reply = None;
                     let error = ApiError::from(failure);
                     let outcome = error.kind.name();
                     (Update::Failed(error), outcome)
                 }
                 None => {
-                    let prompt_tokens = reply.prompt_tokens();
-                    let cached_tokens = reply.cached_tokens();
-                    let summary = Summary {
-                        finish_reason,
-                        prompt_tokens,
-                        cached_tokens,
-                        generated_tokens,
-                        time_to_first_token,
-                        total_time: since.elapsed(),
-                    };
+                    if let Err(failure) = reply.cancel_and_count().await {
+                        self.reply = None;
+                        slot.send((self.index, Update::Failed(failure.into())));
+                        return ErrorKind::FailedPrecondition.name();
+                    }
+                    self.end();
+                    let is_cancelled = self.summary.finish_reason == FinishReason::Cancelled;
                     (
-                        Update::Done(summary),
-                        if finish_reason == FinishReason::Cancelled {
-                            "cancelled"
-                        } else {
-                            "done"
-                        },
+                        Update::Done(self.summary),
+                        if is_cancelled { "cancelled" } else { "done" },
                     )
                 }
             };
-            // A client that has seen the end may ask again at once.
-            drop((reply, permit));
-            slot.send((index, last));
+            // The session and the permit are free by now, as a client that has seen the end may ask again at once.
+            slot.send((self.index, last));
             return outcome;
+        }
+    }
+
+    fn end(&mut self) {
+        if let Some((reply, _permit)) = self.reply.take() {
+            self.summary.cached_tokens = reply.cached_tokens();
+            self.summary.total_time = self.since.elapsed();
+            self.caller
+                .record
+                .add_reply(&self.summary, self.counts_prompt);
         }
     }
 }

@@ -14,6 +14,8 @@ pub(crate) mod mending;
 pub(crate) mod message;
 #[cfg(any(feature = "cli", feature = "serve"))]
 pub(crate) mod sampling_fields;
+#[cfg(any(feature = "cli", feature = "serve"))]
+pub(crate) mod size;
 pub(crate) mod tool;
 #[cfg(any(feature = "cli", feature = "serve"))]
 pub(crate) mod value_count;

@@ -4,14 +4,15 @@ use std::io::{self, Write};
 
 use actorlm::serve::proto::actorlm::admin_service_client::AdminServiceClient;
 use actorlm::serve::proto::actorlm::storage_service_client::StorageServiceClient;
+use actorlm::serve::proto::actorlm::tenant_service_client::TenantServiceClient;
 use actorlm::serve::proto::actorlm::*;
-use actorlm::serve::{Connection, Settings, connect};
+use actorlm::serve::{Connection, Settings, connect_about};
 use serde_json::{Value, json};
 use tonic::{Code, Status};
 
 use crate::{Failure, print_json};
 
-const SESSION_COLUMNS: [&str; 8] = [
+const SESSION_COLUMNS: [&str; 9] = [
     "id",
     "state",
     "history_tokens",
@@ -20,17 +21,59 @@ const SESSION_COLUMNS: [&str; 8] = [
     "tokens_per_second",
     "idle_seconds",
     "label",
+    "tenant",
+];
+const TENANT_COLUMNS: [&str; 11] = [
+    "name",
+    "state",
+    "weight",
+    "sessions",
+    "requests",
+    "kv_bytes",
+    "stored_bytes",
+    "prompt_tokens",
+    "cached_tokens",
+    "generated_tokens",
+    "refusals",
 ];
 const SNAPSHOT_COLUMNS: [&str; 3] = ["name", "bytes", "saved_unix_seconds"];
 
+/// How to reach a server as its admin.
 #[derive(clap::Args)]
-pub struct Flags {
+pub struct ServerFlags {
     /// The server's gRPC address
     #[arg(long, global = true, value_name = "ADDR", default_value_t = Settings::default().grpc.to_string())]
-    grpc: String,
+    pub grpc: String,
     /// The server's admin key; on loopback without one, its API key
     #[arg(long, global = true, value_name = "KEY")]
     admin_key: Option<String>,
+}
+
+impl ServerFlags {
+    pub fn connect(&self, tenant: Option<&str>) -> Result<Connection, String> {
+        connect_about(&self.grpc, self.admin_key.as_deref(), tenant)
+    }
+
+    /// A failed call, in words.
+    pub fn explain(&self, status: &Status) -> String {
+        match status.code() {
+            Code::Unavailable => format!(
+                "{}: {}; check --grpc, and that the server runs",
+                self.grpc,
+                status.message()
+            ),
+            _ => status.message().into(),
+        }
+    }
+}
+
+#[derive(clap::Args)]
+pub struct Flags {
+    #[command(flatten)]
+    server: ServerFlags,
+    /// The tenant whose session ids and snapshots are meant, and whose sessions alone are listed
+    #[arg(long, global = true, value_name = "NAME")]
+    tenant: Option<String>,
     /// Print JSON
     #[arg(long, global = true)]
     json: bool,
@@ -70,7 +113,7 @@ enum Verb {
     Resume(Named),
     /// Keep all sessions out of steps
     PauseAll,
-    /// Undo every pause, and a drain
+    /// Undo every pause and every drain
     ResumeAll,
     /// Set a session's share of steps
     SetPriority {
@@ -110,6 +153,23 @@ enum Verb {
     Crash(Named),
     /// Close a session
     Close(Named),
+    /// List the tenants, with their usage
+    Tenants,
+    /// Keep a tenant's sessions out of steps
+    PauseTenant { name: String },
+    /// Undo a tenant's pause or drain
+    ResumeTenant { name: String },
+    /// Refuse a tenant's new work, and wait for the rest
+    DrainTenant {
+        name: String,
+        /// Cancel what lasts longer
+        #[arg(long, value_name = "TIME", default_value = "30s")]
+        deadline: humantime::Duration,
+    },
+    /// Delete all that a tenant has, and print the usage that it had
+    EraseTenant { name: String },
+    /// Read the tenants file again, and say what is wrong with it
+    ReloadTenants,
     /// List the saved snapshots
     Snapshots,
     /// Delete a saved snapshot
@@ -145,23 +205,33 @@ struct AllStats {
 }
 
 pub async fn run(flags: Flags) -> Result<(), Failure> {
-    let connection = connect(&flags.grpc, flags.admin_key.as_deref())?;
-    let answer = send(connection, flags.verb, flags.json)
+    let connection = flags.server.connect(flags.tenant.as_deref())?;
+    let lists_tenants = matches!(flags.verb, Verb::Tenants);
+    let answer = send(connection, flags.verb, flags.tenant, flags.json)
         .await
         .map_err(|failure| match failure.downcast_ref::<Status>() {
-            Some(status) if status.code() == Code::Unavailable => format!(
-                "{}: {}; check --grpc, and that the server runs",
-                flags.grpc,
-                status.message()
-            )
-            .into(),
-            Some(status) => status.message().into(),
+            Some(status) => flags.server.explain(status).into(),
             None => failure,
         })?;
     match &answer {
         Value::Null => {}
         _ if flags.json => print_json(&answer)?,
-        Value::Array(sessions) => print_rows(sessions, &SESSION_COLUMNS)?,
+        Value::Array(tenants) if lists_tenants => print_rows(
+            &Vec::from_iter(tenants.iter().map(tenant_row)),
+            &TENANT_COLUMNS,
+        )?,
+        Value::Array(sessions) => {
+            // The last column is left out where there are no tenants to tell apart.
+            let has_tenants = sessions.iter().any(|session| {
+                session["tenant"]
+                    .as_str()
+                    .is_some_and(|name| name != actorlm::DEFAULT_TENANT)
+            });
+            print_rows(
+                sessions,
+                &SESSION_COLUMNS[..SESSION_COLUMNS.len() - usize::from(!has_tenants)],
+            )?;
+        }
         Value::Object(listing) if let Some(Value::Array(snapshots)) = listing.get("snapshots") => {
             print_rows(snapshots, &SNAPSHOT_COLUMNS)?;
             writeln!(io::stdout(), "quota_bytes  {}", listing["quota_bytes"])?;
@@ -174,8 +244,14 @@ pub async fn run(flags: Flags) -> Result<(), Failure> {
     }
 }
 
-async fn send(connection: Connection, verb: Verb, as_json: bool) -> Result<Value, Failure> {
+async fn send(
+    connection: Connection,
+    verb: Verb,
+    tenant: Option<String>,
+    as_json: bool,
+) -> Result<Value, Failure> {
     let mut client = AdminServiceClient::new(connection.clone());
+    let mut tenants = TenantServiceClient::new(connection.clone());
     let mut storage = StorageServiceClient::new(connection);
     let one = |named: Named| tonic::Request::from(named);
     match verb {
@@ -219,18 +295,39 @@ async fn send(connection: Connection, verb: Verb, as_json: bool) -> Result<Value
             return Ok(json!({ "cancelled": drained.get_ref().cancelled }));
         }
         Verb::List { sort } => {
-            let mut stream = client
-                .list(ListRequest {
-                    sort_by: sort.replace('-', "_"),
+            let request = ListTenantSessionsRequest {
+                sort_by: sort.replace('-', "_"),
+                tenant,
+                limit: None,
+            };
+            let sessions = read_all(tenants.list_sessions(request).await?).await?;
+            return Ok(sessions
+                .into_iter()
+                .map(|listed| {
+                    let mut session = json!(listed.session);
+                    session["tenant"] = listed.tenant.into();
+                    session
                 })
-                .await?
-                .into_inner();
-            let mut sessions = Vec::new();
-            while let Some(session) = stream.message().await? {
-                sessions.push(session);
-            }
-            return Ok(json!(sessions));
+                .collect());
         }
+        Verb::Tenants => return Ok(json!(read_all(tenants.list(Nothing {}).await?).await?)),
+        Verb::DrainTenant { name, deadline } => {
+            let drained = tenants
+                .drain(DrainTenantRequest {
+                    tenant: name,
+                    deadline_seconds: deadline.as_secs_f64(),
+                })
+                .await?;
+            return Ok(json!({ "cancelled": drained.get_ref().cancelled }));
+        }
+        Verb::EraseTenant { name } => {
+            return Ok(json!(
+                tenants.erase(TenantName { tenant: name }).await?.get_ref()
+            ));
+        }
+        Verb::PauseTenant { name } => tenants.pause(TenantName { tenant: name }).await,
+        Verb::ResumeTenant { name } => tenants.resume(TenantName { tenant: name }).await,
+        Verb::ReloadTenants => tenants.reload(Nothing {}).await,
         Verb::Events => {
             let mut events = client.subscribe(Nothing {}).await?.into_inner();
             while let Some(event) = events.message().await? {
@@ -291,6 +388,38 @@ async fn send(connection: Connection, verb: Verb, as_json: bool) -> Result<Value
         }
     }?;
     Ok(json!({}))
+}
+
+/// Every message of a streamed answer.
+pub async fn read_all<T>(answer: tonic::Response<tonic::Streaming<T>>) -> Result<Vec<T>, Status> {
+    let mut stream = answer.into_inner();
+    let mut messages = Vec::new();
+    while let Some(message) = stream.message().await? {
+        messages.push(message);
+    }
+    Ok(messages)
+}
+
+/// What a tenant is doing, in a word.
+pub fn tenant_state(tenant: &TenantInfo) -> &'static str {
+    match tenant {
+        TenantInfo { draining: true, .. } => "draining",
+        TenantInfo { paused: true, .. } => "paused",
+        TenantInfo {
+            past_limit: true, ..
+        } => "limited",
+        _ => "ok",
+    }
+}
+
+/// A tenant's fields without their nesting, and its state.
+fn tenant_row(tenant: &Value) -> Value {
+    let state = tenant_state(&serde_json::from_value(tenant.clone()).unwrap_or_default());
+    fields("", tenant)
+        .into_iter()
+        .chain([["state".into(), state.into()]])
+        .map(|[name, cell]| (name, cell))
+        .collect()
 }
 
 fn cell(value: &Value) -> String {

@@ -29,6 +29,15 @@ pub struct Flags {
     /// The bearer token for admin calls; without it they work only on loopback
     #[arg(long, value_name = "KEY")]
     admin_key: Option<String>,
+    /// A TOML file of tenants, with their keys, weights and limits; SIGHUP reads it again
+    #[arg(long, value_name = "FILE")]
+    tenants: Option<PathBuf>,
+    /// Serve /metrics/load without a key, for an inference gateway
+    #[arg(long)]
+    open_load_metrics: bool,
+    /// Send traces to this OpenTelemetry collector, over OTLP/HTTP; it needs the otel feature
+    #[arg(long, value_name = "URL")]
+    otlp_endpoint: Option<String>,
     /// Listen beyond loopback without an API key
     #[arg(long)]
     allow_unauthenticated: bool,
@@ -106,6 +115,12 @@ pub async fn run(flags: Flags) -> Result<(), Failure> {
     settings.grpc = flags.grpc;
     settings.api_key = flags.api_key;
     settings.admin_key = flags.admin_key;
+    settings.tenants_file = flags.tenants.clone();
+    settings.open_load_metrics = flags.open_load_metrics;
+    let standard_endpoint = std::env::var("OTEL_EXPORTER_OTLP_ENDPOINT")
+        .ok()
+        .filter(|url| cfg!(feature = "otel") && !url.is_empty());
+    settings.otlp_endpoint = flags.otlp_endpoint.or(standard_endpoint);
     settings.drain_timeout = *flags.drain_timeout;
     settings.stall_timeout = *flags.stall_timeout;
     settings.allow_unauthenticated = flags.allow_unauthenticated;
@@ -129,6 +144,10 @@ pub async fn run(flags: Flags) -> Result<(), Failure> {
     #[cfg(unix)]
     prepare_process()?;
     let server = Server::bind(settings).await?;
+    #[cfg(unix)]
+    if flags.tenants.is_some() {
+        reload_on_hangup(server.tenants_reloader())?;
+    }
 
     let builder = flags
         .model
@@ -167,7 +186,18 @@ fn prepare_process() -> std::io::Result<()> {
 }
 
 #[cfg(unix)]
-fn stop_signal() -> std::io::Result<impl Future<Output = ()>> {
+fn reload_on_hangup(reloader: actorlm::serve::TenantsReloader) -> std::io::Result<()> {
+    let mut hangups = tokio::signal::unix::signal(tokio::signal::unix::SignalKind::hangup())?;
+    tokio::spawn(async move {
+        while hangups.recv().await.is_some() {
+            reloader.reload();
+        }
+    });
+    Ok(())
+}
+
+#[cfg(unix)]
+pub fn stop_signal() -> std::io::Result<impl Future<Output = ()>> {
     use tokio::signal::unix::{SignalKind, signal};
     let mut terminate = signal(SignalKind::terminate())?;
     let mut interrupt = signal(SignalKind::interrupt())?;
@@ -180,6 +210,6 @@ fn stop_signal() -> std::io::Result<impl Future<Output = ()>> {
 }
 
 #[cfg(not(unix))]
-fn stop_signal() -> std::io::Result<impl Future<Output = ()>> {
+pub fn stop_signal() -> std::io::Result<impl Future<Output = ()>> {
     Ok(async { drop(tokio::signal::ctrl_c().await) })
 }

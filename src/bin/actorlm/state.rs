@@ -3,7 +3,7 @@
 use std::io::{self, Write};
 use std::path::PathBuf;
 
-use actorlm::{ModelFlags, StateReader};
+use actorlm::{DEFAULT_TENANT, ModelFlags, StateReader};
 use serde_json::json;
 
 use crate::{Failure, print_json, with_runtime};
@@ -13,6 +13,9 @@ pub struct Flags {
     /// The state folder
     #[arg(long, value_name = "DIR", global = true, env = "ACTORLM_STATE_DIR")]
     state_dir: Option<PathBuf>,
+    /// The tenant whose session is exported or imported, or whose sessions or usage alone are listed
+    #[arg(long, value_name = "NAME", global = true)]
+    tenant: Option<String>,
     #[command(subcommand)]
     action: Action,
 }
@@ -25,6 +28,8 @@ enum Action {
         #[arg(long)]
         json: bool,
     },
+    /// Print each tenant's usage, as a line of JSON
+    Usage,
     /// Write one session as a snapshot
     Export { label: String, file: PathBuf },
     /// Add a snapshot as a session. This loads the model, and no server may have the folder open
@@ -43,21 +48,29 @@ enum Action {
     Check,
 }
 
-fn list(reader: &StateReader, as_json: bool) -> Result<(), Failure> {
+fn list(reader: &StateReader, tenant: Option<&str>, as_json: bool) -> Result<(), Failure> {
     let mut out = io::stdout();
     if !as_json {
         writeln!(out, "{:<20}  {:>8}  label", "last used", "tokens")?;
     }
-    for session in reader.list()? {
+    for session in reader
+        .list()?
+        .into_iter()
+        .filter(|session| tenant.is_none_or(|name| name == session.tenant))
+    {
         let last_used = humantime::format_rfc3339_seconds(session.last_used).to_string();
         if as_json {
             print_json(
-                &json!({ "label": session.label, "history_tokens": session.history_tokens, "evictable": session.is_evictable, "last_used": last_used }),
+                &json!({ "label": session.label, "history_tokens": session.history_tokens, "evictable": session.is_evictable, "last_used": last_used, "tenant": session.tenant }),
             )?;
         } else {
+            let owner = match &*session.tenant {
+                DEFAULT_TENANT => String::new(),
+                name => format!("  (tenant {name})"),
+            };
             writeln!(
                 out,
-                "{last_used}  {:>8}  {}",
+                "{last_used}  {:>8}  {}{owner}",
                 session.history_tokens, session.label
             )?;
         }
@@ -83,9 +96,20 @@ fn check(reader: &StateReader) -> Result<(), Failure> {
 pub async fn run(flags: Flags) -> Result<(), Failure> {
     let folder = flags.state_dir.ok_or("give the folder with --state-dir")?;
     let reader = || StateReader::open(&folder);
+    let tenant = flags.tenant.as_deref().unwrap_or(DEFAULT_TENANT);
     match flags.action {
-        Action::List { json } => list(&reader()?, json),
-        Action::Export { label, file } => Ok(reader()?.export(&label, file)?),
+        Action::List { json } => list(&reader()?, flags.tenant.as_deref(), json),
+        Action::Usage => {
+            let mut accounts = reader()?.usage()?;
+            accounts.retain(|(name, _)| flags.tenant.as_ref().is_none_or(|wanted| wanted == name));
+            for (tenant, usage) in accounts {
+                let mut line = json!(usage);
+                line["tenant"] = tenant.into();
+                print_json(&line)?;
+            }
+            Ok(())
+        }
+        Action::Export { label, file } => Ok(reader()?.export_of_tenant(tenant, &label, file)?),
         Action::Backup { folder } => Ok(reader()?.backup(folder)?),
         Action::Check => check(&reader()?),
         Action::Import {
@@ -95,6 +119,7 @@ pub async fn run(flags: Flags) -> Result<(), Failure> {
             model,
         } => {
             with_runtime(model.builder().state_dir(&folder), async |runtime| {
+                let runtime = runtime.for_tenant(tenant)?;
                 match migrate {
                     true => runtime.load_migrating(file, Some(&label)).await?,
                     false => runtime.load_as(file, label).await?,

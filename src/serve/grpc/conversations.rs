@@ -3,8 +3,8 @@
 use tonic::{Request, Response};
 
 use super::convert::{self, mirror};
-use super::sessions::opened;
-use super::{Answer, Service, answer, new_session_id, status};
+use super::{Answer, Service, answer, new_session_id, open, status};
+use crate::serve::Caller;
 use crate::serve::proto::actorlm::conversation_service_server::ConversationService;
 use crate::serve::proto::actorlm::*;
 use crate::{Error, Session, SessionOptions};
@@ -21,7 +21,7 @@ fn setup(session: &Session) -> ConversationSetup {
     }
 }
 
-impl Service {
+impl Caller {
     /// Runs `work` on a session, and counts it as a request that waits.
     async fn with_session<T>(
         &self,
@@ -29,7 +29,7 @@ impl Service {
         work: impl AsyncFnOnce(Session) -> Result<T, Error>,
     ) -> Answer<T> {
         let session = self.session(id).await?;
-        let _permit = self.0.enqueue(1)?;
+        let _permit = self.enqueue(1)?;
         answer(work(session).await)
     }
 }
@@ -37,11 +37,12 @@ impl Service {
 #[tonic::async_trait]
 impl ConversationService for Service {
     async fn create(&self, request: Request<CreateConversationRequest>) -> Answer<Opened> {
+        let (caller, request) = open(request);
         let CreateConversationRequest {
             session,
             overflow,
             cache_salt,
-        } = request.into_inner();
+        } = request;
         let session = session.unwrap_or_default();
         let id = new_session_id(&session.client_label)?;
         let mut options = convert::options(session)?.label(id);
@@ -51,121 +52,144 @@ impl ConversationService for Service {
         let options = cache_salt
             .into_iter()
             .fold(options, SessionOptions::cache_salt);
-        opened(self.0.runtime.spawn_with(options).await)
+        caller.opened(caller.runtime.spawn_with(options).await)
     }
 
     async fn get_setup(&self, request: Request<ConversationRequest>) -> Answer<ConversationSetup> {
-        let session = self.session(request.into_inner().session_id).await?;
+        let (caller, request) = open(request);
+        let session = caller.session(request.session_id).await?;
         Ok(Response::new(setup(&session)))
     }
 
     async fn set_system(&self, request: Request<SetSystemRequest>) -> Answer<ConversationSetup> {
-        let SetSystemRequest { session_id, system } = request.into_inner();
-        self.with_session(session_id, async move |session| {
-            session.set_system(system.as_deref()).await?;
-            Ok(setup(&session))
-        })
-        .await
+        let (caller, request) = open(request);
+        let SetSystemRequest { session_id, system } = request;
+        caller
+            .with_session(session_id, async move |session| {
+                session.set_system(system.as_deref()).await?;
+                Ok(setup(&session))
+            })
+            .await
     }
 
     async fn set_tools(&self, request: Request<SetToolsRequest>) -> Answer<ConversationSetup> {
-        let SetToolsRequest { session_id, tools } = request.into_inner();
+        let (caller, request) = open(request);
+        let SetToolsRequest { session_id, tools } = request;
         let tools = tools
             .into_iter()
             .map(convert::read_tool)
             .collect::<Result<_, _>>()?;
-        self.with_session(session_id, async move |session| {
-            session.set_tools(tools).await?;
-            Ok(setup(&session))
-        })
-        .await
+        caller
+            .with_session(session_id, async move |session| {
+                session.set_tools(tools).await?;
+                Ok(setup(&session))
+            })
+            .await
     }
 
     async fn set_overflow(
         &self,
         request: Request<SetOverflowRequest>,
     ) -> Answer<ConversationSetup> {
+        let (caller, request) = open(request);
         let SetOverflowRequest {
             session_id,
             overflow,
-        } = request.into_inner();
+        } = request;
         let policy = convert::named("overflow", &overflow)?;
-        self.with_session(session_id, async move |session| {
-            session.set_overflow(policy).await?;
-            Ok(setup(&session))
-        })
-        .await
+        caller
+            .with_session(session_id, async move |session| {
+                session.set_overflow(policy).await?;
+                Ok(setup(&session))
+            })
+            .await
     }
 
     async fn add_messages(
         &self,
         request: Request<AddMessagesRequest>,
     ) -> Answer<AddMessagesResponse> {
+        let (caller, request) = open(request);
         let AddMessagesRequest {
             session_id,
             messages,
-        } = request.into_inner();
+        } = request;
         let messages = messages
             .into_iter()
             .map(convert::read_message)
             .collect::<Result<Vec<_>, _>>()?;
-        self.with_session(session_id, async move |session| {
-            session.add_messages(messages).await?;
-            Ok(AddMessagesResponse {})
-        })
-        .await
+        caller
+            .with_session(session_id, async move |session| {
+                session.add_messages(messages).await?;
+                Ok(AddMessagesResponse {})
+            })
+            .await
     }
 
     async fn undo(&self, request: Request<ConversationRequest>) -> Answer<UndoResponse> {
-        self.with_session(request.into_inner().session_id, async |session| {
-            let undone = session.undo().await?;
-            Ok(UndoResponse {
-                messages: undone.into_iter().map(convert::write_message).collect(),
+        let (caller, request) = open(request);
+        caller
+            .with_session(request.session_id, async |session| {
+                let undone = session.undo().await?;
+                Ok(UndoResponse {
+                    messages: undone.into_iter().map(convert::write_message).collect(),
+                })
             })
-        })
-        .await
+            .await
     }
 
     async fn compact(&self, request: Request<ConversationRequest>) -> Answer<CompactResponse> {
-        self.with_session(request.into_inner().session_id, async |session| {
-            let compaction = session.compact().await?;
-            Ok(CompactResponse {
-                summary: compaction.summary,
-                messages: compaction.messages as u64,
-                prompt_tokens: compaction.prompt_tokens as u64,
-                generated_tokens: compaction.generated_tokens as u64,
+        let (caller, request) = open(request);
+        let record = caller.record.clone();
+        caller
+            .with_session(request.session_id, async move |session| {
+                let compaction = session.compact().await?;
+                record.add_tokens(
+                    compaction.prompt_tokens,
+                    compaction.cached_tokens,
+                    compaction.generated_tokens,
+                );
+                Ok(CompactResponse {
+                    summary: compaction.summary,
+                    messages: compaction.messages as u64,
+                    prompt_tokens: compaction.prompt_tokens as u64,
+                    generated_tokens: compaction.generated_tokens as u64,
+                    cached_tokens: compaction.cached_tokens as u64,
+                })
             })
-        })
-        .await
+            .await
     }
 
     async fn score(&self, request: Request<ScoreRequest>) -> Answer<ScoreResponse> {
+        let (caller, request) = open(request);
         let ScoreRequest {
             session_id,
             input,
             top_logprobs,
-        } = request.into_inner();
+        } = request;
         let input = convert::input(input).map_err(status)?;
-        self.with_session(session_id, async move |session| {
-            let scores = session.score_with_top(input, top_logprobs as usize).await?;
-            let tokens = scores.into_iter().map(|score| ScoredToken {
-                token_id: score.token,
-                logprob: score.logprob,
-                top_logprobs: convert::write_logprobs(&score.top_logprobs),
-                logits_digest: score.logits_digest,
-            });
-            Ok(ScoreResponse {
-                tokens: tokens.collect(),
+        caller
+            .with_session(session_id, async move |session| {
+                let scores = session.score_with_top(input, top_logprobs as usize).await?;
+                let tokens = scores.into_iter().map(|score| ScoredToken {
+                    token_id: score.token,
+                    logprob: score.logprob,
+                    top_logprobs: convert::write_logprobs(&score.top_logprobs),
+                    logits_digest: score.logits_digest,
+                });
+                Ok(ScoreResponse {
+                    tokens: tokens.collect(),
+                })
             })
-        })
-        .await
+            .await
     }
 
     async fn load_migrating(&self, request: Request<LoadRequest>) -> Answer<Opened> {
-        let LoadRequest { name, client_label } = request.into_inner();
-        let path = self.snapshots()?.existing(&name)?;
+        let (caller, request) = open(request);
+        let LoadRequest { name, client_label } = request;
+        let path = caller.snapshots()?.existing(&name)?;
         let id = new_session_id(&client_label)?;
-        let _permit = self.0.enqueue(1)?;
-        opened(self.0.runtime.load_migrating(path, Some(&id)).await)
+        let _permit = caller.enqueue(1)?;
+        caller.opened(caller.runtime.load_migrating(path, Some(&id)).await)
     }
 }

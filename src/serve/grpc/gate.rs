@@ -7,7 +7,7 @@ use std::sync::{Arc, LazyLock};
 use axum::Extension;
 use axum::body::Body;
 use axum::extract::{Request, State};
-use axum::http::{HeaderMap, header};
+use axum::http::HeaderMap;
 use axum::middleware::Next;
 use axum::response::Response;
 use http_body_util::BodyExt;
@@ -19,10 +19,15 @@ use tonic::Status;
 
 use super::DESCRIPTORS;
 use crate::chat::json::{HEAP_BYTES_PER_VALUE, MAX_JSON_VALUES};
+use crate::serve::auth::bearer;
+use crate::serve::client::TENANT_METADATA;
 use crate::serve::intake::{MAX_REQUEST_BYTES, RequestMemory, holding};
 use crate::serve::peer::Peer;
-use crate::serve::proto::actorlm::{admin_service_server, storage_service_server};
-use crate::serve::{ApiError, ErrorKind, ServerState};
+use crate::serve::proto::actorlm::{
+    admin_service_server, storage_service_server, tenant_service_server,
+};
+use crate::serve::request_log::RequestRecord;
+use crate::serve::{ApiError, Caller, ErrorKind, ServerState};
 use crate::wire::value_count::count_values;
 
 /// A flag and a length come before each message.
@@ -84,6 +89,11 @@ fn count_parts(mut bytes: &[u8], message_type: &str, count: &mut usize) -> Optio
     Some(())
 }
 
+/// Whether a path is that of one of the project's methods, or of a health check.
+pub(in crate::serve) fn is_method(path: &str) -> bool {
+    SCHEMA.requests.contains_key(path) || path == "/grpc.health.v1.Health/Check"
+}
+
 pub(super) async fn gate(
     State(server): State<Arc<ServerState>>,
     Extension(peer): Extension<Arc<Peer>>,
@@ -105,27 +115,44 @@ pub(super) async fn gate(
 }
 
 async fn own_call(
-    server: &ServerState,
+    server: &Arc<ServerState>,
     peer: Arc<Peer>,
     message_type: &'static str,
     request: Request,
     next: Next,
 ) -> Result<Response, ApiError> {
-    let (head, body) = request.into_parts();
+    let (mut head, body) = request.into_parts();
     let service = head.uri.path().split('/').nth(1).unwrap_or_default();
     let is_admin = [
         admin_service_server::SERVICE_NAME,
         storage_service_server::SERVICE_NAME,
+        tenant_service_server::SERVICE_NAME,
     ]
     .contains(&service);
-    let authorization = head
-        .headers
-        .get(header::AUTHORIZATION)
-        .map(|value| value.as_bytes());
-    match is_admin {
-        true => server.settings.authenticate_admin(authorization)?,
-        false => server.settings.authenticate_client(authorization)?,
-    }
+    let record = head
+        .extensions
+        .get::<Arc<RequestRecord>>()
+        .expect("every request has one")
+        .clone();
+    let runtime = if is_admin {
+        server.settings.authenticate_admin(bearer(&head.headers))?;
+        let tenant = head
+            .headers
+            .get(TENANT_METADATA)
+            .map(|name| String::from_utf8_lossy(name.as_bytes()));
+        let tenant = server
+            .operator
+            .engine
+            .tenants()
+            .get(tenant.as_deref().unwrap_or(crate::DEFAULT_TENANT))?;
+        server.operator.for_tenant(tenant.name())?
+    } else {
+        let runtime = server.authenticate_client(bearer(&head.headers))?;
+        record.set_tenant(runtime.tenant());
+        runtime
+    };
+    let caller = Caller::new(server.clone(), runtime, record);
+    head.extensions.insert(caller.clone());
 
     let limit = FRAME_HEADER_BYTES + MAX_REQUEST_BYTES;
     let (bytes, mut memory) = server.intake.read(peer.clone(), body, limit).await?;
@@ -137,9 +164,11 @@ async fn own_call(
     let measured = server
         .intake
         .run(bytes.len(), move || measure(bytes, message_type));
-    let (bytes, heap_bytes) = measured.await?;
+    let (bytes, heap_bytes) = caller.handle(measured).await?;
     memory.resize(heap_bytes)?;
-    let response = next.run(Request::from_parts(head, bytes.into())).await;
+    let response = caller
+        .handle(next.run(Request::from_parts(head, bytes.into())))
+        .await;
     memory.resize(0)?;
     Ok(holding(counting_replies(response, memory), work))
 }

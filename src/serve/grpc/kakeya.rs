@@ -3,7 +3,7 @@
 use futures_util::StreamExt;
 use tonic::{Request, Response};
 
-use super::{Answer, Service, Streamed, answer, new_session_id, status};
+use super::{Answer, Service, Streamed, answer, new_session_id, open, status};
 use crate::serve::proto::kakeya::generate_done::StopReason;
 use crate::serve::proto::kakeya::generate_response::Payload;
 use crate::serve::proto::kakeya::runtime_service_server::RuntimeService;
@@ -36,16 +36,17 @@ impl RuntimeService for Service {
         &self,
         request: Request<CreateSessionRequest>,
     ) -> Answer<CreateSessionResponse> {
+        let (caller, request) = open(request);
         let CreateSessionRequest {
             client_label,
             eos_token_ids,
-        } = request.into_inner();
+        } = request;
         let session_id = new_session_id(&client_label)?;
         let options = SessionOptions::default()
             .label(&session_id)
             .end_tokens(eos_token_ids);
         answer(
-            self.0
+            caller
                 .runtime
                 .spawn_with(options)
                 .await
@@ -57,16 +58,18 @@ impl RuntimeService for Service {
         &self,
         request: Request<AppendTokensRequest>,
     ) -> Answer<AppendTokensResponse> {
+        let (caller, request) = open(request);
         let AppendTokensRequest {
             session_id,
             token_ids,
-        } = request.into_inner();
+        } = request;
         Ok(Response::new(AppendTokensResponse {
-            history_length: self.append(session_id, token_ids.into()).await?,
+            history_length: caller.append(session_id, token_ids.into()).await?,
         }))
     }
 
     async fn generate(&self, request: Request<GenerateRequest>) -> Answer<Self::GenerateStream> {
+        let (caller, request) = open(request);
         let GenerateRequest {
             session_id,
             max_tokens,
@@ -74,19 +77,18 @@ impl RuntimeService for Service {
             temperature,
             top_p,
             top_k,
-        } = request.into_inner();
+        } = request;
         let sampling = Sampling::with_temperature(temperature.unwrap_or(0.0))
             .top_p(top_p.unwrap_or(1.0))
             .top_k(top_k.unwrap_or(0));
         let sampling = seed
             .into_iter()
             .fold(sampling.max_tokens(max_tokens as usize), Sampling::seed);
-        let session = self.session(session_id).await?;
-        let permit = self.0.enqueue(1)?;
+        let session = caller.session(session_id).await?;
+        let permit = caller.enqueue(1)?;
         let reply = session.generate(sampling).await.map_err(status)?;
-        let responses = self
-            .0
-            .relay(permit, vec![reply])
+        let responses = caller
+            .relay(permit, reply)
             .into_stream()
             .map(move |(_, update)| {
                 let payload = match update {
@@ -105,7 +107,8 @@ impl RuntimeService for Service {
         &self,
         request: Request<CloseSessionRequest>,
     ) -> Answer<CloseSessionResponse> {
-        let len = self.close(request.into_inner().session_id).await?;
+        let (caller, request) = open(request);
+        let len = caller.close(request.session_id).await?;
         Ok(Response::new(CloseSessionResponse {
             final_history_length: len as u64,
         }))
@@ -115,11 +118,8 @@ impl RuntimeService for Service {
         &self,
         request: Request<GetSessionInfoRequest>,
     ) -> Answer<GetSessionInfoResponse> {
-        let info = self
-            .session(request.into_inner().session_id)
-            .await?
-            .info()
-            .await;
+        let (caller, request) = open(request);
+        let info = caller.session(request.session_id).await?.info().await;
         answer(info.map(|info| GetSessionInfoResponse {
             history_length: info.history_tokens as u64,
             kv_live_bytes: info.kv_bytes + info.host_bytes,

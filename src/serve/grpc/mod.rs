@@ -7,6 +7,7 @@ mod gate;
 mod kakeya;
 mod sessions;
 mod storage;
+mod tenants;
 
 use std::pin::Pin;
 use std::sync::Arc;
@@ -14,29 +15,31 @@ use std::time::Duration;
 
 use axum::{Router, middleware};
 use tonic::service::Routes;
-use tonic::{Response, Status};
+use tonic::{Request, Response, Status};
 use tonic_health::ServingStatus;
 use tonic_health::pb::health_server::{Health, HealthServer};
 use tonic_health::server::HealthReporter;
 
 use super::intake::MAX_REQUEST_BYTES;
 use super::proto::actorlm::{
-    admin_service_server, conversation_service_server, session_service_server,
-    storage_service_server,
+    Opened, admin_service_server, conversation_service_server, session_service_server,
+    storage_service_server, tenant_service_server,
 };
 use super::proto::kakeya::runtime_service_server;
-use super::snapshots::SnapshotFolder;
-use super::{ApiError, ErrorKind, ServerState, random_id, unhealthy_reason};
+use super::request_log::record_grpc;
+use super::{ApiError, Caller, ErrorKind, ServerState, random_id, unhealthy_reason};
 use crate::{Admin, Error, Event, Events, Input, Session};
+pub(super) use gate::is_method;
 
 const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"));
-const SERVICES: [&str; 6] = [
+const SERVICES: [&str; 7] = [
     "",
     runtime_service_server::SERVICE_NAME,
     session_service_server::SERVICE_NAME,
     conversation_service_server::SERVICE_NAME,
     admin_service_server::SERVICE_NAME,
     storage_service_server::SERVICE_NAME,
+    tenant_service_server::SERVICE_NAME,
 ];
 const RANDOM_DIGITS: usize = 32;
 const MAX_CLIENT_LABEL_CHARS: usize = 64;
@@ -48,8 +51,18 @@ const HEALTH_PERIOD: Duration = Duration::from_secs(1);
 type Answer<T> = Result<Response<T>, Status>;
 type Streamed<T> = Pin<Box<dyn futures_core::Stream<Item = Result<T, Status>> + Send>>;
 
-#[derive(Clone)]
-struct Service(Arc<ServerState>);
+/// It has no state. Each call reaches the server through its [`Caller`], which the gate has attached.
+#[derive(Clone, Copy)]
+struct Service;
+
+fn open<T>(request: Request<T>) -> (Arc<Caller>, T) {
+    let caller = request
+        .extensions()
+        .get::<Arc<Caller>>()
+        .expect("it has passed the gate")
+        .clone();
+    (caller, request.into_inner())
+}
 
 fn answer<T, E: Into<ApiError>>(outcome: Result<T, E>) -> Answer<T> {
     outcome.map(Response::new).map_err(status)
@@ -60,14 +73,12 @@ fn status(failure: impl Into<ApiError>) -> Status {
 }
 
 pub(super) fn routes(server: Arc<ServerState>, health: HealthServer<impl Health>) -> Router {
-    let service = Service(server.clone());
-    let runtime = runtime_service_server::RuntimeServiceServer::new(service.clone())
+    let runtime = runtime_service_server::RuntimeServiceServer::new(Service)
         .max_decoding_message_size(MAX_REQUEST_BYTES);
-    let sessions = session_service_server::SessionServiceServer::new(service.clone())
+    let sessions = session_service_server::SessionServiceServer::new(Service)
         .max_decoding_message_size(MAX_REQUEST_BYTES);
-    let conversations =
-        conversation_service_server::ConversationServiceServer::new(service.clone())
-            .max_decoding_message_size(MAX_REQUEST_BYTES);
+    let conversations = conversation_service_server::ConversationServiceServer::new(Service)
+        .max_decoding_message_size(MAX_REQUEST_BYTES);
     let reflection = || {
         let builder = tonic_reflection::server::Builder::configure()
             .register_encoded_file_descriptor_set(DESCRIPTORS);
@@ -79,15 +90,15 @@ pub(super) fn routes(server: Arc<ServerState>, health: HealthServer<impl Health>
     Routes::new(runtime)
         .add_service(sessions)
         .add_service(conversations)
-        .add_service(admin_service_server::AdminServiceServer::new(
-            service.clone(),
-        ))
-        .add_service(storage_service_server::StorageServiceServer::new(service))
+        .add_service(admin_service_server::AdminServiceServer::new(Service))
+        .add_service(storage_service_server::StorageServiceServer::new(Service))
+        .add_service(tenant_service_server::TenantServiceServer::new(Service))
         .add_service(health.max_decoding_message_size(MAX_KEYLESS_MESSAGE_BYTES))
         .add_service(reflection_v1.max_decoding_message_size(MAX_KEYLESS_MESSAGE_BYTES))
         .add_service(reflection_v1alpha.max_decoding_message_size(MAX_KEYLESS_MESSAGE_BYTES))
         .into_axum_router()
-        .layer(middleware::from_fn_with_state(server, gate::gate))
+        .layer(middleware::from_fn_with_state(server.clone(), gate::gate))
+        .layer(middleware::from_fn_with_state(server, record_grpc))
         .with_state(())
 }
 
@@ -126,31 +137,32 @@ fn lookup_status(failure: Error) -> Status {
     }
 }
 
-impl Service {
+impl Caller {
     async fn session(&self, id: String) -> Result<Session, Status> {
-        let found = self.0.runtime.session(own_label(id)?).await;
-        found.map_err(lookup_status)
+        let found = self.runtime.session(own_label(id)?).await;
+        let session = found.map_err(lookup_status)?;
+        self.record.set_session(session.id());
+        Ok(session)
+    }
+
+    /// The id of a session that was just made.
+    fn opened(&self, session: Result<Session, Error>) -> Answer<Opened> {
+        let session = session.map_err(status)?;
+        self.record.set_session(session.id());
+        Ok(Response::new(Opened {
+            session_id: session.label().expect("it was given one").into(),
+        }))
     }
 
     /// This does not load a stored session, so it works when memory is short.
     async fn close(&self, id: String) -> Result<usize, Status> {
-        let closed = self.0.runtime.admin().close(own_label(id)?).await;
+        let closed = self.runtime.admin().close(own_label(id)?).await;
         closed.map_err(lookup_status)
-    }
-
-    fn snapshots(&self) -> Result<&Arc<SnapshotFolder>, ApiError> {
-        let folder = self.0.snapshots.as_ref();
-        folder.ok_or_else(|| {
-            ApiError::new(
-                ErrorKind::FailedPrecondition,
-                "snapshots need a server with --state-dir",
-            )
-        })
     }
 
     async fn append(&self, id: String, input: Input) -> Result<u64, Status> {
         let session = self.session(id).await?;
-        let _permit = self.0.enqueue(1)?;
+        let _permit = self.enqueue(1)?;
         let len = match input {
             Input::Tokens(tokens) if tokens.is_empty() => {
                 session.history().await.map(|history| history.len())

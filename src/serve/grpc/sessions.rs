@@ -1,34 +1,28 @@
 //! `actorlm.v1.SessionService`.
 
+use std::sync::Arc;
+
 use futures_util::StreamExt;
 use tonic::{Request, Response, Status};
 
-use super::{Answer, Service, Streamed, answer, convert, new_session_id, status};
+use super::{Answer, Service, Streamed, answer, convert, new_session_id, open, status};
+use crate::serve::Caller;
 use crate::serve::proto::actorlm::session_service_server::SessionService;
 use crate::serve::proto::actorlm::*;
-use crate::serve::relay::QueuePermits;
-use crate::{Error, Reply, Session};
-
-pub(super) fn opened(session: Result<Session, Error>) -> Answer<Opened> {
-    answer(session.map(|session| Opened {
-        session_id: session.label().expect("it was given one").into(),
-    }))
-}
+use crate::serve::queue::QueuePermits;
+use crate::{Error, Reply};
 
 fn sampling(given: Option<Sampling>) -> Result<crate::Sampling, Status> {
     given.unwrap_or_default().try_into().map_err(status)
 }
 
-impl Service {
+impl Caller {
     fn stream(
-        &self,
+        self: &Arc<Self>,
         permit: QueuePermits,
         reply: Result<Reply, Error>,
     ) -> Answer<Streamed<Output>> {
-        let updates = self
-            .0
-            .relay(permit, vec![reply.map_err(status)?])
-            .into_stream();
+        let updates = self.relay(permit, reply.map_err(status)?).into_stream();
         Ok(Response::new(Box::pin(updates.map(|(_, update)| {
             convert::output(update).map_err(status)
         }))))
@@ -40,51 +34,54 @@ impl SessionService for Service {
     type CompleteStream = Streamed<Output>;
     type ChatStream = Streamed<Output>;
 
-    async fn get_model(&self, _: Request<GetModelRequest>) -> Answer<GetModelResponse> {
+    async fn get_model(&self, request: Request<GetModelRequest>) -> Answer<GetModelResponse> {
+        let (caller, _) = open(request);
         Ok(Response::new(GetModelResponse {
-            name: self.0.settings.model_name.clone(),
-            vocab_size: self.0.runtime.vocab_size() as u32,
-            max_context: self.0.runtime.max_context() as u64,
+            name: caller.server.settings.model_name.clone(),
+            vocab_size: caller.runtime.vocab_size() as u32,
+            max_context: caller.runtime.max_context() as u64,
         }))
     }
 
     async fn tokenize(&self, request: Request<TokenizeRequest>) -> Answer<TokenizeResponse> {
-        let _permit = self.0.enqueue(1)?;
-        let tokens = self.0.runtime.tokenize_bounded(request.into_inner().text);
+        let (caller, request) = open(request);
+        let _permit = caller.enqueue(1)?;
+        let tokens = caller.runtime.tokenize_bounded(request.text);
         answer(tokens.await.map(|token_ids| TokenizeResponse { token_ids }))
     }
 
     async fn detokenize(&self, request: Request<DetokenizeRequest>) -> Answer<DetokenizeResponse> {
-        let _permit = self.0.enqueue(1)?;
-        let text = self
-            .0
-            .runtime
-            .detokenize_bounded(request.into_inner().token_ids);
+        let (caller, request) = open(request);
+        let _permit = caller.enqueue(1)?;
+        let text = caller.runtime.detokenize_bounded(request.token_ids);
         answer(text.await.map(|text| DetokenizeResponse { text }))
     }
 
     async fn create(&self, request: Request<CreateRequest>) -> Answer<Opened> {
-        let id = new_session_id(&request.get_ref().client_label)?;
-        opened(
-            self.0
+        let (caller, request) = open(request);
+        let id = new_session_id(&request.client_label)?;
+        caller.opened(
+            caller
                 .runtime
-                .spawn_with(convert::options(request.into_inner())?.label(id))
+                .spawn_with(convert::options(request)?.label(id))
                 .await,
         )
     }
 
     async fn append(&self, request: Request<AppendRequest>) -> Answer<HistoryLength> {
-        let AppendRequest { session_id, input } = request.into_inner();
+        let (caller, request) = open(request);
+        let AppendRequest { session_id, input } = request;
         Ok(Response::new(HistoryLength {
-            history_length: Service::append(self, session_id, convert::input(input)?).await?,
+            history_length: caller.append(session_id, convert::input(input)?).await?,
         }))
     }
 
     async fn complete(&self, request: Request<CompleteRequest>) -> Answer<Self::CompleteStream> {
-        let request = request.into_inner();
-        let session = self.session(request.session_id).await?;
-        let permit = self.0.enqueue(1)?;
-        self.stream(
+        let (caller, request) = open(request);
+
+        let session = caller.session(request.session_id).await?;
+        let permit = caller.enqueue(1)?;
+        caller.stream(
             permit,
             session
                 .complete(convert::input(request.input)?, sampling(request.sampling)?)
@@ -93,22 +90,24 @@ impl SessionService for Service {
     }
 
     async fn chat(&self, request: Request<ChatRequest>) -> Answer<Self::ChatStream> {
-        let request = request.into_inner();
-        let session = self.session(request.session_id).await?;
-        let permit = self.0.enqueue(1)?;
+        let (caller, request) = open(request);
+
+        let session = caller.session(request.session_id).await?;
+        let permit = caller.enqueue(1)?;
         let messages = request
             .messages
             .into_iter()
             .map(convert::read_message)
             .collect::<Result<Vec<_>, _>>()?;
-        self.stream(
+        caller.stream(
             permit,
             session.chat(messages, sampling(request.sampling)?).await,
         )
     }
 
     async fn get_history(&self, request: Request<GetHistoryRequest>) -> Answer<GetHistoryResponse> {
-        let session = self.session(request.into_inner().session_id).await?;
+        let (caller, request) = open(request);
+        let session = caller.session(request.session_id).await?;
         let messages = session
             .messages()
             .into_iter()
@@ -121,12 +120,14 @@ impl SessionService for Service {
     }
 
     async fn fork(&self, request: Request<ForkRequest>) -> Answer<Opened> {
+        let (caller, request) = open(request);
         let ForkRequest {
             session_id,
             client_label,
-        } = request.into_inner();
-        opened(
-            self.session(session_id)
+        } = request;
+        caller.opened(
+            caller
+                .session(session_id)
                 .await?
                 .fork_as(new_session_id(&client_label)?)
                 .await,
@@ -134,9 +135,11 @@ impl SessionService for Service {
     }
 
     async fn rewind(&self, request: Request<RewindRequest>) -> Answer<HistoryLength> {
-        let RewindRequest { session_id, length } = request.into_inner();
+        let (caller, request) = open(request);
+        let RewindRequest { session_id, length } = request;
         answer(
-            self.session(session_id)
+            caller
+                .session(session_id)
                 .await?
                 .rewind(length as usize)
                 .await
@@ -147,24 +150,26 @@ impl SessionService for Service {
     }
 
     async fn save(&self, request: Request<SaveRequest>) -> Answer<SaveResponse> {
+        let (caller, request) = open(request);
         let SaveRequest {
             session_id,
             name,
             without_kv,
-        } = request.into_inner();
-        let folder = self.snapshots()?;
-        let session = self.session(session_id).await?;
-        let _permit = self.0.enqueue(1)?;
+        } = request;
+        let folder = caller.snapshots()?;
+        let session = caller.session(session_id).await?;
+        let _permit = caller.enqueue(1)?;
         let saved = folder.save(session, name, !without_kv).await;
         answer(saved.map(|()| SaveResponse {}))
     }
 
     async fn load(&self, request: Request<LoadRequest>) -> Answer<Opened> {
-        let LoadRequest { name, client_label } = request.into_inner();
-        let path = self.snapshots()?.existing(&name)?;
-        let _permit = self.0.enqueue(1)?;
-        opened(
-            self.0
+        let (caller, request) = open(request);
+        let LoadRequest { name, client_label } = request;
+        let path = caller.snapshots()?.existing(&name)?;
+        let _permit = caller.enqueue(1)?;
+        caller.opened(
+            caller
                 .runtime
                 .load_as(path, new_session_id(&client_label)?)
                 .await,
@@ -175,7 +180,8 @@ impl SessionService for Service {
         &self,
         request: Request<DeleteSnapshotRequest>,
     ) -> Answer<DeleteSnapshotResponse> {
-        self.snapshots()?.delete(&request.get_ref().name)?;
+        let (caller, request) = open(request);
+        caller.snapshots()?.delete(&request.name).await?;
         Ok(Response::new(DeleteSnapshotResponse {}))
     }
 }

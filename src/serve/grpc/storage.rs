@@ -5,21 +5,23 @@ use std::time::SystemTime;
 use tonic::{Request, Response};
 
 use super::convert::mirror;
-use super::{Answer, Service, answer};
+use super::{Answer, Service, answer, open};
 use crate::serve::proto::actorlm::storage_service_server::StorageService;
 use crate::serve::proto::actorlm::*;
 
 #[tonic::async_trait]
 impl StorageService for Service {
-    async fn get_stats(&self, _: Request<GetStorageStatsRequest>) -> Answer<StorageStats> {
-        answer(self.0.runtime.admin().stats().await.map(mirror))
+    async fn get_stats(&self, request: Request<GetStorageStatsRequest>) -> Answer<StorageStats> {
+        let (caller, _) = open(request);
+        answer(caller.runtime.admin().stats().await.map(mirror))
     }
 
     async fn list_snapshots(
         &self,
-        _: Request<ListSnapshotsRequest>,
+        request: Request<ListSnapshotsRequest>,
     ) -> Answer<ListSnapshotsResponse> {
-        let listing = self.snapshots()?.list().await?;
+        let (caller, _) = open(request);
+        let listing = caller.snapshots()?.list().await?;
         let snapshots = listing.snapshots.into_iter().map(|listed| SnapshotInfo {
             name: listed.name,
             bytes: listed.bytes,
@@ -39,7 +41,8 @@ impl StorageService for Service {
         &self,
         request: Request<DeleteSnapshotRequest>,
     ) -> Answer<DeleteSnapshotResponse> {
-        self.snapshots()?.delete(&request.get_ref().name)?;
+        let (caller, request) = open(request);
+        caller.snapshots()?.delete(&request.name).await?;
         Ok(Response::new(DeleteSnapshotResponse {}))
     }
 }

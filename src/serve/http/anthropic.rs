@@ -27,7 +27,7 @@ pub(super) fn parse(fields: &mut Fields<'_>, defaults: Sampling) -> Result<(Job,
 }
 
 pub(super) async fn create(mut request: Incoming) -> Result<Response, ApiError> {
-    let server = request.server.clone();
+    let caller = request.caller.clone();
     let headers = std::mem::take(&mut request.headers);
     let parsing =
         request.parse(
@@ -46,21 +46,21 @@ pub(super) async fn create(mut request: Incoming) -> Result<Response, ApiError> 
     job.sessions.take_key_from(&headers);
     let writer = MessageWriter {
         id: format!("msg_{}", random_id()?),
-        model: server.settings.model_name.clone(),
+        model: caller.server.settings.model_name.clone(),
         is_streamed,
         prompt_tokens: 0,
         has_begun: false,
         segments: Segments::default(),
         summary: None,
     };
-    run::run(&server, job, writer, held).await
+    run::run(&caller, job, writer, held).await
 }
 
 pub(super) async fn count_tokens(request: Incoming) -> Result<Response, ApiError> {
-    let server = request.server.clone();
+    let caller = request.caller.clone();
     let (turn, held) = request.parse(|fields, _| fields.anthropic_turn()).await?;
-    let _permit = server.enqueue(1)?;
-    let tokens = server.runtime.tokenize_chat(turn).await?;
+    let _permit = caller.enqueue(1)?;
+    let tokens = caller.runtime.tokenize_chat(turn).await?;
     held.respond(json!({ "input_tokens": tokens.len() }).to_string())
 }
 
@@ -92,9 +92,10 @@ pub(super) async fn restate_errors(request: Request, next: Next) -> Response {
     let is_own = request.uri().path().starts_with(ROUTE);
     let mut response = next.run(request).await;
     if let Some(error) = response
-        .extensions_mut()
-        .remove::<ApiError>()
+        .extensions()
+        .get::<ApiError>()
         .filter(|_| is_own)
+        .cloned()
     {
         *response.body_mut() = error_body(&error).to_string().into();
         response

@@ -10,7 +10,7 @@ use axum::response::{IntoResponse, Response};
 use crate::chat::json::HEAP_BYTES_PER_VALUE;
 use crate::serve::intake::{MAX_REQUEST_BYTES, RequestMemory, holding};
 use crate::serve::peer::{Peer, WorkInProgress};
-use crate::serve::{ApiError, ServerState};
+use crate::serve::{ApiError, Caller, ServerState};
 use crate::wire::mending::replace_lone_surrogates;
 use crate::wire::value_count::count_values;
 use crate::{Fields, Sampling};
@@ -20,7 +20,7 @@ const DEFAULT_TEMPERATURE: f32 = 1.0;
 
 /// A request whose body has been read.
 pub(super) struct Incoming {
-    pub server: Arc<ServerState>,
+    pub caller: Arc<Caller>,
     pub headers: HeaderMap,
     body: Vec<u8>,
     memory: RequestMemory,
@@ -64,7 +64,11 @@ impl FromRequest<Arc<ServerState>> for Incoming {
             .await?;
         Ok(Self {
             work: peer.start_work()?,
-            server: server.clone(),
+            caller: parts
+                .extensions
+                .get::<Arc<Caller>>()
+                .expect("it has been authenticated")
+                .clone(),
             headers: parts.headers,
             body,
             memory,
@@ -99,15 +103,16 @@ impl Incoming {
         parse: impl FnOnce(&mut Fields<'_>, Sampling) -> Result<T, String> + Send + 'static,
     ) -> Result<(T, Held), ApiError> {
         let Self {
-            server,
+            caller,
             mut body,
             mut memory,
             work,
             ..
         } = self;
+        let server = &caller.server;
         let mut defaults = Sampling::with_temperature(DEFAULT_TEMPERATURE);
         if !server.settings.ignore_generation_config {
-            defaults = server.runtime.recommended_sampling(defaults);
+            defaults = caller.runtime.recommended_sampling(defaults);
         }
         let parsing = server.intake.run(body.len(), move || {
             replace_lone_surrogates(&mut body);

@@ -36,7 +36,7 @@ pub(super) async fn allow_any_origin(request: Request, next: Next) -> Response {
     );
     headers.insert(
         header::ACCESS_CONTROL_EXPOSE_HEADERS,
-        HeaderValue::from_static("retry-after"),
+        HeaderValue::from_static("retry-after, x-request-id"),
     );
     response
 }

@@ -14,8 +14,8 @@ use super::body::Held;
 use super::sessions::{SessionChoice, unless_taken};
 use crate::serve::intake::{RequestMemory, holding};
 use crate::serve::relay::{Update, Updates};
-use crate::serve::{ApiError, ServerState};
-use crate::{Error, Input, Reply, Runtime, Sampling, ScoredToken, Session, Turn};
+use crate::serve::{ApiError, Caller};
+use crate::{Error, Input, Reply, Runtime, Sampling, ScoredToken, Session, TenantLimit, Turn};
 
 /// About what one log-probability takes, as a value and as JSON.
 pub(super) const BYTES_PER_LOGPROB: usize = 96;
@@ -165,6 +165,13 @@ async fn start_replies(
         Error::TooManySessions { limit } if choices > limit => ApiError::invalid(format!(
             "the request has {choices} choices and the server holds {limit} sessions; lower n or raise --max-sessions"
         )),
+        Error::TenantLimit {
+            limit: TenantLimit::Sessions,
+            value,
+            ..
+        } if choices as u64 > value => ApiError::invalid(format!(
+            "the request has {choices} choices and the tenant's max_sessions is {value}; lower n"
+        )),
         failure => failure.into(),
     })
 }
@@ -221,28 +228,37 @@ pub(super) struct Started {
 }
 
 pub(super) async fn start(
-    server: &Arc<ServerState>,
+    caller: &Arc<Caller>,
     job: Job,
     writer: &mut impl ResponseWriter,
     mut held: Held,
 ) -> Result<Started, ApiError> {
-    let permits = server.enqueue(job.prompts.len() * job.n)?;
-    let (mut reports, report_bytes) =
-        report_prompts(&server.runtime, &job, &mut held.memory).await?;
+    let permits = caller.enqueue(job.prompts.len() * job.n)?;
+    caller.runtime.tenant.check_token_rate()?;
+    let runtime = Runtime {
+        is_admitted: true,
+        ..caller.runtime.clone()
+    };
+    let (mut reports, report_bytes) = report_prompts(&runtime, &job, &mut held.memory).await?;
     let updates = match &job.sampling {
         Some(sampling) => {
-            let replies = start_replies(&server.runtime, &job, sampling).await?;
+            let replies = start_replies(&runtime, &job, sampling).await?;
             for (report, reply) in reports.iter_mut().zip(replies.iter().step_by(job.n)) {
                 report.len = reply.prompt_tokens();
             }
-            server.relay_until(permits, replies, &job.cancel)
+            caller.relay_choices(permits, replies, job.n, &job.cancel)
         }
-        None => Updates::without_tokens(
-            reports
-                .iter()
-                .flat_map(|report| vec![report.len; job.n])
-                .collect(),
-        ),
+        None => {
+            let prompt_tokens = reports.iter().map(|report| report.len).sum();
+            runtime.count_prompt(prompt_tokens).await?;
+            caller.record.add_tokens(prompt_tokens, 0, 0);
+            Updates::without_tokens(
+                reports
+                    .iter()
+                    .flat_map(|report| vec![report.len; job.n])
+                    .collect(),
+            )
+        }
     };
     writer.begin(reports);
     // The sessions hold the prompts now.
@@ -256,21 +272,21 @@ pub(super) async fn start(
 }
 
 pub(super) async fn run(
-    server: &Arc<ServerState>,
+    caller: &Arc<Caller>,
     job: Job,
     mut writer: impl ResponseWriter,
     held: Held,
 ) -> Result<Response, ApiError> {
-    start(server, job, &mut writer, held)
+    start(caller, job, &mut writer, held)
         .await?
-        .respond(server, writer)
+        .respond(caller, writer)
         .await
 }
 
 impl Started {
     pub async fn respond(
         mut self,
-        server: &ServerState,
+        caller: &Caller,
         mut writer: impl ResponseWriter,
     ) -> Result<Response, ApiError> {
         if writer.is_streamed() {
@@ -288,7 +304,11 @@ impl Started {
             self.held.memory.resize(bytes)?;
             writer.gather(index, update).await?;
         }
-        let json = server.intake.run(bytes, || Ok(writer.into_json())).await?;
+        let json = caller
+            .server
+            .intake
+            .run(bytes, || Ok(writer.into_json()))
+            .await?;
         self.held.respond(json)
     }
 

@@ -24,10 +24,10 @@ fn parse(fields: &mut Fields<'_>) -> Result<(Prompt, bool), String> {
 }
 
 pub(super) async fn tokenize(request: Incoming) -> Result<Response, ApiError> {
-    let server = request.server.clone();
-    let runtime = &server.runtime;
+    let caller = request.caller.clone();
+    let runtime = &caller.runtime;
     let ((prompt, adds_special), held) = request.parse(|fields, _| parse(fields)).await?;
-    let _permit = server.enqueue(1)?;
+    let _permit = caller.enqueue(1)?;
     let tokens = match prompt {
         Prompt::Chat(turn) => runtime.tokenize_chat(turn).await?,
         Prompt::Raw(Input::Text(text)) if adds_special => runtime.tokenize_prompt(text).await?,
@@ -43,14 +43,14 @@ pub(super) async fn tokenize(request: Incoming) -> Result<Response, ApiError> {
 }
 
 pub(super) async fn detokenize(request: Incoming) -> Result<Response, ApiError> {
-    let server = request.server.clone();
+    let caller = request.caller.clone();
     let parsing = request.parse(|fields, _| {
         let tokens = fields.take::<TokenIds>("tokens", "a list of token ids")?;
         Ok(Vec::from(tokens.ok_or("tokens is missing")?))
     });
     let (tokens, held) = parsing.await?;
-    let _permit = server.enqueue(1)?;
+    let _permit = caller.enqueue(1)?;
     // As in vLLM, special tokens are spelled out, so that this undoes `/tokenize`.
-    let text = server.runtime.decode_bounded(tokens, false).await?;
+    let text = caller.runtime.decode_bounded(tokens, false).await?;
     held.respond(json!({ "prompt": text }).to_string())
 }

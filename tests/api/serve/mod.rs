@@ -18,6 +18,8 @@ mod process;
 mod resources;
 mod responses;
 mod scoring;
+#[cfg(all(unix, feature = "cli"))]
+mod tenants;
 
 use actorlm::Runtime;
 use actorlm::serve::proto::actorlm::admin_service_client::AdminServiceClient;

@@ -18,13 +18,13 @@ pub(super) async fn generate(
     endpoint: Endpoint,
     mut request: Incoming,
 ) -> Result<Response, ApiError> {
-    let server = request.server.clone();
+    let caller = request.caller.clone();
     let headers = std::mem::take(&mut request.headers);
     let parsing = request.parse(move |fields, defaults| parse(endpoint, fields, defaults));
     let ((mut job, options), held) = parsing.await?;
     job.sessions.take_key_from(&headers);
-    let writer = OpenAiWriter::new(server.clone(), &job, options).await?;
-    run::run(&server, job, writer, held).await
+    let writer = OpenAiWriter::new(caller.clone(), &job, options).await?;
+    run::run(&caller, job, writer, held).await
 }
 
 pub(super) fn error_body(error: &ApiError) -> Value {

@@ -11,7 +11,7 @@ use super::logprobs::{Logprobs, PromptLogprobs};
 use super::request::{Endpoint, ResponseOptions};
 use crate::serve::http::run::{BYTES_PER_LOGPROB, Job, PromptReport, ResponseWriter};
 use crate::serve::relay::{Summary, Update};
-use crate::serve::{ApiError, ServerState, random_id};
+use crate::serve::{ApiError, Caller, random_id};
 use crate::{FinishReason, Message, Piece, Runtime, ToolCallDelta};
 
 #[derive(Serialize)]
@@ -58,7 +58,7 @@ enum Body {
 }
 
 pub(super) struct OpenAiWriter {
-    server: Arc<ServerState>,
+    caller: Arc<Caller>,
     options: ResponseOptions,
     id: String,
     created: i64,
@@ -144,14 +144,18 @@ impl ResponseWriter for OpenAiWriter {
 
 impl OpenAiWriter {
     pub async fn new(
-        server: Arc<ServerState>,
+        caller: Arc<Caller>,
         job: &Job,
         options: ResponseOptions,
     ) -> Result<Self, ApiError> {
         if options.logprobs.is_some() || options.echo || options.prompt_logprobs.is_some() {
-            let runtime = server.runtime.clone();
+            let runtime = caller.runtime.clone();
             let build_table = || crate::runtime::blocking(move || runtime.token_bytes(0).map(drop));
-            server.token_table.get_or_try_init(build_table).await?;
+            caller
+                .server
+                .token_table
+                .get_or_try_init(build_table)
+                .await?;
         }
         let prefix = if options.endpoint == Endpoint::Chat {
             "chatcmpl"
@@ -166,9 +170,9 @@ impl OpenAiWriter {
                 .collect(),
             n: job.n,
             prompts: Vec::new(),
-            fingerprint: server.runtime.system_fingerprint(),
+            fingerprint: caller.runtime.system_fingerprint(),
             options,
-            server,
+            caller,
         })
     }
 
@@ -188,7 +192,7 @@ impl OpenAiWriter {
             id: &self.id,
             object,
             created: self.created,
-            model: &self.server.settings.model_name,
+            model: &self.caller.server.settings.model_name,
             choices,
             usage,
             system_fingerprint: &self.fingerprint,
@@ -231,7 +235,7 @@ impl OpenAiWriter {
             true => deltas.map(|delta| choice.call_delta(delta)).collect(),
             false => whole_calls(deltas, &message),
         };
-        let runtime = &self.server.runtime;
+        let runtime = &self.caller.runtime;
         let token_ids = self
             .options
             .return_token_ids

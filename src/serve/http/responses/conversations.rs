@@ -20,14 +20,14 @@ fn add(tables: &Tables<'_>, id: &str, items: &mut [Item], held: &mut Held) -> Re
 }
 
 pub(in crate::serve::http) async fn create(incoming: Incoming) -> Result<Response, ApiError> {
-    let server = incoming.server.clone();
+    let caller = incoming.caller.clone();
     let parsing = incoming
         .or_empty_object()
         .parse(|fields, _| Ok((take_items(fields, "items")?, take_metadata(fields)?)));
     let ((mut items, metadata), mut held) = parsing.await?;
     let id = format!("conv_{}", random_id()?);
     let object = json!({ "id": id, "object": "conversation", "created_at": chrono::Utc::now().timestamp(), "metadata": metadata });
-    let write = server.responses.transact(Commit::Durable, move |tables| {
+    let write = caller.responses.transact(Commit::Durable, move |tables| {
         tables.put_conversation(&id, &object)?;
         add(tables, &id, &mut items, &mut held)?;
         held.respond(object.to_string())
@@ -49,9 +49,9 @@ pub(in crate::serve::http) async fn update(
     Located { ids: id, .. }: Located<String>,
     incoming: Incoming,
 ) -> Result<Response, ApiError> {
-    let server = incoming.server.clone();
+    let caller = incoming.caller.clone();
     let (metadata, held) = incoming.parse(|fields, _| take_metadata(fields)).await?;
-    let write = server.responses.transact(Commit::Durable, move |tables| {
+    let write = caller.responses.transact(Commit::Durable, move |tables| {
         let old: Value = serde_json::from_str(&tables.conversation(&id)?).unwrap_or_default();
         let object = json!({ "id": id, "object": "conversation", "created_at": old["created_at"], "metadata": metadata });
         tables.put_conversation(&id, &object)?;
@@ -68,7 +68,7 @@ pub(in crate::serve::http) async fn delete(
     let label = SessionChoice::default().label_of(id.as_bytes());
     let deleted = json!({ "id": id, "object": "conversation.deleted", "deleted": true });
     let delete = incoming
-        .server
+        .caller
         .responses
         .transact(Commit::Erasing, move |tables| {
             tables.conversation(&id)?;
@@ -95,11 +95,11 @@ pub(in crate::serve::http) async fn add_items(
     Located { ids: id, .. }: Located<String>,
     incoming: Incoming,
 ) -> Result<Response, ApiError> {
-    let server = incoming.server.clone();
+    let caller = incoming.caller.clone();
     let (mut items, mut held) = incoming
         .parse(|fields, _| take_items(fields, "items"))
         .await?;
-    let write = server.responses.transact(Commit::Durable, move |tables| {
+    let write = caller.responses.transact(Commit::Durable, move |tables| {
         tables.conversation(&id)?;
         add(tables, &id, &mut items, &mut held)?;
         let added = items
@@ -131,7 +131,7 @@ pub(in crate::serve::http) async fn delete_item(
 ) -> Result<Response, ApiError> {
     let label = SessionChoice::default().label_of(id.as_bytes());
     let delete = incoming
-        .server
+        .caller
         .responses
         .transact(Commit::Erasing, move |tables| {
             let conversation = tables.conversation(&id)?;

@@ -3,6 +3,7 @@
 pub(super) mod conversations;
 mod pending;
 mod request;
+mod schema;
 mod store;
 mod tables;
 mod writer;
@@ -24,7 +25,7 @@ use pending::{Pending, read_context};
 use request::History;
 pub(super) use request::parse;
 use store::Commit;
-pub(in crate::serve) use store::ResponseStore;
+pub(in crate::serve) use store::{ResponseStore, TenantResponses};
 use tables::{Page, Tables};
 use writer::Writer;
 
@@ -79,7 +80,7 @@ impl ListQuery {
 }
 
 pub(super) async fn create(mut incoming: Incoming) -> Result<Response, ApiError> {
-    let server = incoming.server.clone();
+    let caller = incoming.caller.clone();
     let headers = std::mem::take(&mut incoming.headers);
     let (mut request, held) = incoming.parse(parse).await?;
     let unique = random_id()?;
@@ -93,10 +94,10 @@ pub(super) async fn create(mut incoming: Incoming) -> Result<Response, ApiError>
         History::Conversation(id) => Some(id.as_str()),
         _ => None,
     };
-    let in_progress = server.responses.start(&id, conversation)?;
+    let in_progress = caller.responses.start(&id, conversation)?;
     let cancel = in_progress.cancellation();
     let (context, held) = read_context(
-        &server,
+        &caller,
         &id,
         &request.history,
         request.input,
@@ -107,8 +108,11 @@ pub(super) async fn create(mut incoming: Incoming) -> Result<Response, ApiError>
 
     let mut fields = request.repeated;
     fields.insert("id".into(), id.clone().into());
-    fields.insert("model".into(), server.settings.model_name.clone().into());
-    let pending = Pending::new(server.responses.clone(), id, request.is_stored, in_progress);
+    fields.insert(
+        "model".into(),
+        caller.server.settings.model_name.clone().into(),
+    );
+    let pending = Pending::new(caller.responses.clone(), id, request.is_stored, in_progress);
     // An item's id must not give away its response's.
     let mut writer = Writer::new(
         fields,
@@ -134,9 +138,9 @@ pub(super) async fn create(mut incoming: Incoming) -> Result<Response, ApiError>
         cancel,
         ..Job::chat(turn, request.sampling, request.sessions)
     };
-    match run::start(&server, job, &mut writer, held).await {
+    match run::start(&caller, job, &mut writer, held).await {
         Ok(started) if request.is_background => started.detach(writer, in_progress_json),
-        Ok(started) => started.respond(&server, writer).await,
+        Ok(started) => started.respond(&caller, writer).await,
         // Codex and others compact their history only if they learn of this from an event.
         Err(error) if error.kind == ErrorKind::TooLong && request.is_streamed => {
             Ok(run::event_stream(futures_util::stream::iter(
@@ -157,7 +161,7 @@ pub(super) async fn get(
         ));
     }
     let read = incoming
-        .server
+        .caller
         .responses
         .transact(Commit::Lazy, move |tables| tables.response(&id));
     let stored = read.await?;
@@ -168,7 +172,7 @@ pub(super) async fn cancel(
     located: Located<String>,
     incoming: Incoming,
 ) -> Result<Response, ApiError> {
-    incoming.server.responses.cancel(&located.ids).await;
+    incoming.caller.responses.cancel(&located.ids).await;
     get(located, incoming).await
 }
 
@@ -176,10 +180,10 @@ pub(super) async fn delete(
     Located { ids: id, .. }: Located<String>,
     incoming: Incoming,
 ) -> Result<Response, ApiError> {
-    let server = &incoming.server;
-    server.responses.cancel(&id).await;
+    let caller = &incoming.caller;
+    caller.responses.cancel(&id).await;
     let deleted = json!({ "id": id, "object": "response", "deleted": true });
-    let delete = server.responses.transact(Commit::Erasing, move |tables| {
+    let delete = caller.responses.transact(Commit::Erasing, move |tables| {
         let stored = tables.response(&id)?;
         tables.delete_response(&id)?;
         Ok(stored.session_label)
@@ -191,7 +195,7 @@ pub(super) async fn delete(
 impl Incoming {
     /// Erases the copy that a session has of deleted items, unless a reply is running in it.
     async fn close_cache(&self, label: String) {
-        let admin = self.server.runtime.admin();
+        let admin = self.caller.runtime.admin();
         if admin
             .inspect(label.as_str())
             .await
@@ -208,7 +212,7 @@ async fn answer(
     commit: Commit,
     work: impl FnOnce(&Tables<'_>) -> Result<String, ApiError> + Send + 'static,
 ) -> Result<Response, ApiError> {
-    let json = incoming.server.responses.transact(commit, work).await?;
+    let json = incoming.caller.responses.transact(commit, work).await?;
     incoming.into_held().respond(json)
 }
 
@@ -225,11 +229,11 @@ pub(super) async fn input_items(
 }
 
 pub(super) async fn count_tokens(incoming: Incoming) -> Result<Response, ApiError> {
-    let server = incoming.server.clone();
+    let caller = incoming.caller.clone();
     let (mut request, held) = incoming.parse(parse).await?;
-    let _permit = server.enqueue(1)?;
+    let _permit = caller.enqueue(1)?;
     let (context, held) = read_context(
-        &server,
+        &caller,
         "",
         &request.history,
         request.input,
@@ -237,7 +241,7 @@ pub(super) async fn count_tokens(incoming: Incoming) -> Result<Response, ApiErro
         held,
     )
     .await?;
-    let tokens = server
+    let tokens = caller
         .runtime
         .tokenize_chat(Turn::whole(request.options, context.messages))
         .await?;
@@ -248,11 +252,11 @@ pub(super) async fn count_tokens(incoming: Incoming) -> Result<Response, ApiErro
 
 /// Answers with the items that take the place of the input: those that no summary covers, around a `compaction` item.
 pub(super) async fn compact(incoming: Incoming) -> Result<Response, ApiError> {
-    let server = incoming.server.clone();
+    let caller = incoming.caller.clone();
     let (mut request, held) = incoming.parse(parse).await?;
-    let _permit = server.enqueue(1)?;
+    let _permit = caller.enqueue(1)?;
     let (context, held) = read_context(
-        &server,
+        &caller,
         "",
         &request.history,
         request.input,
@@ -261,7 +265,7 @@ pub(super) async fn compact(incoming: Incoming) -> Result<Response, ApiError> {
     )
     .await?;
     let messages = context.messages.clone();
-    let session = request.sessions.spawn(&server.runtime).await?;
+    let session = request.sessions.spawn(&caller.runtime).await?;
     session
         .add_messages(Turn::whole(
             request.options.overflow(Overflow::Truncate),
@@ -269,6 +273,11 @@ pub(super) async fn compact(incoming: Incoming) -> Result<Response, ApiError> {
         ))
         .await?;
     let compaction = session.compact().await?;
+    caller.record.add_tokens(
+        compaction.prompt_tokens,
+        compaction.cached_tokens,
+        compaction.generated_tokens,
+    );
     // The instructions come before the items' messages.
     let summarised = compaction
         .messages
@@ -291,7 +300,7 @@ pub(super) async fn compact(incoming: Incoming) -> Result<Response, ApiError> {
         "object": "response.compaction",
         "created_at": chrono::Utc::now().timestamp(),
         "output": output.map_err(ApiError::invalid)?,
-        "usage": writer::usage(compaction.prompt_tokens, 0, compaction.generated_tokens, 0),
+        "usage": writer::usage(compaction.prompt_tokens, compaction.cached_tokens, compaction.generated_tokens, 0),
     });
     held.respond(compacted.to_string())
 }

@@ -1,17 +1,15 @@
 //! A response's place in the store, from before its first token until it has ended.
 
-use std::sync::Arc;
-
 use serde_json::Value;
 
 use super::request::History;
-use super::store::{Commit, InProgress, ResponseStore};
+use super::store::{Commit, InProgress, TenantResponses};
 use super::tables::{NewResponse, Tables};
 use crate::Message;
 use crate::chat::json::MAX_JSON_VALUES;
 use crate::serve::http::body::Held;
 use crate::serve::http::sessions::SessionChoice;
-use crate::serve::{ApiError, ErrorKind, ServerState};
+use crate::serve::{ApiError, Caller, ErrorKind};
 use crate::wire::items::{Item, Transcript};
 
 /// Stored items are read, and then become messages.
@@ -52,7 +50,7 @@ pub(super) struct Context {
 
 /// Reads what comes before `input`, and has `sessions` choose the session that holds its KV.
 pub(super) async fn read_context(
-    server: &ServerState,
+    caller: &Caller,
     id: &str,
     history: &History,
     mut input: Vec<Item>,
@@ -62,7 +60,7 @@ pub(super) async fn read_context(
     let mut earlier = Vec::new();
     if !matches!(history, History::None) || input.iter().any(|item| item.referred_id().is_some()) {
         let history = history.clone();
-        let read = server.responses.transact(Commit::Lazy, move |tables| {
+        let read = caller.responses.transact(Commit::Lazy, move |tables| {
             resolve(tables, &mut input, &mut held)?;
             let reserve = |bytes| {
                 held.memory
@@ -131,12 +129,12 @@ pub(super) async fn read_context(
             held,
         ))
     };
-    server.intake.run(bytes, convert).await
+    caller.server.intake.run(bytes, convert).await
 }
 
 /// Dropping it before it has [ended](Self::end) takes the response out of the store again.
 pub(super) struct Pending {
-    store: Arc<ResponseStore>,
+    store: TenantResponses,
     id: String,
     is_stored: bool,
     /// It is known once the response's row has been written.
@@ -148,7 +146,7 @@ pub(super) struct Pending {
 
 impl Pending {
     pub fn new(
-        store: Arc<ResponseStore>,
+        store: TenantResponses,
         id: String,
         is_stored: bool,
         in_progress: InProgress,
@@ -206,6 +204,8 @@ impl Pending {
                 return Err(ApiError::new(ErrorKind::Exhausted, cause));
             }
             tables.begin_response(&response, &input)?;
+
+            tables.check_tenant_fits()?;
             Ok(Some(response.thread))
         });
         self.thread = write.await?;

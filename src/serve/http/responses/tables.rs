@@ -1,53 +1,17 @@
-//! The tables of stored responses and conversations, whose format docs/responses.md describes.
+//! The tables of stored responses and conversations.
 //!
 //! A *thread* is a conversation, or a response with all that descend from it. Each item is stored once, with the response or the
 //! conversation that owns it, so a chain takes room in proportion to its length. Threads expire and are evicted whole.
 
+use std::cell::Cell;
+
+use actorlm_actors::{Stored, Tenant};
 use rusqlite::{Connection, OptionalExtension, Params, Row, params};
 use serde_json::Value;
 
 use crate::serve::{ApiError, ErrorKind};
 use crate::wire::items::Item;
 
-/// The triggers count what conversations take: their JSON, and 400 bytes a row for keys and indices.
-pub(super) const SCHEMA: &str = "
-    CREATE TABLE threads (id TEXT PRIMARY KEY, conversation TEXT, last_used INTEGER NOT NULL) STRICT;
-    CREATE TABLE responses (
-        id TEXT PRIMARY KEY,
-        thread TEXT NOT NULL REFERENCES threads ON DELETE CASCADE,
-        parent TEXT,
-        session_key BLOB NOT NULL,
-        session_label TEXT NOT NULL,
-        is_running INTEGER NOT NULL,
-        object TEXT
-    ) STRICT;
-    CREATE TABLE items (
-        position INTEGER PRIMARY KEY,
-        thread TEXT NOT NULL REFERENCES threads ON DELETE CASCADE,
-        owner TEXT NOT NULL,
-        is_input INTEGER NOT NULL,
-        id TEXT NOT NULL,
-        object TEXT NOT NULL
-    ) STRICT;
-    CREATE INDEX threads_by_use ON threads (last_used);
-    CREATE INDEX trees_by_use ON threads (last_used) WHERE conversation IS NULL;
-    CREATE INDEX responses_by_thread ON responses (thread, is_running);
-    CREATE INDEX responses_by_parent ON responses (parent);
-    CREATE INDEX items_by_thread ON items (thread);
-    CREATE INDEX items_by_owner ON items (owner);
-    CREATE INDEX items_by_id ON items (id);
-    CREATE TABLE usage (conversation_bytes INTEGER NOT NULL) STRICT;
-    INSERT INTO usage VALUES (0);
-    CREATE TRIGGER item_added AFTER INSERT ON items WHEN new.owner GLOB 'conv_*'
-        BEGIN UPDATE usage SET conversation_bytes = conversation_bytes + octet_length(new.object) + 400; END;
-    CREATE TRIGGER item_removed AFTER DELETE ON items WHEN old.owner GLOB 'conv_*'
-        BEGIN UPDATE usage SET conversation_bytes = conversation_bytes - octet_length(old.object) - 400; END;
-    CREATE TRIGGER conversation_added AFTER INSERT ON threads WHEN new.conversation NOT NULL
-        BEGIN UPDATE usage SET conversation_bytes = conversation_bytes + octet_length(new.conversation) + 400; END;
-    CREATE TRIGGER conversation_changed AFTER UPDATE OF conversation ON threads
-        BEGIN UPDATE usage SET conversation_bytes = conversation_bytes + octet_length(new.conversation) - octet_length(old.conversation); END;
-    CREATE TRIGGER conversation_removed AFTER DELETE ON threads WHEN old.conversation NOT NULL
-        BEGIN UPDATE usage SET conversation_bytes = conversation_bytes - octet_length(old.conversation) - 400; END;";
 /// The ids of a response and its ancestors, or for any other id just that.
 const LINEAGE: &str = "WITH RECURSIVE lineage (id) AS (SELECT ?1 UNION ALL SELECT parent FROM responses JOIN lineage USING (id) WHERE parent NOT NULL)";
 const IS_IDLE: &str =
@@ -99,13 +63,16 @@ pub(super) struct Page {
     pub is_ascending: bool,
 }
 
-/// The tables, within one transaction.
+/// The tables, within one transaction. Looking an id up finds only the tenant's own.
 pub(super) struct Tables<'a> {
     pub connection: &'a Connection,
     /// In Unix milliseconds. A thread that was last used before `oldest` has expired.
     pub now: i64,
     pub oldest: i64,
     pub quota_bytes: u64,
+    pub tenant: &'a Tenant,
+    /// Whether other tenants' threads may have been deleted.
+    pub has_deleted_others: Cell<bool>,
 }
 
 impl Tables<'_> {
@@ -132,8 +99,8 @@ impl Tables<'_> {
 
     pub fn response(&self, id: &str) -> Result<StoredResponse, ApiError> {
         let query = "SELECT thread, session_key, session_label, is_running, EXISTS (SELECT 1 FROM responses WHERE parent = ?1), object
-            FROM responses JOIN threads ON thread = threads.id WHERE responses.id = ?1 AND object NOT NULL AND last_used >= ?2";
-        let stored = self.one(query, params![id, self.oldest], |row| {
+            FROM responses JOIN threads ON thread = threads.id WHERE responses.id = ?1 AND object NOT NULL AND last_used >= ?2 AND tenant = ?3";
+        let stored = self.one(query, params![id, self.oldest, self.tenant.name()], |row| {
             Ok(StoredResponse {
                 thread: row.get(0)?,
                 session_key: row.get(1)?,
@@ -147,23 +114,28 @@ impl Tables<'_> {
     }
 
     pub fn conversation(&self, id: &str) -> Result<String, ApiError> {
-        let query = "SELECT conversation FROM threads WHERE id = ?1 AND conversation NOT NULL AND last_used >= ?2";
-        self.one(query, params![id, self.oldest], |row| row.get(0))?
-            .ok_or_else(|| not_found("conversation", id))
+        let query = "SELECT conversation FROM threads WHERE id = ?1 AND conversation NOT NULL AND last_used >= ?2 AND tenant = ?3";
+        self.one(query, params![id, self.oldest, self.tenant.name()], |row| {
+            row.get(0)
+        })?
+        .ok_or_else(|| not_found("conversation", id))
     }
 
     /// Makes or changes a conversation, without its items.
     pub fn put_conversation(&self, id: &str, object: &Value) -> Result<(), ApiError> {
-        let statement = "INSERT INTO threads VALUES (?1, ?2, ?3) ON CONFLICT DO UPDATE SET conversation = ?2, last_used = ?3";
-        self.execute(statement, params![id, object.to_string(), self.now])?;
+        let statement = "INSERT INTO threads VALUES (?1, ?2, ?3, ?4, 0) ON CONFLICT DO UPDATE SET conversation = ?2, last_used = ?3";
+        self.execute(
+            statement,
+            params![id, object.to_string(), self.now, self.tenant.name()],
+        )?;
         Ok(())
     }
 
     /// Starts a thread's retention anew. If there is no such thread, it makes one for responses.
     pub fn touch(&self, thread: &str) -> rusqlite::Result<()> {
-        let statement =
-            "INSERT INTO threads VALUES (?1, NULL, ?2) ON CONFLICT DO UPDATE SET last_used = ?2";
-        self.execute(statement, params![thread, self.now]).map(drop)
+        let statement = "INSERT INTO threads VALUES (?1, NULL, ?2, ?3, 0) ON CONFLICT DO UPDATE SET last_used = ?2";
+        self.execute(statement, params![thread, self.now, self.tenant.name()])
+            .map(drop)
     }
 
     pub fn add_items(
@@ -208,11 +180,14 @@ impl Tables<'_> {
         object: &str,
         output: &[Item],
     ) -> rusqlite::Result<()> {
-        self.execute(
+        match self.execute(
             "UPDATE responses SET is_running = 0, object = ?2 WHERE id = ?1",
             [id, object],
-        )?;
-        self.add_items(thread, id, output, false)
+        )? {
+            // Its tenant has been erased meanwhile.
+            0 => Ok(()),
+            _ => self.add_items(thread, id, output, false),
+        }
     }
 
     /// Marks the responses that a server was killed in the middle of.
@@ -247,9 +222,13 @@ impl Tables<'_> {
 
     /// An item with this id, of this owner or of any.
     pub fn item(&self, id: &str, owner: Option<&str>) -> Result<String, ApiError> {
-        let query = "SELECT object FROM items JOIN threads ON thread = threads.id WHERE items.id = ?1 AND owner = coalesce(?2, owner) AND last_used >= ?3 LIMIT 1";
-        self.one(query, params![id, owner, self.oldest], |row| row.get(0))?
-            .ok_or_else(|| not_found("item", id))
+        let query = "SELECT object FROM items JOIN threads ON thread = threads.id WHERE items.id = ?1 AND owner = coalesce(?2, owner) AND last_used >= ?3 AND tenant = ?4 LIMIT 1";
+        self.one(
+            query,
+            params![id, owner, self.oldest, self.tenant.name()],
+            |row| row.get(0),
+        )?
+        .ok_or_else(|| not_found("item", id))
     }
 
     pub fn delete_item(&self, id: &str, owner: &str) -> Result<(), ApiError> {
@@ -332,16 +311,61 @@ impl Tables<'_> {
         let statement = format!(
             "DELETE FROM threads WHERE id IN (SELECT id FROM threads WHERE last_used < ?1 AND {IS_IDLE} LIMIT ?2)"
         );
+        self.has_deleted_others.set(true);
         self.execute(&statement, [self.oldest, most as i64])
     }
 
-    /// Evicts threads of responses other than `kept`, least recently used first, until the quota holds. Says whether it does.
+    /// Deletes up to so many of the tenant's threads, and says how many it did.
+    pub fn delete_own_threads(&self, most: usize) -> rusqlite::Result<usize> {
+        self.execute(
+            "DELETE FROM threads WHERE id IN (SELECT id FROM threads WHERE tenant = ?1 LIMIT ?2)",
+            params![self.tenant.name(), most as i64],
+        )
+    }
+
+    /// Removes the tenant's name, unless it has stored something again.
+    pub fn forget_tenant(&self) -> rusqlite::Result<()> {
+        self.execute(
+            "DELETE FROM tenants WHERE name = ?1 AND bytes = 0",
+            [self.tenant.name()],
+        )
+        .map(drop)
+    }
+
+    pub fn own_bytes(&self) -> rusqlite::Result<u64> {
+        self.number(
+            "SELECT bytes FROM tenants WHERE name = ?1",
+            [self.tenant.name()],
+        )
+    }
+
+    pub fn bytes_of_tenants(&self) -> rusqlite::Result<Vec<(String, u64)>> {
+        let mut query = self
+            .connection
+            .prepare_cached("SELECT name, bytes FROM tenants")?;
+        query
+            .query_map([], |row| Ok((row.get(0)?, row.get::<_, i64>(1)? as u64)))?
+            .collect()
+    }
+
+    /// Refuses a transaction that has made the tenant's data grow past its limit.
+    pub fn check_tenant_fits(&self) -> Result<(), ApiError> {
+        self.tenant.check_not_draining()?;
+        Ok(self.tenant.check_storage(
+            self.own_bytes()?,
+            self.tenant.stored_bytes_of(Stored::Responses),
+        )?)
+    }
+
+    /// Evicts threads of responses other than `kept`, until the quota holds: those of the tenant that has the most bytes, least recently used first. Says whether it does.
     pub fn make_room(&self, kept: &str) -> rusqlite::Result<bool> {
         let used = "SELECT (page_count - freelist_count) * page_size FROM pragma_page_count, pragma_freelist_count, pragma_page_size";
         let evict = format!(
-            "DELETE FROM threads WHERE id = (SELECT id FROM threads WHERE conversation IS NULL AND id != ?1 AND {IS_IDLE} ORDER BY last_used LIMIT 1)"
+            "DELETE FROM threads WHERE id = (SELECT oldest FROM (SELECT tenants.bytes, (SELECT id FROM threads WHERE tenant = name AND (conversation IS NULL) = 1
+                AND id != ?1 AND {IS_IDLE} ORDER BY last_used LIMIT 1) AS oldest FROM tenants) WHERE oldest NOT NULL ORDER BY bytes DESC LIMIT 1)"
         );
         while self.number(used, [])? > self.quota_bytes {
+            self.has_deleted_others.set(true);
             if self.execute(&evict, [kept])? == 0 {
                 return Ok(false);
             }
@@ -351,6 +375,7 @@ impl Tables<'_> {
 
     /// Conversations are never evicted, so they may take only half of the quota.
     pub fn check_conversations_fit(&self) -> Result<(), ApiError> {
+        self.check_tenant_fits()?;
         if self.number("SELECT conversation_bytes FROM usage", [])? > self.quota_bytes / 2 {
             let cause =
                 "conversations take their half of --response-quota; delete some, or raise it";
