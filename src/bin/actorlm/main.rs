@@ -14,6 +14,8 @@ mod request;
 #[cfg(feature = "serve")]
 mod serve;
 mod state;
+#[cfg(feature = "serve")]
+mod top;
 
 use std::io::{self, Write};
 use std::process::ExitCode;
@@ -46,6 +48,9 @@ enum Command {
     /// Send a server's supervisor an admin message
     #[cfg(feature = "serve")]
     Admin(admin::Flags),
+    /// Watch a server's throughput, KV, tenants and sessions, and pause, cancel or close them
+    #[cfg(feature = "serve")]
+    Top(top::Flags),
 }
 
 /// `--drain-timeout` can also be given as `ACTORLM_DRAIN_TIMEOUT`, and so on.
@@ -60,7 +65,7 @@ fn from_environment(flag: Arg) -> Arg {
 
 fn parse() -> Command {
     let command = Command::command().mut_subcommands(|command| match command.get_name() {
-        "serve" | "admin" => command.mut_args(from_environment),
+        "serve" | "admin" | "top" => command.mut_args(from_environment),
         _ => command,
     });
     Command::from_arg_matches(&command.get_matches()).unwrap_or_else(|failure| failure.exit())
@@ -99,6 +104,8 @@ fn run(command: Command) -> Result<(), Failure> {
                     Command::Serve(flags) => serve::run(flags).await,
                     #[cfg(feature = "serve")]
                     Command::Admin(flags) => admin::run(flags).await,
+                    #[cfg(feature = "serve")]
+                    Command::Top(flags) => top::run(flags).await,
                 }
             });
             // A thread may still be waiting for standard input.
