@@ -12,6 +12,7 @@ mod results;
 mod run;
 mod scenario;
 mod target;
+mod tenants;
 mod workload;
 
 use std::io::Write;
@@ -40,6 +41,9 @@ struct Flags {
     /// How many sessions run at once; by default 64, or 16 for identical and hostile
     #[arg(long, value_name = "N", value_parser = ModelFlags::count())]
     sessions: Option<usize>,
+    /// Spread the sessions over this many tenants, and check each tenant's usage against its replies
+    #[arg(long, value_name = "N", conflicts_with_all = ["grpc", "api_key", "admin_key"], value_parser = ModelFlags::count())]
+    tenants: Option<usize>,
     /// Fixes what each session does
     #[arg(long, default_value_t = 1)]
     seed: u64,

@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::hostile::HostileFindings;
 use crate::monitor::Growth;
+use crate::tenants::UsageFindings;
 use crate::workload::Op;
 
 /// The load stops after this many, as later ones mostly follow from the first.
@@ -27,7 +28,7 @@ pub enum Check {
     Isolation,
     /// A call or a token took too long.
     Wait,
-    /// Pages or streams do not add up.
+    /// Pages, streams or a tenant's usage do not add up.
     #[serde(rename = "books")]
     Accounting,
     /// Memory, threads or descriptors leak.
@@ -161,6 +162,8 @@ pub struct Findings {
     pub recalled: Option<u64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub hostile: Option<HostileFindings>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub usage: Option<UsageFindings>,
 }
 
 #[derive(Serialize)]
@@ -232,6 +235,18 @@ impl fmt::Display for Summary {
                 f,
                 "{} well-behaved HTTP requests, the slowest in {:.0} ms; the server's peak was {peak} MiB",
                 hostile.requests, hostile.longest_wait_ms
+            )?;
+        }
+        if let Some(usage) = &self.findings.usage {
+            writeln!(
+                f,
+                "{} tenants were charged {} prompt and {} generated tokens; replies gave {} and {}, and {} were cut off before their counts",
+                usage.tenants,
+                usage.reported.prompt,
+                usage.reported.generated,
+                usage.acknowledged.prompt,
+                usage.acknowledged.generated,
+                usage.unacknowledged_replies
             )?;
         }
         if let Some(growth) = &self.growth {

@@ -15,6 +15,7 @@ use crate::monitor::{self, Sample};
 use crate::oracle::Oracle;
 use crate::results::{Check, Findings, MAX_VIOLATIONS, Results, Summary, Trace, Violation};
 use crate::target::{Addresses, Local, Origin, Remote, Server, Target};
+use crate::tenants::{ADMIN_KEY, Tenants, UsageFindings};
 use crate::workload::{Op, SamplingPreset};
 use crate::{Failure, Flags, Scenario, faults, scenario};
 
@@ -31,6 +32,7 @@ const HOSTILE_MAX_CONNECTIONS: usize = 256;
 pub struct Run {
     pub target: Box<dyn Target>,
     pub oracle: Arc<Oracle>,
+    tenants: Arc<Tenants>,
     pub results: Arc<Mutex<Results>>,
     pub seed: u64,
     pub sessions: usize,
@@ -123,6 +125,7 @@ async fn start_target(
     flags: &Flags,
     oracle: &Oracle,
     sessions: usize,
+    tenants: &Arc<Tenants>,
 ) -> Result<(Box<dyn Target>, Option<Endpoints>), Failure> {
     let model = &flags.model;
     let context = oracle.runtime.max_context();
@@ -150,7 +153,7 @@ async fn start_target(
         admin_key: flags.admin_key.clone(),
     };
     if let Some(address) = &flags.grpc {
-        let remote = Remote::connect(address.clone(), None, flags).await?;
+        let remote = Remote::connect(address.clone(), None, flags, tenants.clone()).await?;
         let http = flags
             .http
             .as_ref()
@@ -176,16 +179,19 @@ async fn start_target(
                 arguments.push(format!("--max-sessions={max_sessions}"));
             }
         }
-        let server = Server::new(program.clone(), arguments)?;
+        let mut server = Server::new(program.clone(), arguments)?;
+        if tenants.are_used() {
+            server.set_tenants(&tenants.file(), ADMIN_KEY)?;
+        }
         let Addresses { http, grpc } = server.start().await?;
-        let remote = Remote::connect(grpc.clone(), Some(server), flags).await?;
+        let remote = Remote::connect(grpc.clone(), Some(server), flags, tenants.clone()).await?;
         Ok((Box::new(remote), Some(endpoints(http, grpc, max_sessions))))
     } else {
         let [kv, host, _] = unset.map(|(_, is_unset, value)| is_unset.then_some(value));
         let mut model = model.clone();
         model.kv_budget = model.kv_budget.or(kv);
         model.host_budget = model.host_budget.or(host);
-        let local = Local::start(model.builder().max_context(context)).await?;
+        let local = Local::start(model.builder().max_context(context), tenants.clone()).await?;
         Ok((Box::new(local), None))
     }
 }
@@ -225,6 +231,9 @@ pub async fn run(flags: &Flags) -> Result<(Summary, Vec<Sample>), Failure> {
     if flags.scenario == Scenario::Hostile && flags.grpc.is_some() && flags.http.is_none() {
         return Err(Error::invalid("--http", "missing", "given with --grpc for hostile").into());
     }
+    if flags.scenario == Scenario::Hostile && flags.tenants.is_some() {
+        return Err(Error::invalid("--tenants", "given", "left out for hostile").into());
+    }
     let sessions = if replayed.is_some() {
         1
     } else {
@@ -247,7 +256,8 @@ pub async fn run(flags: &Flags) -> Result<(Summary, Vec<Sample>), Failure> {
         .into());
     }
     let oracle = Oracle::start(&flags.model, context, BACKLOG_EACH * sessions).await?;
-    let (target, endpoints) = start_target(flags, &oracle, sessions).await?;
+    let tenants = Tenants::new(flags.tenants.unwrap_or(0), context);
+    let (target, endpoints) = start_target(flags, &oracle, sessions, &tenants).await?;
     let run = Arc::new(Run {
         has_snapshots: probe(&*target, &oracle).await?,
         vocab_size: oracle.runtime.vocab_size() as u32,
@@ -256,6 +266,7 @@ pub async fn run(flags: &Flags) -> Result<(Summary, Vec<Sample>), Failure> {
             ..Results::default()
         })),
         oracle: Arc::new(oracle),
+        tenants,
         target,
         seed: flags.seed,
         sessions,
@@ -273,6 +284,14 @@ pub async fn run(flags: &Flags) -> Result<(Summary, Vec<Sample>), Failure> {
     run.target.stop().await;
     run.oracle.runtime.shutdown().await;
     outcome
+}
+
+async fn check_usage(run: &Run) -> Result<UsageFindings, Failure> {
+    let (findings, problems) = run.tenants.compare(&run.target.tenants().await?);
+    for problem in problems {
+        run.violation(Check::Accounting, problem);
+    }
+    Ok(findings)
 }
 
 async fn load(
@@ -313,7 +332,7 @@ async fn load(
         }
     };
     let (findings, faults, samples) = tokio::join!(agents, faults, watched);
-    let findings = findings?;
+    let mut findings = findings?;
     let seconds = run.started.elapsed().as_secs_f64();
     if let Err(failure) = faults {
         run.violation(
@@ -323,6 +342,9 @@ async fn load(
     }
     run.oracle.caught_up().await;
     let stats = monitor::check_empty(run, others).await;
+    if run.tenants.are_used() {
+        findings.usage = Some(check_usage(run).await?);
+    }
     let growth = flags
         .scenario
         .is_steady()

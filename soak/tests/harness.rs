@@ -67,6 +67,20 @@ fn nor_does_chaos_against_a_server_that_is_killed() {
 }
 
 #[test]
+fn tenants_are_charged_what_their_replies_gave_also_across_restarts() {
+    let tenants = format!("{LLAMA} --device cpu --tenants 3 --sessions 12");
+    let usage = &passes(&format!("{tenants} --duration 6s"))["usage"];
+    assert!(usage["reported"]["cached"].as_u64() > Some(0), "{usage}");
+    passes(&format!("{tenants} --duration 12s --serve"));
+
+    let usage = &passes(&format!("{tenants} --scenario capacity --serve"))["usage"];
+    assert_eq!(
+        (&usage["reported"], &usage["unacknowledged_replies"]),
+        (&usage["acknowledged"], &0.into())
+    );
+}
+
+#[test]
 fn hostile_clients_harm_nobody_and_their_memory_is_checked() {
     let hostile = format!("{LLAMA} --device cpu --scenario hostile --sessions 4 --max-wait 2m");
     let summary = passes(&format!("{hostile} --duration 15s"));

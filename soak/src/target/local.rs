@@ -2,10 +2,11 @@
 
 use std::collections::HashMap;
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use actorlm::serve::proto::actorlm::{Audit, Sampling, Stats};
-use actorlm::{Error, Runtime, RuntimeBuilder, Session, SessionOptions, SortBy};
+use actorlm::serve::proto::actorlm::{Audit, Sampling, Stats, TenantInfo};
+use actorlm::{Error, Reply, Runtime, RuntimeBuilder, Session, SessionOptions, SortBy};
 use futures_util::StreamExt;
 use futures_util::stream::BoxStream;
 use parking_lot::Mutex;
@@ -13,6 +14,7 @@ use tempfile::TempDir;
 
 use super::{AdminCall, Origin, Outage, Outcome, Target, Token, name_suffix};
 use crate::Failure;
+use crate::tenants::{Counts, OpenReply, Tenants};
 
 /// One agent in so many has labelled sessions, each of whose operations waits for the disk.
 const DURABLE_SHARE: usize = 8;
@@ -24,6 +26,64 @@ pub struct Local {
     sessions: Mutex<HashMap<String, Session>>,
     opened: AtomicU64,
     folder: TempDir,
+    tenants: Arc<Tenants>,
+    /// How often a runtime has been stopped.
+    stops: Arc<Mutex<u64>>,
+}
+
+/// A reply that enters its own counts in the harness's account when it is dropped.
+struct CountedReply {
+    reply: Option<Reply>,
+    generated: u64,
+    has_ended: bool,
+    has_failed: bool,
+    open: OpenReply,
+    stops: Arc<Mutex<u64>>,
+    stops_before: u64,
+}
+
+impl CountedReply {
+    async fn next(&mut self) -> Option<Outcome<Token>> {
+        let piece = self.reply.as_mut()?.next().await;
+        match &piece {
+            Some(Ok(_)) => self.generated += 1,
+            Some(Err(_)) => self.has_failed = true,
+            None => self.has_ended = true,
+        }
+        Some(piece?.map(|piece| Token::from(&piece)).map_err(Into::into))
+    }
+}
+
+impl Drop for CountedReply {
+    fn drop(&mut self) {
+        let stops = self.stops.lock();
+        let Some(reply) = self.reply.take() else {
+            return;
+        };
+        let counts = Counts {
+            prompt: reply.prompt_tokens() as u64,
+            cached: reply.cached_tokens() as u64,
+            generated: self.generated,
+        };
+        drop(reply);
+        // A runtime that has stopped can no longer store the count of a reply that is dropped.
+        if self.has_ended || *stops == self.stops_before {
+            let counts_for_nothing = self.has_failed || (self.generated == 0 && !self.has_ended);
+            self.open.acknowledge(if counts_for_nothing {
+                Counts::default()
+            } else {
+                counts
+            });
+        }
+    }
+}
+
+async fn start_runtime(builder: &RuntimeBuilder, tenants: &Tenants) -> Result<Runtime, Error> {
+    let runtime = builder.clone().start().await?;
+    for (name, policy) in tenants.policies() {
+        runtime.admin().set_tenant_policy(&name, policy).await?;
+    }
+    Ok(runtime)
 }
 
 fn mirror<T: serde::de::DeserializeOwned>(value: impl serde::Serialize) -> T {
@@ -31,11 +91,13 @@ fn mirror<T: serde::de::DeserializeOwned>(value: impl serde::Serialize) -> T {
 }
 
 impl Local {
-    pub async fn start(builder: RuntimeBuilder) -> Result<Self, Failure> {
+    pub async fn start(builder: RuntimeBuilder, tenants: Arc<Tenants>) -> Result<Self, Failure> {
         let folder = tempfile::tempdir()?;
         let builder = builder.allow_faults(true).state_dir(folder.path());
         Ok(Self {
-            runtime: builder.clone().start().await?.into(),
+            runtime: start_runtime(&builder, &tenants).await?.into(),
+            tenants,
+            stops: Arc::default(),
             builder,
             sessions: Mutex::default(),
             opened: 0.into(),
@@ -47,11 +109,15 @@ impl Local {
         self.runtime.lock().clone()
     }
 
+    fn runtime_of(&self, name: &str) -> Result<Runtime, Error> {
+        self.runtime().for_tenant(&self.tenants.name_of(name))
+    }
+
     async fn session(&self, name: &str) -> Result<Session, Error> {
         let known = self.sessions.lock().get(name).cloned();
         match known {
             Some(session) => Ok(session),
-            None => self.runtime().session(name).await,
+            None => self.runtime_of(name)?.session(name).await,
         }
     }
 
@@ -68,17 +134,18 @@ impl Target for Local {
             self.opened.fetch_add(1, Ordering::Relaxed),
             name_suffix(agent)
         );
+        let runtime = self.runtime_of(&name)?;
         let session = match (origin, self.is_durable(agent)) {
             (Origin::Empty, true) => {
-                self.runtime()
+                runtime
                     .spawn_with(SessionOptions::default().label(&name))
                     .await
             }
-            (Origin::Empty, false) => self.runtime().spawn().await,
+            (Origin::Empty, false) => runtime.spawn().await,
             (Origin::Fork(parent), true) => self.session(parent).await?.fork_as(&name).await,
             (Origin::Fork(parent), false) => self.session(parent).await?.fork().await,
-            (Origin::Snapshot(file), true) => self.runtime().load_as(self.path(file), &name).await,
-            (Origin::Snapshot(file), false) => self.runtime().load(self.path(file)).await,
+            (Origin::Snapshot(file), true) => runtime.load_as(self.path(file), &name).await,
+            (Origin::Snapshot(file), false) => runtime.load(self.path(file)).await,
         }?;
         if session.label().is_none() {
             self.sessions.lock().insert(name.clone(), session);
@@ -107,12 +174,26 @@ impl Target for Local {
         prompt: Vec<u32>,
         sampling: Sampling,
     ) -> Outcome<BoxStream<'static, Outcome<Token>>> {
+        let stops_before = *self.stops.lock();
+        let max_tokens = sampling.max_tokens;
         let reply = self
             .session(session)
             .await?
             .complete(prompt, sampling.try_into()?)
             .await?;
-        Ok(reply.map(|piece| Ok(Token::from(&piece?))).boxed())
+        let counted = CountedReply {
+            reply: Some(reply),
+            generated: 0,
+            has_ended: false,
+            has_failed: false,
+            open: self.tenants.open_reply(session, max_tokens),
+            stops: self.stops.clone(),
+            stops_before,
+        };
+        Ok(futures_util::stream::unfold(counted, async |mut counted| {
+            Some((counted.next().await?, counted))
+        })
+        .boxed())
     }
 
     async fn rewind(&self, session: &str, len: usize) -> Outcome<()> {
@@ -182,15 +263,20 @@ impl Target for Local {
         Ok(mirror(self.runtime().admin().audit().await?))
     }
 
+    async fn tenants(&self) -> Outcome<Vec<TenantInfo>> {
+        Ok(mirror(self.runtime().admin().tenants().await?))
+    }
+
     async fn cause_outage(&self, _: Outage) -> Result<(), Failure> {
         self.stop().await;
-        let next = self.builder.clone().start().await?;
+        let next = start_runtime(&self.builder, &self.tenants).await?;
         *self.runtime.lock() = next;
         self.sessions.lock().clear();
         Ok(())
     }
 
     async fn stop(&self) {
+        *self.stops.lock() += 1;
         self.runtime().shutdown().await;
     }
 

@@ -7,7 +7,7 @@ mod server;
 
 use std::path::PathBuf;
 
-use actorlm::serve::proto::actorlm::{Audit, Sampling, Stats};
+use actorlm::serve::proto::actorlm::{Audit, Sampling, Stats, TenantInfo};
 use actorlm::{Dispatch, Error, Fault, ModelError, Piece};
 use futures_util::stream::BoxStream;
 
@@ -101,6 +101,20 @@ pub enum AdminCall<'a> {
     Inject(Fault),
 }
 
+impl<'a> AdminCall<'a> {
+    fn session(self) -> Option<&'a str> {
+        match self {
+            Self::Panic(session)
+            | Self::Kill(session)
+            | Self::Park(session)
+            | Self::Cancel(session)
+            | Self::Pause(session)
+            | Self::Resume(session) => Some(session),
+            _ => None,
+        }
+    }
+}
+
 /// Something that fails every call for a while.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Outage {
@@ -137,6 +151,7 @@ pub trait Target: Send + Sync {
     async fn admin_call(&self, admin_call: AdminCall<'_>) -> Outcome<()>;
     async fn stats(&self) -> Outcome<Stats>;
     async fn audit(&self) -> Outcome<Audit>;
+    async fn tenants(&self) -> Outcome<Vec<TenantInfo>>;
     /// Causes an outage, and returns when calls work again.
     async fn cause_outage(&self, outage: Outage) -> Result<(), crate::Failure>;
     async fn stop(&self);

@@ -1,15 +1,17 @@
 //! A server, over gRPC.
 
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use actorlm::Error;
 use actorlm::serve::proto::actorlm::admin_service_client::AdminServiceClient;
 use actorlm::serve::proto::actorlm::output::Payload;
 use actorlm::serve::proto::actorlm::session_service_client::SessionServiceClient;
-use actorlm::serve::proto::actorlm::{self as proto, Audit, Nothing, Sampling, Stats};
+use actorlm::serve::proto::actorlm::tenant_service_client::TenantServiceClient;
+use actorlm::serve::proto::actorlm::{self as proto, Audit, Nothing, Sampling, Stats, TenantInfo};
 use actorlm::serve::proto::kakeya::CloseSessionRequest;
 use actorlm::serve::proto::kakeya::runtime_service_client::RuntimeServiceClient;
-use actorlm::serve::{Connection, connect};
+use actorlm::serve::{Connection, connect, connect_about};
 use futures_util::stream::BoxStream;
 use futures_util::{StreamExt, TryStreamExt, future};
 use rustix::process::Signal;
@@ -19,12 +21,16 @@ use super::proxy::Proxy;
 use super::{
     AdminCall, CallError, Cause, Origin, Outage, Outcome, Server, Target, Token, name_suffix,
 };
+use crate::tenants::{ADMIN_KEY, Counts, Tenants};
 use crate::{Failure, Flags};
 
 pub struct Remote {
     proxy: Proxy,
-    client: Connection,
-    admin: Connection,
+    tenants: Arc<Tenants>,
+    /// One for each tenant.
+    clients: Vec<Connection>,
+    /// One for each tenant, whose sessions' names it takes.
+    admins: Vec<Connection>,
     server: Option<Server>,
     pid: Option<u32>,
 }
@@ -71,16 +77,28 @@ impl Remote {
         address: String,
         server: Option<Server>,
         flags: &Flags,
+        tenants: Arc<Tenants>,
     ) -> Result<Self, Failure> {
         let proxy = Proxy::to(address.trim_start_matches("http://").into()).await?;
-        let with =
-            |key: Option<&String>| connect(&proxy.address.to_string(), key.map(String::as_str));
-        let client = with(flags.api_key.as_ref())?;
-        let admin = with(flags.admin_key.as_ref().or(flags.api_key.as_ref()))?;
+        let proxied = proxy.address.to_string();
+        let mut clients = Vec::new();
+        let mut admins = Vec::new();
+        for name in tenants.names() {
+            let (key, admin_key) = match tenants.are_used() {
+                true => (Some(name.as_str()), Some(ADMIN_KEY)),
+                false => (
+                    flags.api_key.as_deref(),
+                    flags.admin_key.as_deref().or(flags.api_key.as_deref()),
+                ),
+            };
+            clients.push(connect(&proxied, key)?);
+            admins.push(connect_about(&proxied, admin_key, Some(&name))?);
+        }
         let remote = Self {
             proxy,
-            client,
-            admin,
+            tenants,
+            clients,
+            admins,
             server,
             pid: flags.server_pid,
         };
@@ -90,20 +108,44 @@ impl Remote {
         Ok(remote)
     }
 
-    fn sessions(&self) -> SessionServiceClient<Connection> {
-        SessionServiceClient::new(self.client.clone())
+    /// The connection of the tenant that a session or a snapshot belongs to.
+    fn client(&self, name: &str) -> Connection {
+        self.clients[self.tenants.index_of(name)].clone()
+    }
+
+    fn sessions(&self, name: &str) -> SessionServiceClient<Connection> {
+        SessionServiceClient::new(self.client(name))
+    }
+
+    fn admin_of(&self, name: &str) -> AdminServiceClient<Connection> {
+        AdminServiceClient::new(self.admins[self.tenants.index_of(name)].clone())
     }
 
     fn admin(&self) -> AdminServiceClient<Connection> {
-        AdminServiceClient::new(self.admin.clone())
+        self.admin_of("")
+    }
+
+    async fn is_reachable(&self) -> bool {
+        let mut is_reachable = true;
+        for (client, admin) in self.clients.iter().zip(&self.admins) {
+            is_reachable &= AdminServiceClient::new(admin.clone())
+                .get_stats(Nothing {})
+                .await
+                .is_ok();
+            is_reachable &= SessionServiceClient::new(client.clone())
+                .get_model(proto::GetModelRequest {})
+                .await
+                .is_ok();
+        }
+        is_reachable
     }
 }
 
 #[tonic::async_trait]
 impl Target for Remote {
     async fn open(&self, agent: usize, origin: Origin<'_>) -> Outcome<String> {
-        let mut sessions = self.sessions();
         let client_label = name_suffix(agent);
+        let mut sessions = self.sessions(&client_label);
         let opened = match origin {
             Origin::Empty => {
                 sessions
@@ -135,7 +177,7 @@ impl Target for Remote {
 
     async fn close(&self, session: &str) -> Outcome<()> {
         done(
-            RuntimeServiceClient::new(self.client.clone())
+            RuntimeServiceClient::new(self.client(session))
                 .close_session(CloseSessionRequest {
                     session_id: session.into(),
                 })
@@ -145,7 +187,7 @@ impl Target for Remote {
 
     async fn append(&self, session: &str, tokens: Vec<u32>) -> Outcome<()> {
         done(
-            self.sessions()
+            self.sessions(session)
                 .append(proto::AppendRequest {
                     session_id: session.into(),
                     input: input(tokens),
@@ -160,23 +202,34 @@ impl Target for Remote {
         prompt: Vec<u32>,
         sampling: Sampling,
     ) -> Outcome<BoxStream<'static, Outcome<Token>>> {
+        let mut open = self.tenants.open_reply(session, sampling.max_tokens);
         let request = proto::CompleteRequest {
             session_id: session.into(),
             input: input(prompt),
             sampling: Some(sampling),
         };
-        let outputs = self
-            .sessions()
-            .complete(request)
-            .await?
-            .into_inner()
-            .map_err(CallError::from);
-        let token = |output: proto::Output| match output.payload {
+        let started = self.sessions(session).complete(request).await;
+        if started
+            .as_ref()
+            .is_err_and(|status| [Code::InvalidArgument, Code::Aborted].contains(&status.code()))
+        {
+            open.acknowledge(Counts::default());
+        }
+        let outputs = started?.into_inner().map_err(CallError::from);
+        let mut token = move |output: proto::Output| match output.payload {
             Some(Payload::Piece(piece)) => Some(Token {
                 id: piece.token_id,
                 digest: piece.logits_digest,
             }),
-            _ => None,
+            Some(Payload::Done(done)) => {
+                open.acknowledge(Counts {
+                    prompt: done.prompt_tokens,
+                    cached: done.cached_tokens,
+                    generated: done.generated_tokens,
+                });
+                None
+            }
+            None => None,
         };
         Ok(outputs
             .try_filter_map(move |output| future::ok(token(output)))
@@ -185,7 +238,7 @@ impl Target for Remote {
 
     async fn rewind(&self, session: &str, len: usize) -> Outcome<()> {
         done(
-            self.sessions()
+            self.sessions(session)
                 .rewind(proto::RewindRequest {
                     session_id: session.into(),
                     length: len as u64,
@@ -196,7 +249,7 @@ impl Target for Remote {
 
     async fn history(&self, session: &str) -> Outcome<Vec<u32>> {
         Ok(self
-            .sessions()
+            .sessions(session)
             .get_history(proto::GetHistoryRequest {
                 session_id: session.into(),
             })
@@ -207,7 +260,7 @@ impl Target for Remote {
 
     async fn is_busy(&self, session: &str) -> Outcome<bool> {
         Ok(self
-            .admin()
+            .admin_of(session)
             .inspect(named(session))
             .await?
             .into_inner()
@@ -216,7 +269,7 @@ impl Target for Remote {
 
     async fn save(&self, session: &str, name: &str) -> Outcome<()> {
         done(
-            self.sessions()
+            self.sessions(session)
                 .save(proto::SaveRequest {
                     session_id: session.into(),
                     name: name.into(),
@@ -228,7 +281,7 @@ impl Target for Remote {
 
     async fn delete_snapshot(&self, name: &str) -> Outcome<()> {
         done(
-            self.sessions()
+            self.sessions(name)
                 .delete_snapshot(proto::DeleteSnapshotRequest { name: name.into() })
                 .await,
         )
@@ -247,7 +300,7 @@ impl Target for Remote {
     }
 
     async fn admin_call(&self, admin_call: AdminCall<'_>) -> Outcome<()> {
-        let mut admin = self.admin();
+        let mut admin = self.admin_of(admin_call.session().unwrap_or_default());
         done(match admin_call {
             AdminCall::Panic(session) => admin.crash(named(session)).await,
             AdminCall::Kill(session) => admin.restart(named(session)).await,
@@ -282,6 +335,13 @@ impl Target for Remote {
         Ok(self.admin().run_audit(Nothing {}).await?.into_inner())
     }
 
+    async fn tenants(&self) -> Outcome<Vec<TenantInfo>> {
+        let listed = TenantServiceClient::new(self.admins[0].clone())
+            .list(Nothing {})
+            .await?;
+        Ok(listed.into_inner().try_collect().await?)
+    }
+
     async fn cause_outage(&self, outage: Outage) -> Result<(), Failure> {
         let mut address = None;
         if let Some(server) = self
@@ -303,13 +363,7 @@ impl Target for Remote {
         let pause = std::time::Duration::from_millis(20);
         for _ in 0..500 {
             tokio::time::sleep(pause).await;
-            if self.stats().await.is_ok()
-                && self
-                    .sessions()
-                    .get_model(proto::GetModelRequest {})
-                    .await
-                    .is_ok()
-            {
+            if self.is_reachable().await {
                 return Ok(());
             }
         }
@@ -339,13 +393,11 @@ impl Target for Remote {
     }
 
     fn snapshot_path(&self, name: &str) -> Option<PathBuf> {
-        Some(
-            self.server
-                .as_ref()?
-                .folder
-                .path()
-                .join(format!("snapshots/{name}.session")),
-        )
+        let mut folder = self.server.as_ref()?.folder.path().join("snapshots");
+        if self.tenants.are_used() {
+            folder.push(self.tenants.name_of(name));
+        }
+        Some(folder.join(format!("{name}.session")))
     }
 
     fn pid(&self) -> Option<u32> {

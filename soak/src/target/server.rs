@@ -39,6 +39,15 @@ impl Server {
         })
     }
 
+    pub fn set_tenants(&mut self, file: &str, admin_key: &str) -> std::io::Result<()> {
+        let path = self.folder.path().join("tenants.toml");
+        self.arguments.extend([
+            format!("--tenants={}", path.display()),
+            format!("--admin-key={admin_key}"),
+        ]);
+        std::fs::write(path, file)
+    }
+
     pub fn pid(&self) -> u32 {
         self.pid.load(Ordering::Relaxed)
     }
@@ -57,7 +66,10 @@ impl Server {
             .arg("--state-dir")
             .arg(self.folder.path())
             .args(&self.arguments)
-            .env("RUST_LOG", "error,actorlm::serve=info");
+            .env(
+                "RUST_LOG",
+                "error,actorlm::serve=info,actorlm::serve::requests=off",
+            );
         let spawned = command.stderr(Stdio::piped()).kill_on_drop(true).spawn();
         let mut child = spawned.map_err(|cause| {
             format!(
