@@ -45,7 +45,7 @@ pub enum Error {
     TenantDraining,
 
     /// The session's tenant has reached one of its limits.
-    #[error("the tenant has reached its {} of {value}; {}", .limit.name(), .limit.advice())]
+    #[error("this would take the tenant past its {} of {value}; {}", .limit.name(), .limit.advice())]
     #[non_exhaustive]
     TenantLimit {
         /// Which limit.

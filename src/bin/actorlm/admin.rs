@@ -196,6 +196,29 @@ enum Verb {
     },
 }
 
+impl Verb {
+    /// The others act on the whole server, or name their tenant themselves.
+    fn takes_tenant(&self) -> bool {
+        matches!(
+            self,
+            Self::List { .. }
+                | Self::Inspect(_)
+                | Self::Cancel(_)
+                | Self::Pause(_)
+                | Self::Resume(_)
+                | Self::SetPriority { .. }
+                | Self::SetTokenRate { .. }
+                | Self::SetLengthLimits { .. }
+                | Self::Park(_)
+                | Self::Restart(_)
+                | Self::Crash(_)
+                | Self::Close(_)
+                | Self::Snapshots
+                | Self::DeleteSnapshot { .. }
+        )
+    }
+}
+
 #[derive(serde::Serialize)]
 struct AllStats {
     #[serde(flatten)]
@@ -205,6 +228,9 @@ struct AllStats {
 }
 
 pub async fn run(flags: Flags) -> Result<(), Failure> {
+    if flags.tenant.is_some() && !flags.verb.takes_tenant() {
+        return Err("this verb does not take --tenant; for a whole tenant, use pause-tenant, resume-tenant, drain-tenant or erase-tenant with its name".into());
+    }
     let connection = flags.server.connect(flags.tenant.as_deref())?;
     let lists_tenants = matches!(flags.verb, Verb::Tenants);
     let answer = send(connection, flags.verb, flags.tenant, flags.json)
