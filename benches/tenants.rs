@@ -32,6 +32,9 @@ struct Flags {
     /// Use random weights, so that the model needs only a config.json
     #[arg(long)]
     random_weights: bool,
+    /// The loads to measure
+    #[arg(long, value_delimiter = ',', default_value = "flood,weights,many", value_parser = ["flood", "weights", "many"])]
+    loads: Vec<String>,
     /// The requests that the flood keeps in progress
     #[arg(long, default_value_t = 2000)]
     flood: usize,
@@ -293,13 +296,20 @@ async fn main() -> Result<(), Failure> {
     };
     tokio::spawn(server.run(runtime.clone(), std::future::pending()));
 
-    for &prompt in &flags.flood_prompt {
+    let wants = |name: &str| flags.loads.iter().any(|load| load == name);
+    for &prompt in flags.flood_prompt.iter().filter(|_| wants("flood")) {
         println!("{}", clients.beside_flood(&flags, prompt).await?);
     }
-    println!("{}", clients.by_weight(&flags).await?);
-    for _ in 0..flags.runs {
-        let one = clients.throughput(&flags, 1).await?;
-        let many = clients.throughput(&flags, MANY_TENANTS).await?;
+    if wants("weights") {
+        println!("{}", clients.by_weight(&flags).await?);
+    }
+    for run in (0..flags.runs).filter(|_| wants("many")) {
+        // The order alternates, as a card slows down while it warms up.
+        let mut rates = [0.0; 2];
+        for index in [run % 2, 1 - run % 2] {
+            rates[index] = clients.throughput(&flags, [1, MANY_TENANTS][index]).await?;
+        }
+        let [one, many] = rates;
         println!(
             "{}",
             json!({ "load": "many", "one_tenant_tok_s": one, "many_tenants_tok_s": many, "ratio": many / one })

@@ -148,6 +148,8 @@ impl BatchPlanner {
         self.prompt_tokens.charge(&all_prompts, &granted);
         let decodes = tenants.iter().flat_map(|own| &own.decodes);
         let mut batch = Vec::from_iter(decodes.map(|candidate| (candidate.ticket, 1)));
+        // The oldest tickets tend to have the longest histories, whose attention should start first.
+        batch.sort_unstable();
         for (own, tokens) in tenants.into_iter().zip(granted) {
             batch.extend(
                 chunk_prefills(own.prefills, tokens)
