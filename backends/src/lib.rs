@@ -27,9 +27,9 @@ mod wgpu;
 mod conformance;
 
 pub use backend::{
-    Backend, Capacity, Dispatch, FinishedStep, FinishedTransfer, Input, PARKING_STREAMS, PageId,
-    PagePart, PageTable, Sequence, Step, StreamId, Transfer, WorkValidator, WorkspaceId,
-    WorkspaceSize,
+    Backend, Capacity, Dispatch, DraftMethod, DrafterInfo, FinishedStep, FinishedTransfer, Input,
+    PARKING_STREAMS, PageId, PagePart, PageTable, Sequence, Step, StreamId, Transfer,
+    WorkValidator, WorkspaceId, WorkspaceSize,
 };
 pub use budget::{LoadOptions, host_memory_bytes, return_large_blocks};
 pub use device::{Device, DeviceChoice, choose, open};
@@ -37,8 +37,9 @@ pub use error::Error;
 pub use facts::{DeviceFact, describe};
 use model::Program;
 pub use model::{
-    AttentionWindow, KvDtype, KvLayout, KvWindow, Model, PAGE_TOKENS, SHARD_INDEX, Weights,
-    gguf_parts, is_gguf, read_json, read_text, refuse_gguf_type, shards_like, weight_files,
+    AttentionWindow, DrafterConfig, KvDtype, KvLayout, KvWindow, Model, PAGE_TOKENS, SHARD_INDEX,
+    Weights, gguf_parts, is_gguf, read_json, read_text, refuse_gguf_type, shards_like,
+    weight_files,
 };
 pub use sampling::{
     LATE_MASK, LogitAdjustment, Logprob, MAX_TOP_LOGPROBS, Penalties, SampleRequest, SampledToken,

@@ -34,7 +34,10 @@ fn passes(arguments: &str) -> Value {
 fn chaos(device: &str, sessions: usize) {
     for model in [
         format!("{LLAMA} --speculate ngram"),
-        format!("{GEMMA} --weights int4"),
+        format!("{LLAMA} --speculate ../tests/fixtures/dflash-llama --draft-tokens 7"),
+        format!(
+            "{GEMMA} --weights int4 --speculate ../tests/fixtures/assistant-gemma4 --draft-tokens 3"
+        ),
         format!("{LLAMA} --weights fp8 --speculate ../tests/fixtures/tiny-f16"),
     ] {
         let summary = passes(&format!(

@@ -61,9 +61,12 @@ pub struct ModelFlags {
     /// The most prompt tokens in one step, or half if it also decodes; by default 2048 on CUDA and 256 elsewhere
     #[arg(long, value_name = "TOKENS", value_parser = Self::count())]
     prefill_chunk: Option<usize>,
-    /// The drafter for speculative decoding: off, ngram, or a draft model's id or folder. It never changes a result
+    /// The drafter for speculative decoding: off, ngram, or the id or folder of a DFlash drafter, a Gemma 4 assistant or a smaller model. It never changes a result
     #[arg(long, value_name = "SOURCE", default_value = "off")]
     speculate: PathBuf,
+    /// A fixed length for the drafts of a DFlash drafter or an assistant; by default it follows what they gain and cost
+    #[arg(long, value_name = "TOKENS", value_parser = Self::count())]
+    draft_tokens: Option<usize>,
     /// CPU threads; by default one for each core
     #[arg(long, value_name = "N", value_parser = Self::count())]
     threads: Option<usize>,
@@ -121,6 +124,7 @@ impl ModelFlags {
         builder.park_after = self.park_after;
         builder.prefill_chunk = self.prefill_chunk;
         builder.threads = self.threads;
+        builder.draft_tokens = self.draft_tokens;
         builder
     }
 }

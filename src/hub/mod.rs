@@ -7,7 +7,7 @@ mod gguf;
 
 use std::path::{Path, PathBuf};
 
-use actorlm_backends::{Model, SHARD_INDEX, shards_like, weight_files};
+use actorlm_backends::{DrafterConfig, Model, SHARD_INDEX, shards_like, weight_files};
 
 use crate::runtime::builder::OnProgress;
 use crate::runtime::hub_id::HubId;
@@ -37,7 +37,8 @@ pub(crate) async fn fetch(
     let cache = ModelCache::from_environment(id.owner, id.name);
     let has_required_files = |commit: &String| {
         let folder = cache.snapshot(commit);
-        folder.join(CONFIG).exists() && (config_only || has_tokenizer_and_weights(&folder))
+        folder.join(CONFIG).exists()
+            && (config_only || (folder.join(TOKENIZER).exists() && has_weights(&folder)))
     };
     let usable = cache.commit_of(id.revision).filter(has_required_files);
     if let Some(commit) = &usable {
@@ -50,11 +51,7 @@ pub(crate) async fn fetch(
     }
 
     let failed = |cause| explain(id, &cache, cause);
-    let downloader = Downloader {
-        client: HubClient::from_environment(id.owner, id.name).map_err(failed)?,
-        cache: &cache,
-        on_progress,
-    };
+    let downloader = Downloader::new(id, &cache, on_progress).map_err(failed)?;
     if let Some(commit) = usable {
         // Another tool has fetched only some files. As in huggingface_hub, those serve if the hub is out of reach.
         if let Err(cause) = downloader.optional_files(&commit).await {
@@ -66,10 +63,7 @@ pub(crate) async fn fetch(
     }
 
     // Every other file comes from the same commit as this one.
-    let commit = downloader.file(CONFIG, id.revision).await.map_err(failed)?;
-    cache
-        .set_commit(id.revision, &commit)
-        .map_err(|cause| failed(cause.into()))?;
+    let commit = downloader.config(id.revision).await.map_err(failed)?;
     let folder = cache.snapshot(&commit);
     // What could refuse the model comes before its weights.
     Model::with_random_weights(&folder)?;
@@ -84,6 +78,49 @@ pub(crate) async fn fetch(
     Ok(folder)
 }
 
+/// The config of a drafter that reads hidden states, or `None` if `id` is something else. Its weights are downloaded
+/// only once it is known to suit `model`, and it needs no tokenizer.
+pub(crate) async fn fetch_drafter(
+    id: HubId<'_>,
+    model: &Model,
+    config_only: bool,
+    on_progress: &OnProgress,
+) -> Result<Option<DrafterConfig>, Error> {
+    if id.quantization.is_some() {
+        return Ok(None);
+    }
+    let cache = ModelCache::from_environment(id.owner, id.name);
+    let failed = |cause| explain(id, &cache, cause);
+    let connect = || match is_offline() {
+        true => Err(not_cached(id, &cache)),
+        false => Downloader::new(id, &cache, on_progress).map_err(failed),
+    };
+    let commit = match cache
+        .commit_of(id.revision)
+        .filter(|commit| cache.snapshot(commit).join(CONFIG).exists())
+    {
+        Some(commit) => commit,
+        None => connect()?.config(id.revision).await.map_err(failed)?,
+    };
+    let folder = cache.snapshot(&commit);
+    let Some(drafter) = DrafterConfig::read(&folder)? else {
+        return Ok(None);
+    };
+    model.check_drafter(&drafter)?;
+    if !config_only && !has_weights(&folder) {
+        let downloader = connect()?;
+        downloader
+            .optional_file(SHARD_INDEX, &commit)
+            .await
+            .map_err(failed)?;
+        downloader
+            .weights(weight_files(&folder)?, &commit)
+            .await
+            .map_err(failed)?;
+    }
+    Ok(Some(drafter))
+}
+
 fn not_cached(id: HubId<'_>, cache: &ModelCache) -> Error {
     Error::Download(format!(
         "{id} is not a folder, HF_HUB_OFFLINE is set, and {} does not hold all of it; unset the variable",
@@ -96,10 +133,8 @@ fn is_offline() -> bool {
     value.is_some_and(|value| ["1", "ON", "YES", "TRUE"].contains(&value.to_uppercase().as_str()))
 }
 
-fn has_tokenizer_and_weights(folder: &Path) -> bool {
-    let exists = |file: &str| folder.join(file).exists();
-    exists(TOKENIZER)
-        && weight_files(folder).is_ok_and(|files| files.iter().all(|file| exists(file)))
+fn has_weights(folder: &Path) -> bool {
+    weight_files(folder).is_ok_and(|files| files.iter().all(|file| folder.join(file).exists()))
 }
 
 fn explain(id: HubId<'_>, cache: &ModelCache, cause: HubError) -> Error {
@@ -129,7 +164,26 @@ struct Downloader<'a> {
     on_progress: &'a OnProgress,
 }
 
-impl Downloader<'_> {
+impl<'a> Downloader<'a> {
+    fn new(
+        id: HubId<'_>,
+        cache: &'a ModelCache,
+        on_progress: &'a OnProgress,
+    ) -> Result<Self, HubError> {
+        Ok(Self {
+            client: HubClient::from_environment(id.owner, id.name)?,
+            cache,
+            on_progress,
+        })
+    }
+
+    /// Downloads `config.json`, and returns the commit that `revision` names from now on.
+    async fn config(&self, revision: &str) -> Result<String, HubError> {
+        let commit = self.file(CONFIG, revision).await?;
+        self.cache.set_commit(revision, &commit)?;
+        Ok(commit)
+    }
+
     /// Returns the commit that the file is from.
     async fn file(&self, file: &str, revision: &str) -> Result<String, HubError> {
         let remote = self.client.find(file, revision).await?;
@@ -144,16 +198,19 @@ impl Downloader<'_> {
 
     async fn optional_files(&self, commit: &str) -> Result<(), HubError> {
         for file in OPTIONAL_FILES {
-            if self.cache.is_settled(commit, file) {
-                continue;
-            }
-            match self.file(file, commit).await {
-                Ok(_) => {}
-                Err(HubError::NotFound(_)) => self.cache.mark_missing(commit, file)?,
-                Err(cause) => return Err(cause),
-            }
+            self.optional_file(file, commit).await?;
         }
         Ok(())
+    }
+
+    async fn optional_file(&self, file: &str, commit: &str) -> Result<(), HubError> {
+        if self.cache.is_settled(commit, file) {
+            return Ok(());
+        }
+        match self.file(file, commit).await {
+            Err(HubError::NotFound(_)) => Ok(self.cache.mark_missing(commit, file)?),
+            outcome => outcome.map(drop),
+        }
     }
 
     /// Downloads the `listed` files, or if the index is stale, the weights that the repository does have.

@@ -42,7 +42,7 @@ pub enum Speculation {
     Off,
     /// From earlier in the session's own history, which suits replies that copy.
     Ngram,
-    /// From a smaller model with the same vocabulary: a folder or a hub id.
+    /// From a folder or a hub id that holds a DFlash drafter or a Gemma 4 assistant for the model, or a smaller model with the same vocabulary.
     Model(PathBuf),
 }
 
@@ -88,6 +88,7 @@ pub struct RuntimeBuilder {
     pub(crate) weights: Weights,
     pub(crate) speculation: Speculation,
     pub(crate) times_drafts: bool,
+    pub(crate) draft_tokens: Option<usize>,
     pub(crate) allow_faults: bool,
     pub(crate) random_weights: bool,
     pub(crate) random_weights_tokenizer: Option<PathBuf>,
@@ -118,6 +119,7 @@ impl RuntimeBuilder {
             weights: Weights::Auto,
             speculation: Speculation::Off,
             times_drafts: true,
+            draft_tokens: None,
             allow_faults: false,
             random_weights: false,
             random_weights_tokenizer: None,
@@ -267,6 +269,15 @@ impl RuntimeBuilder {
     pub fn speculate(self, speculation: Speculation) -> Self {
         Self {
             speculation,
+            ..self
+        }
+    }
+
+    /// Has a DFlash drafter or an assistant make this many tokens in every step, from 1 to 15, or as many as it and the step have room for.
+    /// By default the number follows what drafts gain and cost, which is faster. This is for measuring a drafter.
+    pub fn draft_tokens(self, tokens: usize) -> Self {
+        Self {
+            draft_tokens: Some(tokens),
             ..self
         }
     }

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use actorlm_actors::{Drafting, Engine, MemoryBudget, SessionStore, Settings, Tenants};
-use actorlm_backends::{DeviceChoice, LoadOptions, Model, PAGE_TOKENS, is_gguf};
+use actorlm_backends::{DeviceChoice, DrafterConfig, LoadOptions, Model, PAGE_TOKENS, is_gguf};
 
 use super::blocking;
 use super::hub_id::HubId;
@@ -37,6 +37,7 @@ impl RuntimeBuilder {
             ("max_sessions", Some(self.max_sessions), 1 << 24),
             ("prefill_chunk", self.prefill_chunk, 1 << 15),
             ("threads", self.threads, 1 << 10),
+            ("draft_tokens", self.draft_tokens, 15),
         ] {
             if let Some(value) = value {
                 check_count(name, value, most)?;
@@ -50,20 +51,37 @@ impl RuntimeBuilder {
             check_count("max_context", tokens, model.max_context())?;
         }
         let mut draft = None;
+        let mut has_drafter = false;
         if let Speculation::Model(name) = &self.speculation {
-            let (draft_model, draft_text) = self.read(name).await?;
-            if text
-                .as_ref()
-                .zip(draft_text)
-                .is_some_and(|(text, draft_text)| !text.agrees_with(&draft_text))
-            {
-                return Err(Error::invalid(
-                    "the draft model",
-                    name,
-                    "one with the same vocabulary as the model",
-                ));
+            if let Some(drafter) = self.find_drafter(name, &model).await? {
+                model = blocking(move || model.with_drafter(&drafter)).await?;
+                model.quantize_weights(self.weights);
+                has_drafter = true;
+            } else {
+                let (draft_model, draft_text) = self.read(name).await?;
+                if text
+                    .as_ref()
+                    .zip(draft_text)
+                    .is_some_and(|(text, draft_text)| !text.agrees_with(&draft_text))
+                {
+                    return Err(Error::invalid(
+                        "the draft model",
+                        name,
+                        "one with the same vocabulary as the model",
+                    ));
+                }
+                draft = Some(draft_model);
             }
-            draft = Some(draft_model);
+        }
+        if let Some(tokens) = self
+            .draft_tokens
+            .filter(|_| !has_drafter && self.speculation != Speculation::Off)
+        {
+            return Err(Error::invalid(
+                "draft_tokens",
+                tokens,
+                "left out, unless the drafter is a DFlash drafter or an assistant",
+            ));
         }
         Ok(Opened {
             choice,
@@ -71,6 +89,29 @@ impl RuntimeBuilder {
             text,
             draft,
         })
+    }
+
+    /// The config at `name`, if it is that of a drafter which reads `model`'s hidden states. Its weights are fetched only if it suits the model.
+    async fn find_drafter(
+        &self,
+        name: &Path,
+        model: &Model,
+    ) -> Result<Option<DrafterConfig>, Error> {
+        #[cfg(feature = "hub")]
+        if !name.exists()
+            && let Some(id) = hub_id(name)
+        {
+            return crate::hub::fetch_drafter(id, model, self.random_weights, &self.on_progress)
+                .await;
+        }
+        if !name.join("config.json").exists() {
+            return Ok(None);
+        }
+        let drafter = DrafterConfig::read(name)?;
+        drafter
+            .iter()
+            .try_for_each(|drafter| model.check_drafter(drafter))?;
+        Ok(drafter)
     }
 
     async fn read(&self, name: &Path) -> Result<(Model, Option<TextProcessor>), Error> {
@@ -169,7 +210,11 @@ impl RuntimeBuilder {
                     is_timed: self.times_drafts,
                 },
                 None if self.speculation == Speculation::Ngram => Drafting::Ngram,
-                None => Drafting::Off,
+                None if self.speculation == Speculation::Off => Drafting::Off,
+                None => Drafting::OnDevice {
+                    is_timed: self.times_drafts,
+                    fixed_length: self.draft_tokens,
+                },
             };
             Ok((
                 actorlm_backends::open(device, &model, &options, &progress)?,
@@ -201,13 +246,7 @@ impl RuntimeBuilder {
                 "it is a file, and not GGUF; give the folder that holds config.json",
             ));
         }
-        // A missing file such as models/x.gguf would pass for a hub id.
-        let is_file_name = |id: &HubId<'_>| id.name.to_lowercase().ends_with(".gguf");
-        let Some(id) = name
-            .to_str()
-            .and_then(HubId::parse)
-            .filter(|id| !is_file_name(id))
-        else {
+        let Some(id) = hub_id(name) else {
             return Err(not_found(
                 "give a folder, a GGUF file, or a hub id such as HuggingFaceTB/SmolLM2-135M-Instruct",
             ));
@@ -219,6 +258,11 @@ impl RuntimeBuilder {
             "give a folder, or build with the `hub` feature to download {id}"
         )))
     }
+}
+
+fn hub_id(name: &Path) -> Option<HubId<'_>> {
+    // A missing file such as models/x.gguf would pass for a hub id.
+    HubId::parse(name.to_str()?).filter(|id| !id.name.to_lowercase().ends_with(".gguf"))
 }
 
 fn draft_options(draft: &Model, options: LoadOptions) -> LoadOptions {

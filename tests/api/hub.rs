@@ -27,6 +27,8 @@ enum Behaviour {
     NoTokenizer,
     /// The repository has only GGUF files, one of them split and in a folder.
     Gguf,
+    /// The repository has a DFlash drafter, and so no tokenizer.
+    Drafter,
 }
 
 struct Request {
@@ -93,6 +95,9 @@ fn answer(request: &Request, behaviour: Behaviour, storage: &str) -> (String, Ve
             )
         }
         (Behaviour::Gguf, _) => std::fs::read(Path::new("tests/fixtures/gguf").join(file)).ok(),
+        (Behaviour::Drafter, _) => {
+            std::fs::read(Path::new("tests/fixtures/dflash-llama").join(file)).ok()
+        }
         (Behaviour::NoTokenizer, "tokenizer.json") => None,
         _ => std::fs::read(Path::new(TINY).join(file)).ok(),
     };
@@ -168,7 +173,14 @@ impl Hub {
     }
 
     fn chat_with(&self, model: &str, home: &Path, offline: &str) -> Ran {
-        let mut chat = command(model, &["chat", "Hi", "--regex", "yes"]);
+        self.run(
+            command(model, &["chat", "Hi", "--regex", "yes"]),
+            home,
+            offline,
+        )
+    }
+
+    fn run(&self, mut chat: std::process::Command, home: &Path, offline: &str) -> Ran {
         chat.env("HF_HUB_OFFLINE", offline)
             .env("HF_ENDPOINT", &self.endpoint)
             .env("HF_HOME", home)
@@ -323,6 +335,48 @@ fn a_stale_index_is_passed_over_and_a_missing_tokenizer_is_found_before_the_weig
 
     let ran = Hub::start(Behaviour::StaleIndex).chat(home.path());
     assert_eq!(ran.out.trim(), "yes", "{}", ran.err);
+}
+
+#[test]
+fn a_drafter_downloads_its_weights_only_for_its_own_model_and_is_reported_if_it_is_never_right() {
+    let home = tempfile::tempdir().unwrap();
+    let hub = Hub::start(Behaviour::Drafter);
+    let chat = |model, offline| {
+        let arguments = [
+            "chat",
+            "Hi",
+            "--speculate",
+            "owner/drafter",
+            "--draft-tokens",
+            "2",
+            "--temperature",
+            "0",
+            "--max-tokens",
+            "100",
+        ];
+        hub.run(command(model, &arguments), home.path(), offline)
+    };
+    let refused = chat("tests/fixtures/tiny-qwen3", "0");
+    assert!(
+        refused.err.contains("made for another model"),
+        "{}",
+        refused.err
+    );
+    assert!(
+        hub.take_paths()
+            .iter()
+            .all(|path| path.ends_with("config.json"))
+    );
+
+    for offline in ["0", "1"] {
+        let ran = chat(TINY, offline);
+        assert!(
+            ran.status == 0 && ran.err.contains("check that it was made for this model"),
+            "{}",
+            ran.err
+        );
+        assert_eq!(hub.take_paths().is_empty(), offline == "1");
+    }
 }
 
 #[test]

@@ -38,6 +38,7 @@ mod checkpoints;
 mod command;
 #[cfg(all(unix, feature = "cli", feature = "hub"))]
 mod crashes;
+mod drafters;
 mod editing;
 mod exact;
 mod families;

@@ -2,6 +2,7 @@
 //! it samples at each of its positions, and a guess is kept only if it equals the sample, so no drafter can
 //! change a token.
 
+mod lengths;
 mod model;
 mod ngram;
 
@@ -12,6 +13,10 @@ use actorlm_backends::{Backend, Capacity, Error, SamplingParams};
 use crate::ids::TicketId;
 use crate::{CacheSalt, Tenant};
 
+pub(crate) use lengths::{DraftLengths, StepShape};
+
+/// The fraction of a step that a ticket loses by waiting for each step's end before it queues the next.
+pub(crate) const OVERHEAD: f32 = 0.1;
 /// The longest draft.
 pub(crate) const MAX_DRAFT: usize = 15;
 
@@ -28,13 +33,20 @@ pub enum Drafting {
         /// Whether to measure what drafting takes, and draft only when that pays. Tests turn it off, to be independent of the clock.
         is_timed: bool,
     },
+    /// From the drafter that the back end was loaded with, or from n-grams where those promise more.
+    OnDevice {
+        /// As for a smaller model.
+        is_timed: bool,
+        /// The length of every draft, whatever it gains. N-grams are then not used.
+        fixed_length: Option<usize>,
+    },
 }
 
 impl Drafting {
     pub(crate) fn into_drafter(self, target: &Capacity) -> Option<Box<dyn Drafter>> {
         match self {
             Self::Off => None,
-            Self::Ngram => Some(Box::<ngram::Ngram>::default()),
+            Self::Ngram | Self::OnDevice { .. } => Some(Box::<ngram::Ngram>::default()),
             Self::Model { backend, is_timed } => Some(Box::new(model::ModelDrafter::new(
                 backend,
                 target.vocab_size,
@@ -89,9 +101,19 @@ pub(crate) struct Draft {
     pub tokens: Vec<u32>,
     /// How many of them the drafter expects to be accepted.
     pub expected_accepted: f32,
+    /// If set, the step itself makes the tokens, and those here only count them.
+    pub is_made_on_device: bool,
 }
 
 impl Draft {
+    pub fn on_device(length: usize, expected_accepted: f32) -> Self {
+        Self {
+            tokens: vec![0; length],
+            expected_accepted,
+            is_made_on_device: true,
+        }
+    }
+
     fn push(&mut self, token: u32, probability: f32) {
         self.tokens.push(token);
         self.expected_accepted += probability;

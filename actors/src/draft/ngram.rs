@@ -94,6 +94,7 @@ impl Drafter for Ngram {
         let Draft {
             tokens,
             expected_accepted,
+            ..
         } = self.draft(request);
         (!tokens.is_empty())
             .then_some(expected_accepted - tokens.len() as f32 * request.threshold.min_probability)

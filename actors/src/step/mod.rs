@@ -108,9 +108,7 @@ impl StepThread {
     /// Runs until the supervisor is gone. If the device fails, so does every ticket from then on.
     pub fn run(backend: Box<dyn Backend>, drafting: Drafting, link: StepLink) {
         let mut thread = Self {
-            speculation: drafting
-                .into_drafter(backend.capacity())
-                .map(|drafter| Speculation::new(drafter, backend.capacity())),
+            speculation: Speculation::new(drafting, backend.capacity()),
             workspaces: backend.capacity().workspaces.iter().map(|_| None).collect(),
             planner: BatchPlanner::new(saturating_sequences(backend.capacity())),
             open_mask: vec![u32::MAX; backend.capacity().vocab_size.div_ceil(32)],
@@ -325,6 +323,11 @@ impl StepThread {
             if let Some(chunk) =
                 running.begin_step(tokens, forced.or(drafts.remove(&id)), tenant_pass)
             {
+                running.wants_draft |= chunk.samples > 0
+                    && self
+                        .speculation
+                        .as_ref()
+                        .is_some_and(Speculation::always_drafts);
                 chunks.push((id, chunk));
             }
         }
@@ -425,15 +428,10 @@ impl StepThread {
             .expert_layers
             .add(self.backend.capacity().expert_layers);
         if let Some(speculation) = &mut self.speculation {
-            speculation.time_step(
-                duration,
-                sequences
-                    .iter()
-                    .map(|(_, chunk)| chunk.end - chunk.start)
-                    .sum(),
-            );
+            speculation.time_step(duration, sequences.iter().map(|(_, chunk)| *chunk));
         }
         let mut sampled = &finished.sampled[..];
+        let mut drafts = &finished.drafts[..];
         for &(id, chunk) in &sequences {
             let running = self
                 .running
@@ -442,7 +440,14 @@ impl StepThread {
             let own = sampled
                 .split_off(..chunk.samples)
                 .expect("one result for each sample");
-            totals.accepted_tokens.add(running.end_step(chunk, own));
+            let drafted = drafts
+                .split_off(..chunk.device_drafts)
+                .expect("one result for each draft token");
+            let accepted = running.end_step(chunk, own, drafted);
+            totals.accepted_tokens.add(accepted);
+            if let Some(speculation) = &mut self.speculation {
+                speculation.record_verdict(running, chunk, accepted);
+            }
             if chunk.start < running.ticket.report_progress_until {
                 self.link.tell(SupervisorMessage::Computed(id, chunk.end));
             }

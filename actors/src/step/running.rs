@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering;
 use std::time::Instant;
 
 use actorlm_backends::{
-    Dispatch, Input, LATE_MASK, LogitAdjustment, SampleRequest, SampledToken, Sequence,
+    Dispatch, Input, LATE_MASK, LogitAdjustment, Penalties, SampleRequest, SampledToken, Sequence,
 };
 
 use super::batching::{Candidate, Rank};
@@ -59,6 +59,8 @@ pub(super) struct Chunk {
     pub start: usize,
     pub end: usize,
     pub samples: usize,
+    /// How many of its tokens the back end drafts.
+    pub device_drafts: usize,
 }
 
 impl RunningTicket {
@@ -101,6 +103,21 @@ impl RunningTicket {
         (is_unlimited && room > 1 && self.uncomputed_tokens() == 1).then(|| room - 1)
     }
 
+    /// The same for a draft that the step itself makes. Penalties and grammars would need its tokens on the host.
+    pub fn room_for_device_draft(&self) -> Option<usize> {
+        let decoding = self.ticket.decoding()?;
+        self.room_for_draft().filter(|_| {
+            decoding.constraint.is_none() && decoding.params.penalties == Penalties::NONE
+        })
+    }
+
+    /// Whether it generates at a temperature above 0.
+    pub fn is_sampling(&self) -> bool {
+        self.ticket
+            .decoding()
+            .is_some_and(|decoding| decoding.params.temperature > 0.0)
+    }
+
     /// What it would ask of a drafter, if its generation can take a draft at all.
     pub fn draft_request(&self, threshold: DraftThreshold) -> Option<DraftRequest<'_>> {
         let ticket = &self.ticket;
@@ -129,6 +146,7 @@ impl RunningTicket {
         Some(Draft {
             expected_accepted: tokens.len() as f32,
             tokens,
+            is_made_on_device: false,
         })
     }
 
@@ -254,6 +272,7 @@ impl RunningTicket {
             return None;
         }
         let mut samples = 0;
+        let mut device_drafts = 0;
         if let Task::Generate(decoding) = &ticket.task {
             samples = usize::from(reaches_the_end);
             if let Some(constraint) = decoding.constraint.as_ref().filter(|_| reaches_the_end) {
@@ -268,6 +287,9 @@ impl RunningTicket {
                 && ticket.lease.cache.grow(draft.tokens.len())
             {
                 samples += draft.tokens.len();
+                if draft.is_made_on_device {
+                    device_drafts = draft.tokens.len();
+                }
                 self.draft = Some(DraftInFlight {
                     input: [&ticket.tokens[start..], &draft.tokens].concat(),
                     adjustments: decoding.counts.after_each(&draft.tokens),
@@ -307,12 +329,17 @@ impl RunningTicket {
             start,
             end: ticket.lease.cache.len(),
             samples,
+            device_drafts,
         })
     }
 
     pub fn sequence(&self, chunk: Chunk) -> Sequence<'_> {
         let ticket = &self.ticket;
         let input = match (&self.draft, ticket.tokens.get(chunk.start..chunk.end)) {
+            (Some(draft), _) if chunk.device_drafts > 0 => Input::Drafted {
+                anchor: draft.input[0],
+                tokens: chunk.device_drafts,
+            },
             (Some(draft), _) => Input::Tokens(&draft.input),
             (None, Some(tokens)) => Input::Tokens(tokens),
             (None, None) => Input::LastSampled,
@@ -361,8 +388,13 @@ impl RunningTicket {
         }
     }
 
-    /// Handles the end of its oldest step in flight. Returns how many draft tokens were accepted.
-    pub fn end_step(&mut self, mut chunk: Chunk, mut sampled: &[Option<SampledToken>]) -> usize {
+    /// Handles the end of its oldest step in flight, in which the back end made the draft `drafted`, if any. Returns how many draft tokens were accepted.
+    pub fn end_step(
+        &mut self,
+        mut chunk: Chunk,
+        mut sampled: &[Option<SampledToken>],
+        drafted: &[Option<SampledToken>],
+    ) -> usize {
         self.steps_in_flight -= 1;
         if let Task::Score(scoring) = &self.ticket.task {
             match Option::<Vec<_>>::from_iter(std::mem::take(&mut sampled).iter().cloned()) {
@@ -382,7 +414,14 @@ impl RunningTicket {
             chunk.end -= 1;
             self.ticket.lease.cache.shrink(chunk.end);
         }
-        let draft = self.draft.take();
+        let mut draft = self.draft.take();
+        for (token, drafted) in draft
+            .iter_mut()
+            .flat_map(|draft| &mut draft.input[1..])
+            .zip(drafted)
+        {
+            *token = drafted.as_ref().map_or(0, |drafted| drafted.chosen.token);
+        }
         let accepted = self.accept_tokens(
             sampled,
             draft.as_ref().map_or(&[], |draft| &draft.input[1..]),
@@ -401,7 +440,7 @@ impl RunningTicket {
             {
                 constraint.advance(&ticket.tokens);
             }
-            match draft {
+            match draft.filter(|_| drafted.is_empty()) {
                 Some(draft) => decoding
                     .acceptance
                     .record_draft(draft.expected_accepted, accepted),

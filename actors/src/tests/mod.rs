@@ -46,7 +46,12 @@ async fn start_drafting(settings: Settings, capacity: Capacity, slips: Option<u6
     let open = move || {
         let mut small = Simulator::new(capacity.clone());
         small.slips = slips;
-        let drafting = if slips.is_some() {
+        let drafting = if capacity.drafter.is_some() {
+            Drafting::OnDevice {
+                is_timed: false,
+                fixed_length: None,
+            }
+        } else if slips.is_some() {
             Drafting::Model {
                 backend: Box::new(small),
                 is_timed: false,

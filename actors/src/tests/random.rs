@@ -187,6 +187,11 @@ async fn any_sequence_of_operations_keeps_every_bit_and_ends_with_every_page_fre
             ..settings()
         };
         let capacity = capacity(pages, host_pages, streams);
+        let capacity = if seed % 3 == 2 {
+            super::simulator::with_drafter(capacity)
+        } else {
+            capacity
+        };
         let slips = (seed % 3 == 1).then_some(4);
         let engine = start_drafting(
             settings,

@@ -7,9 +7,9 @@ use std::sync::Arc;
 use std::sync::mpsc::Receiver;
 
 use actorlm_backends::{
-    AttentionWindow, Backend, Capacity, Dispatch, Error, FinishedStep, FinishedTransfer, Input,
-    KvLayout, KvWindow, Logprob, PAGE_TOKENS, PARKING_STREAMS, PageId, PageTable, SampledToken,
-    Step, StreamId, Transfer, WorkValidator, WorkspaceId, WorkspaceSize,
+    AttentionWindow, Backend, Capacity, Dispatch, DraftMethod, DrafterInfo, Error, FinishedStep,
+    FinishedTransfer, Input, KvLayout, KvWindow, Logprob, PAGE_TOKENS, PARKING_STREAMS, PageId,
+    PageTable, SampledToken, Step, StreamId, Transfer, WorkValidator, WorkspaceId, WorkspaceSize,
 };
 use parking_lot::Mutex;
 
@@ -90,6 +90,8 @@ struct Sequence {
     stream: StreamId,
     start: usize,
     tokens: Option<Vec<u32>>,
+    /// How many tokens it drafts after those.
+    drafts: usize,
     tables: Vec<(usize, usize, Vec<PageId>)>,
     /// The mask of each sample.
     samples: Vec<Option<Vec<u32>>>,
@@ -134,8 +136,26 @@ pub fn capacity(pages: usize, host_pages: usize, streams: usize) -> Capacity {
         ],
         samples_in_slices: pages.is_multiple_of(2),
         doubling_tokens: 100,
+        drafter: None,
         default_dispatch: Dispatch::Batched,
         batch_invariance_fault: None,
+    }
+}
+
+/// The simulator drafts the tokens that it will sample, with a wrong one now and then.
+pub fn with_drafter(capacity: Capacity) -> Capacity {
+    let method = DraftMethod::Block {
+        mask_token: 0,
+        drafts_from_anchor: false,
+    };
+    Capacity {
+        drafter: Some(DrafterInfo {
+            method,
+            max_tokens: 15,
+            candidates: 0,
+            relative_size: 0.1,
+        }),
+        ..capacity
     }
 }
 
@@ -232,10 +252,14 @@ impl Backend for Simulator {
         let sequences = step.sequences.iter().map(|sequence| Sequence {
             stream: sequence.stream,
             start: sequence.start,
-            tokens: if let Input::Tokens(tokens) = sequence.input {
-                Some(tokens.to_vec())
-            } else {
-                None
+            tokens: match sequence.input {
+                Input::Tokens(tokens) => Some(tokens.to_vec()),
+                Input::Drafted { anchor, .. } => Some(vec![anchor]),
+                Input::LastSampled => None,
+            },
+            drafts: match sequence.input {
+                Input::Drafted { tokens, .. } => tokens,
+                _ => 0,
             },
             tables: sequence
                 .tables
@@ -282,12 +306,28 @@ impl Backend for Simulator {
             .remove(self.queue.iter().position(is_next).unwrap());
         self.validator.end_step(workspace);
         let mut sampled = Vec::new();
-        for sequence in &sequences {
-            sampled.extend(self.run(sequence)?);
+        let mut drafts = Vec::new();
+        for mut sequence in sequences {
+            let samples = std::mem::replace(&mut sequence.samples, vec![None]);
+            for _ in 0..sequence.drafts {
+                let mut draft = self.run(&sequence)?.remove(0);
+                if let Some(draft) = draft.as_mut().filter(|_| self.random.u8(..4) == 0) {
+                    draft.chosen.token = self.random.u32(..PLAIN);
+                }
+                sequence
+                    .tokens
+                    .as_mut()
+                    .unwrap()
+                    .push(draft.as_ref().map_or(0, |draft| draft.chosen.token));
+                drafts.push(draft);
+            }
+            sequence.samples = samples;
+            sampled.extend(self.run(&sequence)?);
         }
         Ok(FinishedStep {
             workspace,
             sampled,
+            drafts,
             experts: 0,
         })
     }

@@ -2,20 +2,31 @@
 
 use std::borrow::Cow;
 use std::ops::Range;
+use std::sync::Arc;
 
-use super::{Dispatch, Input, PageId, PageTable, Step, StreamId, WorkspaceId};
+use super::{Capacity, Dispatch, Input, PageId, PageTable, Step, StreamId, WorkspaceId};
+use crate::model::STATE_RING;
+use crate::plan::PassKind;
 use crate::{LogitAdjustment, SamplingParams};
 
 pub(crate) struct Batch<'a> {
     pub workspace: WorkspaceId,
     pub dispatch: Dispatch,
+    pub pass: PassKind,
     pub sequences: Vec<BatchSequence>,
     /// All sequences' tokens, one sequence after another.
     pub tokens: Vec<Token>,
     pub samples: Vec<Sample<'a>>,
+    pub(super) tables: Arc<PageTables>,
+    /// The drafter's passes, which run first and in this order.
+    pub draft_passes: Vec<Batch<'static>>,
+}
+
+/// The page tables of a step's sequences, without the pages that lie behind their windows.
+pub(super) struct PageTables {
     groups: usize,
     /// `[sequences, groups]`
-    tables: Vec<TableRange>,
+    ranges: Vec<TableRange>,
     /// The pages of all tables.
     pages: Vec<PageId>,
 }
@@ -23,7 +34,6 @@ pub(crate) struct Batch<'a> {
 pub(crate) struct BatchSequence {
     pub stream: StreamId,
     /// Its part of [`Batch::tokens`].
-    #[cfg_attr(not(any(feature = "cuda", feature = "wgpu")), expect(dead_code))]
     pub tokens: Range<usize>,
     #[cfg_attr(not(feature = "cuda"), expect(dead_code))]
     pub sample_count: usize,
@@ -31,11 +41,21 @@ pub(crate) struct BatchSequence {
 
 #[derive(Clone, Copy)]
 pub(crate) struct Token {
-    /// `None` stands for the token that was last sampled on the stream.
+    /// `None` stands for the token in `slot`.
     pub id: Option<u32>,
+    /// An index into the device's sampled tokens: its stream's, or that of a draft token.
+    pub slot: u32,
+    /// Where a token that is sampled after it goes.
+    pub result_slot: u32,
     pub position: usize,
-    pub stream: StreamId,
-    /// An index into [`Batch::sequences`].
+    /// It sees the keys that a token at this position sees.
+    pub query_position: usize,
+    /// In a draft block, the rows before it and after it.
+    pub block_offset: usize,
+    pub block_rest: usize,
+    /// Its row among the states that are kept for a drafter, if it is one of its sequence's last tokens.
+    pub state_row: Option<u32>,
+    /// An index into the step's sequences.
     pub sequence: usize,
 }
 
@@ -58,33 +78,78 @@ impl Sample<'_> {
 struct TableRange {
     sink_pages: usize,
     skipped: usize,
-    /// Its part of [`Batch::pages`].
+    /// Its part of [`PageTables::pages`].
     pages: Range<usize>,
 }
 
+impl PageTables {
+    fn new(step: &Step<'_>, capacity: &Capacity) -> Self {
+        let mut ranges = Vec::new();
+        let mut pages = Vec::new();
+        for sequence in &step.sequences {
+            for (table, window) in sequence.tables.iter().zip(&capacity.kv.windows) {
+                let first_page = pages.len();
+                let skipped = window.skippable_pages(sequence.start);
+                let (sink, rest) = table
+                    .pages_before(sequence.end())
+                    .split_at(table.sink_pages);
+                pages.extend(sink);
+                pages.extend(&rest[skipped - table.skipped..]);
+                ranges.push(TableRange {
+                    sink_pages: table.sink_pages,
+                    skipped,
+                    pages: first_page..pages.len(),
+                });
+            }
+        }
+        Self {
+            groups: capacity.kv.windows.len(),
+            ranges,
+            pages,
+        }
+    }
+}
+
 impl<'a> Batch<'a> {
-    pub(super) fn new(step: &Step<'a>) -> Self {
+    pub(super) fn new(step: &Step<'a>, capacity: &Capacity) -> Self {
         let mut batch = Self {
             workspace: step.workspace,
             dispatch: step.dispatch,
+            pass: PassKind::Model,
             sequences: Vec::with_capacity(step.sequences.len()),
             tokens: Vec::with_capacity(step.sequences.len()),
             samples: Vec::with_capacity(step.sequences.len()),
-            groups: step.sequences[0].tables.len(),
-            tables: Vec::new(),
-            pages: Vec::new(),
+            tables: Arc::new(PageTables::new(step, capacity)),
+            draft_passes: Vec::new(),
         };
+        let mut draft_slots = capacity.first_draft_slot(step.workspace)..;
+        let mut drafted = Vec::new();
         for (index, sequence) in step.sequences.iter().enumerate() {
             let first_token = batch.tokens.len();
+            let stream = sequence.stream.0;
             for position in sequence.start..sequence.end() {
-                let id = match sequence.input {
-                    Input::Tokens(ids) => Some(ids[position - sequence.start]),
-                    Input::LastSampled => None,
+                let (id, slot) = match sequence.input {
+                    Input::Tokens(ids) => (Some(ids[position - sequence.start]), stream),
+                    Input::LastSampled => (None, stream),
+                    Input::Drafted { anchor, .. } if position == sequence.start => {
+                        drafted.push((index, batch.samples.len()));
+                        (Some(anchor), stream)
+                    }
+                    Input::Drafted { .. } => {
+                        (None, draft_slots.next().expect("the range has no end"))
+                    }
                 };
+                let state_row = stream as usize * STATE_RING + position % STATE_RING;
                 batch.tokens.push(Token {
                     id,
+                    slot,
+                    result_slot: slot,
                     position,
-                    stream: sequence.stream,
+                    query_position: position,
+                    block_offset: 0,
+                    block_rest: 0,
+                    state_row: (sequence.end() - position <= STATE_RING)
+                        .then_some(state_row as u32),
                     sequence: index,
                 });
             }
@@ -98,20 +163,14 @@ impl<'a> Batch<'a> {
                     mask: request.mask.map(Cow::Borrowed),
                 });
             }
-            for table in &sequence.tables {
-                let first_page = batch.pages.len();
-                batch.pages.extend(table.pages_before(sequence.end()));
-                batch.tables.push(TableRange {
-                    sink_pages: table.sink_pages,
-                    skipped: table.skipped,
-                    pages: first_page..batch.pages.len(),
-                });
-            }
             batch.sequences.push(BatchSequence {
                 stream: sequence.stream,
                 tokens: first_token..batch.tokens.len(),
                 sample_count: sequence.samples.len(),
             });
+        }
+        if let Some(drafter) = capacity.drafter {
+            batch.draft_passes = batch.plan_drafts(drafter, &drafted);
         }
         batch
     }
@@ -136,20 +195,25 @@ impl<'a> Batch<'a> {
             sequences: self.sequences,
             tokens: self.tokens,
             samples: samples.collect(),
-            groups: self.groups,
+            pass: self.pass,
             tables: self.tables,
-            pages: self.pages,
+            draft_passes: self.draft_passes,
         }
     }
 
     /// The page table of the sequence that `token` belongs to, for one layer group.
     #[inline(always)]
     pub fn page_table(&self, token: usize, group: usize) -> PageTable<'_> {
-        let table = &self.tables[self.tokens[token].sequence * self.groups + group];
+        let PageTables {
+            groups,
+            ranges,
+            pages,
+        } = &*self.tables;
+        let table = &ranges[self.tokens[token].sequence * groups + group];
         PageTable {
             sink_pages: table.sink_pages,
             skipped: table.skipped,
-            pages: &self.pages[table.pages.clone()],
+            pages: &pages[table.pages.clone()],
         }
     }
 
@@ -158,11 +222,12 @@ impl<'a> Batch<'a> {
     /// been skipped, and may wrap below zero.
     #[cfg(any(feature = "cuda", feature = "wgpu"))]
     pub fn append_page_tables(&self, words: &mut Vec<u32>) {
-        let first_page = words.len() + 2 * self.tables.len();
-        for table in &self.tables {
+        let PageTables { ranges, pages, .. } = &*self.tables;
+        let first_page = words.len() + 2 * ranges.len();
+        for table in ranges {
             let start = (first_page + table.pages.start) as u32;
             words.extend([start.wrapping_sub(table.skipped as u32), start]);
         }
-        words.extend(self.pages.iter().map(|page| page.0));
+        words.extend(pages.iter().map(|page| page.0));
     }
 }

@@ -16,6 +16,7 @@ pub(crate) trait Executor {
         Ok(true)
     }
 
+    /// It gives the drafts one pass after another.
     fn collect(&mut self) -> Result<FinishedStep, Error>;
 
     /// # Safety
@@ -41,12 +42,15 @@ pub(crate) trait Executor {
 pub(crate) struct Checked<E> {
     validator: WorkValidator,
     executor: E,
+    /// For the step in each workspace, the slots of its draft tokens, in the order in which the executor reports them.
+    draft_slots: Vec<Vec<u32>>,
 }
 
 impl<E: Executor> Checked<E> {
     /// `capacity` must be what the executor's memory was sized for.
     pub fn new(capacity: Capacity, executor: E) -> Self {
         Self {
+            draft_slots: vec![Vec::new(); capacity.workspaces.len()],
             validator: WorkValidator::new(capacity),
             executor,
         }
@@ -74,8 +78,10 @@ impl<E: Executor> Backend for Checked<E> {
 
     fn submit(&mut self, step: &Step<'_>) -> Result<(), Error> {
         self.validator.begin_step(step);
+        let batch = Batch::new(step, self.validator.capacity());
+        self.draft_slots[step.workspace.0] = batch.draft_slots();
         // SAFETY: the validator has accepted the step, and holds its pages until `collect`.
-        let queued = unsafe { self.executor.submit(Batch::new(step)) };
+        let queued = unsafe { self.executor.submit(batch) };
         // After any other error part of the step may be running, so its pages stay held.
         if let Err(Error::Memory(_)) = queued {
             self.validator.end_step(step.workspace);
@@ -95,7 +101,14 @@ impl<E: Executor> Backend for Checked<E> {
 
     fn collect(&mut self) -> Result<FinishedStep, Error> {
         assert!(self.validator.has_steps(), "no step is in flight");
-        let finished = self.executor.collect()?;
+        let mut finished = self.executor.collect()?;
+        let mut drafts = Vec::from_iter(
+            self.draft_slots[finished.workspace.0]
+                .iter()
+                .zip(finished.drafts),
+        );
+        drafts.sort_by_key(|(slot, _)| **slot);
+        finished.drafts = drafts.into_iter().map(|(_, draft)| draft).collect();
         self.validator.end_step(finished.workspace);
         Ok(finished)
     }

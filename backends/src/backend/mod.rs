@@ -4,6 +4,7 @@ mod batch;
 #[cfg(any(feature = "wgpu", test))]
 pub(crate) mod batch_invariance;
 mod checked;
+mod drafts;
 mod step;
 mod transfer;
 mod validator;
@@ -15,6 +16,8 @@ pub(crate) use batch::Batch;
 #[cfg(feature = "wgpu")]
 pub(crate) use batch::BatchSequence;
 pub(crate) use checked::{Checked, Executor};
+pub(crate) use drafts::sampled_slots;
+pub use drafts::{DraftMethod, DrafterInfo};
 pub use step::{Dispatch, Input, PageId, PageTable, Sequence, Step, StreamId, WorkspaceId};
 pub use transfer::{FinishedTransfer, PagePart, Transfer};
 pub use validator::WorkValidator;
@@ -82,6 +85,8 @@ pub struct FinishedStep {
     pub workspace: WorkspaceId,
     /// One for each sample request, in the order of the step's sequences; `None` where the logits were not finite.
     pub sampled: Vec<Option<SampledToken>>,
+    /// The tokens of each [`Input::Drafted`], in the same order. Where the drafter's logits were not finite, the token was 0.
+    pub drafts: Vec<Option<SampledToken>>,
     /// The distinct experts that ran, summed over the layers.
     pub experts: usize,
 }
@@ -140,6 +145,8 @@ pub struct Capacity {
     pub samples_in_slices: bool,
     /// Roughly how many extra tokens make a one-token step take twice as long. Speculation weighs drafts by it.
     pub doubling_tokens: usize,
+    /// The drafter that was loaded with the model.
+    pub drafter: Option<DrafterInfo>,
     /// The mode to use unless another is asked for.
     pub default_dispatch: Dispatch,
     /// Why this device is not batch-invariant, if the start-up check found so. Batched dispatch must not be used then.

@@ -78,6 +78,7 @@ impl Sequence<'_> {
         match self.input {
             Input::Tokens(tokens) => tokens.len(),
             Input::LastSampled => 1,
+            Input::Drafted { tokens, .. } => 1 + tokens,
         }
     }
 
@@ -94,6 +95,14 @@ pub enum Input<'a> {
     Tokens(&'a [u32]),
     /// The token that the previous step samples for this stream, which the host has not seen yet.
     LastSampled,
+    /// A known token, and then so many that the back end's drafter makes in the same step. The sequence samples after each,
+    /// with no penalties and no late mask. The stream's latest step must have computed the position before it.
+    Drafted {
+        /// The known token.
+        anchor: u32,
+        /// From 1 to [`crate::DrafterInfo::max_tokens`].
+        tokens: usize,
+    },
 }
 
 /// One layer group's page table. A sliding layer may have freed a run of pages after its sinks.

@@ -3,7 +3,7 @@
 use std::collections::{HashMap, HashSet};
 
 use super::*;
-use crate::{MAX_TOP_LOGPROBS, PAGE_TOKENS};
+use crate::{MAX_TOP_LOGPROBS, PAGE_TOKENS, Penalties};
 
 /// Tracks the work that is in flight on one back end, and panics at work that breaks one of these rules.
 ///
@@ -270,12 +270,27 @@ impl WorkValidator {
                 .sum::<usize>()
                 <= size.tokens()
         );
+        let mut drafted_width = 0;
         let in_vocab = |token: u32| (token as usize) < capacity.vocab_size;
         for sequence in &step.sequences {
             assert!((sequence.stream.0 as usize) < capacity.streams);
             assert!(sequence.start < sequence.end() && sequence.end() <= capacity.max_context);
             if let Input::Tokens(tokens) = sequence.input {
                 assert!(tokens.iter().copied().all(in_vocab));
+            }
+            if let Input::Drafted { anchor, tokens } = sequence.input {
+                let most = capacity.drafter.map_or(0, |drafter| drafter.max_tokens);
+                assert!(in_vocab(anchor) && sequence.start > 0 && (1..=most).contains(&tokens));
+                assert!(sequence.samples.len() == 1 + tokens);
+                assert!(
+                    sequence
+                        .samples
+                        .iter()
+                        .all(|request| request.params.penalties == Penalties::NONE
+                            && !request.has_late_mask())
+                );
+                drafted_width += 1 + tokens;
+                assert!(drafted_width <= size.sequences);
             }
             assert!(sequence.samples.len() <= sequence.token_count());
             for request in &sequence.samples {
@@ -325,6 +340,7 @@ mod tests {
             workspaces: vec![size; 2],
             samples_in_slices: false,
             doubling_tokens: 1,
+            drafter: None,
             default_dispatch: Dispatch::Batched,
             batch_invariance_fault: None,
         })

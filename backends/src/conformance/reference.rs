@@ -136,6 +136,7 @@ impl Reference<'_> {
                     Layer::Attention(attention) => {
                         attend(attention, value(queries), &kv_caches[layer.0])
                     }
+                    Layer::ContextKv { .. } => unreachable!("it has no queries"),
                     Layer::SharedKvAttention { attention, source } => {
                         attend(attention, value(queries), &kv_caches[source.0])
                     }
@@ -151,6 +152,9 @@ impl Reference<'_> {
                     activate(op.activation, value(op.gate)) * input
                 }
                 // The reference gives logits after every token.
+                Op::Tap(_) | Op::BlockConv(_) | Op::SaveState { .. } | Op::LoadState { .. } => {
+                    unreachable!("drafters have references of their own")
+                }
                 Op::SelectSampled { input } => value(input),
                 Op::Softcap { input, cap } => (value(input) / cap).tanh() * cap,
             });

@@ -34,14 +34,18 @@ fn add(sums: &mut [f32], terms: &[f32]) {
 }
 
 impl LoadedModel {
-    fn rms_norm(&self, norm: Norm, values: &mut [f32]) {
+    pub(super) fn rms_norm(&self, norm: Norm, values: &mut [f32]) {
         normalize(values, norm.eps, Some(&self.vectors[norm.gain.0]));
     }
 }
 
 impl Pass<'_> {
     /// Calls `kernel` with the index and the contents of each row of `output`, in parallel.
-    fn write_rows(&mut self, output: ValueId, kernel: impl Fn(&Self, usize, &mut [f32]) + Sync) {
+    pub(super) fn write_rows(
+        &mut self,
+        output: ValueId,
+        kernel: impl Fn(&Self, usize, &mut [f32]) + Sync,
+    ) {
         let count = self.row_count(output);
         self.write(output, |pass, buffer, stride| {
             let rows = buffer[..count * stride].par_chunks_mut(stride).enumerate();
@@ -62,9 +66,10 @@ impl Pass<'_> {
         let pages = loaded.pages(layer);
         let heads = attention.heads;
         let width = loaded.program.layers[layer.0].projected_heads() * heads.dim;
+        let first_column = loaded.program.layers[layer.0].first_column();
         self.write_rows(queries, |pass, token, queries| {
             let cos_sin = &pass.workspace.cos_sin[attention.rope][token * heads.dim..];
-            let mut row = pass.input(qkv).row(token)[..width].to_vec();
+            let mut row = pass.input(qkv).row(token)[first_column..][..width].to_vec();
             if let Some(bias) = attention.bias {
                 add(&mut row, &loaded.vectors[bias.0]);
             }

@@ -1,6 +1,7 @@
 //! Runs a plan over one batch, on the thread pool that calls it.
 
 use std::collections::HashMap;
+use std::sync::Mutex;
 use std::sync::atomic::{AtomicU32, Ordering};
 
 use rayon::prelude::*;
@@ -29,8 +30,10 @@ pub(super) struct LoadedModel {
     pub matrices: Vec<Packed>,
     pub vectors: Vec<Vec<f32>>,
     pub kv_buffers: Vec<Buffer>,
-    /// One token for each stream. A stream's jobs run in order, which orders the accesses.
+    /// One token for each stream, and those of drafts. A stream's jobs run in order, which orders the accesses.
     pub last_sampled: Vec<AtomicU32>,
+    /// Each stream's ring of states for a drafter, which is allocated when it is first written.
+    pub states: Vec<Mutex<Vec<f32>>>,
 }
 
 /// The scratch memory of one step in flight.
@@ -103,7 +106,7 @@ impl LoadedModel {
             workspace,
         };
         let mut experts = 0;
-        for op in &self.plan.ops {
+        for op in self.plan.ops_of(batch.pass) {
             match *op {
                 FusedOp::Embedding {
                     table,
@@ -130,6 +133,10 @@ impl LoadedModel {
                 FusedOp::AddNorm(ref op) => pass.add_norm(op),
                 FusedOp::PerLayerEmbedding { op, output } => pass.per_layer_embedding(op, output),
                 FusedOp::Softcap { cap, output, .. } => pass.softcap(cap, output),
+                FusedOp::Tap { op, output } => pass.tap(op, output),
+                FusedOp::BlockConv(convolution) => pass.block_conv(convolution),
+                FusedOp::SaveState { input, .. } => pass.save_state(input),
+                FusedOp::LoadState { output } => pass.load_state(output),
                 FusedOp::Normalize { .. } => {
                     unreachable!("this back end's target fuses norms into linears")
                 }
@@ -192,13 +199,17 @@ impl Pass<'_> {
         }
     }
 
-    fn last_sampled(&self, token: usize) -> &AtomicU32 {
-        &self.loaded.last_sampled[self.batch.tokens[token].stream.0 as usize]
+    /// Makes `id` the token that follows the batch's `token`.
+    pub fn set_result(&self, token: usize, id: u32) {
+        self.loaded.last_sampled[self.batch.tokens[token].result_slot as usize]
+            .store(id, Ordering::Relaxed);
     }
 
     pub fn token_id(&self, token: usize) -> u32 {
-        let last_sampled = || self.last_sampled(token).load(Ordering::Relaxed);
-        self.batch.tokens[token].id.unwrap_or_else(last_sampled)
+        let token = &self.batch.tokens[token];
+        token.id.unwrap_or_else(|| {
+            self.loaded.last_sampled[token.slot as usize].load(Ordering::Relaxed)
+        })
     }
 
     /// Packs `count` rows as the input of a product with `weight`. `source_row` says which row of `input` each comes from.
@@ -305,11 +316,15 @@ impl Pass<'_> {
             tasks.enumerate().for_each(|(task, out)| {
                 let token = task / heads.kv;
                 let kv_head = task % heads.kv;
+                let mut visible = attention.window.visible(batch.tokens[token].query_position);
+                if attention.sees_block {
+                    visible[1].end += batch.tokens[token].block_rest;
+                }
                 loaded.isa.run(Attend {
                     pages,
                     table: pages.table(batch, token, kv_head),
                     head_offset: pages.keys_offset(PageId(0), kv_head),
-                    visible: attention.window.visible(batch.tokens[token].position),
+                    visible,
                     scale: attention.scale,
                     queries: &queries.row(token)[kv_head * task_width..][..task_width],
                     out,
@@ -318,13 +333,15 @@ impl Pass<'_> {
         });
     }
 
-    fn sample(&self) -> Vec<Option<SampledToken>> {
-        let logits = self.input(self.loaded.plan.logits);
+    pub fn sample(&self) -> Vec<Option<SampledToken>> {
+        let logits = self.loaded.plan.logits_of(self.batch.pass);
+        let vocab_size = self.loaded.program.shapes()[logits.0].width;
+        let logits = self.input(logits);
         let samples = self.batch.samples.par_iter().enumerate();
         let sampled = samples.map(|(row, sample)| {
             let is_fed_back = self.batch.tokens[sample.token].id.is_none();
             let sampled = self.loaded.isa.run(Sample {
-                logits: &logits.row(row)[..self.loaded.program.vocab_size],
+                logits: &logits.row(row)[..vocab_size],
                 params: &sample.params,
                 adjustments: &sample.adjustments,
                 mask: sample.mask.as_deref(),
@@ -332,8 +349,7 @@ impl Pass<'_> {
                 noise_key: sample.noise_key,
             });
             let token = sampled.as_ref().map_or(0, |sampled| sampled.chosen.token);
-            self.last_sampled(sample.token)
-                .store(token, Ordering::Relaxed);
+            self.set_result(sample.token, token);
             sampled
         });
         sampled.collect()

@@ -1,6 +1,7 @@
 //! The CPU back end: vectorised kernels over weights in Flex tensors, on one thread pool.
 
 mod attention;
+mod drafter;
 mod elementwise;
 mod epilogue;
 mod experts;
@@ -21,13 +22,13 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, Sender, channel};
 
-use crate::backend::{Batch, Checked, Executor};
+use crate::backend::{Batch, Checked, Executor, sampled_slots};
 use crate::model::WeightsDigest;
 use crate::plan::{Plan, Target};
 use crate::threads::Threads;
 use crate::{
     Capacity, Dispatch, Error, FinishedStep, FinishedTransfer, LoadOptions, Model, PARKING_STREAMS,
-    StreamId, Transfer, WorkspaceId, WorkspaceSize,
+    SampledToken, StreamId, Transfer, WorkspaceId, WorkspaceSize,
 };
 use forward::{LoadedModel, Workspace};
 use linear::Packed;
@@ -56,18 +57,19 @@ struct EndedStep {
 struct ComputedStep {
     batch: Batch<'static>,
     workspace: Workspace,
-    /// `None` if a kernel panicked.
-    experts: Option<usize>,
+    /// The drafts, and how many experts ran; `None` if a kernel panicked.
+    outcome: Option<(Vec<Option<SampledToken>>, usize)>,
 }
 
 impl ComputedStep {
     fn sample(mut self, loaded: &LoadedModel) -> EndedStep {
         let id = self.batch.workspace;
-        let finished = self.experts.and_then(|experts| {
+        let finished = self.outcome.and_then(|(drafts, experts)| {
             let sample = AssertUnwindSafe(|| loaded.sample(&self.batch, &mut self.workspace));
             Some(FinishedStep {
                 workspace: id,
                 sampled: catch_unwind(sample).ok()?,
+                drafts,
                 experts,
             })
         });
@@ -143,6 +145,7 @@ impl CpuBackend {
             workspaces: widest.with_single_sequence_workspaces(NARROW_WORKSPACES),
             samples_in_slices: false,
             doubling_tokens: isa.doubling_tokens(),
+            drafter: program.drafter_info(),
             default_dispatch: Dispatch::Batched,
             batch_invariance_fault: None,
         };
@@ -153,7 +156,16 @@ impl CpuBackend {
             matrices,
             vectors: model.load_vectors()?,
             kv_buffers: kv_buffers.collect::<Result<_, _>>()?,
-            last_sampled: (0..capacity.streams).map(|_| 0.into()).collect(),
+            last_sampled: (0..sampled_slots(capacity.streams, &capacity.workspaces))
+                .map(|_| 0.into())
+                .collect(),
+            states: (0..if program.state_width() > 0 {
+                capacity.streams
+            } else {
+                0
+            })
+                .map(|_| Default::default())
+                .collect(),
         };
         let workspaces = capacity
             .workspaces
@@ -206,12 +218,17 @@ impl Executor for CpuBackend {
         let loaded = self.loaded.clone();
         let ended = self.ended.0.clone();
         self.queue(&ordering, move || {
-            let experts =
-                catch_unwind(AssertUnwindSafe(|| loaded.forward(&batch, &mut workspace))).ok();
+            let passes = || {
+                (
+                    loaded.draft(&batch, &mut workspace),
+                    loaded.forward(&batch, &mut workspace),
+                )
+            };
+            let outcome = catch_unwind(AssertUnwindSafe(passes)).ok();
             let computed = ComputedStep {
                 batch,
                 workspace,
-                experts,
+                outcome,
             };
             match hand_over {
                 Some(sampling_job) => drop(sampling_job.send(computed)),

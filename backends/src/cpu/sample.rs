@@ -107,9 +107,9 @@ impl Sample<'_> {
             .enumerate()
             .filter(|(_, score)| **score >= floor)
         {
-            let uniform = ((hash(key, token as u64) >> 32) as f32 + 0.5) / 2f32.powi(32);
+            let uniform = uniform_noise(key, token as u32);
             let weight = weight(score);
-            let uniform = uniform.min(1.0 - f32::EPSILON);
+
             // The waiting time is at least `uniform`, which spares most tokens the logarithm.
             if weight >= params.min_p && weight > lead * uniform {
                 let pace = weight / -(-uniform).ln_1p();
@@ -121,6 +121,13 @@ impl Sample<'_> {
         }
         winner
     }
+}
+
+/// A token's noise, which is above 0 and below 1.
+#[inline(always)]
+pub(super) fn uniform_noise(key: u64, token: u32) -> f32 {
+    let uniform = ((hash(key, token.into()) >> 32) as f32 + 0.5) / 2f32.powi(32);
+    uniform.min(1.0 - f32::EPSILON)
 }
 
 /// The lowest score that top-k and top-p keep.

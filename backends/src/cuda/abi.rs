@@ -12,13 +12,18 @@ use crate::{LogitAdjustment, Logprob, MAX_TOP_LOGPROBS, Penalties};
 pub(super) const NONE: u32 = u32::MAX;
 /// How many norms of its result the `add_norm` kernel can write.
 pub(super) const MAX_NORMED_OUTPUTS: usize = 3;
+/// How many layers one launch of the `qk_norm_rope` kernel can serve.
+pub(super) const MAX_ROPE_LAYERS: usize = 8;
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub(super) struct Token {
     pub id: u32,
-    pub stream: u32,
+    pub slot: u32,
+    pub result_slot: u32,
     pub position: u32,
+    pub block_offset: u32,
+    pub state_row: u32,
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -31,6 +36,7 @@ pub(super) struct Span {
     pub partials: u32,
     pub first_new: u32,
     pub shared_splits: u32,
+    pub block_rest: u32,
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -123,6 +129,8 @@ pub(super) struct Attention {
     pub sink: u32,
     pub slot_heads: u32,
     pub overlaps: u32,
+    pub sees_block: u32,
+    pub padding: u32,
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -130,7 +138,6 @@ pub(super) struct Attention {
 pub(super) struct QkNormRope {
     pub projected: Address,
     pub bias: Address,
-    pub gains: Address,
     pub count: Address,
     pub tokens: Address,
     pub stride: u32,
@@ -228,6 +235,45 @@ pub(super) struct Fp8Rows {
     pub scales: Address,
 }
 
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub(super) struct BlockConv {
+    pub input: Address,
+    pub gain: Address,
+    pub kernels: Address,
+    pub base: Address,
+    pub out: Address,
+    pub width: u32,
+    pub input_stride: u32,
+    pub kernel_stride: u32,
+    pub size: u32,
+    pub group: u32,
+    pub eps: f32,
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub(super) struct PickDrafts {
+    pub token_offsets: Address,
+    pub projected: Address,
+    pub predecessors: Address,
+    pub successors: Address,
+    pub rank: u32,
+    pub projected_stride: u32,
+    pub candidates: u32,
+    pub first_row: u32,
+    pub vocab: u32,
+    pub padding: u32,
+}
+
+#[derive(Clone, Copy, Default, Pod, Zeroable)]
+#[repr(C)]
+pub(super) struct RopeLayers {
+    pub gains: [Address; MAX_ROPE_LAYERS],
+    pub pages: [Address; MAX_ROPE_LAYERS],
+    pub slots: [Address; MAX_ROPE_LAYERS],
+}
+
 /// The rows of a linear over experts.
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
 #[repr(C)]
@@ -282,8 +328,8 @@ struct_layouts! {
     Penalties { repetition, presence, frequency }
     LogitAdjustment { token, in_prompt, generated, bias }
     Logprob { token, logprob }
-    Token { id, stream, position }
-    Span { token, count, position, sequence, partials, first_new, shared_splits }
+    Token { id, slot, result_slot, position, block_offset, state_row }
+    Span { token, count, position, sequence, partials, first_new, shared_splits, block_rest }
     SampleRequest {
         noise_key, adjustments, adjustment_count, token, top_k, top_logprobs, temperature, top_p,
         min_p, penalties, mask
@@ -295,9 +341,10 @@ struct_layouts! {
     }
     Attention {
         queries, out, pages, spans, span_count, decode_spans, tables, partials, arrivals, query_heads, kv_heads,
-        slot_len, groups, group, window, scale_log2, sink, slot_heads, overlaps
+        slot_len, groups, group, window, scale_log2, sink, slot_heads, overlaps, sees_block, padding
     }
-    QkNormRope { projected, bias, gains, count, tokens, stride, heads, norms_values, eps, query_beta, query_period }
+    QkNormRope { projected, bias, count, tokens, stride, heads, norms_values, eps, query_beta, query_period }
+    RopeLayers { gains, pages, slots }
     Norm { gain, eps, padding }
     AddNorm {
         residual, dense, routed, weights, scale, count, dense_norm, routed_norm, sum_norm, next,
@@ -310,6 +357,10 @@ struct_layouts! {
     Route {
         scores, scales, count, weights, members, tallies, tiles, earlier_experts, experts,
         max_tokens, tile_tokens, renormalize, padding
+    }
+        BlockConv { input, gain, kernels, base, out, width, input_stride, kernel_stride, size, group, eps }
+    PickDrafts {
+        token_offsets, projected, predecessors, successors, rank, projected_stride, candidates, first_row, vocab, padding
     }
     ExpertRows { tiles, members, slots_per_input, follows_routing }
     ExpertTile { expert, first, live }

@@ -1,17 +1,18 @@
-//! A step's inputs on their way to the device.
+//! The inputs of a pass on their way to the device, and its samples on their way back.
 //!
 //! The host writes them to mapped memory, in sections at fixed places, and the step's first kernel
 //! copies what is live. So a graph's arguments never change, and a step costs no copy call.
 
 use bytemuck::Pod;
 
-use super::abi::{NONE, SampleRequest, Span, Token};
+use super::abi::{NONE, Outcome, SampleRequest, Span, Token};
 use super::driver::{Address, Allocator, Buffer, Mapped};
 use super::jit::{SPAN_TOKENS, SPLIT_KEYS};
 use super::padding::padded_tokens;
 use super::spans::Spans;
 use crate::backend::Batch;
-use crate::{Error, KvLayout, PAGE_TOKENS, Program, WorkspaceSize};
+use crate::plan::PassKind;
+use crate::{Error, KvLayout, PAGE_TOKENS, Program, SampledToken, WorkspaceSize};
 
 /// The unit in which sections are placed and copied.
 type Quad = [u32; 4];
@@ -67,6 +68,9 @@ pub(super) struct Inputs {
     pub starts: [u32; SECTIONS],
     pub max_partials: usize,
     pub slice_samples: usize,
+    pub outcomes: Mapped<Outcome>,
+    /// How many samples the latest batch has.
+    sample_count: usize,
     /// Adjustments and masks. The sampling kernel reads them in place, as most steps have none.
     extras: Mapped<Quad>,
     /// Outgrown buffers. Freeing one would wait for the device, and together they are smaller
@@ -81,9 +85,12 @@ impl Inputs {
     pub fn new(
         allocator: &Allocator,
         workspace: WorkspaceSize,
-        groups: usize,
-        max_pages: usize,
+        kv: &KvLayout,
+        max_context: usize,
+        pass: PassKind,
     ) -> Result<Self, Error> {
+        let groups = kv.windows.len();
+        let max_pages = max_context.div_ceil(PAGE_TOKENS);
         let max_partials = MAX_PARTIALS
             .min(workspace.sequences * ((max_pages * PAGE_TOKENS).div_ceil(SPLIT_KEYS) + 1));
         let bytes = [
@@ -94,7 +101,10 @@ impl Inputs {
             size_of::<Span>() * workspace.sequences,
             size_of::<Span>() * (workspace.sequences + workspace.tokens() / SPAN_TOKENS),
             size_of::<Span>() * max_partials,
-            4 * workspace.sequences * groups * (2 + max_pages),
+            match pass {
+                PassKind::Model => 4 * kv.max_table_words(workspace, max_context),
+                PassKind::Drafter => 0,
+            },
         ];
         let mut quads = 0;
         let starts = bytes.map(|bytes| {
@@ -109,6 +119,8 @@ impl Inputs {
             starts,
             max_partials,
             slice_samples: workspace.sequences,
+            outcomes: Mapped::zeroed(padded_tokens(workspace.tokens()))?,
+            sample_count: 0,
             extras: Mapped::zeroed(4096)?,
             outgrown: Vec::new(),
             late_masks: Vec::new(),
@@ -151,7 +163,10 @@ impl Inputs {
             section.clear();
         }
         self.sections[Section::Counts as usize].resize(SECTIONS, 0);
-        batch.append_page_tables(&mut self.sections[Section::Tables as usize]);
+        if batch.pass == PassKind::Model {
+            batch.append_page_tables(&mut self.sections[Section::Tables as usize]);
+        }
+        self.sample_count = batch.samples.len();
         self.write_tokens(batch, kv);
         let spans = Spans::new(batch, kv, self.max_partials, self.slice_samples);
         let most_splits = spans.most_splits;
@@ -200,6 +215,19 @@ impl Inputs {
         })
     }
 
+    /// The samples of the latest batch, which has ended.
+    pub fn sampled(&mut self) -> impl Iterator<Item = Option<SampledToken>> {
+        self.outcomes.values()[..self.sample_count]
+            .iter()
+            .map(|outcome| {
+                (outcome.finite != 0).then(|| SampledToken {
+                    chosen: outcome.chosen,
+                    top: outcome.top[..outcome.top_count as usize].to_vec(),
+                    logits_digest: outcome.digest,
+                })
+            })
+    }
+
     fn write_tokens(&mut self, batch: &Batch<'_>, kv: &KvLayout) {
         for (index, token) in batch.tokens.iter().enumerate() {
             let position = token.position;
@@ -207,7 +235,10 @@ impl Inputs {
                 Section::Tokens,
                 Token {
                     id: token.id.unwrap_or(NONE),
-                    stream: token.stream.0,
+                    slot: token.slot,
+                    result_slot: token.result_slot,
+                    block_offset: token.block_offset as u32,
+                    state_row: token.state_row.unwrap_or(NONE),
                     position: position as u32,
                 },
             );

@@ -9,9 +9,9 @@ use super::jit::{Kernels, nvrtc_version};
 use super::transfer::{HostPool, Pools, TransferThreads};
 use super::workspace::Workspace;
 use super::{CudaBackend, TARGET};
-use crate::backend::Checked;
+use crate::backend::{Checked, sampled_slots};
 use crate::budget::{Ram, log_memory_use};
-use crate::model::{RandomInit, WeightFormat, WeightsDigest};
+use crate::model::{RandomInit, STATE_RING, WeightFormat, WeightsDigest};
 use crate::plan::Plan;
 use crate::threads::Threads;
 use crate::{
@@ -204,7 +204,9 @@ impl CudaBackend {
             .map(|&size| Workspace::new(&allocator, program, &plan, size, options.max_context));
         let workspaces = workspaces.collect::<Result<_, _>>()?;
         let streams = MAX_STREAMS.min(options.max_sessions) + PARKING_STREAMS;
-        let last_sampled = allocator.zeroed(streams * size_of::<u32>())?;
+        let last_sampled = allocator.zeroed(sampled_slots(streams, &sizes) * size_of::<u32>())?;
+        let states =
+            allocator.zeroed(streams * STATE_RING * program.state_width() * size_of::<f32>())?;
 
         let slot_bytes = program.kv.slot_len * 2;
         // One buffer has a largest size, and a position in the pool must fit 32 bits.
@@ -242,6 +244,7 @@ impl CudaBackend {
             workspaces: sizes,
             samples_in_slices: true,
             doubling_tokens: if program.moes.is_empty() { 100 } else { 6 },
+            drafter: program.drafter_info(),
             default_dispatch: crate::Dispatch::Batched,
             batch_invariance_fault: None,
         };
@@ -265,6 +268,7 @@ impl CudaBackend {
                 frequencies,
                 kv_buffers,
                 last_sampled,
+                states,
             },
             _allocator: allocator,
         };

@@ -23,7 +23,7 @@ use crate::plan::Target;
 use crate::{Dispatch, Error, FinishedStep, FinishedTransfer, StreamId, Transfer, WorkspaceId};
 use driver::{Allocator, Stream};
 use forward::{LoadedModel, Pass};
-use inputs::GraphKey;
+use inputs::{GraphKey, Inputs};
 pub(crate) use load::{describe, probe};
 use transfer::TransferThreads;
 use workspace::Workspace;
@@ -60,7 +60,7 @@ pub(crate) struct CudaBackend {
 
 struct InFlight {
     workspace: WorkspaceId,
-    samples: usize,
+    draft_passes: usize,
     key: GraphKey,
     /// The session's stream that it runs on, unless it is batched.
     stream: Option<Arc<Stream>>,
@@ -135,25 +135,38 @@ impl Executor for CudaBackend {
             .scratch
             .inputs
             .write(&batch, &self.loaded.program)?;
-        // SAFETY: the step has been validated, and the workspace was free and now holds it. A graph is
-        // replayed only for steps with its own key. Streams are drained before any memory is dropped.
-        let launched = unsafe {
-            let pass = Pass::new(&self.loaded, &workspace.scratch, stream, key);
-            let graph = match key.only_decodes() {
-                true => workspace
-                    .graphs
-                    .get_or_capture(key, || stream.capture(|| pass.launch())),
-                false => None,
+        let mut passes = Vec::new();
+        for (index, (pass, graphs)) in batch
+            .draft_passes
+            .iter()
+            .zip(&mut workspace.draft_graphs)
+            .enumerate()
+        {
+            let key = workspace.scratch.draft_inputs[index].write(pass, &self.loaded.program)?;
+            passes.push((Some(index), key, Some(graphs)));
+        }
+        passes.push((
+            None,
+            key,
+            key.only_decodes().then_some(&mut workspace.graphs),
+        ));
+        for (draft_pass, key, graphs) in passes {
+            // SAFETY: the step has been validated, and the workspace was free and now holds it. A graph is
+            // replayed only for passes with its own key. Streams are drained before any memory is dropped.
+            let launched = unsafe {
+                let pass = Pass::new(&self.loaded, &workspace.scratch, stream, draft_pass, key);
+                match graphs.and_then(|graphs| {
+                    graphs.get_or_capture(key, || stream.capture(|| pass.launch()))
+                }) {
+                    Some(graph) => graph.launch(stream),
+                    None => pass.launch(),
+                }
             };
-            match graph {
-                Some(graph) => graph.launch(stream),
-                None => pass.launch(),
-            }
-        };
-        launched.map_err(Error::into_fatal)?;
+            launched.map_err(Error::into_fatal)?;
+        }
         let step = InFlight {
             workspace: batch.workspace,
-            samples: batch.samples.len(),
+            draft_passes: batch.draft_passes.len(),
             key,
             stream: own,
         };
@@ -171,7 +184,7 @@ impl Executor for CudaBackend {
         scratch.inputs.write_late_masks(masks);
         let stream = step.stream.as_deref().unwrap_or(&self.step_stream);
         // SAFETY: the workspace still holds the validated step, and now its masks too.
-        let pass = unsafe { Pass::new(&self.loaded, scratch, stream, step.key) };
+        let pass = unsafe { Pass::new(&self.loaded, scratch, stream, None, step.key) };
         pass.sample().map_err(Error::into_fatal)?;
         self.end_launches(step)
     }
@@ -183,14 +196,20 @@ impl Executor for CudaBackend {
     fn collect(&mut self) -> Result<FinishedStep, Error> {
         let index = self.await_first_ended(Duration::MAX)?;
         let InFlight {
-            workspace, samples, ..
+            workspace,
+            draft_passes,
+            ..
         } = self.in_flight.remove(index.expect("the wait has no limit"));
         self.oldest_started = Instant::now();
         let buffers = &mut self.workspaces[workspace.0];
         Ok(FinishedStep {
             workspace,
             experts: buffers.scratch.distinct_experts.values()[0] as usize,
-            sampled: buffers.sampled(samples),
+            sampled: buffers.scratch.inputs.sampled().collect(),
+            drafts: buffers.scratch.draft_inputs[..draft_passes]
+                .iter_mut()
+                .flat_map(Inputs::sampled)
+                .collect(),
         })
     }
 

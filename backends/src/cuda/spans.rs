@@ -5,6 +5,7 @@ use std::ops::Range;
 use super::abi::{NONE, Span};
 use super::jit::{SPAN_TOKENS, SPLIT_KEYS, uses_kv_splits};
 use crate::backend::Batch;
+use crate::plan::PassKind;
 use crate::{AttentionWindow, KvLayout, PAGE_TOKENS, PageId};
 
 const SPLIT_PAGES: usize = SPLIT_KEYS / PAGE_TOKENS;
@@ -34,7 +35,7 @@ impl Spans {
             .filter(|&group| kv.windows[group] == AttentionWindow::Full)
             .collect();
         let sink_splits = usize::from(kv.windows.iter().any(|window| window.sink() > 0));
-        let splits = |span: &Span| span.position as usize / SPLIT_KEYS + 1;
+        let splits = |span: &Span| (span.position + span.block_rest) as usize / SPLIT_KEYS + 1;
         let all_slots: usize = spans
             .decode
             .iter()
@@ -93,19 +94,22 @@ impl Spans {
             1
         };
         let mut spans = Self::default();
-        for (index, sequence) in batch.sequences.iter().enumerate() {
+        for sequence in &batch.sequences {
             let token_count = sequence.tokens.len();
-            let start = batch.tokens[sequence.tokens.start].position;
+            let tokens = &batch.tokens[sequence.tokens.clone()];
             let span = |offset: usize, most: usize| Span {
                 token: (sequence.tokens.start + offset) as u32,
                 count: (token_count - offset).min(most) as u32,
-                position: (start + offset) as u32,
-                sequence: index as u32,
+                position: tokens[offset].query_position as u32,
+                sequence: tokens[0].sequence as u32,
                 partials: NONE,
-                first_new: start as u32,
+                first_new: tokens[0].query_position as u32,
+                block_rest: tokens[offset].block_rest as u32,
                 shared_splits: 0,
             };
-            if token_count > sequence.sample_count.clamp(1, longest_draft) {
+            if batch.pass == PassKind::Model
+                && token_count > sequence.sample_count.clamp(1, longest_draft)
+            {
                 // Late spans have the most keys, so they should start first.
                 let offsets = (0..token_count).step_by(SPAN_TOKENS).rev();
                 spans

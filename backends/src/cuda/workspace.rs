@@ -2,21 +2,23 @@
 
 use std::collections::{HashMap, VecDeque};
 
-use super::abi::{ExpertTile, Outcome, Summary};
+use super::abi::{ExpertTile, Summary};
 use super::driver::{Allocator, Buffer, Event, Graph, Mapped};
 use super::gemm::quantized::LINE_BYTES;
 use super::inputs::{GraphKey, Inputs};
 use super::jit::SUMMARY_CHUNK;
 use super::padding::padded_tokens;
 use crate::model::{Routing, WeightFormat};
-use crate::plan::{BufferId, Epilogue, Layout, Plan};
-use crate::{Error, PAGE_TOKENS, Program, SampledToken, WorkspaceSize};
+use crate::plan::{BufferId, Epilogue, Layout, PassKind, Plan};
+use crate::{Error, Program, WorkspaceSize};
 
 /// The most graphs of one workspace. Each holds memory on the device and on the host.
 const MAX_GRAPHS: usize = 16;
 
 pub(super) struct Workspace {
     pub graphs: GraphCache,
+    /// One for each of the drafter's passes.
+    pub draft_graphs: Vec<GraphCache>,
     pub scratch: Scratch,
     pub ended: Event,
 }
@@ -53,6 +55,7 @@ impl GraphCache {
 
 pub(super) struct Scratch {
     pub inputs: Inputs,
+    pub draft_inputs: Vec<Inputs>,
     /// The plan's buffers, with room for a padded number of rows.
     pub buffers: Vec<Buffer>,
     pub routes: HashMap<BufferId, Routes>,
@@ -67,7 +70,7 @@ pub(super) struct Scratch {
     pub partials: Buffer,
     pub arrivals: Buffer,
     pub summaries: Buffer,
-    pub outcomes: Mapped<Outcome>,
+
     /// The distinct experts that have run in the step's layers so far, and that count when the step has ended.
     pub experts_so_far: Buffer,
     pub distinct_experts: Mapped<u32>,
@@ -105,12 +108,23 @@ impl Workspace {
     ) -> Result<Self, Error> {
         let tokens = padded_tokens(size.tokens());
         let samples = padded_tokens(size.sequences);
-        let inputs = Inputs::new(
-            allocator,
-            size,
-            program.kv.windows.len(),
-            max_context.div_ceil(PAGE_TOKENS),
-        )?;
+        let inputs = Inputs::new(allocator, size, &program.kv, max_context, PassKind::Model)?;
+        let draft_passes = 0..program
+            .drafter_info()
+            .map_or(0, |drafter| drafter.max_passes());
+        let draft_size = WorkspaceSize {
+            prefill_tokens: 0,
+            ..size
+        };
+        let draft_inputs = draft_passes.clone().map(|_| {
+            Inputs::new(
+                allocator,
+                draft_size,
+                &program.kv,
+                max_context,
+                PassKind::Drafter,
+            )
+        });
 
         let mut buffers = Vec::new();
         let mut routes = HashMap::new();
@@ -162,30 +176,16 @@ impl Workspace {
             summaries: allocator.zeroed(
                 samples * program.vocab_size.div_ceil(SUMMARY_CHUNK) * size_of::<Summary>(),
             )?,
-            outcomes: Mapped::zeroed(tokens)?,
+            draft_inputs: draft_inputs.collect::<Result<_, _>>()?,
             experts_so_far: allocator.zeroed(4)?,
             distinct_experts: Mapped::zeroed(1)?,
             inputs,
         };
         Ok(Self {
             graphs: GraphCache::default(),
+            draft_graphs: draft_passes.map(|_| GraphCache::default()).collect(),
             scratch,
             ended: Event::new()?,
         })
-    }
-
-    /// The results of the step that has just ended.
-    pub fn sampled(&mut self, samples: usize) -> Vec<Option<SampledToken>> {
-        let read = |outcome: &Outcome| {
-            (outcome.finite != 0).then(|| SampledToken {
-                chosen: outcome.chosen,
-                top: outcome.top[..outcome.top_count as usize].to_vec(),
-                logits_digest: outcome.digest,
-            })
-        };
-        self.scratch.outcomes.values()[..samples]
-            .iter()
-            .map(read)
-            .collect()
     }
 }

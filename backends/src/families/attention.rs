@@ -22,6 +22,7 @@ pub(crate) struct AttentionConfig {
     pub keys_are_values: bool,
     /// The index of an earlier layer, whose KV cache this one reads.
     pub kv_source: Option<usize>,
+    pub sees_block: bool,
 }
 
 impl AttentionConfig {
@@ -39,6 +40,7 @@ impl AttentionConfig {
             norms_values: false,
             keys_are_values: false,
             kv_source: None,
+            sees_block: false,
         }
     }
 
@@ -53,9 +55,22 @@ impl AttentionConfig {
 impl Scope<'_> {
     /// `o_proj(attention(rope(q_proj(x)), rope(k_proj(x)), v_proj(x)))`
     pub fn self_attention(&mut self, config: &AttentionConfig, input: ValueId) -> ValueId {
+        let layer = self.attention_layer(config);
+        self.attend(layer, config, input)
+    }
+
+    /// The rows that project a layer's keys and values.
+    pub fn kv_projections(&self, config: &AttentionConfig) -> Vec<MatrixPart> {
+        projections(config)[1..]
+            .iter()
+            .map(|projection| self.projection(projection))
+            .collect()
+    }
+
+    /// The operations of a layer that [`attention_layer`](Self::attention_layer) has declared.
+    pub fn attend(&mut self, layer: LayerId, config: &AttentionConfig, input: ValueId) -> ValueId {
         let hidden_size = self.config.hidden_size;
         let projections = projections(config);
-        let layer = self.attention_layer(config, &projections);
         let parts = match config.has_fused_qkv {
             true => vec![self.fused_qkv(&projections)],
             false => projections
@@ -98,14 +113,14 @@ impl Scope<'_> {
         }
     }
 
-    fn attention_layer(&mut self, config: &AttentionConfig, projections: &[Projection]) -> LayerId {
+    pub fn attention_layer(&mut self, config: &AttentionConfig) -> LayerId {
         let mut biases = Vec::new();
         let mut gains = Vec::new();
-        for &Projection {
+        for Projection {
             letter,
             width,
             pairing,
-        } in projections
+        } in projections(config)
         {
             let bias = VectorPart::new(
                 self.tensor_name(&format!("self_attn.{letter}_proj.bias")),
@@ -126,6 +141,7 @@ impl Scope<'_> {
             bias: None,
             norm: None,
             norms_values: config.norms_values,
+            sees_block: config.sees_block,
         };
         if config.has_qkv_bias {
             attention.bias = Some(self.program.vector(biases));

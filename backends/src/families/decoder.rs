@@ -112,11 +112,7 @@ impl Decoder {
 
     /// The scope of the tensors whose names begin with `prefix`.
     pub fn scope(&mut self, prefix: &str) -> Scope<'_> {
-        Scope {
-            config: self.config,
-            program: &mut self.program,
-            prefix: prefix.into(),
-        }
+        Scope::new(self.config, &mut self.program, prefix.into())
     }
 
     pub fn layer(&mut self, index: usize) -> Scope<'_> {
@@ -154,7 +150,15 @@ pub(crate) struct Scope<'a> {
     prefix: String,
 }
 
-impl Scope<'_> {
+impl<'a> Scope<'a> {
+    pub fn new(config: DecoderConfig, program: &'a mut ProgramBuilder, prefix: String) -> Self {
+        Self {
+            config,
+            program,
+            prefix,
+        }
+    }
+
     pub fn tensor_name(&self, tensor: &str) -> String {
         format!("{}{tensor}", self.prefix)
     }

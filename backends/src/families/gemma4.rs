@@ -19,9 +19,9 @@ struct Gemma4Config {
     per_layer_input: Option<PerLayerInputConfig>,
 }
 
-struct LayerConfig {
-    attention: AttentionConfig,
-    intermediate_size: usize,
+pub(super) struct LayerConfig {
+    pub attention: AttentionConfig,
+    pub intermediate_size: usize,
 }
 
 #[derive(Clone, Copy)]
@@ -42,28 +42,49 @@ fn forward(config: &Gemma4Config) -> Result<Program, Error> {
         ));
     }
     for (index, layer_config) in config.layers.iter().enumerate() {
-        let mut layer = model.layer(index);
-        let h = layer.rms_norm("input_layernorm", x);
-        let h = layer.self_attention(&layer_config.attention, h);
-        let h = layer.rms_norm("post_attention_layernorm", h);
-        x = layer.add(x, h);
-
-        let h = match config.moe {
-            None => dense_mlp(&mut layer, layer_config, x),
-            Some(moe) => mlp_beside_experts(&mut layer, layer_config, moe, x),
-        };
-        let h = layer.rms_norm("post_feedforward_layernorm", h);
-        x = layer.add(x, h);
-
-        if let Some(inputs) = &per_layer_inputs {
-            let h = inputs.gated(&mut layer, index, x);
-            let h = layer.rms_norm("post_per_layer_input_norm", h);
-            x = layer.add(x, h);
-        }
-        let factor = layer.vector("layer_scalar", 1);
-        x = layer.program.push(Op::Scale { input: x, factor });
+        let per_layer_input = per_layer_inputs.as_ref().map(|inputs| (inputs, index));
+        x = decoder_layer(
+            &mut model.layer(index),
+            layer_config,
+            config.moe,
+            per_layer_input,
+            x,
+        );
     }
     model.lm_head(x)
+}
+
+/// A layer with neither experts nor an input of its own.
+pub(super) fn dense_layer(layer: &mut Scope<'_>, config: &LayerConfig, x: ValueId) -> ValueId {
+    decoder_layer(layer, config, None, None, x)
+}
+
+fn decoder_layer(
+    layer: &mut Scope<'_>,
+    layer_config: &LayerConfig,
+    moe: Option<MoeConfig>,
+    per_layer_input: Option<(&PerLayerInputs, usize)>,
+    mut x: ValueId,
+) -> ValueId {
+    let h = layer.rms_norm("input_layernorm", x);
+    let h = layer.self_attention(&layer_config.attention, h);
+    let h = layer.rms_norm("post_attention_layernorm", h);
+    x = layer.add(x, h);
+
+    let h = match moe {
+        None => dense_mlp(layer, layer_config, x),
+        Some(moe) => mlp_beside_experts(layer, layer_config, moe, x),
+    };
+    let h = layer.rms_norm("post_feedforward_layernorm", h);
+    x = layer.add(x, h);
+
+    if let Some((inputs, index)) = per_layer_input {
+        let h = inputs.gated(layer, index, x);
+        let h = layer.rms_norm("post_per_layer_input_norm", h);
+        x = layer.add(x, h);
+    }
+    let factor = layer.vector("layer_scalar", 1);
+    layer.program.push(Op::Scale { input: x, factor })
 }
 
 fn dense_mlp(layer: &mut Scope<'_>, config: &LayerConfig, x: ValueId) -> ValueId {
@@ -169,8 +190,8 @@ pub(super) fn unified(config: Config) -> Result<Program, Error> {
     program(config)
 }
 
-pub(super) fn program(config: Config) -> Result<Program, Error> {
-    let config = super::gemma3::with_gemma_defaults(config).with_defaults(json!({
+pub(super) fn with_gemma4_defaults(config: Config) -> Config {
+    super::gemma3::with_gemma_defaults(config).with_defaults(json!({
         "vocab_size": 262_144,
         "num_hidden_layers": 30,
         "sliding_window": 512,
@@ -179,7 +200,11 @@ pub(super) fn program(config: Config) -> Result<Program, Error> {
             "sliding_attention": { "rope_theta": 1e4 },
             "full_attention": { "rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6 },
         },
-    }));
+    }))
+}
+
+pub(super) fn program(config: Config) -> Result<Program, Error> {
+    let config = with_gemma4_defaults(config);
     // This value concerns image tokens alone.
     config.expect("use_bidirectional_attention", "vision".to_owned())?;
     let decoder = DecoderConfig::read(&config, "hidden_activation")?;
@@ -220,7 +245,7 @@ fn read_per_layer_input(
     Ok(Some(input))
 }
 
-fn read_layers(config: &Config, num_layers: usize) -> Result<Vec<LayerConfig>, Error> {
+pub(super) fn read_layers(config: &Config, num_layers: usize) -> Result<Vec<LayerConfig>, Error> {
     let mut windows = config.windows(num_layers, |layer| (layer + 1) % 6 != 0)?;
     windows[num_layers - 1] = AttentionWindow::Full;
     let first_shared = num_layers.saturating_sub(config.get("num_kv_shared_layers")?.unwrap_or(0));

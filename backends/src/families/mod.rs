@@ -3,6 +3,7 @@
 pub(crate) mod attention;
 mod config;
 pub(crate) mod decoder;
+pub(crate) mod drafters;
 mod gemma3;
 mod gemma4;
 mod granite;
@@ -50,6 +51,9 @@ pub(crate) fn read_config(folder: &Path) -> Result<Config, Error> {
 }
 
 pub(crate) fn program(config: Config) -> Result<Program, Error> {
+    if drafters::is_drafter(&config)? {
+        return Err(Error::Unsupported("it is a drafter, which cannot run alone; give it to --speculate, with the model that it was made for".into()));
+    }
     // The type comes first, as advice about its quantisation would not help with an unknown one.
     let model_type: String = config.require("model_type")?;
     let Some((_, family)) = FAMILIES.iter().find(|(name, _)| *name == model_type) else {

@@ -5,7 +5,7 @@ use rayon::prelude::*;
 use twox_hash::XxHash3_128;
 
 use super::weights::Source;
-use super::{LM_HEAD, Model};
+use super::{DRAFTER_PREFIX, LM_HEAD, Model};
 use crate::Error;
 
 /// Of each tensor, this many evenly spaced runs of up to this many values are read.
@@ -39,6 +39,7 @@ impl Model {
         let mut tensors: Vec<_> = self.program.tensors().collect();
         // Release 0.1.0 ignored such a head, and the sessions that it stored must still open.
         tensors.retain(|(name, _)| !(self.has_undeclared_head && *name == LM_HEAD));
+        tensors.retain(|(name, _)| !name.starts_with(DRAFTER_PREFIX));
         tensors.sort();
         let mut hasher = blake3::Hasher::new();
         for (name, shape) in tensors {

@@ -1,6 +1,7 @@
 //! A model apart from any device: its forward pass and where its weights come from.
 
 mod checkpoint;
+mod drafter;
 mod gguf;
 mod identity;
 mod kv;
@@ -15,6 +16,8 @@ use crate::{Error, families};
 use checkpoint::Checkpoint;
 pub(crate) use checkpoint::Quantization;
 pub use checkpoint::{SHARD_INDEX, shards_like, weight_files};
+pub(crate) use drafter::DRAFTER_PREFIX;
+pub use drafter::DrafterConfig;
 use gguf::{Gguf, find_gguf};
 pub use gguf::{gguf_parts, is_gguf, refuse_gguf_type};
 pub(crate) use identity::WeightsDigest;
@@ -27,8 +30,8 @@ pub use weights::Weights;
 #[cfg(feature = "cuda")]
 pub(crate) use weights::unpack_scale;
 pub(crate) use weights::{
-    AffineQuant, FP8_BLOCK_COLS, Fp8Scales, Levels, Matrix, MatrixPart, NONLINEAR_CODES, Pairing,
-    ROW_MULTIPLE, ScalePrecision, VectorPart, WeightFormat, from_e4m3, pack_scale, padded,
+    AffineQuant, Columns, FP8_BLOCK_COLS, Fp8Scales, Levels, Matrix, MatrixPart, NONLINEAR_CODES,
+    Pairing, ROW_MULTIPLE, ScalePrecision, VectorPart, WeightFormat, from_e4m3, pack_scale, padded,
 };
 use weights::{Source, WeightFiles};
 
@@ -56,7 +59,7 @@ impl Model {
         let gguf = Gguf::open(path)?;
         let mut program = gguf.program()?;
         let files = WeightFiles::Gguf(gguf);
-        let formats = take_formats(&mut program, &files)?;
+        let formats = take_formats(&mut program, &files, 0)?;
         program.split_mixed_projections(&formats);
         Ok(Self {
             program,
@@ -79,7 +82,7 @@ impl Model {
         }
         program.find_stacked_experts(|name| checkpoint.has(name));
         let files = WeightFiles::Safetensors(checkpoint);
-        take_formats(&mut program, &files)?;
+        take_formats(&mut program, &files, 0)?;
         program.widen_fp8_tables();
         Ok(Self {
             program,
@@ -140,16 +143,17 @@ impl Model {
     }
 }
 
-/// Checks that `files` have every tensor, and gives each matrix the format that suits its own. Returns the formats of each one's parts.
+/// Checks that `files` have every tensor, and gives each matrix from `first_matrix` on the format that suits its own. Returns the formats of each one's parts.
 fn take_formats(
     program: &mut Program,
     files: &WeightFiles,
+    first_matrix: usize,
 ) -> Result<Vec<Vec<WeightFormat>>, Error> {
     for part in program.vectors.iter().flatten() {
-        files.tensor(&part.name, &[part.len])?;
+        files.tensor(&part.name, &part.shape())?;
     }
     let mut all = Vec::new();
-    for matrix in &mut program.matrices {
+    for matrix in &mut program.matrices[first_matrix..] {
         let mut of_parts = Vec::new();
         for part in &matrix.parts {
             let shape = part.tensor_shape(matrix.cols);
@@ -161,7 +165,9 @@ fn take_formats(
                 formats.collect::<Result<Vec<_>, Error>>()?,
             ));
         }
-        matrix.format = WeightFormat::common(of_parts.iter().copied());
+        if matrix.min_bits < 16 {
+            matrix.format = WeightFormat::common(of_parts.iter().copied());
+        }
         all.push(of_parts);
     }
     Ok(all)

@@ -73,7 +73,16 @@ pub(super) fn assign_buffers(
             last_uses[input.0] = index;
         }
     }
-    last_uses[program.logits().0] = ops.len();
+    let gives_logits = |op: &FusedOp| op.outputs(program)[0].0 == program.logits();
+    let main_len = ops
+        .iter()
+        .position(gives_logits)
+        .map_or(ops.len(), |index| index + 1);
+    // The two passes never run at once, so the drafter's may reuse any of the model's buffers.
+    for result in program.results() {
+        last_uses[result.0] = ops.len();
+    }
+    last_uses[program.logits().0] = main_len - 1;
 
     let mut allocator = Allocator {
         buffers: Vec::new(),
@@ -100,6 +109,10 @@ pub(super) fn assign_buffers(
             .linear_input()
             .is_none_or(|input| match layout_of(input.value) {
                 Some(Layout::Residual) => true,
+                Some(Layout::Padded) => {
+                    let width = shapes[input.value.0].width;
+                    input.norm.is_some() && width == padded(width)
+                }
                 Some(Layout::GemmInput) => input == LinearInput::unchanged(input.value),
                 _ => false,
             });
@@ -134,14 +147,17 @@ pub(super) fn assign_buffers(
             });
         }
     }
-    let logits = program.logits();
-    if values[logits.0].is_none_or(|value| value.layout != Layout::Padded) {
-        return Err(target.decline(&program.ops()[logits.0]));
+    for result in program.results() {
+        if values[result.0].is_none_or(|value| value.layout != Layout::Padded) {
+            return Err(target.decline(&program.ops()[result.0]));
+        }
     }
     Ok(Plan {
         ops,
+        main_len,
         buffers: allocator.buffers,
-        logits,
+        logits: program.logits(),
+        draft_logits: program.draft_logits(),
         values,
     })
 }

@@ -5,7 +5,7 @@
 
 use super::*;
 use crate::KvDtype;
-use crate::model::{Layer, LayerId, Norm, Op, Shape, VectorId};
+use crate::model::{BlockConv, Layer, LayerId, Norm, Op, Shape, VectorId};
 
 /// Appends the shapes of any values that it adds to `shapes`.
 pub(super) fn fuse(
@@ -23,8 +23,10 @@ pub(super) fn fuse(
         use_counts,
         shapes,
     };
-    let mut is_stored = vec![false; program.ops().len()];
-    is_stored[program.logits().0] = true;
+    let mut is_stored = Vec::from_iter(program.ops().iter().map(|op| op.is_sink(&program.layers)));
+    for result in program.results() {
+        is_stored[result.0] = true;
+    }
     let mut fused = Vec::new();
     for (index, op) in program.ops().iter().enumerate().rev() {
         if !is_stored[index] {
@@ -92,7 +94,28 @@ impl Matcher<'_> {
                 .unwrap_or(FusedOp::Softcap { input, cap, output }),
             Op::Add { left, right } => self
                 .linear_with(right, Epilogue::AddResidual { residual: left }, output)
+                .or_else(|| match self.sole_producer(right)? {
+                    Op::BlockConv(op) => Some(FusedOp::BlockConv(Convolution {
+                        op,
+                        norm: None,
+                        residual: Some(left),
+                        output,
+                    })),
+                    _ => None,
+                })
                 .or_else(|| self.add_norm(left, right, None, output))?,
+            Op::BlockConv(op) => match self.producer(op.input) {
+                Op::RmsNorm { input, norm } => FusedOp::BlockConv(Convolution {
+                    op: BlockConv { input, ..op },
+                    norm: Some(norm),
+                    residual: None,
+                    output,
+                }),
+                _ => return None,
+            },
+            Op::Tap(op) => FusedOp::Tap { op, output },
+            Op::SaveState { input } => FusedOp::SaveState { input, output },
+            Op::LoadState { .. } => FusedOp::LoadState { output },
             Op::Scale { input, factor } => match self.sole_producer(input)? {
                 Op::Add { left, right } => self.add_norm(left, right, Some(factor), output)?,
                 _ => return None,
@@ -171,7 +194,7 @@ impl Matcher<'_> {
                     && attention.norm.is_none()
                     && attention.query_scaling.is_none()
             }
-            Layer::SharedKvAttention { .. } => false,
+            Layer::SharedKvAttention { .. } | Layer::ContextKv { .. } => false,
         }
     }
 

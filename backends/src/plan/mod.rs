@@ -44,11 +44,21 @@ impl Target {
     }
 }
 
+/// Whose forward pass it is.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum PassKind {
+    Model,
+    Drafter,
+}
+
 pub(crate) struct Plan {
+    /// The model's pass, and then any drafter's.
     pub ops: Vec<FusedOp>,
+    main_len: usize,
     /// The scratch buffers that one step needs. Values whose lifetimes do not overlap share a buffer.
     pub buffers: Vec<BufferSpec>,
-    pub logits: ValueId,
+    logits: ValueId,
+    draft_logits: Option<ValueId>,
     /// Indexed by [`ValueId`]. A value that was fused away is never stored, and has `None`.
     values: Vec<Option<Value>>,
 }
@@ -61,6 +71,20 @@ impl Plan {
             ops = norms::separate_norms(program, ops, target, &mut shapes);
         }
         buffers::assign_buffers(program, target, ops, &shapes)
+    }
+
+    pub fn ops_of(&self, pass: PassKind) -> &[FusedOp] {
+        match pass {
+            PassKind::Model => &self.ops[..self.main_len],
+            PassKind::Drafter => &self.ops[self.main_len..],
+        }
+    }
+
+    pub fn logits_of(&self, pass: PassKind) -> ValueId {
+        match pass {
+            PassKind::Model => self.logits,
+            PassKind::Drafter => self.draft_logits.expect("the program has a drafter"),
+        }
     }
 
     /// Where and how an operand of one of the operations is stored.

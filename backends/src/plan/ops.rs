@@ -2,7 +2,8 @@
 
 use super::Layout;
 use crate::model::{
-    Activation, LayerId, MatrixId, MoeId, Norm, PerLayerEmbedding, Program, ValueId, VectorId,
+    Activation, BlockConv, LayerId, MatrixId, MoeId, Norm, PerLayerEmbedding, Program, Tap,
+    ValueId, VectorId,
 };
 
 #[derive(Debug, Clone)]
@@ -45,6 +46,29 @@ pub(crate) enum FusedOp {
         cap: f32,
         output: ValueId,
     },
+    /// Works in place, unless it is the first.
+    Tap {
+        op: Tap,
+        output: ValueId,
+    },
+    BlockConv(Convolution),
+    /// Leaves its input in place.
+    SaveState {
+        input: ValueId,
+        output: ValueId,
+    },
+    LoadState {
+        output: ValueId,
+    },
+}
+
+/// A [`BlockConv`] that either applies a norm to its input first, or adds its result to the residual stream in place.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Convolution {
+    pub op: BlockConv,
+    pub norm: Option<Norm>,
+    pub residual: Option<ValueId>,
+    pub output: ValueId,
 }
 
 /// `output = epilogue(input × weightᵀ)`
@@ -154,7 +178,19 @@ impl FusedOp {
     pub(super) fn other_inputs(&self, program: &Program) -> Vec<Operand> {
         let routing = |moe: MoeId| program.moes[moe.0].routing;
         match *self {
-            Self::Embedding { .. } | Self::Normalize { .. } => vec![],
+            Self::Embedding { .. } | Self::Normalize { .. } | Self::LoadState { .. } => vec![],
+            Self::Tap { op, .. } => [(op.input, Layout::Residual)]
+                .into_iter()
+                .chain(op.joined.map(|joined| (joined, Layout::GemmInput)))
+                .collect(),
+            Self::BlockConv(Convolution { op, residual, .. }) => match residual {
+                Some(residual) => vec![
+                    (op.input, Layout::Padded),
+                    (op.kernels, Layout::Padded),
+                    (residual, Layout::Residual),
+                ],
+                None => vec![(op.input, Layout::Residual), (op.kernels, Layout::Padded)],
+            },
             Self::Linear(linear) => match linear.epilogue {
                 Epilogue::AddResidual { residual } => vec![(residual, Layout::Residual)],
                 _ => vec![],
@@ -178,7 +214,9 @@ impl FusedOp {
             Self::PerLayerEmbedding { op, .. } => {
                 vec![(op.gate, Layout::Padded), (op.projected, Layout::Padded)]
             }
-            Self::Softcap { input, .. } => vec![(input, Layout::Padded)],
+            Self::Softcap { input, .. } | Self::SaveState { input, .. } => {
+                vec![(input, Layout::Padded)]
+            }
         }
     }
 
@@ -195,8 +233,20 @@ impl FusedOp {
     /// The first is the operation's main result.
     pub(super) fn outputs(&self, program: &Program) -> Vec<Operand> {
         match *self {
-            Self::Embedding { output, .. } => vec![(output, Layout::Residual)],
+            Self::Embedding { output, .. }
+            | Self::LoadState { output }
+            | Self::BlockConv(Convolution {
+                residual: Some(_),
+                output,
+                ..
+            }) => vec![(output, Layout::Residual)],
             Self::Normalize { output, .. }
+            | Self::Tap { output, .. }
+            | Self::BlockConv(Convolution {
+                residual: None,
+                output,
+                ..
+            })
             | Self::QkNormRope {
                 queries: output, ..
             }
@@ -226,7 +276,9 @@ impl FusedOp {
                 );
                 outputs
             }
-            Self::Softcap { output, .. } => vec![(output, Layout::Padded)],
+            Self::Softcap { output, .. } | Self::SaveState { output, .. } => {
+                vec![(output, Layout::Padded)]
+            }
         }
     }
 
@@ -238,7 +290,9 @@ impl FusedOp {
                 ..
             })
             | Self::AddNorm(AddNorm { residual, .. }) => Some(residual),
-            Self::Softcap { input, .. } => Some(input),
+            Self::Softcap { input, .. } | Self::SaveState { input, .. } => Some(input),
+            Self::BlockConv(convolution) => convolution.residual,
+            Self::Tap { op, .. } => op.joined,
             _ => None,
         }
     }

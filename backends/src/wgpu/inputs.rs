@@ -4,9 +4,8 @@ use super::kernels::{TILE_QUERIES, abi, layout};
 use super::launch::StepSize;
 use super::tiling::Tiling;
 use crate::backend::{Batch, BatchSequence};
-use crate::{
-    LogitAdjustment, Logprob, PAGE_TOKENS, Penalties, Program, SampledToken, WorkspaceSize,
-};
+use crate::plan::PassKind;
+use crate::{LogitAdjustment, Logprob, Penalties, Program, SampledToken, WorkspaceSize};
 
 pub(super) struct Inputs {
     /// The layout is in [`layout`].
@@ -26,10 +25,11 @@ impl Inputs {
             .iter()
             .map(|rope| 2 * rope.frequencies.len())
             .sum();
-        let tables = program.kv.windows.len() * (2 + max_context.div_ceil(PAGE_TOKENS));
+
         layout::TOKENS
             + workspace.tokens() * (layout::TOKEN_WORDS + cos_sin + 2)
-            + workspace.sequences * (tables + abi::SAMPLE_WORDS)
+            + workspace.sequences * abi::SAMPLE_WORDS
+            + program.kv.max_table_words(workspace, max_context)
     }
 
     pub fn new(program: &Program, tiling: Tiling, batch: &Batch<'_>) -> Self {
@@ -49,7 +49,12 @@ impl Inputs {
             words.extend(cos_sin.drain(..).map(f32::to_bits));
             let record = &mut words[layout::TOKENS + index * layout::TOKEN_WORDS..];
             record[layout::ID] = token.id.unwrap_or(layout::NONE);
-            record[layout::STREAM] = token.stream.0;
+            record[layout::SLOT] = token.slot;
+            record[layout::RESULT_SLOT] = token.result_slot;
+            record[layout::QUERY_POSITION] = token.query_position as u32;
+            record[layout::BLOCK_OFFSET] = token.block_offset as u32;
+            record[layout::BLOCK_REST] = token.block_rest as u32;
+            record[layout::STATE_ROW] = token.state_row.unwrap_or(layout::NONE);
             record[layout::POSITION] = token.position as u32;
             record[layout::TABLES] =
                 (tables + 2 * token.sequence * program.kv.windows.len()) as u32;
@@ -59,7 +64,7 @@ impl Inputs {
         let mut single_queries = Vec::new();
         let mut query_tiles = Vec::new();
         for BatchSequence { tokens, .. } in &batch.sequences {
-            if tiling.tiles_queries(tokens.len()) {
+            if batch.pass == PassKind::Model && tiling.tiles_queries(tokens.len()) {
                 // The tiles with the most keys start first.
                 let firsts = tokens.clone().step_by(TILE_QUERIES).rev();
                 query_tiles.extend(

@@ -21,6 +21,8 @@ pub(super) enum Operand {
     Shard(MatrixId, usize),
     Vector(VectorId),
     LastSampled,
+    /// Each stream's ring of states for a drafter.
+    States,
     /// All banks of this one of the pool's buffers.
     Banks(usize),
 }
@@ -79,6 +81,7 @@ impl Launch {
             Kernel::QkNormRope(heads) => [heads.count, tokens],
             Kernel::Narrow(narrow) => [tokens * narrow.rows_per_token, 1],
             Kernel::SortByExpert(_) => [1, 1],
+            Kernel::Sample(_) | Kernel::PickDrafts(_) => [samples, 1],
             _ => [tokens, 1],
         }
     }

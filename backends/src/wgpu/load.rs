@@ -17,11 +17,11 @@ use super::stream::Stream;
 use super::tiling::{TileSize, Tiling};
 use super::transfer::TransferWorker;
 use super::workspace::{Workspace, buffer_sizes};
-use crate::backend::Checked;
 use crate::backend::batch_invariance::sample_after_prompt;
+use crate::backend::{Checked, sampled_slots};
 use crate::budget::{Ram, log_memory_use};
 use crate::model::WeightsDigest;
-use crate::model::padded;
+use crate::model::{STATE_RING, padded};
 use crate::plan::Plan;
 use crate::threads::Threads;
 use crate::{
@@ -32,6 +32,8 @@ use crate::{
 const MAX_SEQUENCES: usize = 64;
 const PREFILL_TOKENS: usize = 512;
 const NARROW_WORKSPACES: usize = 2;
+/// A drafter may keep some of each stream's states, which are all allocated at the start.
+const MAX_STREAMS_WITH_STATES: usize = 256;
 
 /// All that steps and transfers share.
 pub(super) struct LoadedModel {
@@ -47,6 +49,7 @@ pub(super) struct LoadedModel {
     /// Each of the pool's buffers, in banks of whole pages.
     pub kv_banks: Vec<Vec<Buffer>>,
     pub last_sampled: Buffer,
+    pub states: Buffer,
     /// Declared last, as it frees what has been dropped.
     pub allocator: Allocator,
 }
@@ -214,7 +217,11 @@ impl WgpuBackend {
         let pages = pages.min(max_pages);
         log_memory_use(program, pages);
         let pool = limits.pool(program, pages);
-        let streams = options.max_sessions.min(pages) + PARKING_STREAMS;
+        let mut streams = options.max_sessions.min(pages) + PARKING_STREAMS;
+        let ring_bytes = size_of::<f32>() * STATE_RING * program.state_width();
+        if ring_bytes > 0 {
+            streams = streams.min(MAX_STREAMS_WITH_STATES);
+        }
         let launches = Launches::new(program, &plan, limits, tiling, pool)?;
 
         let wgpu::AdapterInfo {
@@ -256,7 +263,8 @@ impl WgpuBackend {
         let kv_banks = (0..program.kv.depth)
             .map(|_| banks())
             .collect::<Result<_, Error>>()?;
-        let last_sampled = allocator.reserve(4 * streams)?;
+        let last_sampled = allocator.reserve(4 * sampled_slots(streams, &sizes))?;
+        let states = allocator.reserve((streams * ring_bytes).max(4))?;
         let pipelines = Pipelines::default();
         let mut loaded = LoadedModel {
             program: program.clone(),
@@ -269,6 +277,7 @@ impl WgpuBackend {
             vectors,
             kv_banks,
             last_sampled,
+            states,
             allocator,
         };
 
@@ -305,6 +314,7 @@ impl WgpuBackend {
             workspaces: sizes,
             samples_in_slices: false,
             doubling_tokens: 8,
+            drafter: program.drafter_info(),
             default_dispatch: Dispatch::Serial,
             batch_invariance_fault: None,
         };

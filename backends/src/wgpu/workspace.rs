@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use super::adapter::Gpu;
 use super::inputs::{Inputs, read_outcome};
 use super::kernels::abi::{EXPERTS, OUTCOME_WORDS};
-use super::kernels::{Narrow, Normalize, tile};
+use super::kernels::{Narrow, Normalize, layout, tile};
 use super::launch::{Operand, most_tiles};
 use super::load::LoadedModel;
 use super::memory::Buffer;
@@ -15,7 +15,7 @@ use super::stream::Stream;
 use super::tiling::{RowSource, TileSize, Tiling};
 use crate::backend::Batch;
 use crate::model::Matrix;
-use crate::plan::{BufferId, FusedOp, Layout, Plan};
+use crate::plan::{BufferId, FusedOp, Layout, PassKind, Plan};
 use crate::{Error, FinishedStep, Program, WorkspaceId, WorkspaceSize};
 
 const FIRST_ADJUSTMENT_BYTES: usize = 64 << 10;
@@ -24,12 +24,16 @@ pub(super) struct Workspace {
     /// One for each launch of the forward pass.
     forward: Vec<Bound>,
     sample: Bound,
+    /// One for each launch of a drafter's pass.
+    draft: Vec<Bound>,
+
     buffers: HashMap<Operand, Buffer>,
     /// Logit adjustments and masks. It grows as needed, as few steps have many.
     adjustments: Buffer,
     pub readback: Readback,
-    /// For each sample of the step in flight, how many of the likeliest tokens it reports.
+    /// For each sample of the step in flight and then each draft token, how many of the likeliest tokens it reports.
     top_counts: Vec<usize>,
+    sample_count: usize,
     /// Where its late masks go among the adjustments.
     late_masks: Vec<u64>,
 }
@@ -62,7 +66,8 @@ pub(super) fn buffer_sizes(
             Operand::Inputs,
             Inputs::max_words(program, size, max_context),
         ),
-        (Operand::Outcomes, size.sequences * OUTCOME_WORDS),
+        // There are fewer draft tokens than samples.
+        (Operand::Outcomes, 2 * size.sequences * OUTCOME_WORDS),
         (
             Operand::Normalized,
             size.tokens()
@@ -113,7 +118,12 @@ fn bind_sample(
     buffers: &HashMap<Operand, Buffer>,
     adjustments: &Buffer,
 ) -> Result<Bound, Error> {
-    let logits = Operand::Scratch(loaded.plan.value(loaded.plan.logits).buffer);
+    let logits = Operand::Scratch(
+        loaded
+            .plan
+            .value(loaded.plan.logits_of(PassKind::Model))
+            .buffer,
+    );
     let bindings = [
         &buffers[&Operand::Inputs],
         &buffers[&logits],
@@ -144,7 +154,7 @@ impl Workspace {
             buffers.insert(operand, allocator.reserve(bytes)?);
         }
         let mut forward = Vec::new();
-        for launch in &loaded.launches.forward {
+        for launch in loaded.launches.forward.iter().chain(&loaded.launches.draft) {
             let bindings = launch.operands.iter().flat_map(|operand| match *operand {
                 Operand::Inputs
                 | Operand::Outcomes
@@ -156,6 +166,7 @@ impl Workspace {
                 }
                 Operand::Vector(vector) => std::slice::from_ref(&loaded.vectors[vector.0]),
                 Operand::LastSampled => std::slice::from_ref(&loaded.last_sampled),
+                Operand::States => std::slice::from_ref(&loaded.states),
                 Operand::Banks(buffer) => &loaded.kv_banks[buffer],
             });
             forward.push(
@@ -172,8 +183,10 @@ impl Workspace {
                 buffers[&Operand::Outcomes].bytes,
             )?,
             sample: bind_sample(loaded, &buffers, &adjustments)?,
+            draft: forward.split_off(loaded.launches.forward.len()),
             forward,
             buffers,
+            sample_count: 0,
             adjustments,
             top_counts: Vec::new(),
             late_masks: Vec::new(),
@@ -206,13 +219,17 @@ impl Workspace {
             self.sample = bind_sample(loaded, &self.buffers, &larger)?;
             self.adjustments = larger;
         }
+        let drafts = batch.draft_passes.iter().flat_map(|pass| &pass.samples);
         self.top_counts = batch
             .samples
             .iter()
+            .chain(drafts)
             .map(|sample| sample.params.top_logprobs)
             .collect();
+        self.sample_count = samples;
         let gpu = &loaded.allocator.gpu;
         gpu.guard(|| {
+            self.submit_draft_passes(loaded, stream, batch);
             gpu.queue.write_buffer(
                 &self.buffers[&Operand::Inputs].raw,
                 0,
@@ -243,6 +260,30 @@ impl Workspace {
         .map_err(Error::into_fatal)
     }
 
+    /// Each pass is a submission of its own, as all of them read their inputs from one buffer.
+    fn submit_draft_passes(&self, loaded: &LoadedModel, stream: &mut Stream, batch: &Batch<'_>) {
+        let gpu = &loaded.allocator.gpu;
+        let mut first_outcome = batch.samples.len();
+        for batch in &batch.draft_passes {
+            let Inputs {
+                mut words, size, ..
+            } = Inputs::new(&loaded.program, loaded.tiling, batch);
+            words[layout::FIRST_OUTCOME] = first_outcome as u32;
+            first_outcome += size.samples;
+            gpu.queue.write_buffer(
+                &self.buffers[&Operand::Inputs].raw,
+                0,
+                bytemuck::cast_slice(&words),
+            );
+            let mut pass = stream.encoder(gpu).begin_compute_pass(&Default::default());
+            for (bound, launch) in self.draft.iter().zip(&loaded.launches.draft) {
+                bound.dispatch(&mut pass, launch.grid(loaded.tiling, size));
+            }
+            drop(pass);
+            stream.flush(gpu);
+        }
+    }
+
     /// Submits the sampling of a step whose masks were late.
     pub fn bind_masks(
         &mut self,
@@ -256,7 +297,7 @@ impl Workspace {
                     .write_buffer(&self.adjustments.raw, offset, bytemuck::cast_slice(mask));
             }
             let mut pass = stream.encoder(gpu).begin_compute_pass(&Default::default());
-            self.sample.dispatch(&mut pass, [self.top_counts.len(), 1]);
+            self.sample.dispatch(&mut pass, [self.sample_count, 1]);
             drop(pass);
             self.submit_with_outcomes(gpu, stream);
             Ok(())
@@ -281,11 +322,12 @@ impl Workspace {
         self.readback.read(&loaded.allocator.gpu, |bytes| {
             let words: Vec<u32> = bytemuck::pod_collect_to_vec(bytes);
             let outcomes = words.chunks(OUTCOME_WORDS).zip(&self.top_counts);
+            let mut sampled =
+                Vec::from_iter(outcomes.map(|(words, &top_count)| read_outcome(words, top_count)));
             FinishedStep {
                 workspace: id,
-                sampled: outcomes
-                    .map(|(words, &top_count)| read_outcome(words, top_count))
-                    .collect(),
+                drafts: sampled.split_off(self.sample_count),
+                sampled,
                 experts: words[EXPERTS] as usize,
             }
         })

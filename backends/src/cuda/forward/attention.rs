@@ -6,12 +6,13 @@ use crate::cuda::abi::{self, EpilogueKind, NONE};
 use crate::cuda::inputs::Section;
 use crate::cuda::jit::{AttentionTile, Phase, SPAN_TOKENS, SPLIT_KEYS, Specialization};
 use crate::model::{LayerId, ValueId};
+use crate::plan::FusedOp;
 
 impl Pass<'_> {
     /// Computes the cosines and sines of every RoPE at the step's positions.
     pub(super) fn rope_cos_sin(&self) -> Result<(), Error> {
-        let tokens = self.scratch.inputs.address(Section::Tokens);
-        let count = self.scratch.inputs.count(Section::Tokens);
+        let tokens = self.inputs.address(Section::Tokens);
+        let count = self.inputs.count(Section::Tokens);
         for (frequencies, cos_sin) in self.loaded.frequencies.iter().zip(&self.scratch.cos_sin) {
             let mut kernel = self.loaded.kernels.rope_cos_sin;
             kernel.threads = frequencies.bytes / size_of::<f32>();
@@ -36,7 +37,7 @@ impl Pass<'_> {
         let features = heads.query_width() + 2 * heads.kv_width();
         abi::Epilogue {
             pages: self.loaded.kv_buffers[site.buffer].address,
-            slots: self.scratch.inputs.address(Section::Slots) + 4 * site.group as u64,
+            slots: self.inputs.address(Section::Slots) + 4 * site.group as u64,
             cos_sin: self.scratch.cos_sin[attention.rope].address,
             kv_heads: heads.kv as u32,
             head_dim: heads.dim as u32,
@@ -52,21 +53,42 @@ impl Pass<'_> {
         }
     }
 
-    pub(super) fn qk_norm_rope(
-        &self,
-        qkv: ValueId,
-        layer: LayerId,
-        queries: ValueId,
-    ) -> Result<(), Error> {
+    /// Launches the first of `ops`, together with those after it that read the next columns of its projection. Returns how many that makes.
+    pub(super) fn qk_norm_rope(&self, ops: &[FusedOp]) -> Result<usize, Error> {
+        let FusedOp::QkNormRope {
+            qkv,
+            layer,
+            queries,
+        } = ops[0]
+        else {
+            unreachable!("the caller has matched it")
+        };
         let program = &self.loaded.program;
         let attention = program.attention(layer);
         let heads = program.layers[layer.0].projected_heads();
+        let first_column = program.layers[layer.0].first_column();
+        // Only a drafter's layers share a projection, and all of those have one shape.
+        let together = ops.iter().map_while(|op| match *op {
+            FusedOp::QkNormRope {
+                qkv: read, layer, ..
+            } if read == qkv => Some(layer),
+            _ => None,
+        });
+        let mut layers = abi::RopeLayers::default();
+        let mut count = 0;
+        for layer in together.take(abi::MAX_ROPE_LAYERS) {
+            let epilogue = self.qkv_epilogue(layer, queries);
+            layers.gains[count] = self.vector(program.attention(layer).norm.map(|norm| norm.gain));
+            layers.pages[count] = epilogue.pages;
+            layers.slots[count] = epilogue.slots;
+            count += 1;
+        }
         let arguments = abi::QkNormRope {
-            projected: self.address(qkv),
+            projected: self.address(qkv) + (size_of::<f32>() * first_column) as u64,
             bias: self.vector(attention.bias),
-            gains: self.vector(attention.norm.map(|norm| norm.gain)),
+
             count: self.row_count(qkv),
-            tokens: self.scratch.inputs.address(Section::Tokens),
+            tokens: self.inputs.address(Section::Tokens),
             stride: self.stride(qkv) as u32,
             heads: heads as u32,
             norms_values: attention.norms_values.into(),
@@ -80,15 +102,20 @@ impl Pass<'_> {
             .loaded
             .kernels
             .get(Specialization::qk_norm_rope(program, layer));
-        let grid = [self.sizes.tokens, heads.div_ceil(kernel.threads / 32), 1];
+        let grid = [
+            self.sizes.tokens,
+            heads.div_ceil(kernel.threads / 32),
+            count,
+        ];
         // SAFETY: these are the arguments of `qk_norm_rope`; see `new`.
         unsafe {
             kernel.launch(
                 self.stream,
                 grid,
-                &[&arguments, &self.qkv_epilogue(layer, queries)],
+                &[&arguments, &self.qkv_epilogue(layer, queries), &layers],
             )
-        }
+        }?;
+        Ok(count)
     }
 
     /// Attends for the step's spans of one phase.
@@ -117,9 +144,9 @@ impl Pass<'_> {
             queries: self.address(queries),
             out: self.address(output),
             pages: self.loaded.kv_buffers[site.buffer].address,
-            spans: scratch.inputs.address(section),
-            span_count: scratch.inputs.count(section),
-            decode_spans: scratch.inputs.address(Section::DecodeSpans),
+            spans: self.inputs.address(section),
+            span_count: self.inputs.count(section),
+            decode_spans: self.inputs.address(Section::DecodeSpans),
             tables: scratch.inputs.address(Section::Tables),
             partials: scratch.partials.address,
             arrivals: scratch.arrivals.address,
@@ -132,6 +159,8 @@ impl Pass<'_> {
             sink: attention.window.sink() as u32,
             slot_heads: site.slot_heads as u32,
             scale_log2: attention.scale * std::f32::consts::LOG2_E,
+            sees_block: attention.sees_block.into(),
+            padding: 0,
             overlaps: (self.sizes.prefill_spans > 0 && self.sizes.decode_spans > 0).into(),
         };
         let tile =

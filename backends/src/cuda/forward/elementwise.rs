@@ -6,7 +6,7 @@ use crate::cuda::TARGET;
 use crate::cuda::abi::{self, MAX_NORMED_OUTPUTS};
 use crate::cuda::inputs::Section;
 use crate::cuda::jit::{BLOCK, Specialization};
-use crate::model::{MatrixId, Norm, PerLayerEmbedding, ScalePrecision, ValueId, WeightFormat};
+use crate::model::{MatrixId, Norm, PerLayerEmbedding, ScalePrecision, Tap, ValueId, WeightFormat};
 use crate::plan::{AddNorm, FusedOp, LinearInput};
 
 impl Pass<'_> {
@@ -35,7 +35,7 @@ impl Pass<'_> {
         scale: f32,
         output: ValueId,
     ) -> Result<(), Error> {
-        let tokens = self.scratch.inputs.address(Section::Tokens);
+        let tokens = self.inputs.address(Section::Tokens);
         let last_sampled = self.loaded.last_sampled.address;
         // SAFETY: these are the arguments of `embed`; see `new`.
         unsafe {
@@ -54,12 +54,13 @@ impl Pass<'_> {
         }
     }
 
-    /// Writes `input` in bf16. A norm also writes it in FP8 if the `next` operation reads it so.
+    /// Writes `input` in bf16. A norm also writes it in FP8 if the `next` operation reads it so, and fills a `tap` of its input.
     pub(super) fn normalize(
         &self,
         input: LinearInput,
         output: ValueId,
         next: Option<&FusedOp>,
+        tap: Option<(Tap, ValueId)>,
     ) -> Result<(), Error> {
         let grid = [self.padded_rows(output), 1, 1];
         if grid[0] == 0 {
@@ -79,6 +80,8 @@ impl Pass<'_> {
             true => self.claim_fp8_rows(output),
             false => abi::Fp8Rows::default(),
         };
+        let (tap_address, tap_cols) =
+            tap.map_or((0, 0), |(op, joined)| self.tap_columns(op, joined));
         // SAFETY: these are the arguments of `rms_norm` and `to_bf16`; see `new`.
         unsafe {
             match input.norm {
@@ -94,12 +97,16 @@ impl Pass<'_> {
                         &cols,
                         &eps,
                         &fp8,
+                        &tap_address,
+                        &tap_cols,
                     ],
                 ),
                 None if input.select_sampled => Err(TARGET.decline(&input)),
-                None => kernels
-                    .to_bf16
-                    .launch(self.stream, grid, &[&values, &count, &out, &cols]),
+                None => kernels.to_bf16.launch(
+                    self.stream,
+                    grid,
+                    &[&values, &count, &out, &cols, &cols],
+                ),
             }
         }
     }
@@ -157,7 +164,7 @@ impl Pass<'_> {
             scale: op.scale,
             activation: op.activation.coefficients(),
         };
-        let tokens = self.scratch.inputs.address(Section::Tokens);
+        let tokens = self.inputs.address(Section::Tokens);
         // SAFETY: these are the arguments of `per_layer_embedding`; see `new`.
         unsafe {
             self.loaded.kernels.per_layer_embedding.launch(

@@ -1,6 +1,7 @@
 //! Turns a plan into kernel launches on one stream. Nothing here waits for the device.
 
 mod attention;
+mod drafter;
 mod elementwise;
 mod experts;
 mod quantized;
@@ -11,12 +12,12 @@ use super::TARGET;
 use super::abi;
 use super::driver::{Address, Buffer, Chip, Stream};
 use super::gemm::{Call, GemmShape, Gemms, Operands};
-use super::inputs::{GraphKey, SECTIONS, Section};
+use super::inputs::{GraphKey, Inputs, SECTIONS, Section};
 use super::jit::{Kernels, LinearTile, Phase, SUMMARY_CHUNK};
 use super::padding::padded_tokens;
 use super::workspace::Scratch;
 use crate::model::{Rows, ValueId, VectorId};
-use crate::plan::{Epilogue, FusedOp, Linear, Plan};
+use crate::plan::{Epilogue, FusedOp, Linear, PassKind, Plan};
 use crate::{Error, Program};
 use quantized::GemmRows;
 
@@ -34,14 +35,18 @@ pub(super) struct LoadedModel {
     /// The frequencies of each RoPE.
     pub frequencies: Vec<Buffer>,
     pub kv_buffers: Vec<Buffer>,
-    /// One token for each stream.
+    /// One token for each stream, and those of drafts.
     pub last_sampled: Buffer,
+    /// Each stream's ring of states for a drafter.
+    pub states: Buffer,
 }
 
-/// One step's launches. Their safety rests on what [`Pass::new`] demands.
+/// The launches of one pass of a step. Their safety rests on what [`Pass::new`] demands.
 pub(super) struct Pass<'a> {
     loaded: &'a LoadedModel,
     scratch: &'a Scratch,
+    kind: PassKind,
+    inputs: &'a Inputs,
     stream: &'a Stream,
     sizes: GraphKey,
     /// The slice of samples that the launches are for.
@@ -54,13 +59,17 @@ impl<'a> Pass<'a> {
     /// # Safety
     /// `scratch` must be for `loaded`'s plan. Whenever the launches run, its inputs must hold a
     /// validated step of these sizes, and both must stay allocated until the launches end.
+    /// `draft_pass` says which of the drafter's passes it is, if it is not the model's.
     pub unsafe fn new(
         loaded: &'a LoadedModel,
         scratch: &'a Scratch,
         stream: &'a Stream,
+        draft_pass: Option<usize>,
         sizes: GraphKey,
     ) -> Self {
         Self {
+            kind: draft_pass.map_or(PassKind::Model, |_| PassKind::Drafter),
+            inputs: draft_pass.map_or(&scratch.inputs, |index| &scratch.draft_inputs[index]),
             loaded,
             scratch,
             stream,
@@ -71,45 +80,52 @@ impl<'a> Pass<'a> {
     }
 
     pub fn launch(&self) -> Result<(), Error> {
-        self.stage_inputs()?;
-        let ops = &self.loaded.plan.ops;
+        // The page tables are among the inputs of the model's pass.
+        if self.kind == PassKind::Drafter {
+            self.stage_inputs(&self.scratch.inputs)?;
+        }
+        self.stage_inputs(self.inputs)?;
+        let ops = self.loaded.plan.ops_of(self.kind);
         let selects =
             |op: &FusedOp| matches!(op, FusedOp::Normalize { input, .. } if input.select_sampled);
         let head = ops.iter().position(selects).unwrap_or(ops.len());
         // A program's first operation has no operands, so it is an embedding. That kernel waits for the staged inputs.
-        self.launch_ops(0..1)?;
+        self.launch_ops(&ops[..1])?;
         self.rope_cos_sin()?;
-        self.launch_ops(1..head)?;
+        self.launch_ops(&ops[1..head])?;
         for slice in 0..=self.sizes.full_slices {
             self.slice.set(slice);
             self.value_in_fp8.set(None);
-            self.launch_ops(head..ops.len())?;
+            self.launch_ops(&ops[head..])?;
             self.summarize()?;
             if !self.sizes.has_late_masks {
                 self.sample()?;
             }
         }
-        Ok(())
+        match &self.loaded.program.drafter {
+            Some(drafter) if self.kind == PassKind::Drafter && drafter.candidates() > 0 => {
+                self.pick_drafts(drafter)
+            }
+            _ => Ok(()),
+        }
     }
 
-    fn launch_ops(&self, indices: std::ops::Range<usize>) -> Result<(), Error> {
-        let ops = &self.loaded.plan.ops;
-        for index in indices {
-            match ops[index] {
+    fn launch_ops(&self, mut ops: &[FusedOp]) -> Result<(), Error> {
+        while let Some(op) = ops.first() {
+            // Some kernels also do the operations after their own.
+            let mut launched = 1;
+            match *op {
+                FusedOp::Tap { op, output } => launched = self.tap(op, output, &ops[1..])?,
                 FusedOp::Embedding {
                     table,
                     scale,
                     output,
                 } => self.embedding(table, scale, output)?,
                 FusedOp::Normalize { input, output } => {
-                    self.normalize(input, output, ops.get(index + 1))?
+                    self.normalize(input, output, ops.get(1), None)?
                 }
                 FusedOp::Linear(ref linear) => self.linear(linear)?,
-                FusedOp::QkNormRope {
-                    qkv,
-                    layer,
-                    queries,
-                } => self.qk_norm_rope(qkv, layer, queries)?,
+                FusedOp::QkNormRope { .. } => launched = self.qk_norm_rope(ops)?,
                 FusedOp::Attention {
                     queries,
                     layer,
@@ -130,13 +146,16 @@ impl<'a> Pass<'a> {
                     self.per_layer_embedding(op, output)?
                 }
                 FusedOp::Softcap { cap, output, .. } => self.softcap(cap, output)?,
+                FusedOp::BlockConv(convolution) => self.block_conv(convolution)?,
+                FusedOp::SaveState { input, .. } => self.copy_state(input, true)?,
+                FusedOp::LoadState { output } => self.copy_state(output, false)?,
             }
+            ops = &ops[launched..];
         }
         Ok(())
     }
 
-    fn stage_inputs(&self) -> Result<(), Error> {
-        let inputs = &self.scratch.inputs;
+    fn stage_inputs(&self, inputs: &Inputs) -> Result<(), Error> {
         let host = inputs.host.address();
         let lengths = inputs.lengths.address();
         // SAFETY: these are the arguments of `stage`, and both buffers have the same sections.
@@ -159,14 +178,14 @@ impl<'a> Pass<'a> {
 
     fn padded_samples(&self) -> usize {
         match self.slice.get() < self.sizes.full_slices {
-            true => padded_tokens(self.scratch.inputs.slice_samples),
+            true => padded_tokens(self.inputs.slice_samples),
             false => self.sizes.samples,
         }
     }
 
     /// The requests of the present slice.
     fn samples_address(&self) -> Address {
-        self.scratch.inputs.slice_address(self.slice.get())
+        self.inputs.slice_address(self.slice.get())
     }
 
     /// The rows that a value has in this step, padded.
@@ -179,7 +198,7 @@ impl<'a> Pass<'a> {
 
     /// Where kernels find how many of those rows are live.
     fn row_count(&self, value: ValueId) -> Address {
-        let inputs = &self.scratch.inputs;
+        let inputs = self.inputs;
         match self.loaded.plan.value(value).rows {
             Rows::Tokens => inputs.count(Section::Tokens),
             Rows::Sampled => inputs.slice_count(self.slice.get()),
@@ -246,14 +265,19 @@ impl<'a> Pass<'a> {
         unsafe { loaded.gemms.launch(&loaded.kernels, self.stream, &call) }
     }
 
+    /// The pass's logits, and how many each row has.
+    fn logits(&self) -> (ValueId, usize) {
+        let logits = self.loaded.plan.logits_of(self.kind);
+        (logits, self.loaded.program.shapes()[logits.0].width)
+    }
+
     fn summarize(&self) -> Result<(), Error> {
         let loaded = self.loaded;
         let rows = self.padded_samples();
         if rows == 0 {
             return Ok(());
         }
-        let logits = loaded.plan.logits;
-        let vocab_size = loaded.program.vocab_size;
+        let (logits, vocab_size) = self.logits();
         // SAFETY: these are the arguments of `summarize`; see `new`.
         unsafe {
             loaded.kernels.summarize.launch(
@@ -278,8 +302,8 @@ impl<'a> Pass<'a> {
         if rows == 0 {
             return Ok(());
         }
-        let logits = loaded.plan.logits;
-        let first_sample = self.slice.get() * scratch.inputs.slice_samples;
+        let (logits, vocab_size) = self.logits();
+        let first_sample = self.slice.get() * self.inputs.slice_samples;
         // SAFETY: these are the arguments of `sample_token`; see `new`.
         unsafe {
             loaded.kernels.sample_token.launch(
@@ -289,12 +313,12 @@ impl<'a> Pass<'a> {
                     &self.address(logits),
                     &scratch.summaries.address,
                     &self.samples_address(),
-                    &scratch.inputs.address(Section::Tokens),
+                    &self.inputs.address(Section::Tokens),
                     &self.row_count(logits),
                     &loaded.last_sampled.address,
-                    &(scratch.outcomes.address()
+                    &(self.inputs.outcomes.address()
                         + (first_sample * size_of::<abi::Outcome>()) as u64),
-                    &(loaded.program.vocab_size as u32),
+                    &(vocab_size as u32),
                     &(self.stride(logits) as u32),
                 ],
             )

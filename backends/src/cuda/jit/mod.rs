@@ -49,6 +49,9 @@ pub(super) struct Kernels {
     pub finish: Kernel,
     pub summarize: Kernel,
     pub sample_token: Kernel,
+    pub block_conv: Kernel,
+    pub copy_state: Kernel,
+    pub pick_drafts: Kernel,
     pub random_init: Kernel,
     pub fill: Kernel,
     pub compare: Kernel,
@@ -175,7 +178,15 @@ impl Specialization {
 
 /// The files whose kernels serve every model.
 fn common_sources() -> [KernelSource; 3] {
-    [source!("elementwise"), source!("sample"), source!("random")]
+    let sample = KernelSource {
+        source: concat!(
+            include_str!("../kernels/sample.cu"),
+            "#line 1\n",
+            include_str!("../kernels/drafter.cu")
+        ),
+        ..source!("sample")
+    };
+    [source!("elementwise"), sample, source!("random")]
 }
 
 impl Kernels {
@@ -228,6 +239,9 @@ impl Kernels {
             finish: elementwise.kernel(c"finish", BLOCK)?,
             summarize: sample.kernel(c"summarize", BLOCK)?,
             sample_token: sample.kernel(c"sample_token", 1024)?,
+            block_conv: sample.kernel(c"block_conv", BLOCK)?,
+            copy_state: sample.kernel(c"copy_state", BLOCK)?,
+            pick_drafts: sample.kernel(c"pick_drafts", 32 * crate::MAX_TOP_LOGPROBS)?,
             random_init: random.kernel(c"random_init", BLOCK)?.without_early_start(),
             fill: random.kernel(c"fill", BLOCK)?.without_early_start(),
             compare: random.kernel(c"compare", BLOCK)?.without_early_start(),

@@ -28,7 +28,7 @@ embed(Table table, const Token* tokens, const u32* count, const u32* last_sample
     await_inputs();
     if (blockIdx.x >= *count) return;
     const Token token = tokens[blockIdx.x];
-    const u32 id = token.id == NONE ? last_sampled[token.stream] : token.id;
+    const u32 id = token.id == NONE ? last_sampled[token.slot] : token.id;
     const u32 cols = table.cols, *row = table.words + (u64)id * (cols / 2);
 #pragma unroll 4
     for (u32 pair = threadIdx.x; pair < cols / 2; pair += THREADS) {
@@ -106,10 +106,11 @@ to_fp8(const uint2* values, const u32* count, u32 rows_per_token, u32 cols, Fp8R
 }
 
 // RMS norm of each token, or with `samples` of each token that samples. Unless `fp8` is null, it also gets the result.
+// Unless `tap` is null, it gets the input in bf16, in rows of `tap_cols`.
 // Grid: (rows of out).
 extern "C" __global__ void __launch_bounds__(THREADS)
 rms_norm(const float4* residual, const float4* gain, const SampleRequest* samples, const u32* count,
-         uint2* out, u32 cols, float eps, Fp8Rows fp8) {
+         uint2* out, u32 cols, float eps, Fp8Rows fp8, uint2* tap, u32 tap_cols) {
     // This many groups stay in registers, with their gains fetched before the wait.
     constexpr u32 KEPT = 4;
     release_next_kernel();
@@ -150,17 +151,21 @@ rms_norm(const float4* residual, const float4* gain, const SampleRequest* sample
         out[group] = scaled(residual[group], gain[group]);
     }
     if (fp8.codes) quantize_row(normed, out, groups, fp8);
+    for (u32 group = threadIdx.x; tap && group < groups; group += THREADS) {
+        const float4 v = residual[group];
+        tap[(u64)blockIdx.x * (tap_cols / 4) + group] = make_uint2(pack(v.x, v.y), pack(v.z, v.w));
+    }
 }
 
 // Rounds the residual stream to bf16. Grid: (tokens).
 extern "C" __global__ void __launch_bounds__(THREADS)
-to_bf16(const float2* residual, const u32* count, u32* out, u32 cols) {
+to_bf16(const float2* residual, const u32* count, u32* out, u32 cols, u32 out_cols) {
     release_next_kernel();
     if (blockIdx.x >= *count) return;
     await_inputs();
     const u64 row = (u64)blockIdx.x * (cols / 2);
     for (u32 pair = threadIdx.x; pair < cols / 2; pair += THREADS) {
-        out[row + pair] = pack(residual[row + pair].x, residual[row + pair].y);
+        out[(u64)blockIdx.x * (out_cols / 2) + pair] = pack(residual[row + pair].x, residual[row + pair].y);
     }
 }
 
@@ -181,7 +186,7 @@ per_layer_embedding(PerLayerEmbedding args, const Token* tokens, const u32* coun
     const u64 row = blockIdx.x;
     if (row >= *count) return;
     await_inputs();
-    const u32 id = tokens[row].id == NONE ? last_sampled[tokens[row].stream] : tokens[row].id;
+    const u32 id = tokens[row].id == NONE ? last_sampled[tokens[row].slot] : tokens[row].id;
     const float* projected = args.projected + row * ((args.table.cols + 63) / 64 * 64);
     const float* gates = args.gates + row * ((args.width + 63) / 64 * 64);
     float sum = 0.0f;

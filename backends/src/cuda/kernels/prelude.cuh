@@ -15,9 +15,12 @@ constexpr u32 WHOLE_WARP = 0xffffffffu;
 
 // The step's inputs, as inputs.rs writes them.
 struct Token {
-    u32 id;  // NONE stands for the token last sampled for the stream.
-    u32 stream;
+    u32 id;    // NONE stands for the token in `slot`.
+    u32 slot;  // An index into the sampled tokens, like `result_slot`, where a token sampled after this one goes.
+    u32 result_slot;
     u32 position;
+    u32 block_offset;  // In a draft block, the rows before it.
+    u32 state_row;     // Its row among the states that are kept for a drafter, or NONE.
 };
 
 struct Penalties {

@@ -9,14 +9,20 @@ constexpr u32 RUNS = (HEAD_DIM + 63) / 64, HEADS_IN_BLOCK = 4;
 
 struct QkNormRope {
     const float* projected;  // [tokens, stride]
-    const float* bias;       // Null if there is none, like the gains of queries and then keys.
-    const float* gains;
+    const float* bias;       // Null if there is none.
     const u32* count;
     const Token* tokens;
     u32 stride, heads, norms_values;
     float eps;
     float query_beta;  // See QueryScaling. The period is 0 if there is none.
     u32 query_period;
+};
+
+// One launch can serve several layers of one shape, whose heads follow each other in the projection.
+struct RopeLayers {
+    const float* gains[8];  // Of queries and then keys, or null.
+    bf16* pages[8];
+    const u32* slots[8];
 };
 
 // Multiplies a warp's 64 values by the orthonormal Hadamard matrix.
@@ -50,20 +56,23 @@ DEVICE void store_codes(char* block, u32 position, u32 at, float2 pair) {
     if (at % GROUP == 0) ((u32*)(block + code_bytes(HEAD_DIM, BITS)))[at / GROUP * PAGE_TOKENS + position] = scale;
 }
 
-// `e` is as for the fused epilogue. Grid: (tokens, heads / HEADS_IN_BLOCK).
-extern "C" __global__ void __launch_bounds__(32 * HEADS_IN_BLOCK) qk_norm_rope(QkNormRope args, Epilogue e) {
+// `e` is as for the fused epilogue. Grid: (tokens, heads / HEADS_IN_BLOCK, layers).
+extern "C" __global__ void __launch_bounds__(32 * HEADS_IN_BLOCK)
+qk_norm_rope(QkNormRope args, Epilogue e, const __grid_constant__ RopeLayers layers) {
+    const float* layer_gains = layers.gains[blockIdx.z];
+    args.projected += blockIdx.z * args.heads * HEAD_DIM;
     release_next_kernel();
     const u32 token = blockIdx.x, head = blockIdx.y * HEADS_IN_BLOCK + threadIdx.x / 32;
     if (token >= *args.count || head >= args.heads) return;
     const u32 queries = e.width / HEAD_DIM, kv_head = (head - queries) % e.kv_heads, first = threadIdx.x % 32 * 2;
     const bool is_query = head < queries, is_value = head >= queries + e.kv_heads;
-    const u32 slot = is_query ? 0 : e.slots[token * e.groups + kv_head / e.slot_heads];
+    const u32 slot = is_query ? 0 : layers.slots[blockIdx.z][token * e.groups + kv_head / e.slot_heads];
     float2 pairs[RUNS] = {}, gains[RUNS], cos_sin[RUNS];
 #pragma unroll
     for (u32 run = 0, at = first; run < RUNS; run++, at += 64) {
         gains[run] = make_float2(1.0f, 1.0f);
         if (at < HEAD_DIM && args.bias) pairs[run] = *(const float2*)(args.bias + head * HEAD_DIM + at);
-        if (at < HEAD_DIM && args.gains && !is_value) gains[run] = *(const float2*)(args.gains + !is_query * HEAD_DIM + at);
+        if (at < HEAD_DIM && layer_gains && !is_value) gains[run] = *(const float2*)(layer_gains + !is_query * HEAD_DIM + at);
     }
     await_inputs();
     float squares = 0.0f;
@@ -75,13 +84,13 @@ extern "C" __global__ void __launch_bounds__(32 * HEADS_IN_BLOCK) qk_norm_rope(Q
         pairs[run] = make_float2(pairs[run].x + pair.x, pairs[run].y + pair.y);
         squares += fmaf(pairs[run].x, pairs[run].x, pairs[run].y * pairs[run].y);
     }
-    const bool is_normed = args.gains && (!is_value || args.norms_values);
+    const bool is_normed = layer_gains && (!is_value || args.norms_values);
     float scale = is_normed ? rsqrtf(across_lanes(squares, Sum()) / HEAD_DIM + args.eps) : 1.0f;
     if (is_query && args.query_period) {
         scale *= fmaf(args.query_beta, logf((float)(1 + args.tokens[token].position / args.query_period)), 1.0f);
     }
 
-    char* block = (char*)(e.pages + (u64)(slot / PAGE_TOKENS) * e.slot_len);
+    char* block = (char*)(layers.pages[blockIdx.z] + (u64)(slot / PAGE_TOKENS) * e.slot_len);
     block += (kv_head % e.slot_heads * 2 + is_value) * block_bytes(HEAD_DIM, BITS);
 #pragma unroll
     for (u32 run = 0, at = first; run < RUNS; run++, at += 64) {

@@ -171,6 +171,12 @@ static __device__ u32 cut(const Scores& scores, Gap gap, u32 limit, u32 count, f
     return prefix;
 }
 
+// A token's noise, which is above 0 and below 1.
+DEVICE float uniform_noise(const SampleRequest& sample, u32 token) {
+    const float noise = (float)(u32)(hash(sample.noise_key, token) >> 32);
+    return fminf((noise + 0.5f) * 0x1p-32f, 1.0f - 0x1p-23f);
+}
+
 // Gumbel-max, in the form of a race: each token draws an exponential waiting time, and the one
 // with the most weight for its time wins.
 DEVICE u32 gumbel_max(const Scores& scores, const SampleRequest& sample, float best) {
@@ -183,8 +189,7 @@ DEVICE u32 gumbel_max(const Scores& scores, const SampleRequest& sample, float b
     scores.each([&](u32 token, float score) {
         const float weight = gap.weight(score);
         if (gap.key(score) > limit || weight < sample.min_p) return;
-        const float noise = (float)(u32)(hash(sample.noise_key, token) >> 32);
-        const float uniform = fminf((noise + 0.5f) * 0x1p-32f, 1.0f - 0x1p-23f);
+        const float uniform = uniform_noise(sample, token);
         // The waiting time is at least `uniform`, which spares most tokens the logarithm.
         if (weight <= lead * uniform) return;
         const float pace = weight / -log1pf(-uniform);
@@ -261,7 +266,7 @@ sample_token(float* logits, const Summary* summaries, const SampleRequest* sampl
     digest = across_lanes(digest, Sum());
     const float log_sum_exp = logf(across_lanes(sum_exp, Sum()));
     if (!isfinite(max_logit + log_sum_exp)) {
-        if (threadIdx.x == 0) outcome.finite = last_sampled[input.stream] = 0;
+        if (threadIdx.x == 0) outcome.finite = last_sampled[input.result_slot] = 0;
         return;
     }
 
@@ -274,7 +279,7 @@ sample_token(float* logits, const Summary* summaries, const SampleRequest* sampl
 
     const Penalties& p = sample.penalties;
     const bool counts = p.repetition != 1.0f || p.presence != 0.0f || p.frequency != 0.0f;
-    const u32 uncounted = counts && input.id == NONE ? last_sampled[input.stream] : NONE;
+    const u32 uncounted = counts && input.id == NONE ? last_sampled[input.slot] : NONE;
     const bool adjusted = sample.adjustment_count || uncounted != NONE || sample.mask;
     LogitAdjustment spare = {NONE};
     if (adjusted) best = adjust(scores, sample, uncounted, spare);
@@ -290,7 +295,7 @@ sample_token(float* logits, const Summary* summaries, const SampleRequest* sampl
         __syncthreads();
     }
     if (threadIdx.x == 0) {
-        last_sampled[input.stream] = chosen;
+        last_sampled[input.result_slot] = chosen;
         outcome.digest = digest;
         outcome.finite = 1;
         outcome.top_count = top_count;

@@ -60,6 +60,18 @@ impl Checkpoint {
         self.entries.contains_key(name)
     }
 
+    /// Like [`tensor`](Self::tensor), with what only drafters have: a table of integers, and codebooks that are saved under either of two names.
+    pub fn drafter_tensor(&self, name: &str, shape: &[usize]) -> Result<StoredTensor, Error> {
+        let as_module = format!("{name}.weight");
+        match name {
+            "d2t" => self
+                .floats(name, shape, &[Dtype::I64])
+                .map(StoredTensor::Float),
+            _ if self.has(&as_module) => self.tensor(&as_module, shape),
+            _ => self.tensor(name, shape),
+        }
+    }
+
     /// Whether both tensors are there, and are not stored as the same bytes.
     pub fn differ(&self, name: &str, other: &str) -> Result<bool, Error> {
         Ok(self.has(name)

@@ -46,6 +46,7 @@ impl FloatTensor {
             Dtype::BF16 => fill(bytes, out, |b| convert(bf16::from_le_bytes(b).into())),
             Dtype::F16 => fill(bytes, out, |b| convert(f16::from_le_bytes(b).into())),
             Dtype::F32 => fill(bytes, out, |b| convert(f32::from_le_bytes(b))),
+            Dtype::I64 => fill(bytes, out, |b| convert(i64::from_le_bytes(b) as f32)),
             Dtype::F8_E4M3 => {
                 let table = &*E4M3;
                 fill(bytes, out, |[byte]| convert(table[usize::from(byte)]));

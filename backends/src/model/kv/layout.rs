@@ -43,9 +43,7 @@ impl KvLayout {
             let Layer::Attention(layer) = layer else {
                 continue;
             };
-            let is_alike = |kind: &&mut Vec<usize>| {
-                (layers[kind[0]].window, layers[kind[0]].heads) == (layer.window, layer.heads)
-            };
+            let is_alike = |kind: &&mut Vec<usize>| layers[kind[0]].kv_kind() == layer.kv_kind();
             match kinds.iter_mut().find(is_alike) {
                 Some(kind) => kind.push(index),
                 None => kinds.push(vec![index]),
@@ -90,7 +88,9 @@ impl KvLayout {
             windows.extend(std::iter::repeat_n(window, heads.kv.div_ceil(slot_heads)));
         }
         for (index, layer) in all_layers.iter().enumerate() {
-            if let Layer::SharedKvAttention { source, .. } = layer {
+            if let Layer::SharedKvAttention { source, .. }
+            | Layer::ContextKv { target: source, .. } = layer
+            {
                 sites[index] = sites[source.0];
             }
         }
@@ -113,6 +113,24 @@ impl KvLayout {
             slot_len: 4 * PAGE_TOKENS,
             sites: Vec::new(),
         }
+    }
+
+    /// The most words that the page tables of one step take on a GPU.
+    #[cfg(any(feature = "cuda", feature = "wgpu"))]
+    pub(crate) fn max_table_words(&self, size: crate::WorkspaceSize, max_context: usize) -> usize {
+        let whole = size.sequences * max_context.div_ceil(PAGE_TOKENS);
+        let pages = |window: &AttentionWindow| match window.sliding() {
+            // Each sequence has its sink, its window and its own tokens, and may start and end within a page.
+            Some(sizes) => whole.min(
+                size.sequences * (sizes.recent / PAGE_TOKENS + 4)
+                    + size.tokens().div_ceil(PAGE_TOKENS),
+            ),
+            None => whole,
+        };
+        self.windows
+            .iter()
+            .map(|window| 2 * size.sequences + pages(window))
+            .sum()
     }
 
     /// The bytes of one page.

@@ -11,6 +11,7 @@ pub(crate) struct ProgramBuilder {
     pub(super) layers: Vec<Layer>,
     pub(super) moes: Vec<Moe>,
     pub(super) ops: Vec<Op>,
+    pub(super) drafter: Option<Drafter>,
 }
 
 impl ProgramBuilder {
@@ -56,16 +57,36 @@ impl ProgramBuilder {
         LayerId(self.layers.len() - 1)
     }
 
+    pub fn attention(&self, layer: LayerId) -> Attention {
+        *self.layers[layer.0].attention()
+    }
+
+    /// The operations so far.
+    pub fn op_count(&self) -> usize {
+        self.ops.len()
+    }
+
+    /// How many operations the model's own pass has.
+    pub(super) fn main_len(&self) -> usize {
+        self.drafter
+            .map_or(self.ops.len(), |drafter| drafter.first_op)
+    }
+
+    /// Makes the operations from `drafter.first_op` on a pass of their own.
+    pub fn set_drafter(&mut self, drafter: Drafter) {
+        self.drafter = Some(drafter);
+    }
+
     pub fn moe(&mut self, moe: Moe) -> MoeId {
         self.moes.push(moe);
         MoeId(self.moes.len() - 1)
     }
 
-    /// Validates the program. The last operation must give the logits.
+    /// Validates the program. The last operation of each pass must give its logits.
     pub fn finish(self, max_context: usize) -> Result<Program, Error> {
         let shapes = validate::infer_shapes(&self)?;
         Ok(Program {
-            vocab_size: shapes.last().map_or(0, |logits| logits.width),
+            vocab_size: shapes[self.main_len() - 1].width,
             max_context,
             kv: KvLayout::new(&self.layers, KvDtype::Bf16),
             matrices: self.matrices,
@@ -74,6 +95,7 @@ impl ProgramBuilder {
             layers: self.layers,
             moes: self.moes,
             ops: self.ops,
+            drafter: self.drafter,
             shapes,
         })
     }

@@ -12,25 +12,46 @@ pub(crate) enum Layer {
         attention: Attention,
         source: LayerId,
     },
+    /// Stores only keys and values, into the KV cache of a drafter's layer `target`. It has no query heads.
+    ContextKv {
+        attention: Attention,
+        target: LayerId,
+        /// Where its heads begin in a projection that serves several layers.
+        first_column: usize,
+    },
 }
 
 impl Layer {
     pub fn attention(&self) -> &Attention {
         match self {
-            Self::Attention(attention) | Self::SharedKvAttention { attention, .. } => attention,
+            Self::Attention(attention)
+            | Self::SharedKvAttention { attention, .. }
+            | Self::ContextKv { attention, .. } => attention,
         }
     }
 
     pub fn attention_mut(&mut self) -> &mut Attention {
         match self {
-            Self::Attention(attention) | Self::SharedKvAttention { attention, .. } => attention,
+            Self::Attention(attention)
+            | Self::SharedKvAttention { attention, .. }
+            | Self::ContextKv { attention, .. } => attention,
+        }
+    }
+
+    /// Where its heads begin in the projection that it is given.
+    pub fn first_column(&self) -> usize {
+        match *self {
+            Self::ContextKv { first_column, .. } => first_column,
+            _ => 0,
         }
     }
 
     /// The heads in the layer's projection: its queries', then any keys' and values'.
     pub fn projected_heads(&self) -> usize {
         match self {
-            Self::Attention(Attention { heads, .. }) => heads.query + 2 * heads.kv,
+            Self::Attention(attention) | Self::ContextKv { attention, .. } => {
+                attention.heads.query + 2 * attention.heads.kv
+            }
             Self::SharedKvAttention { attention, .. } => attention.heads.query,
         }
     }
@@ -53,6 +74,15 @@ pub(crate) struct Attention {
     pub norm: Option<Norm>,
     /// Whether value heads are normalised too, with no gain.
     pub norms_values: bool,
+    /// Whether a query also sees the later tokens of its draft block.
+    pub sees_block: bool,
+}
+
+impl Attention {
+    /// Layers for which this is equal store KV in the same form.
+    pub fn kv_kind(&self) -> (AttentionWindow, usize, usize) {
+        (self.window, self.heads.kv, self.heads.dim)
+    }
 }
 
 /// Llama 4's attention temperature: queries are multiplied by `1 + beta * ln(1 + floor(position / period))`.

@@ -1,6 +1,7 @@
 //! A model's forward pass as data: a validated list of operations, and the weights and layers that they name.
 
 mod builder;
+mod drafter;
 mod layers;
 mod ops;
 mod rope;
@@ -11,10 +12,13 @@ use super::kv_quant::HADAMARD_SIZE;
 use super::{AffineQuant, Fp8Scales, KvLayout, Matrix, VectorPart, WeightFormat, Weights};
 use crate::{AttentionWindow, Error, KvDtype, KvWindow, PAGE_TOKENS};
 pub(crate) use builder::ProgramBuilder;
+pub(crate) use drafter::*;
 pub(crate) use layers::*;
 pub(crate) use ops::*;
 pub(crate) use rope::Rope;
-pub(crate) use validate::{MAX_EXPERTS, MAX_HEAD_DIM, MAX_TOP_K, Rows, Shape, WIDTH_MULTIPLE};
+pub(crate) use validate::{
+    MAX_CONV_SIZE, MAX_EXPERTS, MAX_HEAD_DIM, MAX_TOP_K, Rows, Shape, WIDTH_MULTIPLE,
+};
 
 /// Only [`ProgramBuilder::finish`] makes one. After that its shapes never change, though the formats
 /// of its weights and of its KV may.
@@ -29,6 +33,7 @@ pub(crate) struct Program {
     pub layers: Vec<Layer>,
     pub moes: Vec<Moe>,
     pub kv: KvLayout,
+    pub drafter: Option<Drafter>,
     ops: Vec<Op>,
     /// The shape of each operation's result.
     shapes: Vec<Shape>,
@@ -44,7 +49,19 @@ impl Program {
     }
 
     pub fn logits(&self) -> ValueId {
-        ValueId(self.ops.len() - 1)
+        ValueId(
+            self.drafter
+                .map_or(self.ops.len(), |drafter| drafter.first_op)
+                - 1,
+        )
+    }
+
+    /// The matrix of the linear that gives `logits`.
+    pub fn head(&self, logits: ValueId) -> Option<MatrixId> {
+        self.ops[..=logits.0].iter().rev().find_map(|op| match op {
+            Op::Linear { weight, .. } => Some(*weight),
+            _ => None,
+        })
     }
 
     pub fn attention(&self, layer: LayerId) -> &Attention {
@@ -70,7 +87,7 @@ impl Program {
         Ok(())
     }
 
-    fn check_dtype(&self, dtype: KvDtype) -> Result<(), Error> {
+    pub(super) fn check_dtype(&self, dtype: KvDtype) -> Result<(), Error> {
         let refuse = |cause: String| {
             Err(Error::Policy(format!(
                 "--kv-dtype {dtype} does not suit this model: {cause}"
@@ -121,7 +138,7 @@ impl Program {
             self.vectors
                 .iter()
                 .flatten()
-                .map(|values| (values.name.as_str(), vec![values.len])),
+                .map(|values| (values.name.as_str(), values.shape())),
         )
     }
 
@@ -179,14 +196,11 @@ impl Program {
 
     /// As in published FP8 checkpoints, the embeddings, the output layer and routers keep their bits.
     fn quantize_to_fp8(&mut self) {
-        let head = self.ops.iter().rev().find_map(|op| match op {
-            Op::Linear { weight, .. } => Some(*weight),
-            _ => None,
-        });
+        let heads = [Some(self.logits()), self.draft_logits()].map(|logits| self.head(logits?));
         for (index, matrix) in self.matrices.iter_mut().enumerate() {
             if matrix.format == WeightFormat::Bf16
                 && matrix.min_bits == 0
-                && head != Some(MatrixId(index))
+                && !heads.contains(&Some(MatrixId(index)))
             {
                 matrix.format = WeightFormat::Fp8(Fp8Scales::Row);
             }

@@ -87,24 +87,42 @@ pub(crate) enum Op {
         input: ValueId,
         cap: f32,
     },
+    Tap(Tap),
+    BlockConv(BlockConv),
+    /// Keeps each token's row for a drafter, in the ring of the token's stream. It gives `input` again.
+    SaveState {
+        input: ValueId,
+    },
+    /// The row that was kept for the position before each token.
+    LoadState {
+        width: usize,
+    },
 }
 
 impl Op {
     pub fn inputs(&self) -> Vec<ValueId> {
-        match *self {
-            Self::Embedding { .. } => vec![],
+        let mut op = *self;
+        op.inputs_mut().into_iter().map(|input| *input).collect()
+    }
+
+    pub(super) fn inputs_mut(&mut self) -> Vec<&mut ValueId> {
+        match self {
+            Self::Embedding { .. } | Self::LoadState { .. } => vec![],
             Self::RmsNorm { input, .. }
             | Self::Linear { input, .. }
             | Self::Scale { input, .. }
             | Self::SelectSampled { input }
-            | Self::Softcap { input, .. } => vec![input],
+            | Self::Softcap { input, .. }
+            | Self::SaveState { input } => vec![input],
             Self::GatedActivation { gate_up, .. } => vec![gate_up],
             Self::Add { left, right } => vec![left, right],
             Self::QkNormRope { qkv, .. } => vec![qkv],
             Self::Attention { queries, .. } => vec![queries],
             Self::Route { scores, .. } => vec![scores],
             Self::Experts { input, routes, .. } => vec![input, routes],
-            Self::PerLayerEmbedding(op) => vec![op.gate, op.projected],
+            Self::PerLayerEmbedding(op) => vec![&mut op.gate, &mut op.projected],
+            Self::Tap(op) => [&mut op.input].into_iter().chain(&mut op.joined).collect(),
+            Self::BlockConv(op) => vec![&mut op.input, &mut op.kernels],
         }
     }
 }
@@ -166,4 +184,28 @@ pub(crate) struct PerLayerEmbedding {
     pub activation: Activation,
     pub norm: Norm,
     pub scale: f32,
+}
+
+/// Copies `input` into the `index`th of `count` equal runs of columns. The other runs are those of `joined`, if any have been filled.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Tap {
+    pub input: ValueId,
+    pub joined: Option<ValueId>,
+    pub index: usize,
+    pub count: usize,
+}
+
+/// DFlash 2's causal convolution along a draft block: the sum over `back` below `size` of
+/// `(base[side, back, column] + kernels[side, back, column / group]) * input[row - back, column]`.
+/// Rows before the block's first count as zeros.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct BlockConv {
+    pub input: ValueId,
+    /// Each row's own part of the kernels of both sides.
+    pub kernels: ValueId,
+    pub base: VectorId,
+    /// 0 before a sublayer, and 1 after it.
+    pub side: usize,
+    pub size: usize,
+    pub group: usize,
 }

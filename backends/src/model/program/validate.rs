@@ -9,6 +9,7 @@ pub(crate) const WIDTH_MULTIPLE: usize = 16;
 pub(crate) const MAX_EXPERTS: usize = 256;
 pub(crate) const MAX_TOP_K: usize = 32;
 pub(crate) const MAX_HEAD_DIM: usize = 512;
+pub(crate) const MAX_CONV_SIZE: usize = 4;
 
 /// A value is a matrix, whose number of rows depends on the step.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -120,14 +121,15 @@ impl<'a> Validator<'a> {
     fn check_layer(&self, layer: &Layer) -> Result<(), String> {
         let Attention {
             heads,
-            window,
             rope,
             bias,
             norm,
             ..
         } = *layer.attention();
         ensure(
-            heads.kv > 0 && heads.query > 0 && heads.query.is_multiple_of(heads.kv),
+            heads.kv > 0
+                && (heads.query == 0) == matches!(layer, Layer::ContextKv { .. })
+                && heads.query.is_multiple_of(heads.kv),
             "the KV heads must divide the query heads",
         )?;
         let multiple = if heads.dim > 128 { 128 } else { WIDTH_MULTIPLE };
@@ -143,18 +145,21 @@ impl<'a> Validator<'a> {
         if let Some(bias) = bias {
             self.expect_len(bias, layer.projected_heads() * heads.dim)?;
         }
-        let normed_heads = match layer {
-            Layer::Attention(_) => 2,
-            Layer::SharedKvAttention { source, .. } => {
-                let source = lookup(&self.program.layers, source.0, "layer")?;
-                let is_alike = matches!(source, Layer::Attention(source) if source.heads == heads && source.window == window);
-                ensure(
-                    is_alike,
-                    "its source must store KV, with the same heads and window",
-                )?;
-                1
-            }
+        let normed_heads = if matches!(layer, Layer::SharedKvAttention { .. }) {
+            1
+        } else {
+            2
         };
+        if let Layer::SharedKvAttention { source, .. } | Layer::ContextKv { target: source, .. } =
+            layer
+        {
+            let source = lookup(&self.program.layers, source.0, "layer")?;
+            let is_alike = matches!(source, Layer::Attention(source) if source.kv_kind() == layer.attention().kv_kind());
+            ensure(
+                is_alike,
+                "its source must store KV, with the same heads and window",
+            )?;
+        }
         norm.map_or(Ok(()), |norm| {
             self.expect_len(norm.gain, normed_heads * heads.dim)
         })
@@ -204,9 +209,12 @@ impl<'a> Validator<'a> {
                         width: matrix.cols,
                     },
                 )?;
+                let sections = std::iter::successors(Some(matrix), |section| {
+                    Some(&program.matrices[section.next_section?])
+                });
                 Shape {
                     rows,
-                    width: matrix.rows(),
+                    width: sections.map(Matrix::rows).sum(),
                 }
             }
             Op::GatedActivation { gate_up, .. } => {
@@ -227,19 +235,25 @@ impl<'a> Validator<'a> {
             Op::QkNormRope { qkv, layer: id } => {
                 let layer = lookup(&program.layers, id.0, "layer")?;
                 let heads = layer.attention().heads;
-                self.expect_shape(qkv, per_token(layer.projected_heads() * heads.dim))?;
+                let mut width = layer.first_column() + layer.projected_heads() * heads.dim;
+                if matches!(layer, Layer::ContextKv { .. }) {
+                    width = width.max(self.shape(qkv)?.width);
+                }
+                self.expect_shape(qkv, per_token(width))?;
                 ensure(
                     !self.has_stored_kv[id.0],
                     "the layer has already stored its KV",
                 )?;
                 self.has_stored_kv[id.0] = matches!(layer, Layer::Attention(_));
-                per_token(heads.query_width())
+                // Without queries it still has a buffer, so that no kernel is given an empty one.
+                per_token(heads.query_width().max(heads.dim))
             }
             Op::Attention { queries, layer: id } => {
                 let layer = lookup(&program.layers, id.0, "layer")?;
                 let source = match *layer {
                     Layer::Attention(_) => id,
                     Layer::SharedKvAttention { source, .. } => source,
+                    Layer::ContextKv { .. } => return Err("its layer has no queries".into()),
                 };
                 ensure(
                     self.has_stored_kv[source.0],
@@ -285,21 +299,115 @@ impl<'a> Validator<'a> {
                 }
             }
             Op::Softcap { input, .. } => self.shape(input)?,
+            Op::Tap(op) => {
+                let width = self.shape(op.input)?.width;
+                ensure(op.index < op.count, "its columns lie outside the result")?;
+                self.expect_shape(op.input, per_token(width))?;
+                let shape = per_token(op.count * width);
+                op.joined
+                    .map_or(Ok(()), |joined| self.expect_shape(joined, shape))?;
+                shape
+            }
+            Op::BlockConv(op) => {
+                let width = self.shape(op.input)?.width;
+                let has_kernel = op.side < 2
+                    && (1..=MAX_CONV_SIZE).contains(&op.size)
+                    && op.group > 0
+                    && width.is_multiple_of(op.group);
+                ensure(has_kernel, "no kernel has this size and these groups")?;
+                self.expect_shape(op.input, per_token(width))?;
+                self.expect_shape(op.kernels, per_token(2 * op.size * width / op.group))?;
+                self.expect_len(op.base, 2 * op.size * width)?;
+                per_token(width)
+            }
+            Op::SaveState { input } => {
+                let width = self.shape(input)?.width;
+                let is_loaded = program
+                    .ops
+                    .iter()
+                    .any(|op| matches!(op, Op::LoadState { width: loaded } if *loaded == width));
+                ensure(is_loaded, "no state of this width is loaded")?;
+                self.expect_shape(input, per_token(width))?;
+                per_token(width)
+            }
+            Op::LoadState { width } => {
+                let is_alike =
+                    |op: &Op| !matches!(op, Op::LoadState { width: other } if *other != width);
+                ensure(
+                    program.ops.iter().all(is_alike),
+                    "all states must have one width",
+                )?;
+                per_token(width)
+            }
         })
+    }
+
+    fn check_drafter(&self, drafter: &Drafter, vocab_size: usize) -> Result<(), String> {
+        let program = self.program;
+        let first = lookup(&program.ops, drafter.first_op, "operation")?;
+        ensure(
+            matches!(first, Op::Embedding { .. }),
+            "a drafter's pass must begin with an embedding",
+        )?;
+        let mut inputs = program.ops[drafter.first_op..].iter().flat_map(Op::inputs);
+        ensure(
+            inputs.all(|input| input.0 >= drafter.first_op),
+            "a drafter's pass cannot read the model's values",
+        )?;
+        ensure(
+            (1..STATE_RING).contains(&drafter.max_tokens),
+            "a draft has 1 to 15 tokens",
+        )?;
+        if let crate::DraftMethod::Block { mask_token, .. } = drafter.method {
+            ensure(
+                (mask_token as usize) < vocab_size,
+                "the mask token is not in the vocabulary",
+            )?;
+        }
+        let logits = self.shapes[program.ops.len() - 1];
+        ensure(
+            logits.rows == Rows::Sampled
+                && (drafter.candidates()..=vocab_size).contains(&logits.width),
+            "a drafter's logits must be for some of the model's tokens",
+        )?;
+        if let Some(offsets) = drafter.token_offsets {
+            self.expect_len(offsets, logits.width)?;
+        }
+        if let Some(selector) = drafter.selector {
+            ensure(
+                (1..=crate::MAX_TOP_LOGPROBS).contains(&selector.candidates),
+                "a selector has 1 to 20 candidates",
+            )?;
+            for table in [selector.predecessors, selector.successors] {
+                let table = self.matrix(table)?;
+                ensure(
+                    table.rows() >= vocab_size,
+                    "a codebook has fewer rows than there are tokens",
+                )?;
+                self.expect_shape(selector.projected, per_token(table.cols))?;
+            }
+        }
+        Ok(())
     }
 
     fn check_whole(&self) -> Result<(), String> {
         let program = self.program;
         ensure(!program.layers.is_empty(), "it has no layers")?;
-        let logits = self
-            .shapes
+        let logits = self.shapes[..program.main_len()]
             .last()
             .filter(|logits| logits.rows == Rows::Sampled);
         let vocab_size = logits
             .ok_or("its last operation must give a row for each sampled token")?
             .width;
-        let mut is_used = vec![false; program.ops.len()];
-        is_used[program.ops.len() - 1] = true;
+        let mut is_used = Vec::from_iter(program.ops.iter().map(|op| op.is_sink(&program.layers)));
+        is_used[program.main_len() - 1] = true;
+        if let Some(drafter) = &program.drafter {
+            self.check_drafter(drafter, vocab_size)?;
+            is_used[program.ops.len() - 1] = true;
+            if let Some(selector) = drafter.selector {
+                is_used[selector.projected.0] = true;
+            }
+        }
         for op in &program.ops {
             for input in op.inputs() {
                 is_used[input.0] = true;
@@ -335,6 +443,7 @@ mod tests {
             layers: program.layers,
             moes: program.moes,
             ops: program.ops,
+            drafter: None,
         };
         builder.clone().finish(16).unwrap();
         damage(&mut builder);

@@ -22,6 +22,14 @@ pub(crate) struct MatrixPart {
     /// The shape of each tensor, without its columns.
     pub shape: Vec<usize>,
     pub pairing: Option<Pairing>,
+    /// If the tensors are wider than the matrix, which of their columns it has. Such a matrix is held in bf16.
+    pub columns: Option<Columns>,
+}
+
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Columns {
+    pub first: usize,
+    pub total: usize,
 }
 
 /// Makes neighbours of the rows that a checkpoint keeps half a run apart: gates and their ups, or the two
@@ -64,6 +72,7 @@ impl MatrixPart {
             names: names.into(),
             shape: shape.into(),
             pairing: None,
+            columns: None,
         }
     }
 
@@ -76,7 +85,11 @@ impl MatrixPart {
     }
 
     pub fn tensor_shape(&self, cols: usize) -> Vec<usize> {
-        [&self.shape[..], &[cols]].concat()
+        [
+            &self.shape[..],
+            &[self.columns.map_or(cols, |columns| columns.total)],
+        ]
+        .concat()
     }
 
     pub fn rows_per_tensor(&self) -> usize {
@@ -119,6 +132,8 @@ impl Matrix {
 pub(crate) struct VectorPart {
     pub name: String,
     pub len: usize,
+    /// The tensor's shape without its last dimension.
+    pub leading: Vec<usize>,
     pub offset: f32,
     pub scale: f32,
     pub pairing: Option<Pairing>,
@@ -129,9 +144,18 @@ impl VectorPart {
         Self {
             name,
             len,
+            leading: Vec::new(),
             offset: 0.0,
             scale: 1.0,
             pairing: None,
         }
+    }
+
+    pub fn shape(&self) -> Vec<usize> {
+        [
+            &self.leading[..],
+            &[self.len / self.leading.iter().product::<usize>()],
+        ]
+        .concat()
     }
 }

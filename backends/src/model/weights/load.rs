@@ -9,7 +9,7 @@ use super::{Matrix, VectorPart, WeightFormat};
 use crate::Error;
 use crate::model::checkpoint::{Checkpoint, StoredTensor};
 use crate::model::gguf::Gguf;
-use crate::model::{Model, WeightsDigest};
+use crate::model::{DRAFTER_PREFIX, Model, WeightsDigest};
 
 #[derive(Debug)]
 pub(in crate::model) enum Source {
@@ -21,6 +21,8 @@ pub(in crate::model) enum Source {
 pub(in crate::model) enum WeightFiles {
     Safetensors(Checkpoint),
     Gguf(Gguf),
+    /// The model's files, and those of a drafter, whose tensors' names have a prefix.
+    WithDrafter(Box<WeightFiles>, Checkpoint),
 }
 
 impl WeightFiles {
@@ -28,6 +30,10 @@ impl WeightFiles {
         match self {
             Self::Safetensors(checkpoint) => checkpoint.tensor(name, shape),
             Self::Gguf(gguf) => gguf.tensor(name, shape),
+            Self::WithDrafter(model, drafter) => match name.strip_prefix(DRAFTER_PREFIX) {
+                Some(name) => drafter.drafter_tensor(name, shape),
+                None => model.tensor(name, shape),
+            },
         }
     }
 }
@@ -77,25 +83,24 @@ impl Model {
 
     pub(crate) fn load_vectors(&self) -> Result<Vec<Vec<f32>>, Error> {
         let mut count = 0;
-        let mut load = |part: &VectorPart| {
-            let mut stored = vec![0.0; part.len];
-            match &self.source {
-                Source::Files(checkpoint) => {
-                    checkpoint
-                        .tensor(&part.name, &[part.len])?
-                        .read(0, &mut stored, |value| value + part.offset)
+        let mut load =
+            |part: &VectorPart| {
+                let mut stored = vec![0.0; part.len];
+                match &self.source {
+                    Source::Files(checkpoint) => checkpoint
+                        .tensor(&part.name, &part.shape())?
+                        .read(0, &mut stored, |value| value + part.offset),
+                    Source::Random => stored.fill_with(|| {
+                        count += 1;
+                        random_gain(count - 1)
+                    }),
                 }
-                Source::Random => stored.fill_with(|| {
-                    count += 1;
-                    random_gain(count - 1)
-                }),
-            }
-            let mut placed = vec![0.0; part.len];
-            for (index, value) in stored.into_iter().enumerate() {
-                placed[pair_up(index, part.pairing)] = value * part.scale;
-            }
-            Ok(placed)
-        };
+                let mut placed = vec![0.0; part.len];
+                for (index, value) in stored.into_iter().enumerate() {
+                    placed[pair_up(index, part.pairing)] = value * part.scale;
+                }
+                Ok(placed)
+            };
         let vectors = self.program.vectors.iter();
         vectors
             .map(|parts| {
@@ -128,7 +133,9 @@ fn read_matrix(checkpoint: &WeightFiles, matrix: &Matrix, out: &mut [u32]) -> Re
         work.into_par_iter().for_each_init(
             || vec![0.0; matrix.cols],
             |values, ((tensor, row), out)| {
-                let start = row * matrix.cols;
+                let start = part.columns.map_or(row * matrix.cols, |columns| {
+                    row * columns.total + columns.first
+                });
                 match (&tensors[tensor], matrix.format) {
                     (StoredTensor::Integer(tensor), WeightFormat::Affine(to))
                         if tensor.quant().is_some_and(|own| to.holds(own)) =>

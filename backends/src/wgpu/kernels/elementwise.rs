@@ -9,7 +9,7 @@ use super::weights::{RUN, RowFormat, look_up_run};
 use super::{Bindings, Packed, activate, token_id};
 use crate::model::{Activation, padded};
 
-const THREADS: usize = 128;
+pub(super) const THREADS: usize = 128;
 
 /// Some rows of a table, which only the tokens with those ids use.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -72,7 +72,7 @@ fn embed(
 
 /// What a norm multiplies by, given each thread's sum of squares. `eps` is in bits.
 #[cube]
-fn norm_scale(
+pub(super) fn norm_scale(
     sums: &mut SharedMemory<f32>,
     squares: f32,
     #[comptime] len: usize,

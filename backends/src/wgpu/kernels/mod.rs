@@ -16,6 +16,7 @@
 
 pub(super) mod abi;
 mod attention;
+mod drafter;
 mod elementwise;
 mod linear;
 mod pages;
@@ -33,6 +34,7 @@ use cubecl::{Compiler, ExecutionMode};
 use crate::Error;
 use crate::model::Activation;
 pub(super) use attention::{Attention, TILE_QUERIES};
+pub(super) use drafter::{BlockConv, CopyState, PickDrafts, Tap};
 pub(super) use elementwise::{AddNorm, Lookup, PerLayerEmbedding};
 pub(super) use linear::{
     ExpertGroup, Linear, MATRIX_SIDE, MAX_SLICED_TOKENS, Narrow, Normalize, Output, Qkv,
@@ -61,19 +63,26 @@ pub(super) mod layout {
     pub const SINGLE_QUERIES: usize = 3;
     /// Holds the place of a list of the tiles of all other tokens, each as its first token and its length.
     pub const QUERY_TILES: usize = 4;
+    /// Holds the index of the first sample's outcome.
+    pub const FIRST_OUTCOME: usize = 5;
     /// The first token's record.
-    pub const TOKENS: usize = 5;
+    pub const TOKENS: usize = 6;
 
     /// A token's record. `TABLES` holds the place of a list with two places for each layer group:
     /// where its table would begin with no pages skipped, and where it does. `COS_SIN` holds that of its `(cos, sin)` pairs for every rope.
     pub const ID: usize = 0;
-    pub const STREAM: usize = 1;
+    pub const SLOT: usize = 1;
     pub const POSITION: usize = 2;
     pub const TABLES: usize = 3;
     pub const COS_SIN: usize = 4;
-    pub const TOKEN_WORDS: usize = 5;
+    pub const RESULT_SLOT: usize = 5;
+    pub const QUERY_POSITION: usize = 6;
+    pub const BLOCK_OFFSET: usize = 7;
+    pub const BLOCK_REST: usize = 8;
+    pub const STATE_ROW: usize = 9;
+    pub const TOKEN_WORDS: usize = 10;
 
-    /// As an id, it stands for the token last sampled for the stream.
+    /// As an id, it stands for the sampled token in its slot.
     pub const NONE: u32 = u32::MAX;
 }
 
@@ -86,7 +95,7 @@ fn token_field(inputs: &Array<u32>, token: usize, #[comptime] field: usize) -> u
 fn token_id(inputs: &Array<u32>, last_sampled: &Array<u32>, token: usize) -> u32 {
     let mut id = token_field(inputs, token, layout::ID);
     if id == layout::NONE {
-        id = last_sampled[token_field(inputs, token, layout::STREAM) as usize];
+        id = last_sampled[token_field(inputs, token, layout::SLOT) as usize];
     }
     id
 }
@@ -171,6 +180,10 @@ pub(super) enum Kernel {
     Linear(Linear),
     Attention(Attention),
     Sample(Sample),
+    Tap(Tap),
+    BlockConv(BlockConv),
+    CopyState(CopyState),
+    PickDrafts(PickDrafts),
     PageCopy(PageCopy),
     /// Copies one word from its first binding to its second.
     Echo,
@@ -243,6 +256,10 @@ impl Kernel {
             Self::Linear(kernel) => kernel.define(&mut bindings),
             Self::Attention(kernel) => kernel.define(&mut bindings),
             Self::Sample(kernel) => kernel.define(&mut bindings),
+            Self::Tap(kernel) => kernel.define(&mut bindings),
+            Self::BlockConv(kernel) => kernel.define(&mut bindings),
+            Self::CopyState(kernel) => kernel.define(&mut bindings),
+            Self::PickDrafts(kernel) => kernel.define(&mut bindings),
             Self::PageCopy(kernel) => kernel.define(&mut bindings),
             Self::Echo => {
                 let from = bindings.read();

@@ -11,7 +11,7 @@ use super::linear::Qkv;
 use super::pages::{block_of, code_offset, page_of, store};
 use super::{Bindings, layout, round, token_field};
 use crate::model::kv_quant::HADAMARD_SIZE;
-use crate::model::padded;
+
 use crate::{KvDtype, PAGE_TOKENS};
 
 /// Bindings: the inputs, the projected heads, the bias, the gains, the queries, the banks. Grid: (heads, tokens).
@@ -20,6 +20,9 @@ pub(in crate::wgpu) struct QkNormRope {
     pub qkv: Qkv,
     /// How many heads were projected.
     pub count: usize,
+    /// Where they begin in a row, and the row's length.
+    pub first_column: usize,
+    pub stride: usize,
     pub has_bias: bool,
     /// The bits of the norm's epsilon.
     pub norm: Option<u32>,
@@ -78,7 +81,7 @@ fn qk_norm_rope(
     let is_query = head < place.heads.query;
     let is_value = head >= comptime!(place.heads.query + place.heads.kv);
     let mut all = SharedMemory::<f32>::new(dim);
-    let from = token * comptime!(padded(spec.count * dim)) + head * dim + at;
+    let from = token * spec.stride + spec.first_column + head * dim + at;
     let mut x = projected[from];
     let mut y = projected[from + 1];
     if comptime!(spec.has_bias) {

@@ -159,6 +159,30 @@ fn cut(
     select(is_short, limit, prefix)
 }
 
+#[cube]
+pub(super) fn noise_key(inputs: &Array<u32>, sample: usize) -> u64 {
+    join(
+        inputs[sample + comptime!(abi::NOISE_KEY + 1)],
+        inputs[sample + abi::NOISE_KEY],
+    )
+}
+
+/// A token's noise, which is above 0 and below 1.
+#[cube]
+pub(super) fn uniform_noise(key: u64, token: usize) -> f32 {
+    let noise =
+        u32::cast_from(mix(key + u64::cast_from(token + 1) * 0x9e37_79b9_7f4a_7c15u64) >> 32);
+    ((f32::cast_from(noise) + 0.5) / 4_294_967_296.0).min(comptime!(1.0 - f32::EPSILON))
+}
+
+#[cube]
+pub(super) fn waiting_time(uniform: f32) -> f32 {
+    // Near zero, `1 - uniform` would lose the digits that decide the race.
+    let series =
+        uniform * (1.0 + uniform * (0.5 + uniform * (comptime!(1.0f32 / 3.0) + uniform * 0.25)));
+    select(uniform < 0.03, series, -(1.0 - uniform).ln())
+}
+
 /// Gumbel-max, in the form of a race: each token draws an exponential waiting time, and the one with
 /// the most weight for its time wins.
 #[cube]
@@ -193,10 +217,7 @@ fn gumbel_max(
             );
         }
     }
-    let key = join(
-        inputs[sample + comptime!(abi::NOISE_KEY + 1)],
-        inputs[sample + abi::NOISE_KEY],
-    );
+    let key = noise_key(inputs, sample);
     let mut lead = f32::new(-1.0f32);
     let mut leader = 0usize;
     let mut token = UNIT_POS_X as usize;
@@ -204,18 +225,10 @@ fn gumbel_max(
         let nats = (best - score_at(logits, token, spec)) * coldness;
         let weight = select(nats > 0.0, (-nats.min(100.0)).exp(), 1.0f32);
         if gap_key(nats) <= limit && weight >= min_p {
-            let noise = u32::cast_from(
-                mix(key + u64::cast_from(token + 1) * 0x9e37_79b9_7f4a_7c15u64) >> 32,
-            );
-            let uniform = ((f32::cast_from(noise) + 0.5) / 4_294_967_296.0)
-                .min(comptime!(1.0 - f32::EPSILON));
+            let uniform = uniform_noise(key, token);
             // The waiting time is at least `uniform`, which spares most tokens the logarithm.
             if weight > lead * uniform {
-                // Near zero, `1 - uniform` would lose the digits that decide the race.
-                let series = uniform
-                    * (1.0
-                        + uniform * (0.5 + uniform * (comptime!(1.0f32 / 3.0) + uniform * 0.25)));
-                let pace = weight / select(uniform < 0.03, series, -(1.0 - uniform).ln());
+                let pace = weight / waiting_time(uniform);
                 if pace > lead {
                     lead = pace;
                     leader = token;
@@ -302,7 +315,7 @@ fn sample(
 ) {
     let thread = UNIT_POS_X as usize;
     let sample = inputs[layout::SAMPLES] as usize + CUBE_POS_X as usize * abi::SAMPLE_WORDS;
-    let outcome = CUBE_POS_X as usize * abi::OUTCOME_WORDS;
+    let outcome = (inputs[layout::FIRST_OUTCOME] + CUBE_POS_X) as usize * abi::OUTCOME_WORDS;
     let input = inputs[sample + abi::TOKEN] as usize;
     let mut tree = SharedMemory::<u64>::new(THREADS);
     let everything = u64::MAX.runtime();
@@ -392,7 +405,7 @@ fn sample(
         }
     }
     if thread == 0 {
-        last_sampled[token_field(inputs, input, layout::STREAM) as usize] = chosen;
+        last_sampled[token_field(inputs, input, layout::RESULT_SLOT) as usize] = chosen;
         outcomes[outcome + abi::IS_FINITE] = select(is_finite, 1u32, 0u32);
         outcomes[outcome + abi::DIGEST] = u32::cast_from(digest & 0xffff_ffffu64);
         outcomes[outcome + comptime!(abi::DIGEST + 1)] = u32::cast_from(digest >> 32);

@@ -1,5 +1,6 @@
 //! Turns a plan into the list of kernels of one forward pass, with their buffers. It needs no device.
 
+mod drafter;
 mod linear;
 
 use super::kernels::{self, Kernel, LayerKv, Lookup, Pool, Qkv};
@@ -8,7 +9,7 @@ use super::limits::Limits;
 use super::tiling::{RowSource, TileSize, Tiling};
 use crate::Error;
 use crate::model::*;
-use crate::plan::{AddNorm, FusedOp, Plan, Target};
+use crate::plan::{AddNorm, FusedOp, PassKind, Plan, Target};
 
 pub(super) const TARGET: Target = Target {
     name: "wgpu",
@@ -36,6 +37,8 @@ pub(super) struct Launches {
     /// The kernels up to the logits.
     pub forward: Vec<Launch>,
     pub sample: Kernel,
+    /// All kernels of one of the drafter's passes.
+    pub draft: Vec<Launch>,
     /// The kernels that copy pages into the transfer window, and out of it.
     pub page_copies: [Kernel; 2],
 }
@@ -56,15 +59,20 @@ impl Launches {
             pool,
             launches: Vec::new(),
         };
-        for op in &plan.ops {
+        for op in plan.ops_of(PassKind::Model) {
             builder.add(op)?;
         }
+        let forward = std::mem::take(&mut builder.launches);
+        if let Some(drafter) = &program.drafter {
+            for op in plan.ops_of(PassKind::Drafter) {
+                builder.add(op)?;
+            }
+            builder.sample_drafts(drafter)?;
+        }
         Ok(Self {
-            forward: builder.launches,
-            sample: Kernel::Sample(kernels::Sample {
-                vocab_size: program.vocab_size,
-                width: plan.value(plan.logits).stride,
-            }),
+            forward,
+            sample: builder.sample(PassKind::Model),
+            draft: builder.launches,
             page_copies: [true, false].map(|into_window| {
                 Kernel::PageCopy(kernels::PageCopy {
                     pool,
@@ -105,6 +113,14 @@ impl Builder<'_> {
             operands: operands.into(),
             build: Some(build),
         });
+    }
+
+    fn sample(&self, pass: PassKind) -> Kernel {
+        let logits = self.plan.logits_of(pass);
+        Kernel::Sample(kernels::Sample {
+            vocab_size: self.program.shapes()[logits.0].width,
+            width: self.plan.value(logits).stride,
+        })
     }
 
     fn scratch(&self, value: ValueId) -> Operand {
@@ -157,6 +173,10 @@ impl Builder<'_> {
             FusedOp::Experts(experts) => self.experts(experts)?,
             FusedOp::AddNorm(ref add) => self.add_norm(add),
             FusedOp::PerLayerEmbedding { op, output } => self.per_layer_embedding(op, output)?,
+            FusedOp::Tap { op, output } => self.tap(op, output),
+            FusedOp::BlockConv(convolution) => self.block_conv(convolution),
+            FusedOp::SaveState { input, .. } => self.copy_state(input, true),
+            FusedOp::LoadState { output } => self.copy_state(output, false),
             FusedOp::Normalize { .. } | FusedOp::Softcap { .. } => return Err(TARGET.decline(op)),
         }
         Ok(())
@@ -226,6 +246,7 @@ impl Builder<'_> {
                 window: attention.window,
                 scale: attention.scale.to_bits(),
                 is_tiled,
+                sees_block: attention.sees_block,
             };
             let operands = [
                 Operand::Inputs,
@@ -242,6 +263,8 @@ impl Builder<'_> {
         let kernel = kernels::QkNormRope {
             qkv: self.qkv(layer),
             count: self.program.layers[layer.0].projected_heads(),
+            first_column: self.program.layers[layer.0].first_column(),
+            stride: self.plan.value(qkv).stride,
             has_bias: attention.bias.is_some(),
             norm: eps(attention.norm),
             norms_values: attention.norms_values,

@@ -27,6 +27,8 @@ pub(in crate::wgpu) struct Attention {
     /// The bits of the scores' scale.
     pub scale: u32,
     pub is_tiled: bool,
+    /// Whether a query also sees the rest of its draft block. Drafts are never tiled.
+    pub sees_block: bool,
 }
 
 impl Attention {

@@ -35,8 +35,11 @@ pub(super) fn attend(
     let token = inputs[inputs[layout::SINGLE_QUERIES] as usize + CUBE_POS_Y as usize] as usize;
     let kv_head = CUBE_POS_X as usize / comptime!(spec.place.heads.group());
     let own = (token * spec.place.heads.query + CUBE_POS_X as usize) * dim;
-    let last = token_field(inputs, token, layout::POSITION) as usize;
+    let mut last = token_field(inputs, token, layout::QUERY_POSITION) as usize;
     let first = window_start(last, spec.window);
+    if comptime!(spec.sees_block) {
+        last += token_field(inputs, token, layout::BLOCK_REST) as usize;
+    }
     let one = opaque_one(inputs);
 
     let mut query = SharedMemory::<Floats>::new(comptime!(dim / 4));

@@ -1,0 +1,216 @@
+//! Drafters that read the model's hidden states: they change no bit, and one for another model is refused.
+
+mod reference;
+
+use actorlm::{Device, Dispatch, KvDtype, Runtime, RuntimeBuilder, Sampling, Speculation, Weights};
+use serde_json::json;
+
+use crate::fixtures::{
+    Altered, TINY, builder, complete_all, go_on, greedy, sized, start, tokens, until_quiet,
+};
+
+const GEMMA: &str = "tests/fixtures/tiny-gemma4-moe";
+const QWEN: &str = "tests/fixtures/tiny-qwen3";
+
+fn with_drafter(builder: RuntimeBuilder, name: &str) -> RuntimeBuilder {
+    builder
+        .speculate(Speculation::Model(format!("tests/fixtures/{name}").into()))
+        .untimed_drafts()
+}
+
+/// A random drafter is right only where the noise, which it shares with the model, outweighs the logits.
+fn hot(len: usize, seed: u64) -> Sampling {
+    greedy(len).temperature(2.0).seed(seed)
+}
+
+async fn no_drafter_changes_a_bit(device: Device) {
+    type Settings = fn(RuntimeBuilder) -> RuntimeBuilder;
+    let cases: [(&str, &str, Settings); 7] = [
+        (QWEN, "dflash2-qwen3", |builder| builder),
+        (GEMMA, "assistant-gemma4", |builder| {
+            builder
+                .kv_window("4+17".parse().unwrap())
+                .kv_dtype(KvDtype::Int8)
+        }),
+        (TINY, "dflash-speculators", |builder| {
+            builder.dispatch(Dispatch::Streams)
+        }),
+        (GEMMA, "dflash-gemma4", |builder| {
+            builder.weights(Weights::Int4)
+        }),
+        (QWEN, "dflash-qwen3", |builder| {
+            builder.weights(Weights::Fp8).dispatch(Dispatch::Serial)
+        }),
+        (TINY, "dflash-llama", |builder| builder),
+        (
+            "tests/fixtures/tiny-gemma4-small",
+            "assistant-shared-kv",
+            |builder| builder,
+        ),
+    ];
+    let (cases, len) = sized(device, (&cases[..], 120), (&cases[..2], 24));
+    let styles = [
+        hot(len, 1),
+        hot(len, 2).top_p(0.9).logit_bias(7, 2.0),
+        greedy(len),
+        hot(len, 3).frequency_penalty(0.1),
+        Sampling::greedy().regex("[a-z]{9}"),
+    ];
+    let jobs = || {
+        (0..)
+            .zip(&styles)
+            .map(|(seed, style)| (tokens(seed, 30).into(), style.clone()))
+    };
+    for &(model, drafter, settings) in cases {
+        let plain = || settings(builder(model, device));
+        let expected = complete_all(&plain().start().await.unwrap(), jobs()).await;
+        for (drafting, must_draft) in [(plain().draft_tokens(15), true), (plain(), false)] {
+            let runtime = with_drafter(drafting, drafter).start().await.unwrap();
+            assert_eq!(complete_all(&runtime, jobs()).await, expected, "{drafter}");
+            assert_eq!(
+                complete_all(&runtime, jobs().take(1)).await,
+                expected[..1],
+                "{drafter}"
+            );
+            let stats = runtime.admin().stats().await.unwrap();
+            assert!(
+                stats.accepted_tokens > 0 || !must_draft,
+                "{drafter}: {stats:?}"
+            );
+            runtime.shutdown().await;
+        }
+    }
+}
+
+on_every_device!(no_drafter_changes_a_bit);
+
+#[tokio::test]
+async fn drafts_are_the_same_after_a_fork_a_rewind_a_park_and_a_snapshot_without_the_drafter() {
+    for drafter in ["dflash-gemma4", "assistant-gemma4"] {
+        let runtime = with_drafter(builder(GEMMA, Device::Cpu).draft_tokens(3), drafter)
+            .start()
+            .await
+            .unwrap();
+        let accepted = async || until_quiet(&runtime).await.accepted_tokens;
+        let reply = async |session| {
+            let before = accepted().await;
+            let reply = go_on(session, hot(60, 1)).await;
+            (reply.pieces, accepted().await - before)
+        };
+        let prompted = async |runtime: &Runtime| {
+            let session = runtime.spawn().await.unwrap();
+            session.append(tokens(1, 130)).await.unwrap();
+            session
+        };
+        let session = prompted(&runtime).await;
+        let fork = session.fork().await.unwrap();
+        let expected = reply(&session).await;
+        assert!(expected.1 > 5, "{drafter}: {}", expected.1);
+
+        runtime.admin().park(fork.id()).await.unwrap();
+        session.rewind(130).await.unwrap();
+        let folder = tempfile::tempdir().unwrap();
+        let file = folder.path().join("saved");
+        let plain = start(GEMMA, Device::Cpu).await;
+        prompted(&plain).await.save(&file).await.unwrap();
+        let loaded = runtime.load(&file).await.unwrap();
+        for session in [&fork, &session, &loaded] {
+            assert_eq!(reply(session).await, expected, "{drafter}");
+        }
+
+        session.rewind(130).await.unwrap();
+        session.save(&file).await.unwrap();
+        assert_eq!(
+            go_on(&plain.load(&file).await.unwrap(), hot(60, 1))
+                .await
+                .pieces,
+            expected.0
+        );
+    }
+}
+
+#[tokio::test]
+async fn ngrams_take_over_where_a_reply_repeats_itself() {
+    let runtime = with_drafter(builder(TINY, Device::Cpu), "dflash-llama")
+        .start()
+        .await
+        .unwrap();
+    complete_all(
+        &runtime,
+        [(tokens(1, 30).into(), greedy(400).logit_bias(7, 100.0))],
+    )
+    .await;
+    let stats = runtime.admin().stats().await.unwrap();
+    assert!(stats.steps < 80, "{stats:?}");
+}
+
+#[tokio::test]
+async fn a_drafter_for_another_model_is_refused_without_its_weights() {
+    let own = |changes| json!({ "dflash_config": changes });
+    for (model, drafter, changes, words) in [
+        (
+            QWEN,
+            "dflash-llama",
+            json!({}),
+            "another model, as it expects a hidden size of 48 and the model has 32",
+        ),
+        (
+            TINY,
+            "dflash-llama",
+            json!({ "num_target_layers": 36 }),
+            "a number of layers of 36",
+        ),
+        (
+            TINY,
+            "dflash-llama",
+            json!({ "vocab_size": 151_936 }),
+            "a vocabulary of 151936",
+        ),
+        (
+            TINY,
+            "dflash-llama",
+            own(json!({ "mask_token_id": 2, "target_layer_ids": [2] })),
+            "after 3 layers",
+        ),
+        (
+            TINY,
+            "dflash-llama",
+            own(json!({ "mask_token_id": 333, "target_layer_ids": [0] })),
+            "mask_token_id",
+        ),
+        (
+            TINY,
+            "dflash-llama",
+            own(json!({ "mask_token_id": 2, "target_layer_ids": [] })),
+            "1 to 64",
+        ),
+        (
+            TINY,
+            "dflash-llama",
+            json!({ "block_size": 1 }),
+            "drafts nothing",
+        ),
+        (
+            TINY,
+            "dflash-speculators",
+            json!({ "speculators_model_type": "eagle3" }),
+            "only dflash and dflash2",
+        ),
+        (
+            QWEN,
+            "assistant-shared-kv",
+            json!({}),
+            "the KV of a Gemma 4",
+        ),
+    ] {
+        let copy = Altered::of(&format!("tests/fixtures/{drafter}")).set("config.json", changes);
+        std::fs::remove_file(copy.file("model.safetensors")).unwrap();
+        let refusal = builder(model, Device::Cpu)
+            .speculate(Speculation::Model(copy.as_ref().into()))
+            .check()
+            .await
+            .unwrap_err();
+        assert!(refusal.to_string().contains(words), "{refusal}");
+    }
+    crate::fixtures::assert_refused("tests/fixtures/dflash-llama", &["--speculate"]).await;
+}
