@@ -1,7 +1,7 @@
 """Which keys each query sees when many blocks are drafted in one pass.
 
 A row's keys are its context and then all of its blocks. A block sees its own conversation before
-its anchor, and the whole of itself.
+its anchor, and itself causally. An engine can so cut a block short and get the same first drafts.
 """
 
 from dataclasses import dataclass
@@ -27,7 +27,7 @@ class Visibility:
         keys = torch.arange(self.context_tokens, device=self.anchors.device)
         context = (keys >= self.starts[..., None]) & (keys < self.anchors[..., None])
         blocks = torch.arange(queries, device=keys.device) // self.block_size
-        own = (blocks[:, None] == blocks).expand(rows, -1, -1)
+        own = (blocks[:, None] == blocks).tril().expand(rows, -1, -1)
         return torch.cat([context, own], -1)[:, None]
 
     def sparse(self) -> BlockMask:
@@ -42,7 +42,7 @@ class Visibility:
             row: torch.Tensor, _: torch.Tensor, query: torch.Tensor, key: torch.Tensor
         ) -> torch.Tensor:
             own_start = context_tokens + query // block_size * block_size
-            is_own = (key >= own_start) & (key < own_start + block_size)
+            is_own = (key >= own_start) & (key <= context_tokens + query)
             return is_own | ((key >= starts[row, query]) & (key < anchors[row, query]))
 
         edges = torch.arange(0, context_tokens + queries, TILE, device=anchors.device)

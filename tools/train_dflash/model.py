@@ -49,6 +49,7 @@ class Shape:
             "hidden_act": "silu",
             "num_hidden_layers": self.layers,
             "layer_types": ["full_attention"] * self.layers,
+            "is_causal": True,
             "num_attention_heads": self.heads,
             "num_key_value_heads": self.kv_heads,
             "head_dim": HEAD_DIM,

@@ -1,5 +1,6 @@
 """The `train` step. Every schedule follows the clock, so the run ends on time on any machine."""
 
+import math
 import sys
 import time
 import traceback
@@ -22,8 +23,7 @@ WHOLE_VOCABULARY_SHARE = 0.12
 # As this falls, the loss moves from every draft to those that are likely to be reached.
 FIRST_SMOOTHING = 0.5
 LAST_SMOOTHING = 0.2
-TAP_DEPTHS = (0.04, 0.35, 0.63, 0.85, 1.0)
-MAX_KV_HEADS = 16
+TAP_DEPTHS = (0.04, 0.45, 0.8, 1.0)
 REPORT_SECONDS = 10
 SAVE_SECONDS = 60
 
@@ -37,9 +37,8 @@ def choose_shape(flags: Namespace, target: Target, token_counts: torch.Tensor) -
     if taps[0] < 0 or taps[-1] > deepest:
         sys.exit(f"error: --taps must be from 0 to {deepest}")
     heads = max(hidden_size // HEAD_DIM, 1)
-    # All that the drafter learns of the context passes through its values, so they are kept wide.
-    widest = max(count for count in range(1, MAX_KV_HEADS + 1) if heads % count == 0)
-    kv_heads = flags.kv_heads or widest
+    # Layers whose KV has the shape of the model's share its page tables in actorlm, which is faster.
+    kv_heads = flags.kv_heads or math.gcd(heads, target.config.num_key_value_heads)
     if heads % kv_heads:
         sys.exit(f"error: --kv-heads must divide the {heads} heads")
     return Shape(
