@@ -17,8 +17,8 @@ const PRIOR_ACCEPTANCE: f32 = 0.6;
 const TRIAL_DRAFTS: usize = 64;
 /// A drafter whose first token is right less often than this in its trial was probably made for another model.
 const SUSPECT_ACCEPTANCE: f32 = 0.1;
-/// The plain steps that are timed at each batch size before any drafts. The first ones build graphs, and are slow.
-const PLAIN_TRIAL_STEPS: usize = 3;
+/// At each batch size, a length's first time is the least of so many steps, as the first ones build graphs. Plain steps are timed first.
+const TRIAL_STEPS: usize = 3;
 
 /// A step in which every sequence decodes.
 #[derive(Debug, Clone, Copy)]
@@ -62,29 +62,36 @@ impl Acceptance {
 /// For steps of about one size, the seconds that a unit of [`DraftLengths::work`] has taken at each of the [`LENGTHS`].
 #[derive(Default)]
 struct Timings {
-    seconds: [Option<f32>; LENGTHS.len()],
-    plain_steps: usize,
+    seconds: [f32; LENGTHS.len()],
+    steps: [usize; LENGTHS.len()],
 }
 
 impl Timings {
-    /// A length that has not been timed is taken to be cheap, so that it is tried.
+    fn is_timed(&self, choice: usize) -> bool {
+        self.steps[choice] >= TRIAL_STEPS
+    }
+
+    /// A length that has not been timed is taken to be a little cheaper than the next shorter one that has, so that it is tried.
     fn estimate(&self, choice: usize) -> Option<f32> {
-        self.seconds[choice].or(self.seconds[0].map(|plain| 0.9 * plain))
+        let known = (0..=choice).rfind(|&shorter| self.is_timed(shorter))?;
+        Some(self.seconds[known] * if known == choice { 1.0 } else { 0.9 })
     }
 
     fn record(&mut self, choice: usize, seconds: f32) {
         // A step can be slow for many reasons, and fast for only one.
-        let updated = match self.estimate(choice) {
-            Some(old) if seconds > old => old + (seconds.min(1.25 * old) - old) / 4.0,
-            Some(old) if self.plain_steps >= PLAIN_TRIAL_STEPS => old.midpoint(seconds),
-            _ => seconds,
+        let old = self.seconds[choice];
+        let updated = match self.steps[choice] {
+            0 => seconds,
+            1..TRIAL_STEPS => seconds.min(old),
+            _ if seconds > old => old + (seconds.min(1.25 * old) - old) / 4.0,
+            _ => old.midpoint(seconds),
         };
         // The other estimates sink, so that each length is tried again in the end.
-        for other in self.seconds.iter_mut().flatten() {
+        for other in &mut self.seconds {
             *other *= 0.9998;
         }
-        self.seconds[choice] = Some(updated);
-        self.plain_steps += usize::from(choice == 0);
+        self.seconds[choice] = updated;
+        self.steps[choice] += 1;
     }
 }
 
@@ -170,7 +177,7 @@ impl DraftLengths {
             .map(|all| all.get(&size_class(sequences)))
         {
             None => None,
-            Some(Some(timings)) if timings.plain_steps >= PLAIN_TRIAL_STEPS => Some(timings),
+            Some(Some(timings)) if timings.is_timed(0) => Some(timings),
             Some(_) => return 0,
         };
         let [greedy, sampling] = self.expected();
