@@ -46,6 +46,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         for name in [
             "ConversationSetup",
             "UndoResponse",
+            "GetMessagesResponse",
             "CompactResponse",
             "ScoreResponse",
             "ScoredToken",
@@ -53,6 +54,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         ] {
             builder = builder.message_attribute(format!(".actorlm.v1.{name}"), "#[non_exhaustive]");
         }
+        builder = builder.enum_attribute(".actorlm.v1.ContentPart.content", "#[non_exhaustive]");
         builder.compile_fds(compiler.file_descriptor_set())?;
     }
     Ok(())

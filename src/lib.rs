@@ -46,7 +46,10 @@ pub use actorlm_actors::{
 pub use actorlm_backends::{
     Device, DeviceFact, Dispatch, Error as ModelError, KvDtype, KvWindow, Logprob, Weights,
 };
-pub use chat::{Message, Overflow, Piece, Role, Tool, ToolCall, ToolCallDelta, ToolChoice, Turn};
+pub use chat::{
+    ContentPart, Image, Message, Overflow, Piece, Role, Tool, ToolCall, ToolCallDelta, ToolChoice,
+    Turn,
+};
 /// The version of ractor whose types this crate uses.
 pub use ractor;
 pub use runtime::{Admin, Progress, Runtime, RuntimeBuilder, Speculation, describe_device};

@@ -7,6 +7,7 @@ use ractor::{Actor, DerivedActorRef};
 use tokio::sync::{oneshot, watch};
 
 use crate::faults::{ArmedFaults, FaultyBackend};
+use crate::images::EncoderPool;
 use crate::limits::Limits;
 use crate::protocol::{
     Attachment, EngineLink, LoadRequest, Lookup, Permits, SpawnRequest, SupervisorMessage,
@@ -15,8 +16,8 @@ use crate::shared::SharedState;
 use crate::step::{StepLink, StepThread};
 use crate::supervisor::{Arguments, DispatchChoice, Supervisor};
 use crate::{
-    AdminMessage, Claim, Drafting, Error, ReplyTo, SessionHandle, SessionId, SessionInit, Settings,
-    StoredName, Tenants,
+    AdminMessage, Claim, Drafting, Error, ImageSpan, ReplyTo, SessionHandle, SessionId,
+    SessionInit, Settings, StoredName, Tenants,
 };
 
 /// The session that has a label.
@@ -43,6 +44,8 @@ impl Engine {
         let (alive, step_thread) = watch::channel(());
         let armed = settings.allow_faults.then(ArmedFaults::default);
         let for_backend = armed.clone();
+        let encoders = EncoderPool::new(settings.vision.clone());
+        let to_stop = encoders.clone();
         let run = move || {
             let _alive = alive;
             match open() {
@@ -54,6 +57,7 @@ impl Engine {
                     let _ = opened.send(Ok(backend.capacity().clone()));
                     if let Ok(link) = link.blocking_recv() {
                         StepThread::run(backend, drafting, link);
+                        to_stop.stop();
                     }
                 }
             }
@@ -67,7 +71,7 @@ impl Engine {
             .await
             .map_err(|_| failed("loading the model panicked".into()))??;
 
-        let shared = Arc::new(SharedState::new(Limits::new(&capacity)));
+        let shared = Arc::new(SharedState::new(Limits::new(&capacity), encoders));
         let dispatch_choice = DispatchChoice::at_start(settings.dispatch, &capacity);
         tracing::info!(
             target: "actorlm::start",
@@ -182,14 +186,17 @@ impl Engine {
         &self,
         id: SessionId,
         tokens: Vec<u32>,
+        images: Vec<ImageSpan>,
         cache_salt: crate::CacheSalt,
         attachment: Attachment,
     ) -> Result<SessionHandle, Error> {
         self.check_tokens(&tokens)?;
+        ImageSpan::check_all(&images, tokens.len())?;
         let (answer, answered) = self.0.permits.call().await;
         self.0.tell(SupervisorMessage::Load(Box::new(LoadRequest {
             id,
             tokens,
+            images,
             cache_salt,
             attachment,
             engine: self.0.clone(),

@@ -149,6 +149,9 @@ pub enum Error {
     /// Text could not be turned into tokens or back.
     #[error("{0}")]
     Text(String),
+    /// An image cannot be read, or the model cannot see it.
+    #[error("{0}")]
+    Image(String),
     /// A schema or a regular expression cannot be enforced.
     #[error("the output cannot be constrained: {0}; mend or simplify the schema or regex")]
     Constraint(String),

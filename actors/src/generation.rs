@@ -4,15 +4,15 @@ use std::time::Duration;
 
 use actorlm_backends::{SampledToken, SamplingParams};
 
-use crate::Error;
+use crate::{Error, ImageSpan};
 
 /// How the history changes before a generation.
 #[derive(Debug)]
 pub enum Prompt {
     /// These tokens, if any, go at the end.
     Append(Vec<u32>),
-    /// These become the whole history. The longest common prefix keeps its KV.
-    Replace(Vec<u32>),
+    /// These tokens and their images become the whole history. The longest common prefix keeps its KV.
+    Replace(Vec<u32>, Vec<ImageSpan>),
 }
 
 /// A request for tokens, with values already in range. Token ids are checked by the session.

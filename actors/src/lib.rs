@@ -22,8 +22,9 @@ mod store;
 mod tenant;
 mod token_counts;
 
-// KV memory, drafters and shared state.
+// KV memory, images, drafters and shared state.
 mod draft;
+mod images;
 mod limits;
 mod memory;
 mod shared;
@@ -57,6 +58,7 @@ pub use generation::{
     FinishReason, Generation, GrammarMatcher, MaskRequest, Masks, Output, OutputProcessor, Prompt,
 };
 pub use ids::{SessionId, Target};
+pub use images::ImageSpan;
 pub use memory::{CacheSalt, SavedKv};
 pub use policy::{LengthLimits, Policy};
 pub use protocol::SessionInit;

@@ -2,8 +2,8 @@
 
 use actorlm_backends::Capacity;
 
-use crate::Error;
 use crate::memory::Footprint;
+use crate::{Error, ImageSpan};
 
 pub(crate) struct Limits {
     pub vocab_size: usize,
@@ -12,6 +12,8 @@ pub(crate) struct Limits {
     pub max_history: usize,
     pub page_bytes: usize,
     footprint: Footprint,
+    /// The longest tile that a step has room for, if tiles cannot be cut.
+    max_tile_tokens: Option<usize>,
 }
 
 impl Limits {
@@ -33,6 +35,10 @@ impl Limits {
             max_history: fits,
             page_bytes: capacity.kv.page_bytes(),
             footprint,
+            max_tile_tokens: capacity
+                .image_input
+                .map(|input| input.block_tokens)
+                .filter(|&tokens| tokens > 0),
         }
     }
 
@@ -59,6 +65,17 @@ impl Limits {
             })
         } else {
             Ok(())
+        }
+    }
+
+    /// A stored history may have been tiled with other settings.
+    pub fn check_tiles(&self, spans: &[ImageSpan]) -> Result<(), Error> {
+        match spans.iter().any(|span| {
+            self.max_tile_tokens
+                .is_some_and(|most| span.positions.len() > most)
+        }) {
+            true => Err(crate::images::tiled_otherwise()),
+            false => Ok(()),
         }
     }
 

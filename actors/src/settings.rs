@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use actorlm_backends::Dispatch;
+use actorlm_backends::{Dispatch, Vision};
 use ractor::ActorCell;
 
 use crate::{MemoryBudget, SessionStore, StoredSession, Tenants};
@@ -12,6 +12,8 @@ use crate::{MemoryBudget, SessionStore, StoredSession, Tenants};
 pub struct Settings {
     /// Why the back end's device was chosen, for the log and the stats.
     pub device_reason: String,
+    /// What encodes images, or why the model takes none.
+    pub vision: Result<Arc<dyn Vision>, String>,
     /// How steps reach the device; by default as suits it.
     pub dispatch: Option<Dispatch>,
     /// The most sessions in memory.

@@ -1,11 +1,12 @@
 //! The flags and counters that sessions, the supervisor and the step thread share without messages.
 
-use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
+use std::sync::{Arc, OnceLock};
 
 use crate::Error;
 use crate::counter::Counter;
 use crate::ids::TicketId;
+use crate::images::EncoderPool;
 use crate::limits::Limits;
 
 pub(crate) struct SharedState {
@@ -18,6 +19,7 @@ pub(crate) struct SharedState {
     /// Why no more steps can run.
     pub failure: OnceLock<Error>,
     pub totals: Totals,
+    pub encoders: Arc<EncoderPool>,
 }
 
 /// Totals since the start.
@@ -40,7 +42,7 @@ pub(crate) struct Totals {
 }
 
 impl SharedState {
-    pub fn new(limits: Limits) -> Self {
+    pub fn new(limits: Limits, encoders: Arc<EncoderPool>) -> Self {
         Self {
             limits,
             tickets: AtomicU64::new(0),
@@ -49,6 +51,7 @@ impl SharedState {
             operations: 0.into(),
             failure: OnceLock::new(),
             totals: Totals::default(),
+            encoders,
         }
     }
 

@@ -81,7 +81,7 @@ impl LoadOptions {
         (pages as u64 * program.kv.page_bytes() as u64).saturating_mul(self.max_sessions as u64)
     }
 
-    /// The size of the KV pool in pages, given the bytes that the device has left for it.
+    /// The size of the KV pool in pages, given the bytes that the device has left for it. By default it leaves room for a vision tower.
     pub(crate) fn pool_pages(&self, program: &Program, free_bytes: u64) -> Result<usize, Error> {
         let page_bytes = program.kv.page_bytes() as u64;
         let least = page_bytes * program.kv.windows.len() as u64;
@@ -96,7 +96,11 @@ impl LoadOptions {
                 )));
             }
             Some(budget) => budget,
-            None => (free_bytes / 10 * 9).min(self.most_bytes(program)),
+            None => {
+                let tower_bytes = program.image_input.map_or(0, |input| input.tower_bytes);
+                ((free_bytes - tower_bytes.min(free_bytes / 2)) / 10 * 9)
+                    .min(self.most_bytes(program))
+            }
         };
         if budget < least {
             return Err(Error::Memory(format!(

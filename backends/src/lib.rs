@@ -20,6 +20,7 @@ mod model;
 mod plan;
 mod sampling;
 mod threads;
+mod vision;
 #[cfg(feature = "wgpu")]
 mod wgpu;
 
@@ -27,9 +28,9 @@ mod wgpu;
 mod conformance;
 
 pub use backend::{
-    Backend, Capacity, Dispatch, DraftMethod, DrafterInfo, FinishedStep, FinishedTransfer, Input,
-    PARKING_STREAMS, PageId, PagePart, PageTable, Sequence, Step, StreamId, Transfer,
-    WorkValidator, WorkspaceId, WorkspaceSize,
+    Backend, Capacity, Dispatch, DraftMethod, DrafterInfo, Embeddings, FinishedStep,
+    FinishedTransfer, ImageInput, ImageRows, Input, PARKING_STREAMS, PageId, PagePart, PageTable,
+    Sequence, Step, StreamId, Transfer, WorkValidator, WorkspaceId, WorkspaceSize,
 };
 pub use budget::{LoadOptions, host_memory_bytes, return_large_blocks};
 pub use device::{Device, DeviceChoice, choose, open};
@@ -44,4 +45,8 @@ pub use model::{
 pub use sampling::{
     LATE_MASK, LogitAdjustment, Logprob, MAX_TOP_LOGPROBS, Penalties, SampleRequest, SampledToken,
     SamplingParams,
+};
+pub use vision::{
+    ENCODER_THREADS, EncodeError, ImageFile, ImageFormat, ImagePrompt, MAX_IMAGE_BYTES, Pacer,
+    PromptPart, Vision, cache_tower_kernels,
 };

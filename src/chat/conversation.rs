@@ -1,6 +1,7 @@
 //! A session's conversation, apart from any template. Cloning one copies no text.
 
 use actorlm_actors::{CacheSalt, Reservation};
+use actorlm_backends::ImageFile;
 use serde_json::{Map, Value};
 
 use crate::chat::counted::{Counted, Measured};
@@ -71,6 +72,13 @@ impl Turn {
         self.messages
             .iter()
             .all(|message| !may_be_blank && message.is_blank())
+    }
+
+    #[cfg(feature = "serve")]
+    pub(crate) fn has_images(&self) -> bool {
+        self.messages
+            .iter()
+            .any(|message| !message.images.is_empty())
     }
 
     /// `current` with this turn's messages. What `current` already holds is shared with it.
@@ -268,6 +276,13 @@ impl Conversation {
         }
     }
 
+    pub fn images(&self) -> impl Iterator<Item = &ImageFile> {
+        self.messages
+            .iter()
+            .flat_map(|message| message.images())
+            .map(|image| &image.0)
+    }
+
     pub fn size(&self) -> JsonSize {
         let mut size = self.tools.size();
         size += self.template_arguments.size();
@@ -312,7 +327,9 @@ impl Measured for Message {
     fn measure(&self) -> JsonSize {
         let strings = [&self.content, &self.reasoning].into_iter();
         let mut size = JsonSize::of_strings(strings.chain(&self.tool_call_id).chain(&self.name));
-        size.values += self.part_ends.len();
+        size.values += self.part_ends.len() + self.images.len();
+        size.images = self.images.len();
+        size.image_bytes = self.images().map(|image| image.bytes().len()).sum();
         for call in &self.tool_calls {
             size += JsonSize::of_strings([&call.id, &call.name]);
             size += JsonSize::of_object(&call.arguments);

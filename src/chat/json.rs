@@ -19,6 +19,9 @@ pub(crate) struct JsonSize {
     pub values: usize,
     /// Levels past [`MAX_JSON_DEPTH`] + 1 are not visited.
     pub depth: usize,
+    /// The images of messages, and the bytes of their files.
+    pub images: usize,
+    pub image_bytes: usize,
 }
 
 impl JsonSize {
@@ -39,12 +42,12 @@ impl JsonSize {
         Self {
             text_bytes: strings.into_iter().map(String::len).sum(),
             values: 1,
-            depth: 0,
+            ..Self::default()
         }
     }
 
     pub fn heap_bytes(self) -> usize {
-        self.text_bytes + self.values * HEAP_BYTES_PER_VALUE
+        self.text_bytes + self.image_bytes + self.values * HEAP_BYTES_PER_VALUE
     }
 
     fn add_value(&mut self, value: &Value, depth: usize) {
@@ -81,6 +84,8 @@ impl AddAssign for JsonSize {
     fn add_assign(&mut self, other: Self) {
         self.text_bytes += other.text_bytes;
         self.values += other.values;
+        self.images += other.images;
+        self.image_bytes += other.image_bytes;
         self.depth = self.depth.max(other.depth);
     }
 }

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use crate::wire::message::WireMessage;
-use crate::{Piece, ToolCall};
+use crate::{ContentPart, Image, Piece, ToolCall};
 
 /// Who a message is from.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -28,7 +28,7 @@ pub enum Role {
 pub struct Message {
     /// Who it is from.
     pub role: Role,
-    /// What it says.
+    /// What it says, apart from any [`images`](Self::images).
     pub content: String,
     /// What the model thought before it answered.
     pub reasoning: String,
@@ -40,6 +40,8 @@ pub struct Message {
     pub name: Option<String>,
     /// If a client sent the content as several parts, the offsets of the newlines that join them.
     pub(crate) part_ends: Vec<usize>,
+    /// Each with the number of parts of the text that come before it.
+    pub(crate) images: Vec<(usize, Image)>,
 }
 
 impl Message {
@@ -53,6 +55,7 @@ impl Message {
             tool_call_id: None,
             name: None,
             part_ends: Vec::new(),
+            images: Vec::new(),
         }
     }
 
@@ -69,7 +72,51 @@ impl Message {
         message
     }
 
-    /// The parts of the content. It is one part if it has been changed so that the offsets no longer fit.
+    /// A message of texts and images in any order. Its `content` is the texts, with a newline between them.
+    pub fn from_content(role: Role, parts: impl IntoIterator<Item = ContentPart>) -> Self {
+        let mut texts = Vec::new();
+        let mut images = Vec::new();
+        for part in parts {
+            match part {
+                ContentPart::Text(text) => texts.push(text),
+                ContentPart::Image(image) => images.push((texts.len(), image)),
+            }
+        }
+        Self {
+            images,
+            ..Self::from_parts(role, &Vec::from_iter(texts.iter().map(String::as_str)))
+        }
+    }
+
+    /// Adds an image before the text, where models are trained to find it, and after any others that are there.
+    #[must_use]
+    pub fn with_image(mut self, image: Image) -> Self {
+        let leading = self.images.partition_point(|(place, _)| *place == 0);
+        self.images.insert(leading, (0, image));
+        self
+    }
+
+    /// Its images, in order.
+    pub fn images(&self) -> impl Iterator<Item = &Image> {
+        self.images.iter().map(|(_, image)| image)
+    }
+
+    /// Its texts and images, in order.
+    pub fn content_parts(&self) -> Vec<ContentPart> {
+        let mut images = self.images.iter().peekable();
+        let mut parts = Vec::new();
+        let has_text = self.images.is_empty() || !self.content.is_empty();
+        for (index, text) in self.parts().into_iter().enumerate().filter(|_| has_text) {
+            while let Some((_, image)) = images.next_if(|(place, _)| *place <= index) {
+                parts.push(image.clone().into());
+            }
+            parts.push(text.into());
+        }
+        parts.extend(images.map(|(_, image)| ContentPart::from(image.clone())));
+        parts
+    }
+
+    /// The parts of the text. It is one part if it has been changed so that the offsets no longer fit.
     pub(crate) fn parts(&self) -> Vec<&str> {
         let mut parts = Vec::new();
         let mut start = 0;
@@ -116,6 +163,9 @@ impl Message {
 
     /// Whether it adds nothing. A tool's empty result still answers a call, so it is never blank.
     pub(crate) fn is_blank(&self) -> bool {
-        self.role != Role::Tool && self.content.trim().is_empty() && self.tool_calls.is_empty()
+        self.role != Role::Tool
+            && self.content.trim().is_empty()
+            && self.tool_calls.is_empty()
+            && self.images.is_empty()
     }
 }

@@ -5,6 +5,7 @@
 
 pub(crate) mod conversation;
 pub(crate) mod counted;
+mod image;
 pub(crate) mod json;
 pub(crate) mod json_scanner;
 mod message;
@@ -13,6 +14,7 @@ mod piece;
 pub(crate) mod tools;
 
 pub use conversation::Turn;
+pub use image::{ContentPart, Image};
 pub use message::{Message, Role};
 pub use overflow::Overflow;
 pub use piece::{Piece, ToolCall, ToolCallDelta};

@@ -52,6 +52,9 @@ pub struct ModelFlags {
     /// Do not share KV between sessions that begin alike
     #[arg(long)]
     no_prefix_sharing: bool,
+    /// Refuse images, and keep no memory for the model's vision tower
+    #[arg(long)]
+    no_vision: bool,
     /// The longest history; by default the model's context
     #[arg(long, value_name = "TOKENS", value_parser = Self::count())]
     pub max_context: Option<usize>,
@@ -92,9 +95,10 @@ impl ModelFlags {
     }
 
     /// The settings that the flags give, with progress bars on standard error. It also tunes the
-    /// process's allocator, which the library alone never does.
+    /// process's allocator and has burn cache its kernels, which the library alone never does.
     pub fn builder(&self) -> RuntimeBuilder {
         actorlm_backends::return_large_blocks();
+        actorlm_backends::cache_tower_kernels();
         let shown = Mutex::new(None);
         let mut builder = Runtime::builder(&self.model)
             .device(self.device)
@@ -107,6 +111,7 @@ impl ModelFlags {
             })
             .max_sessions(self.max_sessions)
             .prefix_sharing(!self.no_prefix_sharing)
+            .vision(!self.no_vision)
             .on_progress(move |progress| {
                 show(&mut shown.lock().expect("drawing does not panic"), progress)
             });

@@ -7,7 +7,7 @@ mod gguf;
 
 use std::path::{Path, PathBuf};
 
-use actorlm_backends::{DrafterConfig, Model, SHARD_INDEX, shards_like, weight_files};
+use actorlm_backends::{DrafterConfig, Model, SHARD_INDEX, read_json, shards_like, weight_files};
 
 use crate::runtime::builder::OnProgress;
 use crate::runtime::hub_id::HubId;
@@ -24,6 +24,17 @@ const OPTIONAL_FILES: [&str; 5] = [
     "chat_template.json",
     SHARD_INDEX,
 ];
+
+/// They are asked for only if the model has a vision tower.
+const PROCESSOR_FILES: [&str; 2] = ["preprocessor_config.json", "processor_config.json"];
+
+fn optional_files(folder: &Path) -> impl Iterator<Item = &'static str> + use<> {
+    let has_tower = read_json::<serde_json::Value>(&folder.join(CONFIG))
+        .is_ok_and(|config| config["vision_config"].is_object());
+    OPTIONAL_FILES
+        .into_iter()
+        .chain(PROCESSOR_FILES.into_iter().filter(move |_| has_tower))
+}
 
 /// The folder of a model, or its GGUF file. If all of it is cached, the network is not used.
 pub(crate) async fn fetch(
@@ -42,8 +53,8 @@ pub(crate) async fn fetch(
     };
     let usable = cache.commit_of(id.revision).filter(has_required_files);
     if let Some(commit) = &usable {
-        let is_settled = |file: &&str| cache.is_settled(commit, file);
-        if config_only || is_offline() || OPTIONAL_FILES.iter().all(is_settled) {
+        let is_settled = |file: &str| cache.is_settled(commit, file);
+        if config_only || is_offline() || optional_files(&cache.snapshot(commit)).all(is_settled) {
             return Ok(cache.snapshot(commit));
         }
     } else if is_offline() {
@@ -197,7 +208,7 @@ impl<'a> Downloader<'a> {
     }
 
     async fn optional_files(&self, commit: &str) -> Result<(), HubError> {
-        for file in OPTIONAL_FILES {
+        for file in optional_files(&self.cache.snapshot(commit)) {
             self.optional_file(file, commit).await?;
         }
         Ok(())

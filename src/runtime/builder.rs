@@ -78,6 +78,7 @@ pub struct RuntimeBuilder {
     pub(crate) park_after: Option<Duration>,
     pub(crate) expire_after: Option<Duration>,
     pub(crate) prefix_sharing: bool,
+    pub(crate) vision: bool,
     pub(crate) state_dir: Option<PathBuf>,
     pub(crate) migrates_state: bool,
     pub(crate) parent: Option<ractor::ActorCell>,
@@ -109,6 +110,7 @@ impl RuntimeBuilder {
             park_after: None,
             expire_after: None,
             prefix_sharing: true,
+            vision: true,
             state_dir: None,
             migrates_state: false,
             parent: None,
@@ -198,6 +200,12 @@ impl RuntimeBuilder {
             expire_after: Some(idle),
             ..self
         }
+    }
+
+    /// Whether a model that has a vision tower takes images; by default it does. The tower is loaded for the first image, and
+    /// the default KV budget leaves room for it. Without it, images are refused.
+    pub fn vision(self, vision: bool) -> Self {
+        Self { vision, ..self }
     }
 
     /// Whether the prefix cache is on, so that sessions that begin alike share KV; by default it is. It never changes a result,

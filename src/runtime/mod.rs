@@ -185,6 +185,11 @@ impl Runtime {
         self.text.as_ref().is_some_and(|text| text.can_reason())
     }
 
+    /// Whether messages may have [images](crate::Image).
+    pub fn can_see(&self) -> bool {
+        self.text.as_ref().is_some_and(|text| text.vision().is_ok())
+    }
+
     /// The token ids of `text`, with no beginning-of-sequence token added. This runs on the caller's
     /// thread, for as long as the text takes.
     pub fn tokenize(&self, text: &str) -> Result<Vec<u32>, Error> {

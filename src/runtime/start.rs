@@ -10,7 +10,7 @@ use super::blocking;
 use super::hub_id::HubId;
 use crate::storage::{Destination, StateFolder};
 use crate::text::TextProcessor;
-use crate::{Error, ModelError, Progress, Runtime, RuntimeBuilder, Speculation};
+use crate::{Device, Error, ModelError, Progress, Runtime, RuntimeBuilder, Speculation};
 
 /// A draft model's KV comes on top of the budget: this share of one that was given, or else these bytes.
 const DRAFT_KV_SHARE: u64 = 8;
@@ -45,7 +45,9 @@ impl RuntimeBuilder {
         }
         let device = self.device;
         let choice = blocking(move || actorlm_backends::choose(device)).await?;
-        let (mut model, text) = self.read(&self.model).await?;
+        let (mut model, text) = self
+            .read(&self.model, Some(choice.device).filter(|_| self.vision))
+            .await?;
         model.set_kv_policy(self.kv_dtype, self.kv_window)?;
         if let Some(tokens) = self.max_context {
             check_count("max_context", tokens, model.max_context())?;
@@ -58,7 +60,7 @@ impl RuntimeBuilder {
                 model.quantize_weights(self.weights);
                 has_drafter = true;
             } else {
-                let (draft_model, draft_text) = self.read(name).await?;
+                let (draft_model, draft_text) = self.read(name, None).await?;
                 if text
                     .as_ref()
                     .zip(draft_text)
@@ -114,10 +116,16 @@ impl RuntimeBuilder {
         Ok(drafter)
     }
 
-    async fn read(&self, name: &Path) -> Result<(Model, Option<TextProcessor>), Error> {
+    /// With a `vision_device`, the model is prepared to take images there if it can.
+    async fn read(
+        &self,
+        name: &Path,
+        vision_device: Option<Device>,
+    ) -> Result<(Model, Option<TextProcessor>), Error> {
         let path = self.find_model(name).await?;
         let random_weights = self.random_weights;
         let weights = self.weights;
+        let threads = self.threads;
         let tokenizer = self.random_weights_tokenizer.clone();
         blocking(move || -> Result<_, Error> {
             let mut model = if random_weights {
@@ -126,13 +134,19 @@ impl RuntimeBuilder {
                 Model::open(&path)?
             };
             model.quantize_weights(weights);
-            let text = match model.take_gguf_metadata() {
+            let mut text = match model.take_gguf_metadata() {
                 _ if random_weights => tokenizer
                     .map(|folder| TextProcessor::open(&folder, model.vocab_size()))
                     .transpose()?,
                 Some(metadata) => Some(TextProcessor::from_gguf(metadata, model.vocab_size())?),
                 None => Some(TextProcessor::open(&path, model.vocab_size())?),
             };
+            if let Some(text) = &mut text {
+                text.set_vision(match vision_device {
+                    Some(device) => model.open_vision(&path, device, threads),
+                    None => Err("images are switched off; start without --no-vision".into()),
+                });
+            }
             Ok((model, text))
         })
         .await
@@ -182,6 +196,10 @@ impl RuntimeBuilder {
         };
         let settings = Settings {
             device_reason: reason,
+            vision: text.as_ref().map_or_else(
+                || Err("a model with random weights takes no images".into()),
+                |text| text.vision(),
+            ),
             dispatch: self.dispatch,
             max_sessions: self.max_sessions,
             prefix_sharing: self.prefix_sharing,

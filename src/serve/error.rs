@@ -178,6 +178,7 @@ impl From<Error> for ApiError {
             | Error::UnknownToken { .. }
             | Error::InvalidValue { .. }
             | Error::Text(_)
+            | Error::Image(_)
             | Error::Constraint(_) => ErrorKind::Invalid,
             // The file's path is left out, as clients should not learn it.
             Error::Storage { cause, .. } => return Self::new(ErrorKind::FailedPrecondition, cause),

@@ -19,8 +19,9 @@ use super::{ApiError, ErrorKind, Settings};
 use crate::Error;
 use crate::runtime::workers::WorkerPool;
 
-/// The longest HTTP body or gRPC message.
-pub(super) const MAX_REQUEST_BYTES: usize = 8 << 20;
+/// The longest HTTP body or gRPC message for a model that reads only text, and for one that can see.
+const MAX_TEXT_REQUEST_BYTES: usize = 8 << 20;
+pub(super) const MAX_REQUEST_BYTES: usize = 32 << 20;
 const SMALL_BYTES: usize = 64 << 10;
 const MEDIUM_BYTES: usize = 4 << 20;
 const LARGE_BUDGET_BYTES: usize = 256 << 20;
@@ -34,6 +35,7 @@ const INLINE_BYTES: usize = 16 << 10;
 const NANOS_PER_BYTE: u64 = 10;
 
 pub(super) struct Intake {
+    max_request_bytes: usize,
     medium: Arc<MemoryBudget>,
     large: Arc<MemoryBudget>,
     /// The longest that a body may pause.
@@ -57,11 +59,16 @@ enum Held {
 }
 
 impl Intake {
-    pub fn new(settings: &Settings) -> Arc<Self> {
+    pub fn new(settings: &Settings, takes_images: bool) -> Arc<Self> {
         let medium = settings
             .request_budget
             .unwrap_or_else(|| actorlm_backends::host_memory_bytes() / MEDIUM_SHARE);
         Arc::new(Self {
+            max_request_bytes: if takes_images {
+                MAX_REQUEST_BYTES
+            } else {
+                MAX_TEXT_REQUEST_BYTES
+            },
             medium: MemoryBudget::new(medium as usize),
             large: MemoryBudget::new(LARGE_BUDGET_BYTES),
             pause_timeout: settings.header_timeout,
@@ -73,17 +80,18 @@ impl Intake {
         self.medium.used() + self.large.used()
     }
 
-    /// Reads a body of up to `limit` bytes.
+    /// Reads a body that has a request and so many bytes of framing.
     pub async fn read(
         self: &Arc<Self>,
         peer: Arc<Peer>,
         body: Body,
-        limit: usize,
+        framing_bytes: usize,
     ) -> Result<(Vec<u8>, RequestMemory), ApiError> {
+        let limit = self.max_request_bytes + framing_bytes;
         let too_large = || {
             let cause = format!(
                 "the request is longer than {} MiB; shorten it",
-                MAX_REQUEST_BYTES >> 20
+                self.max_request_bytes >> 20
             );
             ApiError::new(ErrorKind::TooLarge, cause)
         };

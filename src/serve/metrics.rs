@@ -436,6 +436,11 @@ fn register_counters(registry: &mut Registry, stats: &Stats) {
             "Times that a session's KV was dropped",
             stats.evictions,
         ),
+        (
+            "encoded_images",
+            "Images that the vision tower has encoded",
+            stats.encoded_images,
+        ),
         ("restarts", "Restarts of session actors", stats.restarts),
     ] {
         registry.register(name, help, ConstCounter::new(value));

@@ -303,7 +303,7 @@ impl Server {
             #[cfg(feature = "otel")]
             traces,
             connections: Connections::new(&settings),
-            intake: Intake::new(&settings),
+            intake: Intake::new(&settings, runtime.can_see()),
             ignored_fields: IgnoredFields::default(),
             snapshot_folder: SnapshotFolder::open(&settings, &runtime),
             response_store: http::ResponseStore::open(&settings, &runtime).await?,

@@ -54,7 +54,7 @@ impl Session {
     }
 
     /// Goes back to the first `len` tokens of the history. The conversation loses the chat turns
-    /// that end after them.
+    /// that end after them. A length that would cut one of an image's tiles, or end with one, is refused.
     pub async fn rewind(&self, len: usize) -> Result<(), Error> {
         let mut transaction = self.begin()?;
         let edit = transaction.claim.rewind(len)?;

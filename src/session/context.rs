@@ -2,12 +2,14 @@
 
 use std::sync::Arc;
 
+use actorlm_actors::ImageSpan;
+
 use super::data::SessionData;
 use super::transaction::Transaction;
 use crate::chat::conversation::{Conversation, PromptEnding};
 use crate::chat::counted::Counted;
 use crate::chat::overflow::Summary;
-use crate::text::{BlockIndex, PreviousPrompt, TextProcessor};
+use crate::text::{BlockIndex, ChatPrompt, PreviousPrompt, TextProcessor};
 use crate::{Error, Message, Overflow, Role, Runtime, Sampling, Session, ToolChoice, Turn};
 
 /// A truncated prompt leaves one part in this many of the context for the reply.
@@ -27,6 +29,7 @@ const SUMMARY_REQUEST: &str = "Summarise this conversation for someone who must 
 /// The tokens of what the model is shown.
 pub(crate) struct FittedPrompt {
     pub tokens: Vec<u32>,
+    pub images: Vec<ImageSpan>,
     pub blocks: BlockIndex,
     pub cut: usize,
 }
@@ -58,11 +61,16 @@ pub(crate) async fn fit_prompt(
 ) -> Result<FittedPrompt, Error> {
     let encode = async |cut| {
         let shown = conversation.shown_from(cut);
-        let (tokens, blocks) = text
+        let ChatPrompt {
+            tokens,
+            images,
+            blocks,
+        } = text
             .encode_chat(&shown, ending, previous.clone(), limit.max(max_context))
             .await?;
         Ok(FittedPrompt {
             tokens,
+            images,
             blocks,
             cut,
         })
@@ -162,7 +170,7 @@ impl Session {
             .encode_chat(&shown, ending, self.previous_prompt(), limit)
             .await
         {
-            Ok((tokens, _)) if tokens.len() <= limit / 4 * 3 => return Ok(()),
+            Ok(prompt) if prompt.tokens.len() <= limit / 4 * 3 => return Ok(()),
             Ok(_) | Err(Error::ContextOverflow { .. }) => {}
             Err(failure) => return Err(failure),
         }

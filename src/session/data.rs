@@ -1,8 +1,9 @@
 //! What a session holds in host memory beside its KV, and how that is charged to the history budget.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 
-use actorlm_actors::{Reservation, SessionInit};
+use actorlm_actors::{ImageSpan, Reservation, SessionInit};
 use parking_lot::Mutex;
 
 use crate::chat::conversation::Conversation;
@@ -14,6 +15,9 @@ use crate::{Error, Overflow, Policy, Runtime};
 
 /// Every sampled token is compared with each end token.
 pub(super) const MAX_END_TOKENS: usize = 1024;
+/// The most images in a conversation, and the most bytes of their files.
+const MAX_IMAGES: usize = 500;
+pub(crate) const MAX_IMAGE_BYTES: usize = 256 << 20;
 /// A token is in the log, which has room to grow, and in the copy that the state folder compares with.
 const BYTES_PER_TOKEN: usize = 3 * size_of::<u32>();
 
@@ -29,6 +33,18 @@ pub(crate) struct SessionData {
 
 fn own_bytes(conversation: &Conversation, tokens: usize) -> usize {
     conversation.unshared_bytes() + tokens * BYTES_PER_TOKEN
+}
+
+/// The bytes of the images that a history has and its conversation does not, as after a rewind into a turn.
+pub(crate) fn bytes_of_stray_images(conversation: &Conversation, spans: &[ImageSpan]) -> usize {
+    if spans.is_empty() {
+        return 0;
+    }
+    let mut counted = HashSet::<_>::from_iter(conversation.images().map(|image| image.hash()));
+    let strays = spans
+        .iter()
+        .filter(|span| counted.insert(span.image.hash()));
+    strays.map(|span| span.image.bytes().len()).sum()
 }
 
 impl SessionData {
@@ -57,6 +73,7 @@ impl SessionData {
             label,
             is_evictable: false,
             tokens,
+            images: Vec::new(),
             policy: Policy::default(),
             attachment: self,
         }
@@ -64,11 +81,13 @@ impl SessionData {
 
     /// Charges what the session holds after an operation. A reply can take the budget past its limit,
     /// as it is kept in any case.
-    pub fn recount(&self, tokens: usize) {
+    pub fn recount(&self, tokens: usize, images: &[ImageSpan]) {
         let conversation = self.conversation.lock();
         let mut charge = self.charge.lock();
         conversation.charge(&mut charge);
-        charge.resize(own_bytes(&conversation, tokens));
+        charge.resize(
+            own_bytes(&conversation, tokens) + bytes_of_stray_images(&conversation, images),
+        );
     }
 }
 
@@ -77,6 +96,9 @@ impl Runtime {
     pub(crate) fn check_conversation(&self, conversation: &Conversation) -> Result<(), Error> {
         self.check_size(conversation)?;
         check_tools(&conversation.tools)?;
+        if conversation.images().next().is_some() {
+            self.text()?.vision().map_err(Error::Image)?;
+        }
         if conversation.overflow == Overflow::Error && conversation.summary.is_none() {
             let size = conversation.size();
             // Each value is at least one character.
@@ -100,6 +122,16 @@ impl Runtime {
                 "the number of messages and JSON values",
                 size.values,
                 MAX_JSON_VALUES,
+            ),
+            (
+                "the number of images in a conversation",
+                size.images,
+                MAX_IMAGES,
+            ),
+            (
+                "the number of bytes in a conversation's images",
+                size.image_bytes,
+                MAX_IMAGE_BYTES,
             ),
             ("the number of end tokens", end_tokens.len(), MAX_END_TOKENS),
         ] {

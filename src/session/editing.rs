@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use crate::chat::conversation::{Conversation, TurnMark};
 use crate::chat::counted::Counted;
+use crate::chat::json::JsonSize;
 use crate::{Error, Message, Overflow, Role, Session, Tool, Turn};
 
 /// A call that is still preparing its prompt has nothing to cancel yet, so cancelling is repeated this often.
@@ -37,7 +38,8 @@ impl Session {
         let mut edited = self.data.conversation.lock().clone();
         change(&mut edited);
         self.runtime.check_conversation(&edited)?;
-        if edited.size().text_bytes > self.data.conversation.lock().size().text_bytes {
+        let bytes = |size: JsonSize| size.text_bytes + size.image_bytes;
+        if bytes(edited.size()) > bytes(self.data.conversation.lock().size()) {
             self.check_storage()?;
         }
         self.runtime

@@ -164,9 +164,11 @@ impl Session {
         runtime
             .reserve_growth(&self.data, conversation, tokens.len())
             .await?;
-        let reader = transaction
-            .claim
-            .generate(Prompt::Replace(tokens), generation, processor);
+        let reader = transaction.claim.generate(
+            Prompt::Replace(tokens, fitted.images),
+            generation,
+            processor,
+        );
         Ok(Reply::new(reader.await?, transaction, Some(turn)))
     }
 
@@ -213,7 +215,7 @@ impl Session {
         Reply::within(sampling.timeout, async {
             let transaction = self.begin_growing()?;
             let tokens = self.tokens(input, Some(self.previous_prompt())).await?;
-            self.generate_raw(transaction, Prompt::Replace(tokens), sampling)
+            self.generate_raw(transaction, Prompt::Replace(tokens, Vec::new()), sampling)
                 .await
         })
         .await
@@ -232,7 +234,7 @@ impl Session {
         let (generation, processor) = sampling.into_generation(&self.runtime, prompt_kind).await?;
         self.reserve_tokens(match &prompt {
             Prompt::Append(tokens) => self.handle.history_len() + tokens.len(),
-            Prompt::Replace(tokens) => tokens.len(),
+            Prompt::Replace(tokens, _) => tokens.len(),
         })
         .await?;
         let reader = transaction
@@ -290,7 +292,7 @@ impl Session {
             .await
     }
 
-    /// Every token so far. During a generation it can be ahead of the reader.
+    /// Every token so far. During a generation it can be ahead of the reader. An image shows only as its placeholders.
     pub async fn history(&self) -> Result<Vec<u32>, Error> {
         self.handle.check_open().map(|()| self.handle.history())
     }

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use actorlm_actors::{Claim, Found};
+use actorlm_actors::{Claim, Found, SessionInit};
 
 use crate::runtime::blocking;
 use crate::session::data::SessionData;
@@ -51,6 +51,7 @@ impl Session {
         let snapshot = Snapshot {
             conversation: self.data.conversation.lock().clone(),
             tokens: self.handle.history(),
+            images: self.handle.images(),
             kv,
         };
         let path = path.to_owned();
@@ -96,11 +97,15 @@ impl Runtime {
             };
             let conversation = stored.contents.conversation.clone();
             let tokens = stored.contents.tokens.clone();
+            let images = stored.contents.images.clone();
             let reservation = self.reserve_session(&conversation, tokens.len()).await?;
             let cache_salt = conversation.cache_salt;
             let data = SessionData::new(conversation, reservation);
             data.stored.set(stored);
-            break self.engine.load(id, tokens, cache_salt, data).await?;
+            break self
+                .engine
+                .load(id, tokens, images, cache_salt, data)
+                .await?;
         };
         Ok(Session::new(self.clone(), handle))
     }
@@ -168,13 +173,17 @@ impl Runtime {
         let Snapshot {
             conversation,
             tokens,
+            images,
             kv,
         } = snapshot;
         let reservation = self.reserve_session(&conversation, tokens.len()).await?;
         let data = SessionData::new(conversation, reservation);
         let claim = self
             .engine
-            .spawn(data.into_init(self, label, tokens))
+            .spawn(SessionInit {
+                images,
+                ..data.into_init(self, label, tokens)
+            })
             .await?;
         if let Some(kv) = kv {
             claim.import(kv).await?;

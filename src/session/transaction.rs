@@ -66,6 +66,6 @@ impl Drop for Transaction {
             self.store(|_| ());
         }
         let Session { data, handle, .. } = &self.session;
-        data.recount(handle.history_len());
+        data.recount(handle.history_len(), &handle.images());
     }
 }

@@ -21,7 +21,9 @@ use crate::{Error, SessionId, Usage};
 
 /// "aclm", to tell this database from others.
 pub(super) const APPLICATION: i32 = 0x6163_6c6d;
-pub(super) const VERSION: i32 = 2;
+pub(super) const VERSION: i32 = 3;
+/// It differs only in having no images, so it is read as it is.
+pub(super) const VERSION_WITHOUT_IMAGES: i32 = 2;
 
 pub(super) struct Database {
     /// Declared first, so that it closes while the folder is still locked.

@@ -3,6 +3,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::images::{FileRecord, ImageTable, SpanRecord, pack};
 use super::records::{MessageRecord, SetupRecord, TurnRecord};
 use super::state::SessionContents;
 use super::{token_bytes, tokens_of};
@@ -27,6 +28,17 @@ struct Changes<'a> {
     /// Only if any of it has changed.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     setup: Option<SetupRecord<'a>>,
+    #[serde(default, skip_serializing_if = "is_zero")]
+    kept_image_spans: usize,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    image_spans: Vec<SpanRecord>,
+    /// The files that follow the tokens.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    images: Vec<FileRecord>,
+}
+
+fn is_zero(count: &usize) -> bool {
+    *count == 0
 }
 
 pub(super) struct Entry {
@@ -54,7 +66,20 @@ pub(super) fn encode(old: &SessionContents, new: &SessionContents) -> Entry {
         && before.cache_salt == after.cache_salt
         && before.overflow == after.overflow
         && summary_of(before) == summary_of(after);
+    let kept_image_spans = common_len(old.images.iter(), new.images.iter());
+    let added_spans = &new.images[kept_image_spans..];
+    let of_messages = after.messages[kept_messages..]
+        .iter()
+        .flat_map(|message| message.images())
+        .map(|image| &image.0);
+    let (images, image_bytes) = pack(
+        of_messages.chain(added_spans.iter().map(|span| &span.image)),
+        old.image_files(),
+    );
     let changes = Changes {
+        kept_image_spans,
+        image_spans: added_spans.iter().map(Into::into).collect(),
+        images,
         kept_tokens,
         kept_messages,
         kept_turns,
@@ -74,6 +99,7 @@ pub(super) fn encode(old: &SessionContents, new: &SessionContents) -> Entry {
         &tokens_len,
         &json,
         &tokens,
+        &image_bytes,
     ]
     .concat();
     let content_bytes = body.len() - LEADING_ZEROS;
@@ -87,19 +113,26 @@ pub(super) fn encode(old: &SessionContents, new: &SessionContents) -> Entry {
     }
 }
 
-/// Applies an entry, and returns its size without padding.
-pub(super) fn replay(body: &[u8], session: &mut SessionContents) -> Result<usize, String> {
-    let (json, tokens) = split(body).ok_or("an entry is cut short")?;
+/// Applies an entry, and returns its size without padding. `images` has the files of the entries before it.
+pub(super) fn replay(
+    body: &[u8],
+    session: &mut SessionContents,
+    images: &mut ImageTable,
+) -> Result<usize, String> {
+    let [json, tokens, rest] = split(body).ok_or("an entry is cut short")?;
     let changes: Changes = serde_json::from_slice(json).map_err(|cause| cause.to_string())?;
+    let image_bytes = images.unpack(&changes.images, rest)?;
+    session.images.truncate(changes.kept_image_spans);
+    session.images.extend(images.spans(changes.image_spans)?);
     let conversation = &mut session.conversation;
     session.tokens.truncate(changes.kept_tokens);
     session
         .tokens
         .extend(tokens_of(tokens).ok_or("its tokens are cut short")?);
     conversation.messages.truncate(changes.kept_messages);
-    conversation
-        .messages
-        .extend(changes.messages.into_iter().map(Into::into));
+    for message in changes.messages {
+        conversation.messages.push(message.read(images)?);
+    }
     conversation.turns.truncate(changes.kept_turns);
     conversation
         .turns
@@ -107,13 +140,14 @@ pub(super) fn replay(body: &[u8], session: &mut SessionContents) -> Result<usize
     if let Some(setup) = changes.setup {
         setup.apply_to(conversation);
     }
-    Ok(HEADER_BYTES + json.len() + tokens.len())
+    Ok(HEADER_BYTES + json.len() + tokens.len() + image_bytes)
 }
 
-/// An entry's JSON and its tokens.
-fn split(body: &[u8]) -> Option<(&[u8], &[u8])> {
+/// An entry's JSON, its tokens, and its images with the padding.
+fn split(body: &[u8]) -> Option<[&[u8]; 3]> {
     let (json_len, rest) = body.get(LEADING_ZEROS..)?.split_first_chunk()?;
     let (tokens_len, rest) = rest.split_first_chunk()?;
     let (json, rest) = rest.split_at_checked(u64::from_le_bytes(*json_len) as usize)?;
-    Some((json, rest.get(..u64::from_le_bytes(*tokens_len) as usize)?))
+    let (tokens, rest) = rest.split_at_checked(u64::from_le_bytes(*tokens_len) as usize)?;
+    Some([json, tokens, rest])
 }

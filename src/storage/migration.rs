@@ -58,8 +58,9 @@ fn parse(
         None => Ok((
             policy,
             SessionContents {
-                conversation: conversation.into(),
+                conversation: conversation.read(&Default::default())?,
                 tokens,
+                images: Vec::new(),
             },
         )),
     }

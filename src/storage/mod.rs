@@ -9,6 +9,7 @@ mod database;
 mod entry;
 #[cfg(feature = "state")]
 mod folder;
+mod images;
 #[cfg(feature = "state")]
 mod migration;
 mod model_change;

@@ -69,6 +69,11 @@ impl Destination {
             .last()
             .map_or(0, |turn| turn.history_tokens);
         if session.tokens.len() > chat_tokens {
+            if !session.images.is_empty() {
+                return Err(
+                    "it has raw tokens after images, which each model tiles in its own way".into(),
+                );
+            }
             let fits = session
                 .tokens
                 .iter()
@@ -93,12 +98,13 @@ impl Destination {
             limit,
             limit,
         );
-        session.tokens = match tokio::runtime::Handle::current().block_on(rendering) {
-            Ok(prompt) if prompt.tokens.len() <= limit => prompt.tokens,
-            // The messages stay, and an overflow policy lets them go on.
-            Ok(_) | Err(Error::ContextOverflow { .. }) => Vec::new(),
-            Err(failure) => return Err(failure.to_string()),
-        };
+        (session.tokens, session.images) =
+            match tokio::runtime::Handle::current().block_on(rendering) {
+                Ok(prompt) if prompt.tokens.len() <= limit => (prompt.tokens, prompt.images),
+                // The messages stay, and an overflow policy lets them go on.
+                Ok(_) | Err(Error::ContextOverflow { .. }) => Default::default(),
+                Err(failure) => return Err(failure.to_string()),
+            };
         spread_turns(conversation, session.tokens.len());
         Ok(session)
     }

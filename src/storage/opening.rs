@@ -4,7 +4,7 @@ use std::io;
 
 use rusqlite::{Connection, OpenFlags, TransactionBehavior};
 
-use super::database::{APPLICATION, Failure, VERSION, set_aside};
+use super::database::{APPLICATION, Failure, VERSION, VERSION_WITHOUT_IMAGES, set_aside};
 use super::entry::PAGE_BYTES;
 use super::folder::{Folder, LOCK_PATIENCE};
 use super::migration::copy_version_1;
@@ -64,6 +64,9 @@ pub(super) fn open_current_version(
             folder.set_aside(DEFAULT_TENANT, &row.label, &row.cause, &row.columns)?;
         }
         connection = replace(connection)?;
+    }
+    if version == VERSION_WITHOUT_IMAGES {
+        connection.execute_batch(&format!("PRAGMA user_version = {VERSION}"))?;
     }
     if is_foreign {
         tracing::info!(target: "actorlm::start", "moving the state folder's sessions to this model");

@@ -6,7 +6,7 @@ use std::{fs, io};
 
 use rusqlite::{Connection, OpenFlags};
 
-use super::database::{APPLICATION, VERSION};
+use super::database::{APPLICATION, VERSION, VERSION_WITHOUT_IMAGES};
 use super::folder::{DATABASE, LOCK_PATIENCE};
 use super::snapshot::{self, Snapshot};
 use super::tables::{Tables, row_key};
@@ -118,7 +118,7 @@ impl StateReader {
     }
 
     fn read<T>(&self, read: impl FnOnce(&Tables<'_>) -> rusqlite::Result<T>) -> Result<T, Error> {
-        if self.version != VERSION {
+        if !(VERSION_WITHOUT_IMAGES..=VERSION).contains(&self.version) {
             let cure = if self.version < VERSION {
                 "start a runtime on it once, which upgrades it"
             } else {

@@ -9,10 +9,11 @@ use actorlm_actors::CacheSalt;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
+use super::images::{ImageTable, name_of};
 use crate::chat::conversation::{Conversation, TurnMark};
 use crate::chat::counted::Counted;
 use crate::chat::overflow::Summary;
-use crate::{Message, Overflow, Role, Tool, ToolCall};
+use crate::{Image, Message, Overflow, Role, Tool, ToolCall};
 
 #[derive(Serialize, Deserialize)]
 pub(super) struct ConversationRecord<'a> {
@@ -59,6 +60,15 @@ pub(super) struct MessageRecord<'a> {
     name: Option<Cow<'a, str>>,
     #[serde(default, skip_serializing_if = "<[usize]>::is_empty")]
     part_ends: Cow<'a, [usize]>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    images: Vec<PlacedImageRecord>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct PlacedImageRecord {
+    image: String,
+    /// How many parts of the text come before it.
+    after_parts: usize,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -112,15 +122,19 @@ impl<'a> From<&'a Conversation> for ConversationRecord<'a> {
     }
 }
 
-impl From<ConversationRecord<'_>> for Conversation {
-    fn from(record: ConversationRecord<'_>) -> Self {
-        let mut conversation = Self {
-            messages: record.messages.into_iter().map(Into::into).collect(),
-            turns: record.turns.into_iter().map(Into::into).collect(),
-            ..Self::default()
+impl ConversationRecord<'_> {
+    pub fn read(self, images: &ImageTable) -> Result<Conversation, String> {
+        let mut conversation = Conversation {
+            messages: self
+                .messages
+                .into_iter()
+                .map(|message| message.read(images))
+                .collect::<Result<_, _>>()?,
+            turns: self.turns.into_iter().map(Into::into).collect(),
+            ..Conversation::default()
         };
-        record.setup.apply_to(&mut conversation);
-        conversation
+        self.setup.apply_to(&mut conversation);
+        Ok(conversation)
     }
 }
 
@@ -190,33 +204,46 @@ impl<'a> From<&'a Counted<Message>> for MessageRecord<'a> {
             tool_call_id: message.tool_call_id.as_deref().map(Cow::Borrowed),
             name: message.name.as_deref().map(Cow::Borrowed),
             part_ends: Cow::Borrowed(&message.part_ends),
+            images: message
+                .images
+                .iter()
+                .map(|(after_parts, image)| PlacedImageRecord {
+                    image: name_of(&image.0),
+                    after_parts: *after_parts,
+                })
+                .collect(),
         }
     }
 }
 
-impl From<MessageRecord<'_>> for Counted<Message> {
-    fn from(record: MessageRecord<'_>) -> Self {
-        let tool_calls = record.tool_calls.into_iter().map(|call| {
+impl MessageRecord<'_> {
+    pub fn read(self, table: &ImageTable) -> Result<Counted<Message>, String> {
+        let images = self
+            .images
+            .iter()
+            .map(|placed| Ok((placed.after_parts, Image(table.get(&placed.image)?))));
+        let tool_calls = self.tool_calls.into_iter().map(|call| {
             ToolCall::new(
                 call.id,
                 call.function.name,
                 call.function.arguments.into_owned(),
             )
         });
-        Self::new(Message {
-            role: match record.role {
+        Ok(Counted::new(Message {
+            role: match self.role {
                 RoleRecord::System => Role::System,
                 RoleRecord::User => Role::User,
                 RoleRecord::Assistant => Role::Assistant,
                 RoleRecord::Tool => Role::Tool,
             },
-            content: record.content.into_owned(),
-            reasoning: record.reasoning_content.into_owned(),
+            content: self.content.into_owned(),
+            reasoning: self.reasoning_content.into_owned(),
             tool_calls: tool_calls.collect(),
-            tool_call_id: record.tool_call_id.map(Cow::into_owned),
-            name: record.name.map(Cow::into_owned),
-            part_ends: record.part_ends.into_owned(),
-        })
+            tool_call_id: self.tool_call_id.map(Cow::into_owned),
+            name: self.name.map(Cow::into_owned),
+            part_ends: self.part_ends.into_owned(),
+            images: images.collect::<Result<_, String>>()?,
+        }))
     }
 }
 
@@ -252,7 +279,10 @@ mod tests {
         };
         let json =
             serde_json::to_string(&MessageRecord::from(&Counted::new(message.clone()))).unwrap();
-        let read = Counted::from(serde_json::from_str::<MessageRecord>(&json).unwrap());
+        let read = serde_json::from_str::<MessageRecord>(&json)
+            .unwrap()
+            .read(&ImageTable::default())
+            .unwrap();
         assert_eq!((&*read, read.parts()), (&message, vec!["a\nb", "", "c"]));
     }
 
@@ -271,7 +301,10 @@ mod tests {
             "turns": [{ "first_message": 1, "history_tokens": 40 }],
         });
         let read = |json: String| {
-            Conversation::from(serde_json::from_str::<ConversationRecord>(&json).unwrap())
+            serde_json::from_str::<ConversationRecord>(&json)
+                .unwrap()
+                .read(&ImageTable::default())
+                .unwrap()
         };
         let first = read(stored.to_string());
         let second = read(serde_json::to_string(&ConversationRecord::from(&first)).unwrap());

@@ -5,21 +5,25 @@ use std::fs::File;
 use std::io::{self, Read, Seek, SeekFrom};
 use std::path::Path;
 
-use actorlm_actors::SavedKv;
+use actorlm_actors::{ImageSpan, SavedKv};
 use safetensors::Dtype;
 use safetensors::tensor::{Metadata, TensorView};
 use serde::{Deserialize, Serialize};
 
+use super::images::{FileRecord, ImageTable, SpanRecord, pack};
 use super::model_change::Origin;
 use super::records::ConversationRecord;
 use super::state::SessionContents;
 use super::{problem, replace, token_bytes, tokens_of};
 use crate::chat::conversation::Conversation;
+use crate::session::data::MAX_IMAGE_BYTES;
 use crate::{Error, Runtime};
 
 const FORMAT: &str = "actorlm-session";
-const VERSION: u32 = 1;
-/// A snapshot's header names three tensors. A model's is far longer.
+const VERSION: u32 = 2;
+/// A session without images is still written as this, so that older builds can load it.
+const VERSION_WITHOUT_IMAGES: u32 = 1;
+/// A snapshot's header names four tensors. A model's is far longer.
 const MAX_HEADER_BYTES: u64 = 4096;
 const MAX_STATE_BYTES: usize = 1 << 28;
 /// No model has a longer context.
@@ -29,6 +33,7 @@ const FOREIGN: &str = "it is not an actorlm session; give a file that `save` wro
 pub(crate) struct Snapshot {
     pub conversation: Conversation,
     pub tokens: Vec<u32>,
+    pub images: Vec<ImageSpan>,
     pub kv: Option<SavedKv>,
 }
 
@@ -39,6 +44,11 @@ struct State<'a> {
     origin: Origin,
     conversation: ConversationRecord<'a>,
     kv: Option<KvState>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    image_spans: Vec<SpanRecord>,
+    /// The files in the tensor `images`.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    images: Vec<FileRecord>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -57,11 +67,13 @@ impl From<SessionContents> for Snapshot {
         SessionContents {
             conversation,
             tokens,
+            images,
         }: SessionContents,
     ) -> Self {
         Self {
             conversation,
             tokens,
+            images,
             kv: None,
         }
     }
@@ -75,7 +87,19 @@ impl Snapshot {
             tokens: kv.tokens,
             checksum: checksum(&[&kv.bytes]),
         });
+        let of_history = self.images.iter().map(|span| &span.image);
+        let (images, image_bytes) = pack(
+            self.conversation.images().chain(of_history),
+            std::iter::empty(),
+        );
+        let version = if images.is_empty() {
+            VERSION_WITHOUT_IMAGES
+        } else {
+            VERSION
+        };
         let state = State {
+            image_spans: self.images.iter().map(Into::into).collect(),
+            images,
             origin,
             conversation: (&self.conversation).into(),
             kv,
@@ -90,7 +114,7 @@ impl Snapshot {
         let tokens = token_bytes(&self.tokens);
         let metadata = [
             ("format", FORMAT.into()),
-            ("version", VERSION.to_string()),
+            ("version", version.to_string()),
             ("checksum", checksum(&[&state, &tokens])),
         ];
         let metadata = metadata.map(|(key, value)| (key.to_owned(), value));
@@ -98,6 +122,7 @@ impl Snapshot {
             ("state", Dtype::U8, &state),
             ("tokens", Dtype::U32, &tokens),
         ];
+        tensors.extend((version == VERSION).then_some(("images", Dtype::U8, &image_bytes)));
         tensors.extend(self.kv.as_ref().map(|kv| ("kv", Dtype::U8, &kv.bytes)));
         let views = tensors.into_iter().map(|(name, dtype, bytes)| {
             let view = TensorView::new(dtype, vec![bytes.len() * 8 / dtype.bitsize()], bytes);
@@ -123,31 +148,24 @@ impl Snapshot {
         if !migrates || token_count > MAX_TOKENS {
             runtime.engine.check_len(token_count)?;
         }
-        let (state, tokens) = file.state_and_tokens()?;
-        if state.origin.model != *runtime.fingerprint {
+        let (origin, contents, kv) = file.contents()?;
+        if origin.model != *runtime.fingerprint {
             if !migrates {
                 return Err(problem(
                     path,
                     "it was saved with another model; load it with that one, or ask for it to be migrated",
                 ));
             }
-            let conversation = state.conversation.into();
-            runtime.check_size(&conversation)?;
-            let moved = runtime.destination().adopt(
-                SessionContents {
-                    conversation,
-                    tokens,
-                },
-                &state.origin,
-            );
+            runtime.check_size(&contents.conversation)?;
+            let moved = runtime.destination().adopt(contents, &origin);
             let moved = moved
                 .map_err(|cause| problem(path, format!("it cannot move to this model: {cause}")))?;
             runtime.engine.check_len(moved.tokens.len())?;
             return Ok(moved.into());
         }
         runtime.engine.check_len(token_count)?;
-        let kv = match state.kv {
-            Some(kv) if kv.tokens >= tokens.len() => {
+        let kv = match kv {
+            Some(kv) if kv.tokens >= contents.tokens.len() => {
                 return Err(damaged(path, "it has more KV than tokens"));
             }
             Some(kv) if kv.format == runtime.engine.kv_format() => {
@@ -172,9 +190,8 @@ impl Snapshot {
             None => None,
         };
         Ok(Self {
-            conversation: Conversation::from(state.conversation),
-            tokens,
             kv,
+            ..contents.into()
         })
     }
 }
@@ -183,7 +200,7 @@ impl Snapshot {
 #[cfg(feature = "state")]
 pub(super) fn verify(path: &Path) -> Result<(), Error> {
     let mut file = Opened::new(path)?;
-    match file.state_and_tokens()?.0.kv {
+    match file.contents()?.2 {
         Some(kv) if checksum(&[&file.tensor("kv", usize::MAX)?]) != kv.checksum => {
             Err(damaged(path, "the checksum of its KV does not match"))
         }
@@ -235,7 +252,7 @@ impl<'a> Opened<'a> {
             .field("version")
             .and_then(|version| version.parse().ok())
         {
-            Some(VERSION) => {}
+            Some(VERSION_WITHOUT_IMAGES..=VERSION) => {}
             None | Some(0) => return Err(damaged(path, "it has no version")),
             Some(newer) => {
                 return Err(problem(
@@ -256,17 +273,33 @@ impl<'a> Opened<'a> {
         }
     }
 
-    fn state_and_tokens(&mut self) -> Result<(State<'static>, Vec<u32>), Error> {
+    fn contents(&mut self) -> Result<(Origin, SessionContents, Option<KvState>), Error> {
         let path = self.path;
         let state = self.tensor("state", MAX_STATE_BYTES)?;
         let tokens = self.tensor("tokens", MAX_TOKENS * size_of::<u32>())?;
         if self.field("checksum") != Some(&checksum(&[&state, &tokens])) {
             return Err(damaged(path, "its checksum does not match"));
         }
-        let state = serde_json::from_slice(&state).map_err(|cause| damaged(path, cause))?;
+        let state: State<'_> =
+            serde_json::from_slice(&state).map_err(|cause| damaged(path, cause))?;
+        // The history may have other images than the conversation.
+        let image_bytes = match state.images.is_empty() {
+            true => Vec::new(),
+            false => self.tensor("images", 2 * MAX_IMAGE_BYTES)?,
+        };
+        let read = || -> Result<_, String> {
+            let mut table = ImageTable::default();
+            table.unpack(&state.images, &image_bytes)?;
+            Ok(SessionContents {
+                conversation: state.conversation.read(&table)?,
+                tokens: tokens_of(&tokens).ok_or("its tokens are cut short")?,
+                images: table.spans(state.image_spans)?,
+            })
+        };
         Ok((
-            state,
-            tokens_of(&tokens).ok_or_else(|| damaged(path, "its tokens are cut short"))?,
+            state.origin,
+            read().map_err(|cause| damaged(path, cause))?,
+            state.kv,
         ))
     }
 

@@ -9,8 +9,10 @@ use std::sync::Arc;
 use std::thread::JoinHandle;
 
 use actorlm_actors::{
-    AdminChange, SessionHandle, SessionStore, StoredName, StoredSession, Tenant, Tenants, Written,
+    AdminChange, ImageSpan, SessionHandle, SessionStore, StoredName, StoredSession, Tenant,
+    Tenants, Written,
 };
+use actorlm_backends::ImageFile;
 use parking_lot::{Condvar, Mutex};
 use tokio::sync::oneshot;
 
@@ -26,6 +28,16 @@ const LOADING_LOCKS: usize = 16;
 pub(crate) struct SessionContents {
     pub conversation: Conversation,
     pub tokens: Vec<u32>,
+    pub images: Vec<ImageSpan>,
+}
+
+impl SessionContents {
+    /// The images of the conversation and of the history, perhaps several times each.
+    pub(super) fn image_files(&self) -> impl Iterator<Item = &ImageFile> {
+        self.conversation
+            .images()
+            .chain(self.images.iter().map(|span| &span.image))
+    }
 }
 
 pub(super) type Checksum = [u8; 16];
@@ -260,6 +272,7 @@ impl StateFolder {
             contents: SessionContents {
                 conversation,
                 tokens: session.history(),
+                images: session.images(),
             },
             stored,
         };

@@ -1,4 +1,4 @@
-//! The tables of a state folder, version 2, whose format docs/sessions.md describes.
+//! The tables of a state folder, version 3, whose format docs/sessions.md describes.
 
 use std::time::{Duration, SystemTime};
 
@@ -6,8 +6,10 @@ use rusqlite::types::ValueRef;
 use rusqlite::{Connection, OptionalExtension, Result, params};
 
 use super::entry;
+use super::images::ImageTable;
 use super::model_change::Origin;
 use super::state::{Checksum, LogPosition, SessionContents, StoredVersion};
+use crate::session::data::bytes_of_stray_images;
 use crate::{DEFAULT_TENANT, Policy, Usage};
 
 pub(super) const SCHEMA: &str = "
@@ -220,6 +222,7 @@ impl<'a> Tables<'a> {
     /// Replays a session's log, or says how it is damaged.
     pub fn read(&self, row: &SessionRow) -> Result<std::result::Result<StoredVersion, String>> {
         let mut stored = StoredVersion::default();
+        let mut images = ImageTable::default();
         let mut damage = row
             .summary
             .is_none()
@@ -231,7 +234,7 @@ impl<'a> Tables<'a> {
             } else if log.last_entry != expected {
                 damage = Some("an entry fails its checksum".into());
             } else {
-                match entry::replay(body, &mut stored.contents) {
+                match entry::replay(body, &mut stored.contents, &mut images) {
                     Ok(bytes) => log.add(bytes),
                     Err(cause) => damage = Some(cause),
                 }
@@ -329,6 +332,11 @@ impl<'a> Tables<'a> {
 fn is_mostly_garbage(log: LogPosition, contents: &SessionContents) -> bool {
     let size = contents.conversation.size();
     let values = size.values + contents.conversation.turns.len();
-    let needed = size.text_bytes + BYTES_PER_VALUE * values + size_of_val(&contents.tokens[..]);
+    let image_bytes =
+        size.image_bytes + bytes_of_stray_images(&contents.conversation, &contents.images);
+    let needed = size.text_bytes
+        + image_bytes
+        + BYTES_PER_VALUE * values
+        + size_of_val(&contents.tokens[..]);
     log.bytes > MIN_REWRITTEN_BYTES.max(2 * needed.max(log.first_entry_bytes))
 }

@@ -7,6 +7,7 @@ mod files;
 mod generation_config;
 mod gguf;
 mod grammar;
+mod images;
 mod output;
 mod prompt;
 mod reply_parser;
@@ -16,8 +17,9 @@ mod template;
 mod tool_calls;
 
 use std::path::Path;
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
 
+use actorlm_backends::Vision;
 use llguidance::toktrie::TokTrie;
 use serde_json::{Map, Value, json};
 use tokenizers::{Encoding, Token, Tokenizer};
@@ -33,8 +35,9 @@ use grammar::Grammars;
 #[cfg(any(feature = "cli", feature = "serve"))]
 pub(crate) use grammar::MAX_SCHEMA_BYTES;
 pub(crate) use grammar::{Format, check_schema, enforceable};
+use images::ImageTokens;
 pub(crate) use output::{OutputOptions, OutputPipeline, PromptKind};
-pub(crate) use prompt::{PreviousPrompt, check_text_len};
+pub(crate) use prompt::{ChatPrompt, PreviousPrompt, check_text_len};
 use special_tokens::SpecialTokens;
 pub(crate) use stop::{MAX_STOP_BYTES, MAX_STOP_STRINGS, StopString};
 use template::{ChatTemplate, Sources};
@@ -51,6 +54,8 @@ pub(crate) struct TextProcessor {
     around_whole_text: (Vec<u32>, Vec<u32>),
     /// A model without a usable template still serves raw text.
     template: Result<ChatTemplate, Error>,
+    /// Or why the model takes no images.
+    images: Result<ImageTokens, String>,
     pub end_tokens: Vec<u32>,
     pub generation_config: GenerationConfig,
     chat_format: ChatFormat,
@@ -126,11 +131,34 @@ impl TextProcessor {
             splitter: BlockSplitter::new(&tokenizer, &special_tokens)?,
             around_whole_text: around_whole_text(&tokenizer)?,
             special_tokens,
+            images: Err("this model reads only text".into()),
             template,
             tokenizers: WorkerPool::new("actorlm-text"),
             tokenizer,
             end_tokens,
         })
+    }
+
+    /// Lets prompts have images, or notes why they cannot.
+    pub fn set_vision(&mut self, vision: Result<Arc<dyn Vision>, String>) {
+        self.images = vision
+            .and_then(|vision| ImageTokens::new(vision, &self.tokenizer, &self.special_tokens));
+        if let (Ok(images), Ok(template)) = (&self.images, &mut self.template) {
+            template.set_image_marker(&images.marker);
+        }
+    }
+
+    pub fn vision(&self) -> Result<Arc<dyn Vision>, String> {
+        self.images
+            .as_ref()
+            .map(|images| images.vision.clone())
+            .map_err(String::clone)
+    }
+
+    fn images(&self) -> Result<&ImageTokens, Error> {
+        self.images
+            .as_ref()
+            .map_err(|reason| Error::Image(reason.clone()))
     }
 
     pub fn can_reason(&self) -> bool {

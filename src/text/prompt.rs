@@ -3,6 +3,9 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use actorlm_actors::ImageSpan;
+use actorlm_backends::ImageFile;
+
 use super::TextProcessor;
 use super::blocks::{BlockIndex, PartialPrompt};
 use super::special_tokens::Rendered;
@@ -20,6 +23,8 @@ const USUAL_BYTES_PER_TOKEN: usize = 4;
 const TOKENIZE_NANOS_PER_BYTE: usize = 1000;
 const SCAN_NANOS_PER_BYTE: usize = 5;
 const RENDER_NANOS_PER_VALUE: usize = 2000;
+/// About the most that an image's placeholders take in a prompt's text.
+const BYTES_PER_IMAGE: usize = 8 << 10;
 /// What any template adds to a message, at the least.
 const TOKENS_PER_MESSAGE: usize = 4;
 
@@ -43,6 +48,13 @@ fn nanos(count: usize) -> Duration {
 pub(crate) struct PreviousPrompt {
     pub blocks: BlockIndex,
     pub history: Arc<[u32]>,
+}
+
+/// A conversation as a history.
+pub(crate) struct ChatPrompt {
+    pub tokens: Vec<u32>,
+    pub images: Vec<ImageSpan>,
+    pub blocks: BlockIndex,
 }
 
 impl TextProcessor {
@@ -79,12 +91,14 @@ impl TextProcessor {
         ending: PromptEnding,
         previous: PreviousPrompt,
         max_context: usize,
-    ) -> Result<(Vec<u32>, BlockIndex), Error> {
+    ) -> Result<ChatPrompt, Error> {
         let size = conversation.size();
-        let mut estimate =
-            nanos(size.text_bytes * SCAN_NANOS_PER_BYTE + size.values * RENDER_NANOS_PER_VALUE);
+        let mut estimate = nanos(
+            (size.text_bytes + size.images * BYTES_PER_IMAGE) * SCAN_NANOS_PER_BYTE
+                + size.values * RENDER_NANOS_PER_VALUE,
+        );
         // Some templates take quadratic time. One that outlasts a quick job starts again as a slow one.
-        let partial = loop {
+        let (partial, images) = loop {
             let fuel = if estimate <= QUICK_JOB {
                 Fuel::Quick
             } else {
@@ -95,9 +109,12 @@ impl TextProcessor {
             let previous = previous.clone();
             let render = move |cancellation: &Cancellation| {
                 let prompt = text.render(&conversation, ending, fuel, max_context, cancellation)?;
-                let reuse = |prompt| {
-                    text.splitter
-                        .reuse(prompt, &[], &previous.blocks, &previous.history)
+                let reuse = |(prompt, images)| {
+                    (
+                        text.splitter
+                            .reuse(prompt, &[], &previous.blocks, &previous.history),
+                        images,
+                    )
                 };
                 Ok(prompt.map(reuse))
             };
@@ -106,10 +123,19 @@ impl TextProcessor {
                 None => estimate += 10 * QUICK_JOB,
             }
         };
-        self.finish(partial, max_context).await
+        let (tokens, blocks) = self.finish(partial, max_context).await?;
+        let images = match images.is_empty() {
+            true => Vec::new(),
+            false => self.images()?.spans(&tokens, &images)?,
+        };
+        Ok(ChatPrompt {
+            tokens,
+            images,
+            blocks,
+        })
     }
 
-    /// `None` if it takes more than [`Fuel::Quick`].
+    /// The prompt's text, and the images that it shows. `None` if it takes more than [`Fuel::Quick`].
     fn render(
         &self,
         conversation: &Conversation,
@@ -117,7 +143,7 @@ impl TextProcessor {
         fuel: Fuel,
         max_context: usize,
         cancellation: &Cancellation,
-    ) -> Result<Option<Rendered>, Error> {
+    ) -> Result<Option<(Rendered, Vec<ImageFile>)>, Error> {
         let template = self.template.as_ref().map_err(Error::clone)?;
         let check = |bytes| {
             cancellation
@@ -130,7 +156,14 @@ impl TextProcessor {
             fuel,
             check: &check,
         };
-        template.render(conversation, ending, &context)
+        match template.render(conversation, ending, &context)? {
+            Some((prompt, images)) if !images.is_empty() => Ok(Some((
+                self.images()?
+                    .expand(prompt, &images, &self.tokenizer, max_context)?,
+                images,
+            ))),
+            rendered => Ok(rendered),
+        }
     }
 
     async fn finish(
@@ -207,7 +240,11 @@ impl TextProcessor {
             .iter()
             .map(|call| format!("{} {}", call.name, serde_json::json!(call.arguments)));
         let spell = || message.content.clone() + &String::from_iter(calls);
-        Ok(TOKENS_PER_MESSAGE + self.count(message, spell, limit)?)
+        let mut tokens = TOKENS_PER_MESSAGE + self.count(message, spell, limit)?;
+        for image in message.images() {
+            tokens += self.images()?.count(&image.0);
+        }
+        Ok(tokens)
     }
 
     /// The tokens of a value's spelling, which are counted once. One that is far past `limit` is not read.

@@ -19,7 +19,7 @@ use crate::Error;
 /// Rare characters that are printable and have no case, so that no filter of a template alters them.
 /// Where a user's text has either, the escape is put in front of it.
 const TAG: char = '\u{2bd1}';
-const ESCAPE: char = '\u{2bd2}';
+pub(super) const ESCAPE: char = '\u{2bd2}';
 
 /// A prompt's text.
 pub(super) struct Rendered {
@@ -54,6 +54,14 @@ impl Rendered {
             }
         }
         prompt
+    }
+
+    /// Adds a part of another prompt.
+    pub fn append(&mut self, other: &Self, range: Range<usize>) {
+        let forged = other.forged_within(range.clone()).iter();
+        self.forged
+            .extend(forged.map(|at| at - range.start + self.text.len()));
+        self.text += &other.text[range];
     }
 
     pub fn forged_within(&self, range: Range<usize>) -> &[usize] {

@@ -3,8 +3,8 @@
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
+use super::content::{content_parts, image_of_source, text_parts};
 use super::fields::Fields;
-use super::message::text_parts;
 use crate::{Message, Role, Sampling, SessionOptions, Tool, ToolCall, ToolChoice, Turn};
 
 /// Claude Code begins its system prompt with such a block, which can change with every request and would spoil all reuse.
@@ -22,6 +22,10 @@ struct WireMessage {
 enum Block {
     Text {
         text: String,
+    },
+    Image {
+        #[serde(default)]
+        source: Value,
     },
     Thinking {
         thinking: String,
@@ -65,12 +69,13 @@ fn add_messages(
         )
     })?;
     let before = messages.len();
-    let mut texts = Vec::new();
+    let mut parts = Vec::new();
     let mut reasoning = String::new();
     let mut tool_calls = Vec::new();
     for block in blocks {
         match block {
-            Block::Text { text } => texts.push(text),
+            Block::Text { text } => parts.push(text.into()),
+            Block::Image { source } => parts.push(image_of_source(&source)?.into()),
             Block::Thinking { thinking } => reasoning += &thinking,
             Block::RedactedThinking {} => {}
             Block::ToolUse { id, name, input } => tool_calls.push(ToolCall::new(id, name, input)),
@@ -79,17 +84,16 @@ fn add_messages(
                 content,
             } => messages.push(Message {
                 tool_call_id: Some(tool_use_id),
-                ..Message::from_parts(Role::Tool, &text_parts(&content)?)
+                ..Message::from_content(Role::Tool, content_parts(&content)?)
             }),
         }
     }
-    let has_only_results = messages.len() > before && texts.is_empty() && tool_calls.is_empty();
+    let has_only_results = messages.len() > before && parts.is_empty() && tool_calls.is_empty();
     if !has_only_results {
-        let texts = Vec::from_iter(texts.iter().map(String::as_str));
         messages.push(Message {
             reasoning,
             tool_calls,
-            ..Message::from_parts(role, &texts)
+            ..Message::from_content(role, parts)
         });
     }
     Ok(())

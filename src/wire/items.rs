@@ -2,11 +2,12 @@
 
 use serde_json::{Map, Value, json};
 
-use super::message::{arguments_of, text_parts};
+use super::content::{content_parts, data_url, text_parts};
+use super::message::arguments_of;
 use crate::chat::counted::Measured;
 use crate::chat::json::JsonSize;
 use crate::chat::tools::INPUT_KEY;
-use crate::{Message, Role, ToolCall};
+use crate::{ContentPart, Message, Role, ToolCall};
 
 const MAX_ID_BYTES: usize = 256;
 
@@ -119,7 +120,7 @@ impl Item {
                 let role =
                     role.ok_or("a message's role must be user, assistant, system or developer")?;
                 let content = item.get("content").ok_or("a message has no content")?;
-                Ok(Message::from_parts(role, &text_parts(content)?))
+                Ok(Message::from_content(role, content_parts(content)?))
             }
             "reasoning" => {
                 let mut parts = text_parts(&item["content"])?;
@@ -139,9 +140,22 @@ impl Item {
             "compaction" => Ok(Message::summary(self.string("encrypted_content")?)),
             _ => Ok(Message {
                 tool_call_id: Some(self.string("call_id")?.into()),
-                ..Message::from_parts(Role::Tool, &text_parts(&item["output"])?)
+                ..Message::from_content(Role::Tool, content_parts(&item["output"])?)
             }),
         }
+    }
+}
+
+fn content_of(message: &Message) -> Value {
+    let write = |part: ContentPart| match part {
+        ContentPart::Text(text) => json!({ "type": "input_text", "text": text }),
+        ContentPart::Image(image) => {
+            json!({ "type": "input_image", "image_url": data_url(&image), "detail": "auto" })
+        }
+    };
+    match message.images.is_empty() {
+        true => json!(message.content),
+        false => message.content_parts().into_iter().map(write).collect(),
     }
 }
 
@@ -149,15 +163,15 @@ impl Item {
 pub(crate) fn items_of(message: &Message) -> Vec<Value> {
     if message.role == Role::Tool {
         return vec![
-            json!({ "type": "function_call_output", "call_id": message.tool_call_id, "output": message.content }),
+            json!({ "type": "function_call_output", "call_id": message.tool_call_id, "output": content_of(message) }),
         ];
     }
     let mut items = Vec::new();
     if !message.reasoning.is_empty() {
         items.push(json!({ "type": "reasoning", "summary": [], "content": [{ "type": "reasoning_text", "text": message.reasoning }] }));
     }
-    if !message.content.is_empty() {
-        items.push(json!({ "role": message.role, "content": message.content }));
+    if !message.content.is_empty() || !message.images.is_empty() {
+        items.push(json!({ "role": message.role, "content": content_of(message) }));
     }
     let calls = message.tool_calls.iter().map(|call| {
         json!({ "type": "function_call", "call_id": call.id, "name": call.name, "arguments": json!(call.arguments).to_string() })
@@ -176,10 +190,10 @@ impl Transcript {
     pub fn push(&mut self, item: &Item) -> Result<(), String> {
         let message = item.message()?;
         self.size += message.measure();
+        let is_of_reply =
+            |message: &Message| message.role == Role::Assistant && message.images.is_empty();
         let last = self.messages.last_mut();
-        let Some(reply) =
-            last.filter(|last| last.role == Role::Assistant && message.role == Role::Assistant)
-        else {
+        let Some(reply) = last.filter(|last| is_of_reply(last) && is_of_reply(&message)) else {
             self.messages.push(message);
             return Ok(());
         };

@@ -4,9 +4,10 @@ use serde::de::IntoDeserializer;
 use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::{Map, Value, json};
 
+use super::content::{content_parts, data_url};
 use super::mending::mend;
 use crate::chat::json::{JsonSize, MAX_JSON_DEPTH};
-use crate::{Message, Role, ToolCall};
+use crate::{ContentPart, Message, Role, ToolCall};
 
 #[derive(Serialize, Deserialize)]
 #[serde(expecting = "an object with a role and a content")]
@@ -59,25 +60,6 @@ fn present<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Value>, 
     Value::deserialize(deserializer).map(Some)
 }
 
-fn text_of(part: &Value) -> Result<&str, String> {
-    part["text"].as_str().ok_or_else(|| {
-        format!(
-            "a content part of type {} has no text, and only text is supported",
-            part["type"]
-        )
-    })
-}
-
-/// The texts of a content, which is a string, a list of parts, or null.
-pub(super) fn text_parts(content: &Value) -> Result<Vec<&str>, String> {
-    match content {
-        Value::String(text) => Ok(vec![text]),
-        Value::Array(parts) => parts.iter().map(text_of).collect(),
-        Value::Null => Ok(Vec::new()),
-        _ => Err("a message's content must be a string or a list of text parts".into()),
-    }
-}
-
 /// A history is what happened, so a call with faulty arguments is taken too, with them under this key.
 const FAULTY_ARGUMENTS_KEY: &str = "arguments";
 
@@ -123,7 +105,7 @@ impl TryFrom<WireMessage> for Message {
         }
         let message = match wire.content.unwrap_or_default() {
             Value::String(text) => Self::new(wire.role, text),
-            other => Self::from_parts(wire.role, &text_parts(&other)?),
+            other => Self::from_content(wire.role, content_parts(&other)?),
         };
         let older_call = wire.function_call.map(|function| WireToolCall {
             id: None,
@@ -151,12 +133,15 @@ impl TryFrom<WireMessage> for Message {
 
 impl From<Message> for WireMessage {
     fn from(message: Message) -> Self {
-        let content = match &message.parts()[..] {
-            [whole] => json!(whole),
-            parts => parts
-                .iter()
-                .map(|text| json!({ "type": "text", "text": text }))
-                .collect(),
+        let write = |part: &ContentPart| match part {
+            ContentPart::Text(text) => json!({ "type": "text", "text": text }),
+            ContentPart::Image(image) => {
+                json!({ "type": "image_url", "image_url": { "url": data_url(image) } })
+            }
+        };
+        let content = match &message.content_parts()[..] {
+            [ContentPart::Text(whole)] => json!(whole),
+            parts => parts.iter().map(write).collect(),
         };
         let call = |call: ToolCall| WireToolCall {
             id: Some(call.id),

@@ -4,6 +4,7 @@
 mod anthropic;
 #[cfg(any(feature = "cli", feature = "serve"))]
 mod chat_fields;
+mod content;
 #[cfg(any(feature = "cli", feature = "serve"))]
 pub(crate) mod fields;
 #[cfg(any(feature = "cli", feature = "serve"))]

@@ -47,6 +47,8 @@ mod gguf;
 mod history;
 #[cfg(all(feature = "cli", feature = "hub"))]
 mod hub;
+#[cfg(feature = "vision")]
+mod images;
 #[cfg(all(feature = "cli", feature = "hub"))]
 mod model_change;
 mod overflow;

@@ -13,7 +13,7 @@ const GRANITE_4: &str = "ibm-granite/granite-4.0-350m";
 const GRANITE_3: &str = "ibm-granite/granite-3.1-1b-a400m-instruct";
 const SMOLLM3: &str = "HuggingFaceTB/SmolLM3-3B";
 
-fn device() -> Device {
+pub fn device() -> Device {
     std::env::var("ACTORLM_TEST_DEVICE").map_or(Device::Cpu, |name| name.parse().unwrap())
 }
 

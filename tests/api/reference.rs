@@ -27,7 +27,7 @@ struct Probe {
 /// The mean and the worst.
 pub type Errors = (f32, f32);
 
-fn mean_and_worst(errors: &[f32]) -> Errors {
+pub fn mean_and_worst(errors: &[f32]) -> Errors {
     (
         errors.iter().sum::<f32>() / errors.len() as f32,
         errors.iter().copied().fold(0.0, f32::max),

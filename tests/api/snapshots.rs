@@ -146,7 +146,7 @@ async fn a_bad_file_gets_an_error_that_names_the_cause_and_spawns_nothing() {
     assert!(
         refusal(&newer)
             .await
-            .contains("version 7, and this actorlm reads up to 1; upgrade")
+            .contains("version 7, and this actorlm reads up to 2; upgrade")
     );
     assert!(
         refusal(&[&good[..], b"\n"].concat())

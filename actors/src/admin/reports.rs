@@ -85,6 +85,8 @@ pub struct Stats {
     pub parks: u64,
     /// How often a session's KV moved back.
     pub wakes: u64,
+    /// Images that the vision tower has encoded. One that is found in a cache is not counted.
+    pub encoded_images: u64,
     /// How often a session was made to drop its KV.
     pub evictions: u64,
     /// How often a session's actor was restarted.

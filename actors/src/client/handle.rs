@@ -11,8 +11,8 @@ use super::reader::Event;
 use super::{Edit, Reader};
 use crate::protocol::*;
 use crate::{
-    AdminMessage, Error, Generation, OutputProcessor, Policy, Prompt, SavedKv, SessionId,
-    SessionInfo, Tenant,
+    AdminMessage, Error, Generation, ImageSpan, OutputProcessor, Policy, Prompt, SavedKv,
+    SessionId, SessionInfo, Tenant,
 };
 
 /// A cheap handle on a session. Dropping the last one closes a session that has no label.
@@ -117,6 +117,11 @@ impl SessionHandle {
         self.record().log.lock().tokens().to_vec()
     }
 
+    /// The images in that history.
+    pub fn images(&self) -> Vec<ImageSpan> {
+        self.record().log.lock().images().to_vec()
+    }
+
     /// The length of [`history`](Self::history).
     pub fn history_len(&self) -> usize {
         self.record().log.lock().tokens().len()
@@ -154,6 +159,7 @@ impl SessionHandle {
             label,
             is_evictable,
             tokens: Vec::new(),
+            images: Vec::new(),
             policy: self.policy(),
             cache_salt: self.record().cache_salt,
             attachment,
@@ -241,6 +247,22 @@ impl Claim {
                 "the length to rewind to",
                 len,
                 format!("at most the history's {had}"),
+            ));
+        }
+        // The token after a tile must stay, as generating computes the last token again.
+        let images = self.session.images();
+        if let Some(cut) = images
+            .iter()
+            .map(|span| &span.positions)
+            .find(|cut| cut.start < len && len <= cut.end)
+        {
+            return Err(Error::invalid(
+                "the length to rewind to",
+                len,
+                format!(
+                    "at most {} or more than {}, as an image lies between",
+                    cut.start, cut.end
+                ),
             ));
         }
         let edit = Edit::new(self.clone());

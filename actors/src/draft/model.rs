@@ -115,10 +115,10 @@ impl ModelDrafter {
         *committed = history.len();
         let cache = &mut lease.cache;
         cache.shrink(cache.len().min(same).min(history.len() - 1));
-        cache.insert_prefix(&history[..cache.len()]);
+        cache.insert_prefix(&history[..cache.len()], &[]);
         cache.slide(cache.len());
         if is_new {
-            cache.match_prefix(&history[..history.len() - 1]);
+            cache.match_prefix(&history[..history.len() - 1], &[]);
         }
         lease.take_stream(0)
     }

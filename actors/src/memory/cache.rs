@@ -300,7 +300,7 @@ impl KvCache {
             .any(|table| table.skipped > table.window.skippable_pages(len))
         {
             self.keep(0);
-            self.match_prefix(&[]);
+            self.match_prefix(&[], &[]);
         } else if len < self.len {
             self.keep(len);
         }

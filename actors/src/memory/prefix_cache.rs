@@ -9,12 +9,15 @@
 //! index      (h0, group) → page   (h1, group) → page   ...
 //! ```
 //!
+//! All images have the same placeholder token, so the hash of a page also covers those of the images in it.
+//!
 //! [`KvCache::match_prefix`] looks a prompt's hashes up when its ticket is admitted, and
 //! [`KvCache::insert_prefix`] adds pages after each step. `eviction.rs` evicts them.
 
 use actorlm_backends::{PAGE_TOKENS, PageId};
 
 use super::{KvCache, PageHash, PoolState};
+use crate::images::{ImageSpan, spans_within};
 
 impl PoolState {
     /// The page with this content, on the device if it is there.
@@ -44,8 +47,13 @@ impl KvCache {
         fork
     }
 
+    /// What comes before the hash of the first page. Only caches that have the same can share anything.
+    pub fn root_hash(&self) -> PageHash {
+        (u128::from_le_bytes(self.salt) ^ u128::from(self.private_salt.unwrap_or(0))).to_le_bytes()
+    }
+
     /// Hashes the full pages of `tokens`. A private cache needs hashes only to find its own sliding windows again.
-    fn hash_pages(&mut self, tokens: &[u32]) {
+    fn hash_pages(&mut self, tokens: &[u32], images: &[ImageSpan]) {
         if self.private_salt.is_some()
             && self
                 .tables
@@ -54,8 +62,7 @@ impl KvCache {
         {
             return;
         }
-        let root = (u128::from_le_bytes(self.salt) ^ u128::from(self.private_salt.unwrap_or(0)))
-            .to_le_bytes();
+        let root = self.root_hash();
         for page in tokens
             .as_chunks::<PAGE_TOKENS>()
             .0
@@ -65,6 +72,15 @@ impl KvCache {
             let mut hasher = blake3::Hasher::new_keyed(&self.pool.secret);
             hasher.update(self.page_hashes.last().unwrap_or(&root));
             hasher.update(page.map(u32::to_le_bytes).as_flattened());
+            let start = self.page_hashes.len() * PAGE_TOKENS;
+            for span in spans_within(images, start..start + PAGE_TOKENS) {
+                hasher.update(span.image.hash());
+                hasher.update(
+                    [span.positions.start, span.positions.end, span.first_row]
+                        .map(usize::to_le_bytes)
+                        .as_flattened(),
+                );
+            }
             let mut hash = PageHash::default();
             hasher.finalize_xof().fill(&mut hash);
             self.page_hashes.push(hash);
@@ -72,8 +88,8 @@ impl KvCache {
     }
 
     /// Inserts the pages that `computed` fills into the prefix cache. Later steps may be in flight.
-    pub fn insert_prefix(&mut self, computed: &[u32]) {
-        self.hash_pages(computed);
+    pub fn insert_prefix(&mut self, computed: &[u32], images: &[ImageSpan]) {
+        self.hash_pages(computed, images);
         let full = self.page_hashes.len().min(computed.len() / PAGE_TOKENS);
         if self.inserted_pages < full {
             self.update(|cache, pool| cache.insert_pages(cache.inserted_pages..full, false, pool));
@@ -150,8 +166,8 @@ impl KvCache {
     }
 
     /// Takes the pages of the longest prefix of `tokens` that the prefix cache has. Returns how many positions that gains.
-    pub fn match_prefix(&mut self, tokens: &[u32]) -> usize {
-        self.hash_pages(tokens);
+    pub fn match_prefix(&mut self, tokens: &[u32], images: &[ImageSpan]) -> usize {
+        self.hash_pages(tokens, images);
         let before = self.len;
         let own = self.len / PAGE_TOKENS;
         if self.page_hashes.len() <= own {

@@ -1,7 +1,8 @@
-//! A session's tokens. They outlive its actor, and so does what is needed to undo its open edit.
+//! A session's tokens and images. They outlive its actor, and so does what is needed to undo its open edit.
 
 use std::time::{Duration, Instant};
 
+use crate::ImageSpan;
 use crate::ids::TicketId;
 
 /// The time constant of the moving average of the token rate.
@@ -9,6 +10,7 @@ const RATE_SECONDS: f64 = 2.0;
 
 pub(crate) struct TokenLog {
     tokens: Vec<u32>,
+    images: Vec<ImageSpan>,
     open: Option<OpenEdit>,
     /// No token before this has changed since the cache was last trimmed.
     intact: usize,
@@ -25,14 +27,16 @@ struct OpenEdit {
     /// To undo it, cut the log to `kept` and put `removed` back.
     kept: usize,
     removed: Vec<u32>,
+    removed_images: Vec<ImageSpan>,
     prompt_len: usize,
 }
 
 impl TokenLog {
-    pub fn new(tokens: Vec<u32>) -> Self {
+    pub fn new(tokens: Vec<u32>, images: Vec<ImageSpan>) -> Self {
         let now = Instant::now();
         Self {
             tokens,
+            images,
             open: None,
             intact: usize::MAX,
             idle_since: now,
@@ -45,6 +49,10 @@ impl TokenLog {
         &self.tokens
     }
 
+    pub fn images(&self) -> &[ImageSpan] {
+        &self.images
+    }
+
     /// The length if the open edit were undone.
     pub fn settled_len(&self) -> usize {
         self.open
@@ -54,6 +62,7 @@ impl TokenLog {
 
     fn splice(&mut self, kept: usize, added: &[u32]) {
         self.tokens.truncate(kept);
+        self.images.retain(|span| span.positions.start < kept);
         self.tokens.extend_from_slice(added);
         self.intact = self.intact.min(kept);
     }
@@ -61,14 +70,26 @@ impl TokenLog {
     /// Opens an edit that keeps `kept` tokens and adds others.
     pub fn open(&mut self, ticket: TicketId, kept: usize, added: &[u32]) {
         let removed = self.tokens[kept..].to_vec();
+        let removed_images = self
+            .images
+            .iter()
+            .filter(|span| span.positions.start >= kept)
+            .cloned()
+            .collect();
         let prompt_len = kept + added.len();
         self.open = Some(OpenEdit {
             ticket,
             kept,
             removed,
+            removed_images,
             prompt_len,
         });
         self.splice(kept, added);
+    }
+
+    /// Adds images for tokens that the open edit has added.
+    pub fn add_images(&mut self, spans: impl Iterator<Item = ImageSpan>) {
+        self.images.extend(spans);
     }
 
     pub fn is_open(&self, ticket: TicketId) -> bool {
@@ -88,7 +109,10 @@ impl TokenLog {
         if let Some(open) = self.open.take_if(|open| open.ticket == ticket) {
             match generated {
                 Some(generated) => self.splice(open.prompt_len + generated, &[]),
-                None => self.splice(open.kept, &open.removed),
+                None => {
+                    self.splice(open.kept, &open.removed);
+                    self.images.extend(open.removed_images);
+                }
             }
             self.set_idle(Duration::ZERO);
         }

@@ -9,8 +9,8 @@ use super::*;
 use crate::ids::TicketId;
 use crate::memory::{CacheSalt, KvCache};
 use crate::{
-    AdminMessage, Error, FinishReason, Generation, PolicyChange, Prompt, ReplyTo, SavedKv,
-    SessionId, StoredName, Tenant, Usage,
+    AdminMessage, Error, FinishReason, Generation, ImageSpan, PolicyChange, Prompt, ReplyTo,
+    SavedKv, SessionId, StoredName, Tenant, Usage,
 };
 
 pub(crate) enum SupervisorMessage {
@@ -79,6 +79,7 @@ pub(crate) struct SpawnRequest {
 pub(crate) struct LoadRequest {
     pub id: SessionId,
     pub tokens: Vec<u32>,
+    pub images: Vec<ImageSpan>,
     pub cache_salt: CacheSalt,
     pub attachment: Attachment,
     pub engine: Arc<EngineLink>,
@@ -110,8 +111,10 @@ pub(crate) enum SessionMessage {
         sampled: SampledToken,
         finish_reason: Option<FinishReason>,
     },
-    /// A ticket's grammar cannot go on.
-    GrammarFailed(TicketId, Error),
+    /// A ticket has come to an image that has no KV.
+    EncodeImage(TicketId, Box<ImageRequest>),
+    /// A ticket's grammar cannot go on, or its image cannot be encoded.
+    Failed(TicketId, Error),
     Returned(Box<ReturnedTicket>),
     Reclaim(Reclaim),
     Cancel,

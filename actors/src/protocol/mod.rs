@@ -4,6 +4,7 @@
 //! them together lets the actors' own modules stay independent.
 
 mod constraint;
+mod images;
 mod link;
 mod log;
 mod messages;
@@ -14,6 +15,7 @@ mod scoring;
 mod ticket;
 
 pub(crate) use constraint::{Constraint, Mask};
+pub(crate) use images::{ImageRequest, TicketImages};
 pub(crate) use link::{EngineLink, NewSession, SessionRef};
 pub(crate) use log::TokenLog;
 pub(crate) use messages::*;

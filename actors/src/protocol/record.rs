@@ -12,7 +12,7 @@ use super::{Permits, SessionMessage, TokenLog};
 use crate::limits::Limits;
 use crate::memory::{CacheGauge, CacheSalt, Tier};
 use crate::policy::SchedulingState;
-use crate::{Activity, Error, Policy, SessionId, SessionInfo, StoredName, Tenant};
+use crate::{Activity, Error, ImageSpan, Policy, SessionId, SessionInfo, StoredName, Tenant};
 
 const MAX_LABEL_BYTES: usize = 256;
 
@@ -29,6 +29,8 @@ pub struct SessionInit {
     pub is_evictable: bool,
     /// Its history.
     pub tokens: Vec<u32>,
+    /// The images in that.
+    pub images: Vec<ImageSpan>,
     /// Its share and limits.
     pub policy: Policy,
     /// Only sessions with the same tenant and salt share pages.
@@ -56,6 +58,7 @@ impl SessionInit {
             }
         }
         self.policy.check()?;
+        ImageSpan::check_all(&self.images, self.tokens.len())?;
         limits.check_tokens(self.tokens.iter().copied())
     }
 }
@@ -94,6 +97,7 @@ impl SessionRecord {
             label,
             is_evictable,
             tokens,
+            images,
             policy,
             cache_salt,
             attachment,
@@ -107,7 +111,7 @@ impl SessionRecord {
             handles: AtomicUsize::new(0),
             cache_salt,
             attachment,
-            log: Mutex::new(TokenLog::new(tokens)),
+            log: Mutex::new(TokenLog::new(tokens, images)),
             scheduling: Mutex::new(SchedulingState {
                 policy,
                 ..SchedulingState::default()

@@ -10,7 +10,7 @@ use std::time::Instant;
 use actorlm_backends::{SamplingParams, StreamId, Transfer};
 use ractor::ActorRef;
 
-use super::{Constraint, Reclaim, Scoring, SessionMessage, SessionRecord};
+use super::{Constraint, Reclaim, Scoring, SessionMessage, SessionRecord, TicketImages};
 use crate::draft::AcceptanceStats;
 use crate::ids::TicketId;
 use crate::memory::DeviceLease;
@@ -31,7 +31,7 @@ const RENEWAL_TOKENS: usize = CREDIT_TOKENS / 2;
 ///                        │  ▲  └── admitted ──► Running ──► Finished
 ///              preempted │  │                    │
 ///                        ▼  │ unblocked          │ paused, slow reader,
-///                   Parking ┴──◄──► Blocked ◄────┘ slow grammar, rate limit
+///                   Parking ┴──◄──► Blocked ◄────┘ slow grammar, image, rate limit
 ///                              preempted
 /// ```
 ///
@@ -59,6 +59,8 @@ pub(crate) enum BlockReason {
     SlowReader,
     /// The grammar is slow, and its mask for the next token is not ready.
     AwaitingMask,
+    /// The next image that it must compute is being encoded.
+    AwaitingImage,
     /// The session's token rate allows no token before this instant.
     RateLimited(Instant),
 }
@@ -67,7 +69,9 @@ impl TicketState {
     /// The state as admins see it.
     pub fn activity(&self) -> Activity {
         match self {
-            Self::Waiting | Self::WaitingForPrefix | Self::Blocked(BlockReason::AwaitingMask) => {
+            Self::Waiting
+            | Self::WaitingForPrefix
+            | Self::Blocked(BlockReason::AwaitingMask | BlockReason::AwaitingImage) => {
                 Activity::Waiting
             }
             Self::Blocked(BlockReason::Paused) => Activity::Paused,
@@ -151,6 +155,7 @@ pub(crate) struct Ticket {
     pub lease: DeviceLease,
     /// The history, followed by every token sampled for it, even past the end of the generation.
     pub tokens: Vec<u32>,
+    pub images: TicketImages,
     /// The length of the history that the ticket began with.
     pub prompt_len: usize,
     pub task: Task,
@@ -272,6 +277,8 @@ impl Ticket {
             || self.session.tenant.paused.load(Ordering::Relaxed);
         if scheduling.paused || is_group_paused {
             return Some(BlockReason::Paused);
+        } else if self.images.is_waiting() {
+            return Some(BlockReason::AwaitingImage);
         }
         let decoding = self.decoding()?;
         if samples_in_flight >= self.credit() {
@@ -287,6 +294,17 @@ impl Ticket {
                 .due
                 .filter(|due| *due > Instant::now())
                 .map(BlockReason::RateLimited)
+        }
+    }
+
+    /// Has its session encode the next image that has no KV, unless it has that one's embeddings.
+    pub fn request_image(&mut self) {
+        let cache = &self.lease.cache;
+        if let Some(request) = self.images.advance(cache.len(), cache.root_hash()) {
+            // If the actor is gone, it has cancelled the ticket.
+            let _ = self
+                .owner
+                .cast(SessionMessage::EncodeImage(self.id, Box::new(request)));
         }
     }
 

@@ -104,6 +104,12 @@ impl Scheduler {
             None => TicketState::Waiting,
             Some(reason) => TicketState::Blocked(reason),
         };
+        // It may stay blocked for any length of time, and the embeddings' memory is shared.
+        if let TicketState::Blocked(reason) = ticket.state
+            && !matches!(reason, BlockReason::AwaitingImage)
+        {
+            ticket.images.release();
+        }
         if let TicketState::Blocked(BlockReason::RateLimited(due)) = ticket.state {
             let id = ticket.id;
             let wait = due.saturating_duration_since(Instant::now());
@@ -192,8 +198,12 @@ impl Scheduler {
         {
             if ticket.takes_steps() {
                 let prefix = &ticket.tokens[..ticket.reusable_len()];
-                let matched = ticket.lease.cache.match_prefix(prefix);
+                let matched = ticket
+                    .lease
+                    .cache
+                    .match_prefix(prefix, &ticket.images.spans);
                 self.shared.totals.shared_tokens.add(matched);
+                ticket.request_image();
             }
             if ticket.has_no_work_left() || ticket.block_reason(&self.shared, 0).is_some() {
                 self.enqueue(ticket);

@@ -5,12 +5,12 @@ use std::collections::{BTreeSet, HashMap, VecDeque};
 use std::sync::Arc;
 
 use crate::ids::TicketId;
-use crate::protocol::{Resource, Ticket, TicketState};
+use crate::protocol::{BlockReason, Resource, Ticket, TicketState};
 use crate::tenant::{Tenant, TenantId};
 use crate::{Activity, SessionId};
 
 /// The lowest is preempted first: blocked tickets before waiting ones, and among equals the youngest.
-/// A ticket that awaits its grammar's mask counts as waiting, as it will be ready in a moment.
+/// A ticket that awaits its grammar's mask or an image counts as waiting, as it will soon be ready.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 struct VictimRank {
     is_waiting: bool,
@@ -42,6 +42,7 @@ pub(crate) struct Queue {
     /// Only the tenants that have a ticket here.
     by_tenant: HashMap<TenantId, TenantQueue>,
     parking: VecDeque<TicketId>,
+    awaiting_images: BTreeSet<TicketId>,
     counts: HashMap<Activity, usize>,
 }
 
@@ -61,8 +62,12 @@ impl Queue {
                 len: 0,
             });
         own.len += 1;
-        if let TicketState::Waiting = ticket.state {
-            own.waiting.insert(ticket.id);
+        match ticket.state {
+            TicketState::Waiting => drop(own.waiting.insert(ticket.id)),
+            TicketState::Blocked(BlockReason::AwaitingImage) => {
+                drop(self.awaiting_images.insert(ticket.id))
+            }
+            _ => {}
         }
         if ticket.is_parking() {
             self.parking.push_back(ticket.id);
@@ -85,6 +90,7 @@ impl Queue {
             .get_mut(&tenant)
             .expect("it has a ticket here");
         own.waiting.remove(&id);
+        self.awaiting_images.remove(&id);
         for victims in &mut own.victims {
             victims.remove(&VictimRank::of(&ticket));
         }
@@ -129,9 +135,17 @@ impl Queue {
     }
 
     /// For each tenant, the ticket that should be its next to give up device pages or a stream.
+    ///
+    /// The oldest ticket that awaits an image keeps its pages. Else prompts with several images could evict each other for ever,
+    /// as each pauses at every image.
     pub(super) fn victims(&self, resource: Resource) -> impl Iterator<Item = (&Tenant, TicketId)> {
+        let spared = self
+            .awaiting_images
+            .first()
+            .filter(|_| resource == Resource::DevicePages);
         self.by_tenant.values().filter_map(move |own| {
-            let Reverse(id) = own.victims[resource as usize].first()?.id;
+            let mut ids = own.victims[resource as usize].iter().map(|rank| rank.id.0);
+            let id = ids.find(|id| Some(id) != spared)?;
             Some((&*own.tenant, id))
         })
     }

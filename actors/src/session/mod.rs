@@ -43,9 +43,8 @@ impl Actor for SessionActor {
                 sampled,
                 finish_reason,
             } => state.on_sampled(ticket, sampled, finish_reason, log),
-            SessionMessage::GrammarFailed(ticket, failure) => {
-                state.on_grammar_failed(ticket, failure)
-            }
+            SessionMessage::EncodeImage(ticket, request) => state.encode_image(ticket, *request),
+            SessionMessage::Failed(ticket, failure) => state.on_failed(ticket, failure),
             SessionMessage::Returned(returned) => state.on_ticket_returned(*returned),
             SessionMessage::Reclaim(reclaim) => state.reclaim(reclaim),
             SessionMessage::Cancel => state.cancel(),

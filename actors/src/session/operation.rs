@@ -8,11 +8,12 @@ use ractor::ActorRef;
 
 use crate::generation::common_prefix;
 use crate::ids::TicketId;
+use crate::images::first_difference;
 use crate::min_length::MinLength;
 use crate::protocol::*;
 use crate::shared::SharedState;
 use crate::token_counts::TokenCounts;
-use crate::{Error, FinishReason, Generation, Policy, Prompt, Tenant};
+use crate::{Error, FinishReason, Generation, ImageSpan, Policy, Prompt, Tenant};
 
 /// Dropping it cancels its ticket.
 pub(super) struct Operation {
@@ -71,6 +72,9 @@ impl Operation {
             return Err(failure.clone());
         }
         let len = log.tokens().len();
+        if let Work::Append(_) | Work::Score(..) | Work::Generate(Prompt::Append(_), ..) = work {
+            operation.shared.limits.check_tiles(log.images())?;
+        }
         operation.unsent = Some(match work {
             Work::Append(tokens) => {
                 operation.admit(len, &tokens, None, policy)?;
@@ -81,13 +85,23 @@ impl Operation {
                 operation.on_token = Some(on_token);
                 let (kept, added) = match &prompt {
                     Prompt::Append(tokens) => (len, tokens.as_slice()),
-                    Prompt::Replace(tokens) => {
-                        let kept = common_prefix(log.tokens(), tokens);
+                    Prompt::Replace(tokens, images) => {
+                        ImageSpan::check_all(images, tokens.len())?;
+                        operation.shared.limits.check_tiles(images)?;
+                        let kept = common_prefix(log.tokens(), tokens)
+                            .min(first_difference(log.images(), images).unwrap_or(usize::MAX));
                         (kept, &tokens[kept..])
                     }
                 };
                 operation.admit(kept, added, Some(&generation), policy)?;
                 log.open(ticket, kept, added);
+                if let Prompt::Replace(_, images) = prompt {
+                    log.add_images(
+                        images
+                            .into_iter()
+                            .filter(|span| span.positions.start >= kept),
+                    );
+                }
                 Task::Generate(Box::new(operation.prepare(
                     generation,
                     log.tokens(),
@@ -174,9 +188,7 @@ impl Operation {
         // A failure goes through the mailbox, and so comes after the tokens before it.
         let on_answer = Arc::new(move |failure| match (failure, record.upgrade()) {
             (None, _) => drop(supervisor.cast(SupervisorMessage::Review(ticket))),
-            (Some(failure), Some(record)) => {
-                record.tell(SessionMessage::GrammarFailed(ticket, failure))
-            }
+            (Some(failure), Some(record)) => record.tell(SessionMessage::Failed(ticket, failure)),
             (Some(_), None) => {}
         });
         Decoding {

@@ -8,6 +8,7 @@ use ractor::ActorRef;
 
 use super::operation::Operation;
 use crate::ids::TicketId;
+use crate::images::EncodeJob;
 use crate::memory::{DeviceLease, KvCache};
 use crate::protocol::*;
 use crate::shared::SharedState;
@@ -101,12 +102,13 @@ impl SessionState {
         }
         for mut request in std::mem::take(&mut self.forks) {
             request.init.tokens = log.tokens().to_vec();
+            request.init.images = log.images().to_vec();
             request.cache = Some(lease.cache.fork());
             self.tell(SupervisorMessage::Spawn(Box::new(request)));
         }
 
         let reclaims = std::mem::take(&mut self.reclaims);
-        let ticket = |id, control, lease, tokens: Vec<u32>, task, state| Ticket {
+        let ticket = |id, control, lease, tokens: Vec<u32>, images, task, state| Ticket {
             id,
             session: self.record.clone(),
             owner: myself.clone(),
@@ -114,6 +116,7 @@ impl SessionState {
             lease,
             prompt_len: tokens.len(),
             tokens,
+            images: TicketImages::new(images),
             task,
             state,
             report_progress_until: 0,
@@ -133,6 +136,7 @@ impl SessionState {
                 operation.control.clone(),
                 lease,
                 log.tokens().to_vec(),
+                log.images().to_vec(),
                 task,
                 TicketState::Waiting,
             )
@@ -144,6 +148,7 @@ impl SessionState {
                 id,
                 control,
                 lease,
+                Vec::new(),
                 Vec::new(),
                 Task::Park,
                 TicketState::Parking(reclaims),
@@ -174,7 +179,32 @@ impl SessionState {
         }
     }
 
-    pub(super) fn on_grammar_failed(&mut self, ticket: TicketId, failure: Error) {
+    /// The ticket goes on when the embeddings have come. A failure ends the operation, and leaves the KV as it is.
+    pub(super) fn encode_image(&self, ticket: TicketId, request: ImageRequest) {
+        let ImageRequest {
+            image,
+            salt,
+            rows,
+            result,
+        } = request;
+        let supervisor = self.supervisor.clone();
+        let record = Arc::downgrade(&self.record);
+        let on_end = Box::new(move |outcome| match (outcome, record.upgrade()) {
+            (Ok(()), _) => drop(supervisor.cast(SupervisorMessage::Review(ticket))),
+            (Err(failure), Some(record)) => record.tell(SessionMessage::Failed(ticket, failure)),
+            (Err(_), None) => {}
+        });
+        self.shared.encoders.submit(EncodeJob {
+            image,
+            salt,
+            tenant: self.record.tenant.clone(),
+            rows,
+            result,
+            on_end,
+        });
+    }
+
+    pub(super) fn on_failed(&mut self, ticket: TicketId, failure: Error) {
         if let Some(operation) = self
             .operation
             .take_if(|operation| operation.ticket == ticket)

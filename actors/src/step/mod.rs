@@ -14,11 +14,13 @@ mod speculation;
 use std::collections::{BTreeMap, HashMap};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::sync::mpsc::{Receiver, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
 use actorlm_backends::{
-    Backend, Capacity, Dispatch, Error, FinishedTransfer, Sequence, Step, StreamId, WorkspaceId,
+    Backend, Capacity, Dispatch, Error, FinishedTransfer, Input, Sequence, Step, StreamId,
+    WorkspaceId,
 };
 use ractor::ActorRef;
 
@@ -62,12 +64,20 @@ impl StepLink {
     }
 }
 
-/// The size of a sequence's adjustments and masks, for which a back end may have to allocate.
-fn sampling_bytes(sequence: &Sequence<'_>, mask_bytes: usize) -> usize {
+/// The size of a sequence's adjustments, masks and images, for which a back end may have to allocate.
+fn extra_bytes(sequence: &Sequence<'_>, mask_bytes: usize) -> usize {
     let samples = sequence.samples.iter();
+    let image_bytes = match sequence.input {
+        Input::WithImages(_, tiles) => tiles
+            .iter()
+            .map(|tile| tile.positions.len() * size_of_val(tile.at(tile.positions.start)))
+            .sum(),
+        _ => 0,
+    };
     samples
         .map(|sample| size_of_val(sample.adjustments) + sample.mask.map_or(0, |_| mask_bytes))
-        .sum()
+        .sum::<usize>()
+        + image_bytes
 }
 
 /// The size from which a step spends nine tenths of its time on its sequences, and not on reading the weights.
@@ -77,6 +87,25 @@ fn saturating_sequences(capacity: &Capacity) -> usize {
         0 => 9 * capacity.doubling_tokens,
         _ => usize::MAX,
     }
+}
+
+/// Moves the ends of chunks out of images' tiles. The oldest tickets get the `spare` tokens, so each gets past its tile in the end.
+fn keep_tiles_whole(
+    plan: &mut Vec<(TicketId, usize)>,
+    running: &BTreeMap<TicketId, RunningTicket>,
+    mut spare: usize,
+) {
+    let mut with_images = Vec::from_iter(
+        plan.iter_mut()
+            .filter(|(id, _)| !running[id].ticket.images.spans.is_empty()),
+    );
+    with_images.sort_unstable_by_key(|(id, _)| *id);
+    for (id, tokens) in with_images {
+        let ticket = &running[id].ticket;
+        let start = ticket.lease.cache.len();
+        *tokens = ticket.images.fit_chunk(start..start + *tokens, &mut spare);
+    }
+    plan.retain(|(_, tokens)| *tokens > 0);
 }
 
 struct InFlight {
@@ -212,6 +241,11 @@ impl StepThread {
         let is_waiting_for_masks =
             self.workspaces.iter().any(Option::is_some) && !self.has_complete_step();
         loop {
+            self.link
+                .shared
+                .encoders
+                .has_steps
+                .store(!self.running.is_empty(), Ordering::Relaxed);
             let command = match (self.running.is_empty(), self.transferring.is_empty()) {
                 (true, true) => self.link.commands.recv().map_err(RecvTimeoutError::from),
                 (true, false) => self.link.commands.recv_timeout(TRANSFER_POLL),
@@ -292,12 +326,21 @@ impl StepThread {
         if dispatch != Dispatch::Batched {
             size.sequences = 1;
         }
-        let plan = self.planner.plan_batch(
+        let tile_room = self
+            .backend
+            .capacity()
+            .image_input
+            .map_or(0, |input| input.block_tokens);
+        size.prefill_tokens -= tile_room;
+        let mut plan = self.planner.plan_batch(
             self.running
                 .values()
                 .filter_map(|running| running.candidate(shared, dispatch)),
             size,
         );
+        if tile_room > 0 {
+            keep_tiles_whole(&mut plan, &self.running, tile_room);
+        }
         let mut drafts = match &mut self.speculation {
             Some(speculation) => speculation.draft(&plan, &self.running, max_samples)?,
             None => HashMap::new(),
@@ -361,14 +404,15 @@ impl StepThread {
             };
             match span.in_scope(|| self.backend.submit(&step)) {
                 Err(failure @ Error::Memory(_)) => {
-                    // Fail the sequence with the largest adjustments and masks, and submit the step without those.
+                    // Fail the sequence with the largest adjustments, masks and images, and submit the step without those.
                     let sizes = step
                         .sequences
                         .iter()
-                        .map(|sequence| sampling_bytes(sequence, size_of_val(&self.open_mask[..])));
-                    let generations = sizes
-                        .zip(&chunks)
-                        .filter(|(_, (id, _))| self.running[id].ticket.decoding().is_some());
+                        .map(|sequence| extra_bytes(sequence, size_of_val(&self.open_mask[..])));
+                    // A score's adjustments stay when it fails.
+                    let generations = sizes.zip(&chunks).filter(|(_, (id, chunk))| {
+                        self.running[id].ticket.decoding().is_some() || chunk.samples == 0
+                    });
                     let largest = generations.max_by_key(|(bytes, _)| *bytes);
                     let Some((1.., (id, _))) = largest else {
                         return Err(failure);

@@ -4,7 +4,8 @@ use std::sync::atomic::Ordering;
 use std::time::Instant;
 
 use actorlm_backends::{
-    Dispatch, Input, LATE_MASK, LogitAdjustment, Penalties, SampleRequest, SampledToken, Sequence,
+    Dispatch, ImageRows, Input, LATE_MASK, LogitAdjustment, Penalties, SampleRequest, SampledToken,
+    Sequence,
 };
 
 use super::batching::{Candidate, Rank};
@@ -34,6 +35,8 @@ pub(super) struct RunningTicket {
     masks: Vec<Mask>,
     late_mask: Option<LateMask>,
     draft: Option<DraftInFlight>,
+    /// The tiles in the latest step that it began.
+    tiles: Vec<ImageRows>,
 }
 
 /// What has become of a mask that was not ready when the ticket's latest step began.
@@ -74,6 +77,7 @@ impl RunningTicket {
             masks: Vec::new(),
             late_mask: None,
             draft: None,
+            tiles: Vec::new(),
         }
     }
 
@@ -201,6 +205,7 @@ impl RunningTicket {
                     .is_some_and(|constraint| constraint.expects_draft(ticket.tokens.len())))
             && !ticket.has_no_work_left()
             && self.uncomputed_tokens() > 0
+            && ticket.images.computable(ticket.lease.cache.len()) > 0
             && ticket
                 .block_reason(shared, self.samples_in_flight)
                 .is_none()
@@ -226,7 +231,7 @@ impl RunningTicket {
             ticket: ticket.id,
             tenant: ticket.session.tenant.id,
             weight: ticket.session.tenant.weight(),
-            tokens,
+            tokens: tokens.min(ticket.images.computable(ticket.lease.cache.len())),
             priority: ticket.session.policy().priority,
             rank: Rank {
                 queued_steps,
@@ -271,6 +276,8 @@ impl RunningTicket {
             ticket.state = TicketState::Waiting;
             return None;
         }
+        self.tiles = ticket.images.rows(start..start + tokens);
+        ticket.images.release_if_past(start + tokens);
         let mut samples = 0;
         let mut device_drafts = 0;
         if let Task::Generate(decoding) = &ticket.task {
@@ -341,7 +348,11 @@ impl RunningTicket {
                 tokens: chunk.device_drafts,
             },
             (Some(draft), _) => Input::Tokens(&draft.input),
-            (None, Some(tokens)) => Input::Tokens(tokens),
+            // A failed ticket's KV is thrown away, so it needs no memory for images.
+            (None, Some(tokens)) if self.tiles.is_empty() || ticket.has_failed() => {
+                Input::Tokens(tokens)
+            }
+            (None, Some(tokens)) => Input::WithImages(tokens, &self.tiles),
             (None, None) => Input::LastSampled,
         };
         Sequence {
@@ -396,6 +407,7 @@ impl RunningTicket {
         drafted: &[Option<SampledToken>],
     ) -> usize {
         self.steps_in_flight -= 1;
+        self.tiles.clear();
         if let Task::Score(scoring) = &self.ticket.task {
             match Option::<Vec<_>>::from_iter(std::mem::take(&mut sampled).iter().cloned()) {
                 Some(scores) => scoring.scores.lock().extend(scores),
@@ -451,7 +463,7 @@ impl RunningTicket {
             ticket
                 .lease
                 .cache
-                .insert_prefix(&ticket.tokens[..chunk.end]);
+                .insert_prefix(&ticket.tokens[..chunk.end], &ticket.images.spans);
         }
         // What was computed past the end of a generation is rolled back, which needs the window before it.
         if !is_over {

@@ -364,6 +364,7 @@ impl State {
             preemptions: totals.preemptions.get(),
             parks: totals.parks.get(),
             wakes: totals.wakes.get(),
+            encoded_images: self.scheduler.shared.encoders.encoded.get(),
             evictions: totals.evictions.get(),
             restarts: totals.restarts.get(),
         }

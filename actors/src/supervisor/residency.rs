@@ -17,8 +17,8 @@ use crate::protocol::{
     Answer, Attachment, EngineLink, LoadRequest, Lookup, SessionMessage, SessionRecord, SessionRef,
 };
 use crate::{
-    CacheSalt, Error, SessionId, SessionInit, Stored, StoredName, StoredSession, Target, Tenant,
-    TenantLimit,
+    CacheSalt, Error, ImageSpan, SessionId, SessionInit, Stored, StoredName, StoredSession, Target,
+    Tenant, TenantLimit,
 };
 
 /// So that a tick stays short when a whole store has expired while the runtime was down.
@@ -88,6 +88,7 @@ impl State {
         let loaded = self.load_record(
             request.id,
             request.tokens,
+            request.images,
             request.cache_salt,
             request.attachment,
         );
@@ -101,6 +102,7 @@ impl State {
         &mut self,
         id: SessionId,
         tokens: Vec<u32>,
+        images: Vec<ImageSpan>,
         cache_salt: CacheSalt,
         attachment: Attachment,
     ) -> Result<Arc<SessionRecord>, Error> {
@@ -115,6 +117,7 @@ impl State {
             label: Some(unloaded.session.name.label),
             is_evictable: unloaded.session.is_evictable,
             tokens,
+            images,
             policy: unloaded.session.policy,
             cache_salt,
             attachment,

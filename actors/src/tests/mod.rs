@@ -2,6 +2,7 @@
 
 mod admin;
 mod guided;
+mod images;
 mod memory;
 mod random;
 pub(crate) mod simulator;
@@ -24,6 +25,7 @@ fn settings() -> Settings {
     Settings {
         allow_faults: false,
         device_reason: String::new(),
+        vision: Ok(images::tower()),
         dispatch: None,
         max_sessions: 1000,
         prefix_sharing: true,
@@ -69,13 +71,15 @@ async fn start(pages: usize, host_pages: usize, streams: usize) -> Engine {
     start_with(settings(), capacity(pages, host_pages, streams)).await
 }
 
-fn init(engine: &Engine, tokens: &[u32]) -> SessionInit {
+fn init(engine: &Engine, history: &[u32]) -> SessionInit {
+    let (tokens, images) = images::split(history);
     SessionInit {
         tenant: engine.tenants().get(DEFAULT_TENANT).unwrap(),
         cache_salt: Default::default(),
         label: None,
         is_evictable: false,
-        tokens: tokens.to_vec(),
+        tokens,
+        images,
         policy: Policy::default(),
         attachment: Arc::new(()),
     }
@@ -215,7 +219,20 @@ impl Tracked {
     async fn run(&mut self, prompt: &[u32], max_tokens: usize) {
         let mut reader = self.generate(prompt, max_tokens).await;
         self.read(&mut reader, max_tokens).await.unwrap();
-        assert_eq!(self.handle.history(), self.history);
+        self.assert_history();
+    }
+
+    fn assert_history(&self) {
+        assert_eq!(
+            (self.handle.history(), self.handle.images()),
+            images::split(&self.history)
+        );
+    }
+
+    /// Shortens the history that it should have, to where a tile begins if it would otherwise end in one.
+    fn truncate(&mut self, len: usize) {
+        self.history.truncate(len);
+        while self.history.pop_if(|id| images::is_row(*id)).is_some() {}
     }
 }
 

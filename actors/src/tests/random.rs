@@ -19,9 +19,15 @@ fn tokens(random: &mut Rng) -> Vec<u32> {
         .collect()
 }
 
-async fn generate(session: &mut Tracked, random: &mut Rng) -> Result<(), Error> {
-    session.history.truncate(random.usize(..400).min(230));
-    session.history.extend(tokens(random));
+async fn generate(session: &mut Tracked, can_see: bool, random: &mut Rng) -> Result<(), Error> {
+    session.truncate(random.usize(..400).min(230));
+    let mut added = tokens(random);
+    if can_see && random.bool() {
+        added.truncate(random.usize(..3) * 25);
+        added.extend(images::shown(random.u8(..4)));
+    }
+    session.history.extend(added);
+    let (tokens, spans) = images::split(&session.history);
     let mut plain = pieces();
     let stops_at_some_tokens: OutputProcessor<Piece> = Box::new(move |history, sampled, reason| {
         let is_stop = history[history.len() - 1].is_multiple_of(97);
@@ -39,7 +45,7 @@ async fn generate(session: &mut Tracked, random: &mut Rng) -> Result<(), Error> 
     let mut reader = session
         .claim()
         .generate(
-            Prompt::Replace(session.history.clone()),
+            Prompt::Replace(tokens, spans),
             request,
             stops_at_some_tokens,
         )
@@ -50,6 +56,7 @@ async fn generate(session: &mut Tracked, random: &mut Rng) -> Result<(), Error> 
 async fn operate(
     engine: &Engine,
     session: &mut Tracked,
+    can_see: bool,
     random: &mut Rng,
 ) -> Result<Option<SessionHandle>, Error> {
     match random.u8(..12) {
@@ -68,9 +75,7 @@ async fn operate(
             }
         }
         3 => {
-            session
-                .history
-                .truncate(random.usize(..=session.history.len()));
+            session.truncate(random.usize(..=session.history.len()));
             session.claim().rewind(session.history.len())?.keep();
         }
         4 | 5 => {
@@ -90,18 +95,19 @@ async fn operate(
             }
             return Ok(Some(loaded.establish()));
         }
-        _ => generate(session, random).await?,
+        _ => generate(session, can_see, random).await?,
     }
     Ok(None)
 }
 
-async fn live(engine: Engine, tenant: &str, mut random: Rng) {
+async fn live(engine: Engine, tenant: &str, can_see: bool, mut random: Rng) {
     let mut sessions = vec![Tracked::spawn_for(&engine, tenant).await];
     for _ in 0..40 {
         let index = random.usize(..sessions.len());
         let session = &mut sessions[index];
         let before = session.history.clone();
-        let outcome = tokio::time::timeout(PATIENCE, operate(&engine, session, &mut random)).await;
+        let outcome =
+            tokio::time::timeout(PATIENCE, operate(&engine, session, can_see, &mut random)).await;
         let born = outcome
             .expect("the session is stuck")
             .unwrap_or_else(|failure| {
@@ -112,7 +118,7 @@ async fn live(engine: Engine, tenant: &str, mut random: Rng) {
                 session.history = before;
                 None
             });
-        assert_eq!(session.handle.history(), session.history);
+        session.assert_history();
         let history = session.history.clone();
         sessions.extend(born.map(|handle| Tracked {
             windows: windows(engine.kv_format()),
@@ -192,6 +198,12 @@ async fn any_sequence_of_operations_keeps_every_bit_and_ends_with_every_page_fre
         } else {
             capacity
         };
+        let can_see = !matches!(seed % 7, 0 | 3);
+        let capacity = if can_see {
+            images::with_images(capacity, seed % 7 != 2)
+        } else {
+            capacity
+        };
         let slips = (seed % 3 == 1).then_some(4);
         let engine = start_drafting(
             settings,
@@ -211,7 +223,14 @@ async fn any_sequence_of_operations_keeps_every_bit_and_ends_with_every_page_fre
             _ => DEFAULT_TENANT,
         };
         let lives: Vec<_> = (0..12)
-            .map(|index| tokio::spawn(live(engine.clone(), tenant_of(index), random.fork())))
+            .map(|index| {
+                tokio::spawn(live(
+                    engine.clone(),
+                    tenant_of(index),
+                    can_see,
+                    random.fork(),
+                ))
+            })
             .collect();
         // Odd seeds run undisturbed, so that no admin message can make up for a missed wake-up.
         while seed % 2 == 0 && !lives.iter().all(|life| life.is_finished()) {

@@ -137,6 +137,7 @@ pub fn capacity(pages: usize, host_pages: usize, streams: usize) -> Capacity {
         samples_in_slices: pages.is_multiple_of(2),
         doubling_tokens: 100,
         drafter: None,
+        image_input: None,
         default_dispatch: Dispatch::Batched,
         batch_invariance_fault: None,
     }
@@ -256,6 +257,13 @@ impl Backend for Simulator {
                 Input::Tokens(tokens) => Some(tokens.to_vec()),
                 Input::Drafted { anchor, .. } => Some(vec![anchor]),
                 Input::LastSampled => None,
+                Input::WithImages(tokens, tiles) => {
+                    let read = |(position, token): (usize, &u32)| {
+                        let tile = tiles.iter().find(|tile| tile.positions.contains(&position));
+                        tile.map_or(*token, |tile| super::images::read_row(tile, position))
+                    };
+                    Some((sequence.start..).zip(tokens).map(read).collect())
+                }
             },
             drafts: match sequence.input {
                 Input::Drafted { tokens, .. } => tokens,

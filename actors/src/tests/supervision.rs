@@ -13,7 +13,7 @@ async fn crashed_session_is_restarted_as_it_was_and_harms_no_other() {
     let crash: OutputProcessor<Piece> = Box::new(|_, _, _| panic!("as asked"));
     let mut reader = doomed
         .claim()
-        .generate(Prompt::Replace(vec![1, 2]), generation(50), crash)
+        .generate(Prompt::Replace(vec![1, 2], vec![]), generation(50), crash)
         .await
         .unwrap();
     assert!(matches!(
@@ -89,7 +89,11 @@ async fn failed_row_fails_alone_and_restores_what_its_prompt_replaced() {
     let mut other_reader = other.generate(&[3; 40], 200).await;
     let mut reader = session
         .claim()
-        .generate(Prompt::Replace(vec![7, 7, POISON]), generation(9), pieces())
+        .generate(
+            Prompt::Replace(vec![7, 7, POISON], vec![]),
+            generation(9),
+            pieces(),
+        )
         .await
         .unwrap();
     assert!(matches!(

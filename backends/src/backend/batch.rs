@@ -4,7 +4,9 @@ use std::borrow::Cow;
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::{Capacity, Dispatch, Input, PageId, PageTable, Step, StreamId, WorkspaceId};
+use half::bf16;
+
+use super::{Capacity, Dispatch, ImageRows, Input, PageId, PageTable, Step, StreamId, WorkspaceId};
 use crate::model::STATE_RING;
 use crate::plan::PassKind;
 use crate::{LogitAdjustment, SamplingParams};
@@ -17,6 +19,7 @@ pub(crate) struct Batch<'a> {
     /// All sequences' tokens, one sequence after another.
     pub tokens: Vec<Token>,
     pub samples: Vec<Sample<'a>>,
+    pub(super) tiles: Vec<ImageRows>,
     pub(super) tables: Arc<PageTables>,
     /// The drafter's passes, which run first and in this order.
     pub draft_passes: Vec<Batch<'static>>,
@@ -50,11 +53,14 @@ pub(crate) struct Token {
     pub position: usize,
     /// It sees the keys that a token at this position sees.
     pub query_position: usize,
-    /// In a draft block, the rows before it and after it.
+    /// In a draft block, the rows before it.
     pub block_offset: usize,
+    /// The rows after it in its draft block, or in a tile whose rows attend to each other.
     pub block_rest: usize,
     /// Its row among the states that are kept for a drafter, if it is one of its sequence's last tokens.
     pub state_row: Option<u32>,
+    /// If it is part of an image, an index into the step's tiles.
+    pub tile: Option<u32>,
     /// An index into the step's sequences.
     pub sequence: usize,
 }
@@ -119,6 +125,7 @@ impl<'a> Batch<'a> {
             sequences: Vec::with_capacity(step.sequences.len()),
             tokens: Vec::with_capacity(step.sequences.len()),
             samples: Vec::with_capacity(step.sequences.len()),
+            tiles: Vec::new(),
             tables: Arc::new(PageTables::new(step, capacity)),
             draft_passes: Vec::new(),
         };
@@ -129,7 +136,9 @@ impl<'a> Batch<'a> {
             let stream = sequence.stream.0;
             for position in sequence.start..sequence.end() {
                 let (id, slot) = match sequence.input {
-                    Input::Tokens(ids) => (Some(ids[position - sequence.start]), stream),
+                    Input::Tokens(ids) | Input::WithImages(ids, _) => {
+                        (Some(ids[position - sequence.start]), stream)
+                    }
                     Input::LastSampled => (None, stream),
                     Input::Drafted { anchor, .. } if position == sequence.start => {
                         drafted.push((index, batch.samples.len()));
@@ -148,10 +157,26 @@ impl<'a> Batch<'a> {
                     query_position: position,
                     block_offset: 0,
                     block_rest: 0,
+                    tile: None,
                     state_row: (sequence.end() - position <= STATE_RING)
                         .then_some(state_row as u32),
                     sequence: index,
                 });
+            }
+            if let (Input::WithImages(_, tiles), Some(input)) =
+                (sequence.input, capacity.image_input)
+            {
+                for tile in tiles {
+                    let own = batch.tokens[first_token..].iter_mut();
+                    for token in own.filter(|token| tile.positions.contains(&token.position)) {
+                        token.id = Some(input.token);
+                        token.tile = Some(batch.tiles.len() as u32);
+                        if input.block_tokens > 0 {
+                            token.block_rest = tile.positions.end - 1 - token.position;
+                        }
+                    }
+                    batch.tiles.push(tile.clone());
+                }
             }
             let first_sampled = batch.tokens.len() - sequence.samples.len();
             for (token, request) in (first_sampled..).zip(&sequence.samples) {
@@ -175,6 +200,33 @@ impl<'a> Batch<'a> {
         batch
     }
 
+    /// What takes the place of a token's own embedding, if it is part of an image.
+    pub fn image_row(&self, token: &Token) -> Option<&[bf16]> {
+        token
+            .tile
+            .map(|tile| self.tiles[tile as usize].at(token.position))
+    }
+
+    /// Cuts some of a sequence's tokens into runs of up to `most`, with a cut where a tile begins whose rows see ahead.
+    /// So each token of a run sees as far as its own position or the end of the first token's block, whichever is later.
+    #[cfg(any(feature = "cuda", feature = "wgpu"))]
+    pub fn query_runs(&self, tokens: Range<usize>, most: usize) -> Vec<Range<usize>> {
+        let mut runs = Vec::new();
+        let mut start = tokens.start;
+        let is_together =
+            |token: &Token, next: &Token| token.block_rest > 0 || next.block_rest == 0;
+        for block in self.tokens[tokens].chunk_by(is_together) {
+            let end = start + block.len();
+            runs.extend(
+                (start..end)
+                    .step_by(most)
+                    .map(|first| first..end.min(first + most)),
+            );
+            start = end;
+        }
+        runs
+    }
+
     /// Whether its sampling must wait for [`crate::Backend::bind_masks`].
     pub fn has_late_masks(&self) -> bool {
         self.samples.iter().any(Sample::has_late_mask)
@@ -195,6 +247,7 @@ impl<'a> Batch<'a> {
             sequences: self.sequences,
             tokens: self.tokens,
             samples: samples.collect(),
+            tiles: self.tiles,
             pass: self.pass,
             tables: self.tables,
             draft_passes: self.draft_passes,

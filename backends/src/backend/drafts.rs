@@ -147,6 +147,7 @@ impl Batch<'_> {
             sequences: Vec::new(),
             tokens: Vec::new(),
             samples: Vec::new(),
+            tiles: Vec::new(),
             tables: self.tables.clone(),
             draft_passes: Vec::new(),
         }

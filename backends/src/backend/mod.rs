@@ -5,19 +5,21 @@ mod batch;
 pub(crate) mod batch_invariance;
 mod checked;
 mod drafts;
+mod images;
 mod step;
 mod transfer;
 mod validator;
 
 use std::time::Duration;
 
-use crate::{Error, KvLayout, SampledToken};
+use crate::{Error, KvLayout, Program, SampledToken};
 pub(crate) use batch::Batch;
 #[cfg(feature = "wgpu")]
 pub(crate) use batch::BatchSequence;
 pub(crate) use checked::{Checked, Executor};
 pub(crate) use drafts::sampled_slots;
 pub use drafts::{DraftMethod, DrafterInfo};
+pub use images::{Embeddings, ImageInput, ImageRows};
 pub use step::{Dispatch, Input, PageId, PageTable, Sequence, Step, StreamId, WorkspaceId};
 pub use transfer::{FinishedTransfer, PagePart, Transfer};
 pub use validator::WorkValidator;
@@ -41,7 +43,7 @@ pub trait Backend {
 
     /// Queues a step and returns at once.
     ///
-    /// [`Error::Memory`] means that there was no room for the samples' adjustments and masks. Nothing
+    /// [`Error::Memory`] means that there was no room for the samples' adjustments and masks, or for images' rows. Nothing
     /// was queued then, and the back end can still be used.
     fn submit(&mut self, step: &Step<'_>) -> Result<(), Error>;
 
@@ -106,13 +108,21 @@ impl WorkspaceSize {
     }
 
     /// Two workspaces of this size, for the running step and the queued one, then `narrow` single-session workspaces
-    /// for [`Dispatch::Streams`].
-    pub(crate) fn with_single_sequence_workspaces(self, narrow: usize) -> Vec<Self> {
+    /// for [`Dispatch::Streams`]. Each has further room for a tile of an image, if `program` cannot cut one.
+    pub(crate) fn with_single_sequence_workspaces(
+        self,
+        narrow: usize,
+        program: &Program,
+    ) -> Vec<Self> {
         let single = Self {
             sequences: self.sequences.min(NARROW_SAMPLES),
             prefill_tokens: self.prefill_tokens.min(256),
         };
-        [vec![self; 2], vec![single; narrow]].concat()
+        let mut sizes = [vec![self; 2], vec![single; narrow]].concat();
+        for size in &mut sizes {
+            size.prefill_tokens += program.image_input.map_or(0, |input| input.block_tokens);
+        }
+        sizes
     }
 }
 
@@ -147,6 +157,8 @@ pub struct Capacity {
     pub doubling_tokens: usize,
     /// The drafter that was loaded with the model.
     pub drafter: Option<DrafterInfo>,
+    /// How steps take images, if the model was loaded to see them.
+    pub image_input: Option<ImageInput>,
     /// The mode to use unless another is asked for.
     pub default_dispatch: Dispatch,
     /// Why this device is not batch-invariant, if the start-up check found so. Batched dispatch must not be used then.

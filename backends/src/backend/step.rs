@@ -1,6 +1,6 @@
 //! One forward pass, described in ids and counts.
 
-use crate::{PAGE_TOKENS, SampleRequest};
+use crate::{ImageRows, PAGE_TOKENS, SampleRequest};
 
 /// A page of KV, on the device or in host memory.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -76,7 +76,7 @@ impl Sequence<'_> {
     /// How many tokens the sequence computes.
     pub fn token_count(&self) -> usize {
         match self.input {
-            Input::Tokens(tokens) => tokens.len(),
+            Input::Tokens(tokens) | Input::WithImages(tokens, _) => tokens.len(),
             Input::LastSampled => 1,
             Input::Drafted { tokens, .. } => 1 + tokens,
         }
@@ -93,6 +93,8 @@ impl Sequence<'_> {
 pub enum Input<'a> {
     /// Known tokens; at least one.
     Tokens(&'a [u32]),
+    /// The same, but those that lie in one of these tiles take its embeddings.
+    WithImages(&'a [u32], &'a [ImageRows]),
     /// The token that the previous step samples for this stream, which the host has not seen yet.
     LastSampled,
     /// A known token, and then so many that the back end's drafter makes in the same step. The sequence samples after each,

@@ -275,7 +275,15 @@ impl WorkValidator {
         for sequence in &step.sequences {
             assert!((sequence.stream.0 as usize) < capacity.streams);
             assert!(sequence.start < sequence.end() && sequence.end() <= capacity.max_context);
-            if let Input::Tokens(tokens) = sequence.input {
+            if let Input::WithImages(_, tiles) = sequence.input {
+                for tile in tiles {
+                    tile.assert_fits(
+                        capacity.image_input.expect("the model takes images"),
+                        sequence.end(),
+                    );
+                }
+            }
+            if let Input::Tokens(tokens) | Input::WithImages(tokens, _) = sequence.input {
                 assert!(tokens.iter().copied().all(in_vocab));
             }
             if let Input::Drafted { anchor, tokens } = sequence.input {
@@ -341,6 +349,7 @@ mod tests {
             samples_in_slices: false,
             doubling_tokens: 1,
             drafter: None,
+            image_input: None,
             default_dispatch: Dispatch::Batched,
             batch_invariance_fault: None,
         })

@@ -1,5 +1,6 @@
 //! The small operations, which work on each token's row alone.
 
+use half::slice::HalfFloatSliceExt;
 use rayon::prelude::*;
 
 use super::epilogue::rotate;
@@ -56,7 +57,15 @@ impl Pass<'_> {
 
     pub(super) fn embedding(&mut self, table: MatrixId, scale: f32, output: ValueId) {
         self.write_rows(output, |pass, token, row| {
-            pass.loaded.matrices[table.0].read_row(pass.token_id(token) as usize, 0, scale, row);
+            match pass.batch.image_row(&pass.batch.tokens[token]) {
+                Some(embedding) => embedding.convert_to_f32_slice(row),
+                None => pass.loaded.matrices[table.0].read_row(
+                    pass.token_id(token) as usize,
+                    0,
+                    scale,
+                    row,
+                ),
+            }
         });
     }
 

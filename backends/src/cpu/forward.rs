@@ -316,10 +316,13 @@ impl Pass<'_> {
             tasks.enumerate().for_each(|(task, out)| {
                 let token = task / heads.kv;
                 let kv_head = task % heads.kv;
-                let mut visible = attention.window.visible(batch.tokens[token].query_position);
-                if attention.sees_block {
-                    visible[1].end += batch.tokens[token].block_rest;
-                }
+                let query = &batch.tokens[token];
+                let ahead = if attention.sees_block {
+                    query.block_rest
+                } else {
+                    0
+                };
+                let visible = attention.window.visible_ahead(query.query_position, ahead);
                 loaded.isa.run(Attend {
                     pages,
                     table: pages.table(batch, token, kv_head),

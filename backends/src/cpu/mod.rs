@@ -142,10 +142,11 @@ impl CpuBackend {
             host_pages,
             unified_memory: true,
             streams: options.max_sessions.min(pages) + PARKING_STREAMS,
-            workspaces: widest.with_single_sequence_workspaces(NARROW_WORKSPACES),
+            workspaces: widest.with_single_sequence_workspaces(NARROW_WORKSPACES, program),
             samples_in_slices: false,
             doubling_tokens: isa.doubling_tokens(),
             drafter: program.drafter_info(),
+            image_input: program.image_input,
             default_dispatch: Dispatch::Batched,
             batch_invariance_fault: None,
         };

@@ -24,6 +24,7 @@ pub(super) struct Token {
     pub position: u32,
     pub block_offset: u32,
     pub state_row: u32,
+    pub image_row: Address,
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -328,7 +329,7 @@ struct_layouts! {
     Penalties { repetition, presence, frequency }
     LogitAdjustment { token, in_prompt, generated, bias }
     Logprob { token, logprob }
-    Token { id, slot, result_slot, position, block_offset, state_row }
+    Token { id, slot, result_slot, position, block_offset, state_row, image_row }
     Span { token, count, position, sequence, partials, first_new, shared_splits, block_rest }
     SampleRequest {
         noise_key, adjustments, adjustment_count, token, top_k, top_logprobs, temperature, top_p,

@@ -7,7 +7,7 @@ use bytemuck::Pod;
 
 use super::abi::{NONE, Outcome, SampleRequest, Span, Token};
 use super::driver::{Address, Allocator, Buffer, Mapped};
-use super::jit::{SPAN_TOKENS, SPLIT_KEYS};
+use super::jit::SPLIT_KEYS;
 use super::padding::padded_tokens;
 use super::spans::Spans;
 use crate::backend::Batch;
@@ -71,8 +71,10 @@ pub(super) struct Inputs {
     pub outcomes: Mapped<Outcome>,
     /// How many samples the latest batch has.
     sample_count: usize,
-    /// Adjustments and masks. The sampling kernel reads them in place, as most steps have none.
+    /// Images' rows, adjustments and masks. Kernels read them in place, as most steps have none.
     extras: Mapped<Quad>,
+    /// How many of those quads the latest batch has filled.
+    extras_len: usize,
     /// Outgrown buffers. Freeing one would wait for the device, and together they are smaller
     /// than the current one.
     outgrown: Vec<Mapped<Quad>>,
@@ -99,7 +101,8 @@ impl Inputs {
             4 * workspace.tokens() * groups,
             size_of::<SampleRequest>() * workspace.tokens(),
             size_of::<Span>() * workspace.sequences,
-            size_of::<Span>() * (workspace.sequences + workspace.tokens() / SPAN_TOKENS),
+            // Images' tiles can cut a prompt into short spans.
+            size_of::<Span>() * workspace.tokens(),
             size_of::<Span>() * max_partials,
             match pass {
                 PassKind::Model => 4 * kv.max_table_words(workspace, max_context),
@@ -122,6 +125,7 @@ impl Inputs {
             outcomes: Mapped::zeroed(padded_tokens(workspace.tokens()))?,
             sample_count: 0,
             extras: Mapped::zeroed(4096)?,
+            extras_len: 0,
             outgrown: Vec::new(),
             late_masks: Vec::new(),
             sections: Default::default(),
@@ -167,6 +171,8 @@ impl Inputs {
             batch.append_page_tables(&mut self.sections[Section::Tables as usize]);
         }
         self.sample_count = batch.samples.len();
+        let mask_quads = program.vocab_size.div_ceil(128);
+        self.make_room_for_extras(batch, mask_quads)?;
         self.write_tokens(batch, kv);
         let spans = Spans::new(batch, kv, self.max_partials, self.slice_samples);
         let most_splits = spans.most_splits;
@@ -179,7 +185,7 @@ impl Inputs {
                 self.push(section, span);
             }
         }
-        self.write_samples(batch, program.vocab_size.div_ceil(128))?;
+        self.write_samples(batch, mask_quads);
         let full_slices = batch.samples.len().saturating_sub(1) / self.slice_samples;
         let last_samples = batch.samples.len() - full_slices * self.slice_samples;
         let counts = &mut self.sections[Section::Counts as usize];
@@ -231,6 +237,9 @@ impl Inputs {
     fn write_tokens(&mut self, batch: &Batch<'_>, kv: &KvLayout) {
         for (index, token) in batch.tokens.iter().enumerate() {
             let position = token.position;
+            let image_row = batch
+                .image_row(token)
+                .map_or(0, |row| self.append_extra(bytemuck::cast_slice(row)));
             self.push(
                 Section::Tokens,
                 Token {
@@ -240,6 +249,7 @@ impl Inputs {
                     block_offset: token.block_offset as u32,
                     state_row: token.state_row.unwrap_or(NONE),
                     position: position as u32,
+                    image_row,
                 },
             );
             for group in 0..kv.windows.len() {
@@ -259,34 +269,44 @@ impl Inputs {
         }
     }
 
-    fn write_samples(&mut self, batch: &Batch<'_>, mask_quads: usize) -> Result<(), Error> {
+    fn make_room_for_extras(&mut self, batch: &Batch<'_>, mask_quads: usize) -> Result<(), Error> {
+        let image_rows = batch
+            .tokens
+            .iter()
+            .filter_map(|token| batch.image_row(token));
+        let image_quads = image_rows.map(|row| size_of_val(row).div_ceil(size_of::<Quad>()));
         let quads = batch.samples.iter().map(|sample| {
             sample.adjustments.len() + sample.mask.as_ref().map_or(0, |_| mask_quads)
         });
-        let needed: usize = quads.sum();
+        let needed: usize = quads.chain(image_quads).sum();
         if needed > self.extras.values().len() {
             let larger = Mapped::zeroed(needed.next_power_of_two())?;
             self.outgrown
                 .push(std::mem::replace(&mut self.extras, larger));
         }
-        let mut written = 0;
+        self.extras_len = 0;
+        Ok(())
+    }
+
+    fn append_extra(&mut self, bytes: &[u8]) -> Address {
+        let start = self.extras_len;
+        bytemuck::cast_slice_mut(&mut self.extras.values()[start..])[..bytes.len()]
+            .copy_from_slice(bytes);
+        self.extras_len += bytes.len().div_ceil(size_of::<Quad>());
+        self.extras.address() + (start * size_of::<Quad>()) as u64
+    }
+
+    fn write_samples(&mut self, batch: &Batch<'_>, mask_quads: usize) {
         self.late_masks.clear();
         for sample in &batch.samples {
-            let mut append_extra = |words: &[u32]| {
-                self.extras.values()[written..].as_flattened_mut()[..words.len()]
-                    .copy_from_slice(words);
-                let address = self.extras.address() + (written * size_of::<Quad>()) as u64;
-                written += words.len().div_ceil(4);
-                address
-            };
-            let adjustments = append_extra(bytemuck::cast_slice(&sample.adjustments));
+            let adjustments = self.append_extra(bytemuck::cast_slice(&sample.adjustments));
             let mask = match &sample.mask {
-                Some(mask) => append_extra(mask),
+                Some(mask) => self.append_extra(bytemuck::cast_slice(mask)),
                 None => 0,
             };
             if sample.has_late_mask() {
-                self.late_masks.push(written);
-                written += mask_quads;
+                self.late_masks.push(self.extras_len);
+                self.extras_len += mask_quads;
             }
             let params = &sample.params;
             let request = SampleRequest {
@@ -304,6 +324,5 @@ impl Inputs {
             };
             self.push(Section::Samples, request);
         }
-        Ok(())
     }
 }

@@ -159,10 +159,12 @@ impl CudaBackend {
         // A host budget that is too large is refused here too, though its pool is sized later.
         let ram = Ram::now();
         options.host_pages(program, ram)?;
-        let widest = WorkspaceSize {
+        let asked = WorkspaceSize {
             sequences: MAX_SEQUENCES,
             prefill_tokens: options.prefill_chunk.unwrap_or(PREFILL_TOKENS),
         };
+        let sizes = asked.with_single_sequence_workspaces(NARROW_WORKSPACES, program);
+        let widest = sizes[0];
         let kernels = Kernels::load(program, &plan, context.chip, widest.tokens(), &threads.pool)?;
         tracing::debug!("loaded the kernels");
         let gemms = Gemms::new(program, &plan, widest, &allocator, &kernels)?;
@@ -198,7 +200,6 @@ impl CudaBackend {
             .iter()
             .map(|rope| allocator.upload(&rope.frequencies));
         let frequencies = frequencies.collect::<Result<_, _>>()?;
-        let sizes = widest.with_single_sequence_workspaces(NARROW_WORKSPACES);
         let workspaces = sizes
             .iter()
             .map(|&size| Workspace::new(&allocator, program, &plan, size, options.max_context));
@@ -245,6 +246,7 @@ impl CudaBackend {
             samples_in_slices: true,
             doubling_tokens: if program.moes.is_empty() { 100 } else { 6 },
             drafter: program.drafter_info(),
+            image_input: program.image_input,
             default_dispatch: crate::Dispatch::Batched,
             batch_invariance_fault: None,
         };

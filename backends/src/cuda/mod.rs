@@ -4,6 +4,8 @@
 //! also stay on the device, where the next step picks them up.
 
 mod abi;
+#[cfg(feature = "vision")]
+mod burn_ops;
 mod driver;
 mod forward;
 mod gemm;
@@ -21,6 +23,8 @@ use std::time::{Duration, Instant};
 use crate::backend::{Batch, Executor};
 use crate::plan::Target;
 use crate::{Dispatch, Error, FinishedStep, FinishedTransfer, StreamId, Transfer, WorkspaceId};
+#[cfg(feature = "vision")]
+pub(crate) use burn_ops::{burn_device, cache_burn_kernels};
 use driver::{Allocator, Stream};
 use forward::{LoadedModel, Pass};
 use inputs::{GraphKey, Inputs};

@@ -97,9 +97,9 @@ impl Spans {
         for sequence in &batch.sequences {
             let token_count = sequence.tokens.len();
             let tokens = &batch.tokens[sequence.tokens.clone()];
-            let span = |offset: usize, most: usize| Span {
+            let span = |offset: usize, count: usize| Span {
                 token: (sequence.tokens.start + offset) as u32,
-                count: (token_count - offset).min(most) as u32,
+                count: count as u32,
                 position: tokens[offset].query_position as u32,
                 sequence: tokens[0].sequence as u32,
                 partials: NONE,
@@ -111,10 +111,13 @@ impl Spans {
                 && token_count > sequence.sample_count.clamp(1, longest_draft)
             {
                 // Late spans have the most keys, so they should start first.
-                let offsets = (0..token_count).step_by(SPAN_TOKENS).rev();
+                let runs = batch
+                    .query_runs(sequence.tokens.clone(), SPAN_TOKENS)
+                    .into_iter()
+                    .rev();
                 spans
                     .prefill
-                    .extend(offsets.map(|offset| span(offset, SPAN_TOKENS)));
+                    .extend(runs.map(|run| span(run.start - sequence.tokens.start, run.len())));
             } else {
                 // Each token of a draft decodes like a sequence of its own, so that the step is one graph.
                 spans

@@ -217,7 +217,7 @@ pub(crate) fn layer_type(slides: bool) -> &'static str {
     }
 }
 
-pub(super) fn refusal(key: &str, cause: impl std::fmt::Display) -> Error {
+pub(crate) fn refusal(key: &str, cause: impl std::fmt::Display) -> Error {
     Error::Unsupported(format!(
         "{key} in config.json: {cause}; correct the file or use another model"
     ))

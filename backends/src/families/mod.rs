@@ -18,12 +18,19 @@ use std::path::Path;
 
 use crate::model::{Program, Quantization};
 use crate::{Error, read_json};
+#[cfg(feature = "vision")]
+pub(crate) use config::refusal;
 pub(crate) use config::{Config, layer_type};
 
 type Family = fn(Config) -> Result<Program, Error>;
 
 const FAMILIES: &[(&str, Family)] = &[
     ("llama", llama::llama),
+    ("idefics3", |config| {
+        let text = config.text_model()?;
+        text.expect("model_type", "llama".to_owned())?;
+        llama::llama(text)
+    }),
     ("mistral", mistral::mistral),
     ("ministral", mistral::mistral),
     ("ministral3", mistral::ministral3),

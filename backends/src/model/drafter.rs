@@ -34,9 +34,10 @@ impl Model {
         drafters::attach(&self.program, drafter.config.clone()).map(drop)
     }
 
-    /// Adds a drafter, whose weights are random if the model's are. The KV policy must have been set.
+    /// Adds a drafter, whose weights are random if the model's are. The KV policy must have been set, and any vision tower opened.
     pub fn with_drafter(self, drafter: &DrafterConfig) -> Result<Self, Error> {
         let mut program = drafters::attach(&self.program, drafter.config.clone())?;
+        program.image_input = self.program.image_input;
         let source = match self.source {
             Source::Random => Source::Random,
             Source::Files(files) => {

@@ -15,6 +15,8 @@ use serde::de::DeserializeOwned;
 use crate::{Error, families};
 use checkpoint::Checkpoint;
 pub(crate) use checkpoint::Quantization;
+#[cfg(feature = "vision")]
+pub(crate) use checkpoint::TowerFiles;
 pub use checkpoint::{SHARD_INDEX, shards_like, weight_files};
 pub(crate) use drafter::DRAFTER_PREFIX;
 pub use drafter::DrafterConfig;
@@ -132,6 +134,15 @@ impl Model {
     /// Has loading quantise each matrix that has more bits than `weights`, unless its rows hold no whole groups.
     pub fn quantize_weights(&mut self, weights: Weights) {
         self.program.quantize_weights(weights);
+    }
+
+    /// The tensors that are not the text model's, if the weights are in safetensors files.
+    #[cfg(feature = "vision")]
+    pub(crate) fn tower_files(&self) -> Option<TowerFiles> {
+        match &self.source {
+            Source::Files(WeightFiles::Safetensors(checkpoint)) => Some(TowerFiles::of(checkpoint)),
+            _ => None,
+        }
     }
 
     pub(crate) fn random(program: Program) -> Self {

@@ -26,8 +26,9 @@ impl Inputs {
             .map(|rope| 2 * rope.frequencies.len())
             .sum();
 
+        let image_row = program.image_input.map_or(0, |input| input.width / 2);
         layout::TOKENS
-            + workspace.tokens() * (layout::TOKEN_WORDS + cos_sin + 2)
+            + workspace.tokens() * (layout::TOKEN_WORDS + cos_sin + image_row + 2)
             + workspace.sequences * abi::SAMPLE_WORDS
             + program.kv.max_table_words(workspace, max_context)
     }
@@ -47,7 +48,18 @@ impl Inputs {
                 rope.extend_cos_sin(token.position, &mut cos_sin);
             }
             words.extend(cos_sin.drain(..).map(f32::to_bits));
+            let mut image_row = layout::NONE;
+            if let Some(row) = batch.image_row(token) {
+                image_row = words.len() as u32;
+                words.extend(
+                    row.as_chunks::<2>()
+                        .0
+                        .iter()
+                        .map(|&pair| bytemuck::must_cast::<_, u32>(pair)),
+                );
+            }
             let record = &mut words[layout::TOKENS + index * layout::TOKEN_WORDS..];
+            record[layout::IMAGE_ROW] = image_row;
             record[layout::ID] = token.id.unwrap_or(layout::NONE);
             record[layout::SLOT] = token.slot;
             record[layout::RESULT_SLOT] = token.result_slot;
@@ -66,10 +78,11 @@ impl Inputs {
         for BatchSequence { tokens, .. } in &batch.sequences {
             if batch.pass == PassKind::Model && tiling.tiles_queries(tokens.len()) {
                 // The tiles with the most keys start first.
-                let firsts = tokens.clone().step_by(TILE_QUERIES).rev();
-                query_tiles.extend(
-                    firsts.map(|first| [first as u32, TILE_QUERIES.min(tokens.end - first) as u32]),
-                );
+                let runs = batch
+                    .query_runs(tokens.clone(), TILE_QUERIES)
+                    .into_iter()
+                    .rev();
+                query_tiles.extend(runs.map(|run| [run.start as u32, run.len() as u32]));
             } else {
                 single_queries.extend(tokens.clone().map(|token| token as u32));
             }

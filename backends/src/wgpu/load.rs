@@ -71,10 +71,11 @@ fn workspace_sizes(
         sequences: rows.min(MAX_SEQUENCES),
         prefill_tokens: options.prefill_chunk.unwrap_or(PREFILL_TOKENS),
     };
-    for (_, bytes) in buffer_sizes(program, plan, tiling, widest, options.max_context) {
+    let sizes = widest.with_single_sequence_workspaces(NARROW_WORKSPACES, program);
+    for (_, bytes) in buffer_sizes(program, plan, tiling, sizes[0], options.max_context) {
         limits.fitting(bytes, "one step's values")?;
     }
-    Ok(widest.with_single_sequence_workspaces(NARROW_WORKSPACES))
+    Ok(sizes)
 }
 
 /// The pages on the device and on the host.
@@ -315,6 +316,7 @@ impl WgpuBackend {
             samples_in_slices: false,
             doubling_tokens: 8,
             drafter: program.drafter_info(),
+            image_input: program.image_input,
             default_dispatch: Dispatch::Serial,
             batch_invariance_fault: None,
         };

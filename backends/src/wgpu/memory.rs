@@ -14,7 +14,7 @@ use cubecl::client::ComputeClient;
 use super::adapter::Gpu;
 use crate::Error;
 
-type Burn = CubeBackend<WgpuRuntime, f32, i32, u32>;
+pub(crate) type Burn = CubeBackend<WgpuRuntime, f32, i32, u32>;
 
 /// Uploads pass through staging memory, so they go in pieces of this size.
 const UPLOAD_BYTES: usize = 64 << 20;
@@ -28,6 +28,18 @@ pub(super) fn exhausted() -> Error {
 
 fn failed(cause: impl std::fmt::Display) -> Error {
     Error::DeviceFailed(cause.to_string())
+}
+
+/// burn's name for the adapter, and the bytes that are free on it.
+#[cfg(feature = "vision")]
+pub(crate) fn burn_device() -> Result<(burn_wgpu::WgpuDevice, u64), Error> {
+    let gpu = Gpu::shared()?;
+    Ok((
+        gpu.burn.clone(),
+        gpu.memory()
+            .free_bytes
+            .unwrap_or_else(|| crate::budget::Ram::now().available),
+    ))
 }
 
 /// Makes buffers. burn keeps a memory pool for each thread, so this stays on one.

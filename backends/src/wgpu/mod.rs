@@ -29,6 +29,8 @@ use crate::backend::{Batch, Executor};
 use crate::{Dispatch, Error, FinishedStep, FinishedTransfer, StreamId, Transfer, WorkspaceId};
 pub(crate) use adapter::{describe, probe};
 use load::LoadedModel;
+#[cfg(feature = "vision")]
+pub(crate) use memory::{Burn, burn_device};
 use stream::Stream;
 use transfer::TransferWorker;
 use workspace::Workspace;

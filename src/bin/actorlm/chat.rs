@@ -4,7 +4,8 @@ use std::io::{self, IsTerminal, Write};
 use std::path::PathBuf;
 
 use actorlm::{
-    Error, FinishReason, ModelFlags, Overflow, Runtime, Sampling, Session, SessionOptions,
+    Error, FinishReason, Image, Message, ModelFlags, Overflow, Runtime, Sampling, Session,
+    SessionOptions,
 };
 use rustyline::error::ReadlineError;
 
@@ -19,6 +20,9 @@ const DEFAULT_MAX_TOKENS: usize = 1024;
 pub struct Flags {
     /// What to ask; without it, each line of standard input is a turn
     prompt: Option<String>,
+    /// A PNG, JPEG, WebP or GIF file to show with the first turn; may be given several times
+    #[arg(long, value_name = "FILE")]
+    image: Vec<PathBuf>,
     /// The system prompt of a new conversation
     #[arg(long, value_name = "TEXT", conflicts_with = "load")]
     system: Option<String>,
@@ -143,7 +147,7 @@ impl Flags {
         if self
             .system
             .as_ref()
-            .is_some_and(|system| first != Some(actorlm::Message::system(system)))
+            .is_some_and(|system| first != Some(Message::system(system)))
         {
             eprintln!(
                 "warning: the stored conversation keeps its own system prompt; use another --label for a new one"
@@ -169,6 +173,11 @@ pub async fn run(flags: Flags) -> Result<(), Failure> {
     {
         return Err(Error::EmptyPrompt.into());
     }
+    let images = flags
+        .image
+        .iter()
+        .map(Image::open)
+        .collect::<Result<Vec<_>, _>>()?;
     let builder = flags.state_dir.iter().fold(
         flags.model.builder().migrate_state(flags.migrate),
         |builder, folder| builder.state_dir(folder),
@@ -180,9 +189,9 @@ pub async fn run(flags: Flags) -> Result<(), Failure> {
             session.set_overflow(policy).await?;
         }
         let Some(prompt) = &flags.prompt else {
-            return converse(&session, &sampling, &flags).await;
+            return converse(&session, &sampling, &flags, images).await;
         };
-        answer(&session, prompt, &sampling).await?;
+        answer(&session, prompt, images, &sampling).await?;
         Ok(flags.save(&session).await?)
     })
     .await
@@ -196,8 +205,16 @@ fn show(out: &mut (impl Write + IsTerminal), text: &str) -> io::Result<()> {
     out.flush()
 }
 
-async fn answer(session: &Session, prompt: &str, sampling: &Sampling) -> Result<(), Failure> {
-    let mut reply = session.chat(prompt, sampling.clone()).await?;
+async fn answer(
+    session: &Session,
+    prompt: &str,
+    images: Vec<Image>,
+    sampling: &Sampling,
+) -> Result<(), Failure> {
+    let message = images
+        .into_iter()
+        .fold(Message::user(prompt), Message::with_image);
+    let mut reply = session.chat(message, sampling.clone()).await?;
     let mut out = io::stdout();
     let mut finish_reason = None;
     while let Some(piece) = reply.next().await {
@@ -213,7 +230,13 @@ async fn answer(session: &Session, prompt: &str, sampling: &Sampling) -> Result<
     Ok(())
 }
 
-async fn converse(session: &Session, sampling: &Sampling, flags: &Flags) -> Result<(), Failure> {
+/// `images` are those for the next turn.
+async fn converse(
+    session: &Session,
+    sampling: &Sampling,
+    flags: &Flags,
+    mut images: Vec<Image>,
+) -> Result<(), Failure> {
     let config = rustyline::Config::builder().auto_add_history(true).build();
     let mut editor = rustyline::DefaultEditor::with_config(config)?;
     let interactive = io::stdin().is_terminal();
@@ -235,8 +258,12 @@ async fn converse(session: &Session, sampling: &Sampling, flags: &Flags) -> Resu
         }
         let act = async {
             match command {
-                Some(command) => command.run(session, flags.save.as_deref()).await,
-                None => answer(session, &line, sampling).await,
+                Some(command) => {
+                    command
+                        .run(session, flags.save.as_deref(), &mut images)
+                        .await
+                }
+                None => answer(session, &line, std::mem::take(&mut images), sampling).await,
             }
         };
         if !interactive {

@@ -2,12 +2,13 @@
 
 use std::path::Path;
 
-use actorlm::Session;
+use actorlm::{Image, Session};
 
 use crate::Failure;
 
 const HELP: &str = "\
 /clear        forget the conversation, but for its system prompt
+/image FILE   show an image with the next turn
 /undo         take back the last turn
 /save [FILE]  save the conversation to FILE, or to that of --save
 /exit         leave, as Ctrl-D does
@@ -18,6 +19,7 @@ Any other line is a turn. Ctrl-C stops an answer.";
 pub enum Command<'a> {
     Help,
     Clear,
+    Image(&'a Path),
     Undo,
     Save(Option<&'a Path>),
     Exit,
@@ -31,6 +33,9 @@ impl<'a> Command<'a> {
             match line.split_once(char::is_whitespace).unwrap_or((line, "")) {
                 ("/help", "") => Self::Help,
                 ("/clear", "") => Self::Clear,
+                ("/image", file) => {
+                    Self::Image(Path::new(file.trim_start().trim_matches(['"', '\''])))
+                }
                 ("/undo", "") => Self::Undo,
                 ("/exit", "") => Self::Exit,
                 ("/save", "") => Self::Save(None),
@@ -40,13 +45,26 @@ impl<'a> Command<'a> {
         )
     }
 
-    /// Leaving is up to the caller.
-    pub async fn run(self, session: &Session, save_flag: Option<&Path>) -> Result<(), Failure> {
+    /// Leaving is up to the caller. `images` are those for the next turn.
+    pub async fn run(
+        self,
+        session: &Session,
+        save_flag: Option<&Path>,
+        images: &mut Vec<Image>,
+    ) -> Result<(), Failure> {
         match self {
             Self::Help => eprintln!("{HELP}"),
             Self::Clear => {
                 session.clear().await?;
+                images.clear();
                 eprintln!("(cleared)");
+            }
+            Self::Image(file) if file.as_os_str().is_empty() => {
+                return Err("name a file, as in /image photo.jpg".into());
+            }
+            Self::Image(file) => {
+                images.push(Image::open(file)?);
+                eprintln!("(the next turn will show it)");
             }
             Self::Undo => match session.undo().await?.is_empty() {
                 true => eprintln!("(there is no turn to take back)"),

@@ -14,7 +14,8 @@ use tokio::task::JoinHandle;
 use crate::request::{self, Prompt, Request};
 use crate::{Failure, print_json, with_runtime};
 
-const MAX_LINE_BYTES: usize = 16 << 20;
+/// Enough for the largest image in base64.
+const MAX_LINE_BYTES: usize = 48 << 20;
 /// How many lines beyond those that are running may wait for an earlier one to be written.
 const REORDER_LINES: usize = 4096;
 

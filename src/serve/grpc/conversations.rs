@@ -1,13 +1,14 @@
 //! `actorlm.v1.ConversationService`.
 
-use tonic::{Request, Response};
+use tonic::{Request, Response, Status};
 
 use super::convert::{self, mirror};
-use super::{Answer, Service, answer, new_session_id, open, status};
+use super::sessions::sampling;
+use super::{Answer, Service, Streamed, answer, new_session_id, open, status};
 use crate::serve::Caller;
 use crate::serve::proto::actorlm::conversation_service_server::ConversationService;
 use crate::serve::proto::actorlm::*;
-use crate::{Error, Session, SessionOptions};
+use crate::{Error, Message, Session, SessionOptions};
 
 fn setup(session: &Session) -> ConversationSetup {
     ConversationSetup {
@@ -22,6 +23,18 @@ fn setup(session: &Session) -> ConversationSetup {
 }
 
 impl Caller {
+    /// Images are hashed, so large ones are read off the async threads.
+    async fn read_messages(&self, given: Vec<ContentMessage>) -> Result<Vec<Message>, Status> {
+        let bytes = given.iter().map(prost::Message::encoded_len).sum();
+        let read = move || {
+            given
+                .into_iter()
+                .map(convert::read_content_message)
+                .collect()
+        };
+        self.server.intake.run(bytes, read).await.map_err(status)
+    }
+
     /// Runs `work` on a session, and counts it as a request that waits.
     async fn with_session<T>(
         &self,
@@ -36,6 +49,33 @@ impl Caller {
 
 #[tonic::async_trait]
 impl ConversationService for Service {
+    type ChatStream = Streamed<Output>;
+
+    async fn chat(&self, request: Request<ContentChatRequest>) -> Answer<Self::ChatStream> {
+        let (caller, request) = open(request);
+        let session = caller.session(request.session_id).await?;
+        let permit = caller.enqueue(1)?;
+        let messages = caller.read_messages(request.messages).await?;
+        caller.stream(
+            permit,
+            session.chat(messages, sampling(request.sampling)?).await,
+        )
+    }
+
+    async fn get_messages(
+        &self,
+        request: Request<ConversationRequest>,
+    ) -> Answer<GetMessagesResponse> {
+        let (caller, request) = open(request);
+        let messages = caller.session(request.session_id).await?.messages();
+        Ok(Response::new(GetMessagesResponse {
+            messages: messages
+                .into_iter()
+                .map(convert::write_content_message)
+                .collect(),
+        }))
+    }
+
     async fn create(&self, request: Request<CreateConversationRequest>) -> Answer<Opened> {
         let (caller, request) = open(request);
         let CreateConversationRequest {
@@ -114,10 +154,7 @@ impl ConversationService for Service {
             session_id,
             messages,
         } = request;
-        let messages = messages
-            .into_iter()
-            .map(convert::read_message)
-            .collect::<Result<Vec<_>, _>>()?;
+        let messages = caller.read_messages(messages).await?;
         caller
             .with_session(session_id, async move |session| {
                 session.add_messages(messages).await?;
@@ -132,7 +169,10 @@ impl ConversationService for Service {
             .with_session(request.session_id, async |session| {
                 let undone = session.undo().await?;
                 Ok(UndoResponse {
-                    messages: undone.into_iter().map(convert::write_message).collect(),
+                    messages: undone
+                        .into_iter()
+                        .map(convert::write_content_message)
+                        .collect(),
                 })
             })
             .await

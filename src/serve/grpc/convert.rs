@@ -5,14 +5,15 @@ use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
 use crate::serve::ApiError;
+use crate::serve::proto::actorlm::content_part::Content;
 use crate::serve::proto::actorlm::done::FinishReason as Finish;
 use crate::serve::proto::actorlm::output::Payload;
 use crate::serve::proto::actorlm::sampling::Format;
 use crate::serve::proto::actorlm::{self as proto};
 use crate::serve::relay::Update;
 use crate::{
-    FinishReason, Input, Logprob, Message, Sampling, SessionInfo, SessionOptions, Tool, ToolCall,
-    ToolChoice,
+    ContentPart, FinishReason, Image, Input, Logprob, Message, Sampling, SessionInfo,
+    SessionOptions, Tool, ToolCall, ToolChoice,
 };
 
 fn parse<T: DeserializeOwned>(field: &str, json: &str) -> Result<T, ApiError> {
@@ -167,6 +168,66 @@ pub(super) fn read_message(given: proto::ChatMessage) -> Result<Message, ApiErro
         tool_call_id: given.tool_call_id,
         ..Message::new(named("role", &given.role)?, given.content)
     })
+}
+
+pub(super) fn read_content_message(given: proto::ContentMessage) -> Result<Message, ApiError> {
+    let proto::ContentMessage {
+        role,
+        content,
+        reasoning,
+        tool_calls,
+        tool_call_id,
+        parts: given_parts,
+    } = given;
+    let rest = read_message(proto::ChatMessage {
+        role,
+        content: String::new(),
+        reasoning,
+        tool_calls,
+        tool_call_id,
+    })?;
+    let mut parts = Vec::new();
+    for part in given_parts {
+        parts.push(
+            match part.content.ok_or_else(|| {
+                ApiError::invalid("a content part has neither a text nor an image")
+            })? {
+                Content::Text(text) => text.into(),
+                Content::Image(file) => Image::new(file)?.into(),
+            },
+        );
+    }
+    parts.extend((!content.is_empty()).then_some(ContentPart::Text(content)));
+    Ok(Message {
+        reasoning: rest.reasoning,
+        tool_calls: rest.tool_calls,
+        tool_call_id: rest.tool_call_id,
+        ..Message::from_content(rest.role, parts)
+    })
+}
+
+pub(super) fn write_content_message(message: Message) -> proto::ContentMessage {
+    let write = |part| proto::ContentPart {
+        content: Some(match part {
+            ContentPart::Text(text) => Content::Text(text),
+            ContentPart::Image(image) => Content::Image(image.bytes().into()),
+        }),
+    };
+    let (content, parts) = match message.images.is_empty() {
+        true => (message.content, Vec::new()),
+        false => (
+            String::new(),
+            message.content_parts().into_iter().map(write).collect(),
+        ),
+    };
+    proto::ContentMessage {
+        role: mirror(message.role),
+        content,
+        reasoning: message.reasoning,
+        tool_calls: write_calls(message.tool_calls),
+        tool_call_id: message.tool_call_id,
+        parts,
+    }
 }
 
 fn write_calls(calls: Vec<ToolCall>) -> Vec<proto::ToolCall> {

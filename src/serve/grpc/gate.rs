@@ -21,7 +21,7 @@ use super::DESCRIPTORS;
 use crate::chat::json::{HEAP_BYTES_PER_VALUE, MAX_JSON_VALUES};
 use crate::serve::auth::bearer;
 use crate::serve::client::TENANT_METADATA;
-use crate::serve::intake::{MAX_REQUEST_BYTES, RequestMemory, holding};
+use crate::serve::intake::{RequestMemory, holding};
 use crate::serve::peer::Peer;
 use crate::serve::proto::actorlm::{
     admin_service_server, storage_service_server, tenant_service_server,
@@ -154,8 +154,10 @@ async fn own_call(
     let caller = Caller::new(server.clone(), runtime, record);
     head.extensions.insert(caller.clone());
 
-    let limit = FRAME_HEADER_BYTES + MAX_REQUEST_BYTES;
-    let (bytes, mut memory) = server.intake.read(peer.clone(), body, limit).await?;
+    let (bytes, mut memory) = server
+        .intake
+        .read(peer.clone(), body, FRAME_HEADER_BYTES)
+        .await?;
     // An admin must get through when clients have filled the server.
     let work = match peer.start_work() {
         Err(_) if is_admin => None,

@@ -12,12 +12,12 @@ use crate::serve::proto::actorlm::*;
 use crate::serve::queue::QueuePermits;
 use crate::{Error, Reply};
 
-fn sampling(given: Option<Sampling>) -> Result<crate::Sampling, Status> {
+pub(super) fn sampling(given: Option<Sampling>) -> Result<crate::Sampling, Status> {
     given.unwrap_or_default().try_into().map_err(status)
 }
 
 impl Caller {
-    fn stream(
+    pub(super) fn stream(
         self: &Arc<Self>,
         permit: QueuePermits,
         reply: Result<Reply, Error>,

@@ -8,7 +8,7 @@ use axum::http::{HeaderMap, header};
 use axum::response::{IntoResponse, Response};
 
 use crate::chat::json::HEAP_BYTES_PER_VALUE;
-use crate::serve::intake::{MAX_REQUEST_BYTES, RequestMemory, holding};
+use crate::serve::intake::{RequestMemory, holding};
 use crate::serve::peer::{Peer, WorkInProgress};
 use crate::serve::{ApiError, Caller, ServerState};
 use crate::wire::mending::replace_lone_surrogates;
@@ -58,10 +58,7 @@ impl FromRequest<Arc<ServerState>> for Incoming {
     ) -> Result<Self, ApiError> {
         let (parts, body) = request.into_parts();
         let peer: &Arc<Peer> = parts.extensions.get().expect("every connection has one");
-        let (body, memory) = server
-            .intake
-            .read(peer.clone(), body, MAX_REQUEST_BYTES)
-            .await?;
+        let (body, memory) = server.intake.read(peer.clone(), body, 0).await?;
         Ok(Self {
             work: peer.start_work()?,
             caller: parts

@@ -192,6 +192,11 @@ async fn report_prompts(
     let mut bytes = 0;
     for (prompt, report) in job.prompts.iter().zip(&mut reports) {
         report.tokens = match prompt.clone() {
+            Prompt::Chat(turn) if turn.has_images() && job.score_top.is_some() => {
+                return Err(ApiError::invalid(
+                    "a prompt with images cannot be scored; leave out prompt_logprobs, and echo with logprobs",
+                ));
+            }
             Prompt::Chat(turn) => runtime.tokenize_chat(turn).await?,
             Prompt::Raw(Input::Text(text)) => runtime.tokenize_prompt(text).await?,
             Prompt::Raw(Input::Tokens(tokens)) => tokens,

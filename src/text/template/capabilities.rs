@@ -2,8 +2,9 @@
 
 use serde_json::{Map, Value};
 
+use super::image_marks::mark;
 use super::jinja::{Fuel, Jinja};
-use super::variables::{Variables, tool_json};
+use super::variables::{ContentStyle, Variables, tool_json};
 use crate::chat::counted::Counted;
 use crate::text::check_text_len;
 use crate::{Message, Role, Tool, ToolCall};
@@ -25,38 +26,83 @@ pub(super) struct Capabilities {
     pub shows_results: bool,
     pub refuses_parallel_calls: bool,
     pub refuses_long_ids: bool,
-    /// The roles whose content may be a list of text parts.
-    pub roles_with_parts: Vec<Role>,
+    pub content: ContentStyle,
+}
+
+fn render(
+    jinja: &Jinja,
+    style: &ContentStyle,
+    messages: Vec<Message>,
+    tool: Option<&str>,
+) -> Option<String> {
+    let variables = Variables {
+        messages: messages.into_iter().map(Counted::new).collect(),
+        tools: Vec::from_iter(tool.map(|name| tool_json(&Tool::new(name, "A tool.", Value::Null)))),
+        ..Variables::default()
+    };
+    let check = |bytes| check_text_len(bytes, SAMPLE_CONTEXT);
+    jinja
+        .render(variables.to_value(style), Fuel::Quick, &check)
+        .ok()
+}
+
+/// A conversation around a message of these parts.
+fn around_parts(role: Role, parts: &[&str]) -> Vec<Message> {
+    let mut message = Message::from_parts(role, parts);
+    message.tool_call_id = (role == Role::Tool).then(|| SHORT_ID.into());
+    around(message)
 }
 
 impl Capabilities {
-    pub fn probe(jinja: &Jinja) -> Self {
-        let render = |messages: Vec<Message>, tool: Option<&str>| {
-            let variables = Variables {
-                messages: messages.into_iter().map(Counted::new).collect(),
-                tools: Vec::from_iter(
-                    tool.map(|name| tool_json(&Tool::new(name, "A tool.", Value::Null))),
-                ),
-                ..Variables::default()
-            };
-            let check = |bytes| check_text_len(bytes, SAMPLE_CONTEXT);
-            jinja
-                .render(variables.to_value(&ROLES), Fuel::Quick, &check)
-                .ok()
+    /// Finds the roles for whose images the template writes `marker` itself.
+    pub fn probe_images(&mut self, jinja: &Jinja, marker: &str) {
+        self.content.image_marker = marker.into();
+        let style = ContentStyle {
+            roles_with_images: ROLES.into(),
+            ..self.content.clone()
         };
+        let shows_image = |role: &Role| {
+            let text = render(
+                jinja,
+                &style,
+                around_parts(*role, &[SOUGHT, &mark(0), SECOND_PART]),
+                None,
+            )
+            .unwrap_or_default();
+            let between = text
+                .split_once(SOUGHT)
+                .and_then(|(_, rest)| rest.split_once(SECOND_PART));
+            between.is_some_and(|(between, _)| between.contains(marker))
+        };
+        self.content.roles_with_images = ROLES.into_iter().filter(shows_image).collect();
+    }
+
+    pub fn probe(jinja: &Jinja) -> Self {
+        let shows_user = |needs_parts| {
+            let style = ContentStyle {
+                needs_parts,
+                ..ContentStyle::default()
+            };
+            render(jinja, &style, vec![Message::user(SOUGHT)], None)
+                .is_some_and(|text| text.contains(SOUGHT))
+        };
+        let style = ContentStyle {
+            roles_with_parts: ROLES.into(),
+            needs_parts: !shows_user(false) && shows_user(true),
+            ..ContentStyle::default()
+        };
+        let render = |messages, tool| render(jinja, &style, messages, tool);
         let shows =
             |messages, tool| render(messages, tool).is_some_and(|text| text.contains(SOUGHT));
         let accepts = |messages| render(messages, Some("f")).is_some();
         let takes_parts = |role: &Role| {
-            let mut message = Message::from_parts(*role, &[SOUGHT, SECOND_PART]);
-            message.tool_call_id = (*role == Role::Tool).then(|| SHORT_ID.into());
             // A template that expects a string may print the list itself, with its quotes.
             let is_quoted = |text: &str| {
                 ['\'', '"']
                     .iter()
                     .any(|quote| text.contains(&format!("{quote}text{quote}")))
             };
-            render(around(message), None).is_some_and(|text| {
+            render(around_parts(*role, &[SOUGHT, SECOND_PART]), None).is_some_and(|text| {
                 text.contains(SOUGHT) && text.contains(SECOND_PART) && !is_quoted(&text)
             })
         };
@@ -72,7 +118,10 @@ impl Capabilities {
             refuses_parallel_calls: accepts_one_call
                 && !accepts(tool_round("f", &[SHORT_ID, "f5g6h7i8j"])),
             refuses_long_ids: accepts_one_call && !accepts(tool_round("f", &[LONG_ID])),
-            roles_with_parts: ROLES.into_iter().filter(takes_parts).collect(),
+            content: ContentStyle {
+                roles_with_parts: ROLES.into_iter().filter(takes_parts).collect(),
+                ..style.clone()
+            },
         }
     }
 }

@@ -1,12 +1,14 @@
 //! Turns a conversation into a prompt's text with the model's chat template, as transformers does.
 
 mod capabilities;
+mod image_marks;
 mod jinja;
 mod python;
 mod reshape;
 mod source;
 mod variables;
 
+use actorlm_backends::ImageFile;
 use serde_json::{Map, Value};
 use tokenizers::Tokenizer;
 
@@ -70,13 +72,20 @@ impl ChatTemplate {
         )
     }
 
-    /// `None` if it takes more than [`Fuel::Quick`].
+    /// Notes what the model has for an image in a prompt's text.
+    pub fn set_image_marker(&mut self, marker: &str) {
+        for variant in [&mut self.default].into_iter().chain(&mut self.tool_use) {
+            variant.capabilities.probe_images(&variant.jinja, marker);
+        }
+    }
+
+    /// The prompt's text, and the image for each marker in it. `None` if it takes more than [`Fuel::Quick`].
     pub fn render(
         &self,
         conversation: &Conversation,
         ending: PromptEnding,
         context: &RenderContext<'_>,
-    ) -> Result<Option<Rendered>, Error> {
+    ) -> Result<Option<(Rendered, Vec<ImageFile>)>, Error> {
         let for_tools = self
             .tool_use
             .as_ref()
@@ -96,7 +105,7 @@ impl ChatTemplate {
         reshape::fit(&mut variables, capabilities, context.chat_format);
         let render = |variables: &Variables| {
             jinja.render(
-                variables.to_value(&capabilities.roles_with_parts),
+                variables.to_value(&capabilities.content),
                 context.fuel,
                 context.check,
             )
@@ -107,9 +116,10 @@ impl ChatTemplate {
             variables.messages = reshape::alternate(&variables.messages);
             outcome = render(&variables);
         }
+        let finish = |text| Some((Rendered::untag(text), variables.shown_images()));
         match outcome {
-            Ok(text) if is_continued => Ok(Some(Rendered::untag(cut_at_continuation(text)?))),
-            Ok(text) => Ok(Some(Rendered::untag(text))),
+            Ok(text) if is_continued => Ok(finish(cut_at_continuation(text)?)),
+            Ok(text) => Ok(finish(text)),
             Err(RenderError::OutOfQuickFuel) => Ok(None),
             Err(RenderError::Stopped(failure)) => Err(failure),
             Err(RenderError::Refused(cause)) => Err(Error::Text(format!(

@@ -98,14 +98,19 @@ async fn a_conversation_is_edited_and_a_bad_edit_changes_nothing() {
         (system, with_tool("clock").tools, "compact")
     );
 
+    let hello = vec![ContentMessage {
+        role: "user".into(),
+        content: "Hello".into(),
+        ..Default::default()
+    }];
     conversations
         .add_messages(AddMessagesRequest {
             session_id: session_id.clone(),
-            messages: user("Hello"),
+            messages: hello.clone(),
         })
         .await
         .unwrap();
-    for undone in [user("Hello"), Vec::new()] {
+    for undone in [hello, Vec::new()] {
         assert_eq!(
             conversations
                 .undo(named())

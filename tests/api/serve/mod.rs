@@ -11,6 +11,8 @@ mod disk;
 mod fields;
 mod grpc;
 mod http;
+#[cfg(feature = "vision")]
+mod images;
 mod limits;
 #[cfg(all(unix, feature = "cli"))]
 mod process;

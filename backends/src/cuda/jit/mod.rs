@@ -17,8 +17,9 @@ use crate::model::{LayerId, Routing};
 use crate::plan::{AddNorm, FusedOp, Plan};
 use crate::{AttentionWindow, Error, Program};
 pub(super) use attention_tile::{AttentionTile, Phase, SPAN_TOKENS, SPLIT_KEYS, uses_kv_splits};
+use compile::KernelSource;
+pub(super) use compile::cache_folder;
 pub(super) use compile::nvrtc_version;
-use compile::{KernelSource, cache_folder};
 pub(super) use linear_tile::{LinearTile, is_best_fused};
 pub(super) use quantized_tile::QuantizedTile;
 

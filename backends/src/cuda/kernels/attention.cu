@@ -29,7 +29,7 @@ struct Span {
     u32 partials;  // The sequence's first slot for partial results, or NONE to walk in one block.
     u32 first_new;  // The sequence's first position in this step.
     u32 shared_splits;  // In layers without a window, so many of its first splits are done with SHARED_PREFIX.
-    u32 block_rest;  // For one token of a draft block, the rows after it.
+    u32 block_rest;  // The rows after its first token in that one's draft block, or in its image's tile.
 };
 
 struct Attention {
@@ -46,7 +46,7 @@ struct Attention {
     float scale_log2;
     u32 sink, slot_heads;
     u32 overlaps;  // Whether the step has both a kernel for prompts and one for decoding. They then run side by side.
-    u32 sees_block;  // Whether a query also sees the rest of its draft block.
+    u32 sees_block;  // Whether a query also sees the rest of its block.
     u32 padding;
 };
 
@@ -95,7 +95,7 @@ struct Walk {
     char* shared;
     u32 first_key, end_key;
     u32 positions[2];
-    u32 ahead;          // The keys that a query sees after its own.
+    u32 block_last;     // Every query sees at least as far as this key.
     u32 last_position;  // Of the whole warp.
     u32 slice, part;    // The first dimension that the warp scores, and the first that it sums.
     u64 offsets[2];     // Of the head, in the queries and the output.
@@ -152,7 +152,8 @@ DEVICE void add_tile(const Walk& walk, const u32 (&queries)[SLICE / 16][4], u32 
     u32 weights[TILE / 16][4] = {};
 #pragma unroll
     for (u32 half = 0; half < HALVES; half++) {
-        const u32 position = walk.positions[half], last = is_sink ? min(position, walk.args.sink - 1) : position + walk.ahead;
+        const u32 position = walk.positions[half], furthest = max(position, walk.block_last);
+        const u32 last = is_sink ? min(furthest, walk.args.sink - 1) : furthest;
         const u32 oldest = is_sink ? 0 : first_visible(position, walk.args);
         if (first < oldest || first + TILE - 1 > last) {
 #pragma unroll
@@ -346,10 +347,10 @@ DEVICE void attend(const Attention& args, char* stages) {
     walk.slice = walk.part / SLICE * SLICE;
     auto position_of = [&](u32 query) { return span.position + (SHARED_PREFIX ? SPLIT - 1 : query / group); };
     walk.first_key = SHARED_PREFIX ? span.position : first_visible(position_of(first_query), args);
-    walk.ahead = WARPS == 1 && args.sees_block ? span.block_rest : 0;
-    walk.end_key = position_of(end_query - 1) + walk.ahead + 1;
+    walk.block_last = !SHARED_PREFIX && args.sees_block ? span.position + span.block_rest : 0;
+    walk.end_key = max(position_of(end_query - 1), walk.block_last) + 1;
     const u32 warp_query = first_query + threadIdx.x / 32 / TEAM * 16;
-    walk.last_position = position_of(min(warp_query + 15, end_query - 1)) + walk.ahead;
+    walk.last_position = max(position_of(min(warp_query + 15, end_query - 1)), walk.block_last);
     u32 partial_heads[2];
 #pragma unroll
     for (u32 half = 0; half < 2; half++) {

@@ -30,6 +30,12 @@ embed(Table table, const Token* tokens, const u32* count, const u32* last_sample
     const Token token = tokens[blockIdx.x];
     const u32 id = token.id == NONE ? last_sampled[token.slot] : token.id;
     const u32 cols = table.cols, *row = table.words + (u64)id * (cols / 2);
+    if (token.image_row) {
+        for (u32 pair = threadIdx.x; pair < cols / 2; pair += THREADS) {
+            residual[(u64)blockIdx.x * (cols / 2) + pair] = unpack(token.image_row[pair]);
+        }
+        return;
+    }
 #pragma unroll 4
     for (u32 pair = threadIdx.x; pair < cols / 2; pair += THREADS) {
         const float2 values = table.bits == 16 ? unpack(row[pair])

@@ -8,7 +8,7 @@ use super::quantization::{Packing, refuse_format};
 use super::tensor::{Fp8Tensor, StoredTensor};
 use crate::Error;
 
-const FLOATS: [Dtype; 3] = [Dtype::BF16, Dtype::F16, Dtype::F32];
+pub(super) const FLOATS: [Dtype; 3] = [Dtype::BF16, Dtype::F16, Dtype::F32];
 const FP8_SCALES: [Dtype; 4] = [Dtype::BF16, Dtype::F16, Dtype::F32, Dtype::F8_E8M0];
 /// The blocks of FP8 weights whose config names none.
 const USUAL_BLOCK: [usize; 2] = [128, 128];

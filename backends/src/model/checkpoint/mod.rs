@@ -6,6 +6,8 @@ mod layouts;
 mod mlx;
 mod quantization;
 mod tensor;
+#[cfg(feature = "vision")]
+mod tower;
 
 use std::collections::HashMap;
 use std::fs::File;
@@ -20,6 +22,8 @@ pub use files::{SHARD_INDEX, shards_like, weight_files};
 pub(crate) use quantization::Quantization;
 use quantization::refuse_format;
 pub(super) use tensor::{FloatTensor, StoredTensor};
+#[cfg(feature = "vision")]
+pub(crate) use tower::TowerFiles;
 
 #[derive(Debug)]
 pub(in crate::model) struct Checkpoint {
@@ -28,7 +32,7 @@ pub(in crate::model) struct Checkpoint {
     quantization: Quantization,
 }
 
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 struct Entry {
     shard: Arc<Shard>,
     dtype: Dtype,
@@ -159,10 +163,10 @@ fn read_header(path: PathBuf) -> Result<Vec<(String, Entry)>, Error> {
 
 /// A tensor's name as it would be in a checkpoint of the text model alone.
 fn text_name(name: String) -> String {
-    match (
-        name.strip_prefix("model.language_model."),
-        name.strip_prefix("language_model."),
-    ) {
+    let inner = name
+        .strip_prefix("model.language_model.")
+        .or(name.strip_prefix("model.text_model."));
+    match (inner, name.strip_prefix("language_model.")) {
         (Some(rest), _) => format!("model.{rest}"),
         (_, Some(rest)) => rest.to_owned(),
         _ => name,

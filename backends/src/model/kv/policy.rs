@@ -106,7 +106,16 @@ impl AttentionWindow {
 
     /// The positions that a query at `position` sees: first the sinks, then the rest. Either range may be empty.
     pub fn visible(self, position: usize) -> [std::ops::Range<usize>; 2] {
-        let end = position + 1;
+        self.visible_ahead(position, 0)
+    }
+
+    /// The same for a query that also sees so many positions after its own.
+    pub(crate) fn visible_ahead(
+        self,
+        position: usize,
+        ahead: usize,
+    ) -> [std::ops::Range<usize>; 2] {
+        let end = position + ahead + 1;
         let sink = self.sink();
         [
             0..sink.min(end),

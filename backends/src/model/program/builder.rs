@@ -96,6 +96,7 @@ impl ProgramBuilder {
             moes: self.moes,
             ops: self.ops,
             drafter: self.drafter,
+            image_input: None,
             shapes,
         })
     }

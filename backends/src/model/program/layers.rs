@@ -74,7 +74,7 @@ pub(crate) struct Attention {
     pub norm: Option<Norm>,
     /// Whether value heads are normalised too, with no gain.
     pub norms_values: bool,
-    /// Whether a query also sees the later tokens of its draft block.
+    /// Whether a query also sees the later tokens of its draft block, or of its image's tile.
     pub sees_block: bool,
 }
 

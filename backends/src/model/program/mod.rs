@@ -10,7 +10,7 @@ mod validate;
 
 use super::kv_quant::HADAMARD_SIZE;
 use super::{AffineQuant, Fp8Scales, KvLayout, Matrix, VectorPart, WeightFormat, Weights};
-use crate::{AttentionWindow, Error, KvDtype, KvWindow, PAGE_TOKENS};
+use crate::{AttentionWindow, Error, ImageInput, KvDtype, KvWindow, PAGE_TOKENS};
 pub(crate) use builder::ProgramBuilder;
 pub(crate) use drafter::*;
 pub(crate) use layers::*;
@@ -34,6 +34,7 @@ pub(crate) struct Program {
     pub moes: Vec<Moe>,
     pub kv: KvLayout,
     pub drafter: Option<Drafter>,
+    pub image_input: Option<ImageInput>,
     ops: Vec<Op>,
     /// The shape of each operation's result.
     shapes: Vec<Shape>,

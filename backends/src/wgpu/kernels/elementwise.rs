@@ -6,7 +6,7 @@
 use cubecl::prelude::*;
 
 use super::weights::{RUN, RowFormat, look_up_run};
-use super::{Bindings, Packed, activate, token_id};
+use super::{Bindings, Packed, activate, layout, token_field, token_id};
 use crate::model::{Activation, padded};
 
 pub(super) const THREADS: usize = 128;
@@ -53,7 +53,18 @@ fn embed(
     let token = CUBE_POS_X as usize;
     // This wraps for a row of an earlier shard.
     let row = token_id(inputs, last_sampled, token) as usize - spec.first_row;
-    if row < spec.rows {
+    let image_row = token_field(inputs, token, layout::IMAGE_ROW);
+    if image_row != layout::NONE {
+        for pair in range_stepped(
+            UNIT_POS_X as usize,
+            comptime!(spec.format.cols / 2),
+            THREADS,
+        ) {
+            let word = inputs[image_row as usize + pair];
+            out[token * spec.format.cols + 2 * pair] = f32::reinterpret(word << 16);
+            out[token * spec.format.cols + 2 * pair + 1] = f32::reinterpret(word & 0xffff_0000u32);
+        }
+    } else if row < spec.rows {
         let mut values = Array::<f32>::new(RUN);
         for run in range_stepped(
             UNIT_POS_X as usize,

@@ -80,7 +80,9 @@ pub(super) mod layout {
     pub const BLOCK_OFFSET: usize = 7;
     pub const BLOCK_REST: usize = 8;
     pub const STATE_ROW: usize = 9;
-    pub const TOKEN_WORDS: usize = 10;
+    /// Where the pairs of bf16 lie that take the place of its embedding, or `NONE`.
+    pub const IMAGE_ROW: usize = 10;
+    pub const TOKEN_WORDS: usize = 11;
 
     /// As an id, it stands for the sampled token in its slot.
     pub const NONE: u32 = u32::MAX;

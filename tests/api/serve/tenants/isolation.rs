@@ -370,6 +370,23 @@ async fn call_client_rpcs(
         true,
         conversations.set_overflow(of_session!(SetOverflowRequest, overflow: "truncate".into()))
     );
+    let messages = vec![ContentMessage {
+        role: "user".into(),
+        content: SECRET.into(),
+        ..Default::default()
+    }];
+    row!(
+        "ConversationService/Chat",
+        true,
+        to_end(conversations.chat(
+            of_session!(ContentChatRequest, messages: messages.clone(), sampling: sampling.clone())
+        ))
+    );
+    row!(
+        "ConversationService/GetMessages",
+        true,
+        conversations.get_messages(of_session!(ConversationRequest))
+    );
     row!(
         "ConversationService/AddMessages",
         true,

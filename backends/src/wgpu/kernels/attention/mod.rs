@@ -27,7 +27,7 @@ pub(in crate::wgpu) struct Attention {
     /// The bits of the scores' scale.
     pub scale: u32,
     pub is_tiled: bool,
-    /// Whether a query also sees the rest of its draft block. Drafts are never tiled.
+    /// Whether a query also sees the rest of its draft block, or of its image's tile.
     pub sees_block: bool,
 }
 

@@ -91,7 +91,13 @@ pub(super) fn attend(
     let kv_head = CUBE_POS_X as usize / comptime!(spec.place.heads.group());
     let own = token * token_fours + CUBE_POS_X as usize * head_fours;
     let earliest = token_field(inputs, token, layout::POSITION) as usize;
-    let last = earliest + live - 1;
+    let last_query = earliest + live - 1;
+    // Every query sees at least as far as this key.
+    let mut block_last = 0usize.runtime();
+    if comptime!(spec.sees_block) {
+        block_last = earliest + token_field(inputs, token, layout::BLOCK_REST) as usize;
+    }
+    let last = last_query.max(block_last);
     let first = window_start(earliest, spec.window);
     let one = opaque_one(inputs);
 
@@ -167,9 +173,13 @@ pub(super) fn attend(
             let running = scores[half];
             #[unroll]
             for index in 0..4usize {
-                let query = (earliest + 4 * group + index).min(last);
-                let is_visible =
-                    in_sight(key, window_start(query, spec.window), query, sink) == key;
+                let query = (earliest + 4 * group + index).min(last_query);
+                let is_visible = in_sight(
+                    key,
+                    window_start(query, spec.window),
+                    query.max(block_last),
+                    sink,
+                ) == key;
                 visible[comptime!(4 * half + index)] = is_visible;
                 highest[index] = select(
                     is_visible,
@@ -205,7 +215,8 @@ pub(super) fn attend(
             weights[group * comptime!(SPLIT + 1) + lane + comptime!(half * LANES)] = four;
         }
 
-        let all_see_all = base + SPLIT <= earliest + 1 && base >= window_start(last, spec.window);
+        let all_see_all =
+            base + SPLIT <= earliest + 1 && base >= window_start(last_query, spec.window);
         #[unroll]
         for chunk in 0..chunks {
             if comptime!(chunk > 0) {
