@@ -7,6 +7,7 @@ mod faults;
 mod hostile;
 mod monitor;
 mod oracle;
+mod pictures;
 mod report;
 mod results;
 mod run;

@@ -3,10 +3,11 @@
 
 use std::sync::Arc;
 
-use actorlm::{Dispatch, Error, ModelFlags, Runtime, Speculation};
+use actorlm::{Dispatch, Error, Image, ModelFlags, Runtime, Speculation};
 use parking_lot::Mutex;
 use tokio::sync::{Semaphore, watch};
 
+use crate::pictures;
 use crate::results::{Check, Results, Trace};
 use crate::target::Token;
 use crate::workload::SamplingPreset;
@@ -15,6 +16,8 @@ use crate::workload::SamplingPreset;
 const REPLAYS: usize = 8;
 
 pub struct Generation {
+    /// The picture that the history begins with, and the length of its prompt.
+    pub picture: Option<(Image, usize)>,
     pub history: Vec<u32>,
     pub style: SamplingPreset,
     pub tokens: Vec<Token>,
@@ -86,12 +89,17 @@ impl Oracle {
 
     pub async fn replay(
         &self,
-        history: &[u32],
+        picture: Option<(Image, usize)>,
+        mut history: &[u32],
         style: SamplingPreset,
         count: usize,
     ) -> Result<Vec<Token>, Error> {
         let _permit = self.permits.acquire().await;
         let session = self.runtime.spawn().await?;
+        if let Some((image, prompt_len)) = picture {
+            pictures::show(&session, image).await?;
+            history = &history[prompt_len..];
+        }
         let reply = session
             .complete(history, style.sampling(count as u32).try_into()?)
             .await?
@@ -103,12 +111,14 @@ impl Oracle {
 
     pub fn check(self: &Arc<Self>, generation: Generation, results: Arc<Mutex<Results>>) {
         let Generation {
+            picture,
             history,
             style,
             tokens,
             trace,
         } = generation;
         results.lock().generations += 1;
+        results.lock().with_images += u64::from(picture.is_some());
         self.backlog.send_if_modified(|backlog| {
             backlog.waiting += 1;
             backlog.is_full |= backlog.waiting >= self.limit;
@@ -116,7 +126,7 @@ impl Oracle {
         });
         let oracle = self.clone();
         tokio::spawn(async move {
-            let alone = oracle.replay(&history, style, tokens.len()).await;
+            let alone = oracle.replay(picture, &history, style, tokens.len()).await;
             let mut results = results.lock();
             results.compared += u64::from(alone.is_ok());
             match alone.map(|alone| (0..tokens.len()).find(|&at| alone.get(at) != Some(&tokens[at]))) {

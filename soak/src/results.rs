@@ -103,6 +103,7 @@ pub struct Results {
     pub interval: Counters,
     pub level: Counters,
     pub generations: u64,
+    pub with_images: u64,
     pub compared: u64,
     pub violations: Vec<Violation>,
     /// Failures that have been injected and that no call has met yet.
@@ -174,6 +175,8 @@ pub struct Summary {
     pub compared: u64,
     pub violations: usize,
     pub generations: u64,
+    /// Those whose history has an image.
+    pub with_images: u64,
     pub tokens: u64,
     pub scenario: crate::Scenario,
     pub seed: u64,

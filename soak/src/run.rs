@@ -13,8 +13,9 @@ use tokio::sync::watch;
 use crate::hostile::{ATTACKERS_SESSIONS, Endpoints};
 use crate::monitor::{self, Sample};
 use crate::oracle::Oracle;
+use crate::pictures::Pictures;
 use crate::results::{Check, Findings, MAX_VIOLATIONS, Results, Summary, Trace, Violation};
-use crate::target::{Addresses, Local, Origin, Remote, Server, Target};
+use crate::target::{Addresses, Local, Origin, Prompt, Remote, Server, Target};
 use crate::tenants::{ADMIN_KEY, Tenants, UsageFindings};
 use crate::workload::{Op, SamplingPreset};
 use crate::{Failure, Flags, Scenario, faults, scenario};
@@ -39,6 +40,7 @@ pub struct Run {
     pub context: usize,
     pub vocab_size: u32,
     pub has_snapshots: bool,
+    pub pictures: Pictures,
     pub max_wait: Duration,
     pub max_memory_gain: u64,
     /// Where hostile clients go.
@@ -201,7 +203,11 @@ async fn probe(target: &dyn Target, oracle: &Oracle) -> Result<bool, Failure> {
     let session = target.open(0, Origin::Empty).await?;
     let prompt = vec![0; 40];
     let tokens: Vec<_> = target
-        .generate(&session, prompt.clone(), SamplingPreset::Greedy.sampling(2))
+        .generate(
+            &session,
+            Prompt::Tokens(prompt.clone()),
+            SamplingPreset::Greedy.sampling(2),
+        )
         .await?
         .try_collect()
         .await?;
@@ -211,7 +217,12 @@ async fn probe(target: &dyn Target, oracle: &Oracle) -> Result<bool, Failure> {
         .and(target.delete_snapshot("soak-0").await)
         .is_ok();
     target.close(&session).await?;
-    if target.is_remote() && tokens != oracle.replay(&prompt, SamplingPreset::Greedy, 2).await? {
+    if target.is_remote()
+        && tokens
+            != oracle
+                .replay(None, &prompt, SamplingPreset::Greedy, 2)
+                .await?
+    {
         return Err("the idle server has other bits than this program; give both the same build, kind of device, model, --weights and KV policy".into());
     }
     Ok(has_snapshots || !target.is_remote())
@@ -260,6 +271,7 @@ pub async fn run(flags: &Flags) -> Result<(Summary, Vec<Sample>), Failure> {
     let (target, endpoints) = start_target(flags, &oracle, sessions, &tenants).await?;
     let run = Arc::new(Run {
         has_snapshots: probe(&*target, &oracle).await?,
+        pictures: Pictures::for_model(&oracle.runtime).await?,
         vocab_size: oracle.runtime.vocab_size() as u32,
         results: Arc::new(Mutex::new(Results {
             seed: flags.seed,
@@ -358,6 +370,7 @@ async fn load(
         compared: results.compared,
         violations: results.violations.len(),
         generations: results.generations,
+        with_images: results.with_images,
         tokens: results.whole.tokens,
         scenario: flags.scenario,
         seed: run.seed,

@@ -99,6 +99,7 @@ impl Scenario {
                     seed
                 },
                 run.context,
+                run.pictures.longest_prompt(),
             );
             let mut rounds = 0..2 * IDENTICAL_ROUNDS;
             run_agent(run, index, move |run| match self {

@@ -95,6 +95,12 @@ pub enum Op {
         #[serde(rename = "mishap")]
         fault: Option<(SessionFault, usize)>,
     },
+    /// Begins an empty session with a question about the picture that has this seed.
+    Look {
+        picture: u64,
+        style: SamplingPreset,
+        max_tokens: u32,
+    },
     /// Keeps this many percent of the history.
     Rewind {
         percent: u8,
@@ -124,14 +130,17 @@ pub struct Workload {
     context: usize,
     /// The most that the history can be by now.
     len: usize,
+    /// The longest prompt with a picture, if the model can see.
+    picture_tokens: Option<usize>,
 }
 
 impl Workload {
-    pub fn new(seed: u64, context: usize) -> Self {
+    pub fn new(seed: u64, context: usize, picture_tokens: Option<usize>) -> Self {
         Self {
             random: Rng::with_seed(seed),
             context,
             len: usize::MAX,
+            picture_tokens,
         }
     }
 
@@ -174,6 +183,25 @@ impl Workload {
         }
     }
 
+    /// Half of the sessions begin with a picture, which is often a common one.
+    fn look(&mut self) -> Option<Op> {
+        let prompt = self
+            .picture_tokens
+            .filter(|_| self.len == 0 && self.random.bool())?;
+        let picture = self.random.u64(..1 << 53);
+        let max_tokens = self.random.u32(1..8);
+        self.len = prompt + max_tokens as usize;
+        Some(Op::Look {
+            picture: if self.random.bool() {
+                picture % (2 * COMMON_TEXTS)
+            } else {
+                picture
+            },
+            style: SamplingPreset::Nucleus(picture),
+            max_tokens,
+        })
+    }
+
     fn open(&mut self) -> Op {
         self.len = 0;
         Op::Open
@@ -182,6 +210,9 @@ impl Workload {
     /// Long conversations with every operation, and with `has_faults`, every fault.
     pub fn chaos(&mut self, has_faults: bool) -> Op {
         use SessionFault::*;
+        if let Some(look) = self.look() {
+            return look;
+        }
         match self.random.u8(..100) {
             _ if self.len > self.context / 2 => self.open(),
             0..20 => Op::Append {
@@ -213,6 +244,9 @@ impl Workload {
 
     /// Sessions that live for a few operations.
     pub fn churn(&mut self) -> Op {
+        if let Some(look) = self.look() {
+            return look;
+        }
         match self.random.u8(..10) {
             _ if self.len > self.context / 2 => self.open(),
             0..3 => self.open(),
@@ -239,7 +273,7 @@ mod tests {
     #[test]
     fn a_seed_fixes_the_workload() {
         let generate = |seed| {
-            let mut workload = Workload::new(seed, 1024);
+            let mut workload = Workload::new(seed, 1024, Some(100));
             serde_json::to_string(&Vec::from_iter((0..500).map(|_| workload.chaos(true)))).unwrap()
         };
         assert!(generate(1) == generate(1) && generate(1) != generate(2));

@@ -70,6 +70,19 @@ fn nor_does_chaos_against_a_server_that_is_killed() {
 }
 
 #[test]
+fn sessions_that_begin_with_pictures_stay_exact() {
+    for flags in [
+        "vision-gemma4 --duration 8s",
+        "vision-idefics3 --duration 12s --serve",
+    ] {
+        let summary = passes(&format!(
+            "--device cpu --sessions 8 --model ../tests/fixtures/{flags}"
+        ));
+        assert!(summary["with_images"].as_u64() > Some(0), "{summary}");
+    }
+}
+
+#[test]
 fn tenants_are_charged_what_their_replies_gave_also_across_restarts() {
     let tenants = format!("{LLAMA} --device cpu --tenants 3 --sessions 12");
     let usage = &passes(&format!("{tenants} --duration 6s"))["usage"];

@@ -5,6 +5,8 @@ mod operations;
 use std::sync::Arc;
 use std::time::Duration;
 
+use actorlm::Image;
+
 use crate::oracle::Generation;
 use crate::results::{Check, Trace};
 use crate::run::Run;
@@ -38,6 +40,8 @@ pub struct Agent {
     /// The session's name, which is empty while the agent has none.
     session: String,
     history: Vec<u32>,
+    /// The seed of the latest picture that it has shown.
+    picture: Option<u64>,
     /// What the running operation may leave, if it is cut off.
     possible: Vec<PossibleHistory>,
     /// What a restart may bring back, as a reply that was hung up on is not acknowledged.
@@ -58,6 +62,7 @@ impl Agent {
             index,
             session: String::new(),
             history: Vec::new(),
+            picture: None,
             possible: Vec::new(),
             unacknowledged: Vec::new(),
             was_killed: false,
@@ -111,10 +116,15 @@ impl Agent {
                 ),
             }
             self.leave().await;
-        } else if let (Op::Generate { text, style, .. }, false) = (&*op, self.generated.is_empty())
+        } else if let (Op::Generate { style, .. } | Op::Look { style, .. }, false) =
+            (&*op, self.generated.is_empty())
         {
-            let history = [before, text.tokens(self.run.vocab_size)].concat();
+            let history = match &*op {
+                Op::Generate { text, .. } => [before, text.tokens(self.run.vocab_size)].concat(),
+                _ => self.shown().expect("it has been shown").1.into(),
+            };
             let generation = Generation {
+                picture: self.picture_in(&history),
                 history,
                 style: *style,
                 tokens: self.generated.clone(),
@@ -123,6 +133,16 @@ impl Agent {
             self.run.oracle.check(generation, self.run.results.clone());
         }
         self.generated.iter().map(|token| token.id).collect()
+    }
+
+    fn shown(&self) -> Option<(Image, &[u32])> {
+        self.run.pictures.get(self.picture?)
+    }
+
+    /// The picture that a history of its session begins with, and the length of its prompt.
+    fn picture_in(&self, history: &[u32]) -> Option<(Image, usize)> {
+        let (image, prompt) = self.shown()?;
+        history.starts_with(prompt).then_some((image, prompt.len()))
     }
 
     /// Closes its session, in a run that has no outages.

@@ -7,7 +7,7 @@ use futures_util::StreamExt;
 
 use super::{Agent, AgentError, PossibleHistory, exactly};
 use crate::results::Check;
-use crate::target::{AdminCall, CallError, Cause, Origin};
+use crate::target::{AdminCall, CallError, Cause, Origin, Prompt};
 use crate::workload::{Op, SamplingPreset, SessionFault};
 
 /// How long a stall or a pause lasts.
@@ -48,13 +48,36 @@ impl Agent {
                 max_tokens,
                 fault,
             } => {
-                self.generate(text.tokens(run.vocab_size), *style, *max_tokens, *fault)
-                    .await?
+                let tokens = text.tokens(run.vocab_size);
+                self.generate(
+                    Prompt::Tokens(tokens.clone()),
+                    &tokens,
+                    *style,
+                    *max_tokens,
+                    *fault,
+                )
+                .await?
+            }
+            Op::Look {
+                picture,
+                style,
+                max_tokens,
+            } => {
+                if let Some((image, tokens)) = run
+                    .pictures
+                    .get(*picture)
+                    .filter(|_| self.history.is_empty())
+                {
+                    self.picture = Some(*picture);
+                    self.generate(Prompt::Picture(image), tokens, *style, *max_tokens, None)
+                        .await?
+                }
             }
             Op::Rewind { percent } => {
-                let kept = self.history
-                    [..self.history.len() * usize::from(*percent.min(&100)) / 100]
-                    .to_vec();
+                let len = self.history.len() * usize::from(*percent.min(&100)) / 100;
+                // A picture's prompt stays whole.
+                let least = self.picture_in(&self.history).map_or(0, |(_, len)| len);
+                let kept = self.history[..len.max(least)].to_vec();
                 self.possible.push(exactly(kept.clone()));
                 self.call(|| target.rewind(&session, kept.len())).await?;
                 self.acknowledge(kept);
@@ -97,8 +120,10 @@ impl Agent {
                     "an unknown token",
                 )?;
                 must_refuse(
-                    self.call(|| target.generate(&session, vec![0], undefined.clone()))
-                        .await,
+                    self.call(|| {
+                        target.generate(&session, Prompt::Tokens(vec![0]), undefined.clone())
+                    })
+                    .await,
                     Cause::Invalid,
                     "a temperature of NaN",
                 )?;
@@ -185,9 +210,11 @@ impl Agent {
         Ok(())
     }
 
+    /// `tokens` are what the prompt adds to the history.
     async fn generate(
         &mut self,
-        prompt: Vec<u32>,
+        prompt: Prompt,
+        tokens: &[u32],
         style: SamplingPreset,
         max_tokens: u32,
         fault: Option<(SessionFault, usize)>,
@@ -200,7 +227,7 @@ impl Agent {
             0
         };
         self.possible.push(PossibleHistory {
-            tokens: [&self.history[..], &prompt].concat(),
+            tokens: [&self.history[..], tokens].concat(),
             unseen: slack,
         });
         let mut reply = self

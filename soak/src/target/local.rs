@@ -12,9 +12,9 @@ use futures_util::stream::BoxStream;
 use parking_lot::Mutex;
 use tempfile::TempDir;
 
-use super::{AdminCall, Origin, Outage, Outcome, Target, Token, name_suffix};
-use crate::Failure;
+use super::{AdminCall, Origin, Outage, Outcome, Prompt, Target, Token, name_suffix};
 use crate::tenants::{Counts, OpenReply, Tenants};
+use crate::{Failure, pictures};
 
 /// One agent in so many has labelled sessions, each of whose operations waits for the disk.
 const DURABLE_SHARE: usize = 8;
@@ -171,16 +171,20 @@ impl Target for Local {
     async fn generate(
         &self,
         session: &str,
-        prompt: Vec<u32>,
+        prompt: Prompt,
         sampling: Sampling,
     ) -> Outcome<BoxStream<'static, Outcome<Token>>> {
         let stops_before = *self.stops.lock();
         let max_tokens = sampling.max_tokens;
-        let reply = self
-            .session(session)
-            .await?
-            .complete(prompt, sampling.try_into()?)
-            .await?;
+        let handle = self.session(session).await?;
+        let reply = match prompt {
+            Prompt::Tokens(tokens) => handle.complete(tokens, sampling.try_into()?).await?,
+            Prompt::Picture(image) => {
+                handle
+                    .chat(pictures::question(image), sampling.try_into()?)
+                    .await?
+            }
+        };
         let counted = CountedReply {
             reply: Some(reply),
             generated: 0,

@@ -8,7 +8,7 @@ mod server;
 use std::path::PathBuf;
 
 use actorlm::serve::proto::actorlm::{Audit, Sampling, Stats, TenantInfo};
-use actorlm::{Dispatch, Error, Fault, ModelError, Piece};
+use actorlm::{Dispatch, Error, Fault, Image, ModelError, Piece};
 use futures_util::stream::BoxStream;
 
 pub use local::Local;
@@ -81,6 +81,13 @@ impl From<Error> for CallError {
 
 pub type Outcome<T> = Result<T, CallError>;
 
+#[derive(Clone)]
+pub enum Prompt {
+    Tokens(Vec<u32>),
+    /// A chat turn with a question about it.
+    Picture(Image),
+}
+
 pub enum Origin<'a> {
     Empty,
     Fork(&'a str),
@@ -138,7 +145,7 @@ pub trait Target: Send + Sync {
     async fn generate(
         &self,
         session: &str,
-        prompt: Vec<u32>,
+        prompt: Prompt,
         sampling: Sampling,
     ) -> Outcome<BoxStream<'static, Outcome<Token>>>;
     async fn rewind(&self, session: &str, len: usize) -> Outcome<()>;

@@ -5,6 +5,8 @@ use std::sync::Arc;
 
 use actorlm::Error;
 use actorlm::serve::proto::actorlm::admin_service_client::AdminServiceClient;
+use actorlm::serve::proto::actorlm::content_part::Content;
+use actorlm::serve::proto::actorlm::conversation_service_client::ConversationServiceClient;
 use actorlm::serve::proto::actorlm::output::Payload;
 use actorlm::serve::proto::actorlm::session_service_client::SessionServiceClient;
 use actorlm::serve::proto::actorlm::tenant_service_client::TenantServiceClient;
@@ -19,10 +21,11 @@ use tonic::{Code, Status};
 
 use super::proxy::Proxy;
 use super::{
-    AdminCall, CallError, Cause, Origin, Outage, Outcome, Server, Target, Token, name_suffix,
+    AdminCall, CallError, Cause, Origin, Outage, Outcome, Prompt, Server, Target, Token,
+    name_suffix,
 };
 use crate::tenants::{ADMIN_KEY, Counts, Tenants};
-use crate::{Failure, Flags};
+use crate::{Failure, Flags, pictures};
 
 pub struct Remote {
     proxy: Proxy,
@@ -199,16 +202,40 @@ impl Target for Remote {
     async fn generate(
         &self,
         session: &str,
-        prompt: Vec<u32>,
+        prompt: Prompt,
         sampling: Sampling,
     ) -> Outcome<BoxStream<'static, Outcome<Token>>> {
         let mut open = self.tenants.open_reply(session, sampling.max_tokens);
-        let request = proto::CompleteRequest {
-            session_id: session.into(),
-            input: input(prompt),
-            sampling: Some(sampling),
+        let session_id = session.into();
+        let sampling = Some(sampling);
+        let started = match prompt {
+            Prompt::Tokens(tokens) => {
+                let request = proto::CompleteRequest {
+                    session_id,
+                    input: input(tokens),
+                    sampling,
+                };
+                self.sessions(session).complete(request).await
+            }
+            Prompt::Picture(image) => {
+                let messages = vec![proto::ContentMessage {
+                    role: "user".into(),
+                    parts: vec![proto::ContentPart {
+                        content: Some(Content::Image(image.bytes().into())),
+                    }],
+                    content: pictures::QUESTION.into(),
+                    ..Default::default()
+                }];
+                let request = proto::ContentChatRequest {
+                    session_id,
+                    messages,
+                    sampling,
+                };
+                ConversationServiceClient::new(self.client(session))
+                    .chat(request)
+                    .await
+            }
         };
-        let started = self.sessions(session).complete(request).await;
         if started
             .as_ref()
             .is_err_and(|status| [Code::InvalidArgument, Code::Aborted].contains(&status.code()))
