@@ -28,7 +28,7 @@ struct Flags {
     #[arg(long, default_value_t = 64)]
     sessions: u32,
     /// The tokens that each of those generates in a run
-    #[arg(long, default_value_t = 1024)]
+    #[arg(long, default_value_t = 6000)]
     generate: usize,
     /// Passed by `cargo bench`
     #[arg(long, hide = true)]

@@ -1,6 +1,7 @@
 //! How much of the device and of the host to use.
 
 use std::path::Path;
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use crate::{Error, PAGE_TOKENS, Program, cgroup};
 
@@ -57,10 +58,67 @@ pub fn host_memory_bytes() -> u64 {
 /// Has the process's allocator hand freed blocks of 128 KiB or more back to the system. Left alone, glibc learns to keep
 /// them in every thread's arena, of which it has up to eight for each core. Each would in time keep a snapshot resident.
 pub fn return_large_blocks() {
-    #[cfg(all(target_os = "linux", target_env = "gnu"))]
-    for threshold in [libc::M_MMAP_THRESHOLD, libc::M_TRIM_THRESHOLD] {
-        // SAFETY: this only sets a number, under the allocator's own lock.
-        unsafe { libc::mallopt(threshold, 128 << 10) };
+    let mut tuning = tuning();
+    tuning.returns_blocks = true;
+    tuning.apply();
+}
+
+/// What has been asked of the allocator.
+struct Tuning {
+    returns_blocks: bool,
+    keepers: usize,
+}
+
+fn tuning() -> MutexGuard<'static, Tuning> {
+    static TUNING: Mutex<Tuning> = Mutex::new(Tuning {
+        returns_blocks: false,
+        keepers: 0,
+    });
+    TUNING.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl Tuning {
+    fn apply(&self) {
+        if self.returns_blocks {
+            #[cfg(all(target_os = "linux", target_env = "gnu"))]
+            // SAFETY: these only set numbers and release free memory, under the allocator's own locks.
+            unsafe {
+                let keeps = self.keepers > 0;
+                libc::mallopt(
+                    libc::M_MMAP_THRESHOLD,
+                    if keeps { 32 << 20 } else { 128 << 10 },
+                );
+                libc::mallopt(
+                    libc::M_TRIM_THRESHOLD,
+                    if keeps { 128 << 20 } else { 128 << 10 },
+                );
+                libc::malloc_trim(0);
+            }
+        }
+    }
+}
+
+/// Suspends [`return_large_blocks`] while it lives. Encoding an image allocates for every operation, and would
+/// spend up to a quarter of its time on page faults.
+#[cfg(feature = "vision")]
+pub(crate) struct KeepLargeBlocks(());
+
+#[cfg(feature = "vision")]
+impl KeepLargeBlocks {
+    pub fn begin() -> Self {
+        let mut tuning = tuning();
+        tuning.keepers += 1;
+        tuning.apply();
+        Self(())
+    }
+}
+
+#[cfg(feature = "vision")]
+impl Drop for KeepLargeBlocks {
+    fn drop(&mut self) {
+        let mut tuning = tuning();
+        tuning.keepers -= 1;
+        tuning.apply();
     }
 }
 

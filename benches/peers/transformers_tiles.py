@@ -18,7 +18,7 @@ def tile_ms(model: Any, tiles: int, runs: int) -> float:
     for _ in range(runs + 1):
         started = time.perf_counter()
         with torch.no_grad():
-            model.model.get_image_features(pixels).pooler_output.cpu()
+            model.model.get_image_features(pixels).pooler_output[0].cpu()
         seconds.append(time.perf_counter() - started)
     return 1e3 * statistics.median(seconds[1:]) / tiles
 

@@ -63,9 +63,11 @@ impl Queue {
             });
         own.len += 1;
         match ticket.state {
-            TicketState::Waiting => drop(own.waiting.insert(ticket.id)),
+            TicketState::Waiting => {
+                own.waiting.insert(ticket.id);
+            }
             TicketState::Blocked(BlockReason::AwaitingImage) => {
-                drop(self.awaiting_images.insert(ticket.id))
+                self.awaiting_images.insert(ticket.id);
             }
             _ => {}
         }

@@ -13,7 +13,7 @@ use super::settings::{Bidirectional, Settings};
 use super::tiling::Patches;
 use super::towers::{Chunking, Runner, Tower};
 use super::{ENCODER_THREADS, EncodeError, ImageFile, ImagePrompt, Pacer, PromptPart, Vision};
-use crate::budget::Ram;
+use crate::budget::{KeepLargeBlocks, Ram};
 use crate::model::{Op, TowerFiles};
 use crate::threads::Threads;
 use crate::{Device, Embeddings, Error, ImageInput, Model, families};
@@ -41,6 +41,14 @@ fn chunking(device: Device) -> Chunking {
         },
         _ => Chunking::Parallel,
     }
+}
+
+/// Flex's matrix product sums in another order with it.
+fn has_avx512() -> bool {
+    #[cfg(target_arch = "x86_64")]
+    return is_x86_feature_detected!("avx512f");
+    #[cfg(not(target_arch = "x86_64"))]
+    false
 }
 
 impl Encoder {
@@ -89,7 +97,12 @@ impl Encoder {
             tower_bytes: files.f32_bytes()
                 + ENCODER_THREADS as u64
                     * settings.tower.scratch_bytes(tile_tokens, &chunking(device)),
-            digest: files.digest(&format!("{settings:?}")).map_err(unusable)?,
+            digest: files
+                .digest(&format!(
+                    "{settings:?} {}",
+                    device == Device::Cpu && has_avx512()
+                ))
+                .map_err(unusable)?,
         };
         program.image_input = Some(input);
         for layer in &mut program.layers {
@@ -191,6 +204,7 @@ impl Vision for Encoder {
     }
 
     fn encode(&self, image: &ImageFile, pacer: &dyn Pacer) -> Result<Embeddings, EncodeError> {
+        let _keep = KeepLargeBlocks::begin();
         let settings = &self.settings;
         let layout = settings
             .tiling
@@ -276,6 +290,7 @@ impl<B: Backend> LoadedTower for OnDevice<B> {
     ) -> Result<Vec<f32>, EncodeError> {
         let device = &self.streams.device;
         let threads = self.threads.as_ref().map(|threads| &*threads.pool);
+
         let embed = |tiles: &mut (dyn Iterator<Item = Patches> + Send)| {
             let mut runner = Runner::new(device, &self.chunking, threads, pacer);
             let mut embedded = Vec::new();

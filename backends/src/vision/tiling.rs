@@ -136,15 +136,18 @@ impl Layout {
             .fold(image, |image, &size| resize(image, size, filter));
         let [columns, rows] = self.grid.unwrap_or_default().map(|count| count as u32);
         let [width, height] = self.tile.map(|edge| edge as u32);
-        let crop = |index| {
-            image::imageops::crop_imm(
-                &image,
-                index % columns * width,
-                index / columns * height,
-                width,
-                height,
-            )
-            .to_image()
+        // The image crate's own cropping copies pixel by pixel, which takes as long as resizing.
+        let crop = |index: u32| {
+            let lines = image
+                .chunks_exact(3 * image.width() as usize)
+                .skip((index / columns * height) as usize);
+            let left = 3 * (index % columns * width) as usize;
+            let parts = Vec::from_iter(
+                lines
+                    .take(height as usize)
+                    .map(|line| &line[left..][..3 * width as usize]),
+            );
+            RgbImage::from_raw(width, height, parts.concat()).expect("it has a tile's size")
         };
         let mut tiles = Vec::from_iter((0..columns * rows).map(crop));
         tiles.push(resize(image, self.tile, filter));
@@ -167,19 +170,24 @@ impl Patches {
         let columns = width / side;
         let rows = tile.height() as usize / side;
         let pixels = tile.as_raw().as_chunks::<3>().0;
-        let mut values = Vec::with_capacity(3 * pixels.len());
-        for patch in 0..rows * columns {
-            for line in 0..side {
-                let start = (patch / columns * side + line) * width + patch % columns * side;
-                for pixel in &pixels[start..][..side] {
-                    values.extend(
-                        [0, 1, 2].map(|channel| levels[channel][usize::from(pixel[channel])]),
-                    );
+        let mut values = vec![[0.0; 3]; rows * columns * side * side];
+        for (patch, lines) in values.chunks_exact_mut(side * side).enumerate() {
+            let corner = (patch / columns * width + patch % columns) * side;
+            for (line, from) in lines
+                .chunks_exact_mut(side)
+                .zip(pixels[corner..].chunks(width))
+            {
+                for (value, &[red, green, blue]) in line.iter_mut().zip(from) {
+                    *value = [
+                        levels[0][usize::from(red)],
+                        levels[1][usize::from(green)],
+                        levels[2][usize::from(blue)],
+                    ];
                 }
             }
         }
         Self {
-            values,
+            values: values.into_flattened(),
             columns,
             rows,
         }

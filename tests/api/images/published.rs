@@ -1,9 +1,9 @@
 //! SmolVLM's real weights, on the device that `ACTORLM_TEST_DEVICE` names. `ACTORLM_TEST_VISION_MODEL` names a folder that has them.
 
-use actorlm::{Activity, Message};
+use actorlm::{Activity, Message, Piece};
 
 use super::{picture, reference};
-use crate::fixtures::{builder, greedy, start, unshared, until_quiet};
+use crate::fixtures::{builder, go_on, greedy, start, unshared, until_quiet};
 use crate::published::device;
 use crate::reference::assert_as_close;
 
@@ -24,16 +24,9 @@ async fn smolvlm_is_as_close_to_float32_as_transformers_bfloat16() {
 #[ignore = "downloads 0.5 GB"]
 async fn eight_sessions_that_are_parked_and_evicted_each_read_their_own_number() {
     const NUMBERS: [u32; 8] = [17, 42, 58, 93, 264, 371, 605, 829];
-    let turns = |number: u32| {
-        let shown = Message::user("Look at this picture.")
-            .with_image(picture(&format!("numbers/{number}.png")));
-        [
-            (shown, greedy(1)),
-            (
-                Message::user("What number is written in the picture?"),
-                greedy(12),
-            ),
-        ]
+    let question = |number: u32| {
+        Message::user("What number is written in the picture?")
+            .with_image(picture(&format!("numbers/{number}.png")))
     };
     // A conversation has 25 MiB of KV. The device has room for two of them, and the host for three.
     let crowded = builder(smolvlm(), device())
@@ -42,33 +35,26 @@ async fn eight_sessions_that_are_parked_and_evicted_each_read_their_own_number()
         .start()
         .await
         .unwrap();
-    let mut sessions = Vec::new();
-    for number in NUMBERS {
+    // The first token of an answer has no digit.
+    let begin = async |number| {
         let session = crowded.spawn().await.unwrap();
-        let [(shown, sampling), _] = turns(number);
-        let reply = session.chat(shown, sampling).await.unwrap();
-        sessions.push((session, reply));
-    }
-    let mut waiting = Vec::new();
-    for (session, reply) in sessions {
-        reply.finish().await.unwrap();
-        waiting.push(session);
-    }
+        session
+            .chat(question(number), greedy(1))
+            .await
+            .unwrap()
+            .finish()
+            .await
+            .unwrap();
+        session
+    };
+    let sessions = futures_util::future::join_all(NUMBERS.map(begin)).await;
     let mut parked = 0;
     let mut replies = Vec::new();
-    for (session, number) in waiting.iter().zip(NUMBERS).rev() {
+    for (session, number) in sessions.iter().zip(NUMBERS).rev() {
         parked += usize::from(session.info().await.unwrap().state == Activity::Parked);
-        let [_, (question, sampling)] = turns(number);
-        replies.push((
-            number,
-            session
-                .chat(question, sampling)
-                .await
-                .unwrap()
-                .finish()
-                .await
-                .unwrap(),
-        ));
+        let reply = go_on(session, greedy(12)).await;
+        println!("{number}: {:?}", reply.text);
+        replies.push((number, reply));
     }
     let stats = until_quiet(&crowded).await;
     assert!(
@@ -81,25 +67,18 @@ async fn eight_sessions_that_are_parked_and_evicted_each_read_their_own_number()
     let roomy = unshared(smolvlm(), device()).await;
     for (number, reply) in replies {
         let session = roomy.spawn().await.unwrap();
-        let mut alone = None;
-        for (message, sampling) in turns(number) {
-            alone = Some(
-                session
-                    .chat(message, sampling)
-                    .await
-                    .unwrap()
-                    .finish()
-                    .await
-                    .unwrap(),
-            );
-        }
-        println!("{number}: {:?}", reply.text);
+        let alone = session.chat(question(number), greedy(13)).await.unwrap();
+        let digests =
+            |pieces: &[Piece]| Vec::from_iter(pieces.iter().map(|piece| piece.logits_digest));
+        assert_eq!(
+            digests(&reply.pieces),
+            digests(&alone.finish().await.unwrap().pieces[1..])
+        );
         assert!(
             reply.text.contains(&number.to_string()),
             "{number}: {}",
             reply.text
         );
-        assert_eq!(reply.pieces, alone.unwrap().pieces);
     }
     roomy.shutdown().await;
 }

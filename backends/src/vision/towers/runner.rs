@@ -26,6 +26,27 @@ pub(in crate::vision) enum Chunking {
 }
 
 impl Chunking {
+    fn attend<B: Backend>(
+        &self,
+        queries: Tensor<B, 4>,
+        keys: Tensor<B, 4>,
+        values: Tensor<B, 4>,
+        scale: f64,
+    ) -> Tensor<B, 4> {
+        if matches!(self, Self::Parallel) {
+            let options = AttentionModuleOptions {
+                scale: Some(scale),
+                ..Default::default()
+            };
+            return attention(queries, keys, values, None, None, options);
+        }
+        // On a GPU, burn's attention is separate operations too, and passes over the scores twice more than this.
+        let scores = (queries * scale).matmul(keys.transpose());
+        let greatest = scores.clone().max_dim(3);
+        let weights = (scores - greatest).exp();
+        weights.clone().matmul(values) / weights.sum_dim(3)
+    }
+
     /// The rows in each chunk of a tile that has `rows` in all.
     pub fn rows(
         &self,
@@ -130,11 +151,9 @@ impl<'a, B: Backend> Runner<'a, B> {
             .zip(projected)
             .map(|(chunk, [queries, ..])| (chunk, queries));
         let chunks = self.map(with_queries.collect(), |(chunk, queries)| {
-            let options = AttentionModuleOptions {
-                scale: Some(scale),
-                ..Default::default()
-            };
-            let attended = attention(queries, keys.clone(), values.clone(), None, None, options);
+            let attended = self
+                .chunking
+                .attend(queries, keys.clone(), values.clone(), scale);
             let [_, heads, rows, head_dim] = attended.dims();
             Chunk {
                 x: finish(
