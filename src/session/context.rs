@@ -21,6 +21,8 @@ const MAX_SUMMARIES: usize = 16;
 /// How often the messages of one part are halved so that its writer sees them all, and the length that is left alone.
 const MAX_HALVINGS: usize = 64;
 const MIN_HALVED_BYTES: usize = 64;
+/// What an image counts for when the longest message is sought.
+const IMAGE_BYTES: usize = 1024;
 const MAX_SUMMARY_TOKENS: usize = 2048;
 const SUMMARY_REQUEST: &str = "Summarise this conversation for someone who must go on with it and cannot see it. \
     Keep the goal, every name, number and decision that still matters, what has been done, and what is left to do. \
@@ -96,6 +98,35 @@ pub(crate) async fn fit_prompt(
         next = conversation.steady_cut(&cuts, cut + 1, &estimates);
     }
     encode(cuts.last().copied().unwrap_or(whole)).await
+}
+
+/// What the writer of a summary is given: the messages before `cut`.
+fn part_to_summarise(conversation: &Conversation, cut: usize) -> Conversation {
+    let mut part = conversation.clone();
+    part.messages.truncate(cut);
+    part.turns.clear();
+    part.overflow = Overflow::Truncate;
+    let mut arguments = serde_json::Map::clone(&part.template_arguments);
+    arguments.insert("enable_thinking".into(), false.into());
+    part.template_arguments = Counted::new(arguments);
+    part
+}
+
+/// A message without the middle half of its text and of its images.
+fn halved(message: &Message) -> Message {
+    let mut halved = message.clone();
+    let content = &message.content;
+    if content.len() > MIN_HALVED_BYTES {
+        let [head, tail] =
+            [1, 3].map(|quarters| content.floor_char_boundary(content.len() / 4 * quarters));
+        halved.content = format!("{} [...] {}", &content[..head], &content[tail..]);
+        halved.part_ends.clear();
+    }
+    let kept = message.images.len() / 2;
+    halved
+        .images
+        .drain(kept.div_ceil(2)..message.images.len() - kept / 2);
+    halved
 }
 
 impl Runtime {
@@ -209,15 +240,9 @@ impl Session {
             }
             let cut = match round {
                 MAX_SUMMARIES => end,
-                _ => self.longest_part(conversation, end, limit / 4 * 3).await?,
+                _ => self.longest_part(conversation, end).await?,
             };
-            let mut part = conversation.clone();
-            part.messages.truncate(cut);
-            part.turns.clear();
-            part.overflow = Overflow::Truncate;
-            let mut arguments = serde_json::Map::clone(&part.template_arguments);
-            arguments.insert("enable_thinking".into(), false.into());
-            part.template_arguments = Counted::new(arguments);
+            let mut part = part_to_summarise(conversation, cut);
             if round < MAX_SUMMARIES {
                 self.shorten_for_summary(&mut part).await?;
             }
@@ -257,44 +282,60 @@ impl Session {
         Ok(compaction)
     }
 
+    /// Whether the writer of a summary would see all of a part.
+    async fn is_shown_whole(&self, part: &Conversation) -> Result<bool, Error> {
+        let turn = Turn::from(SUMMARY_REQUEST).open(part);
+        let previous = self.previous_prompt();
+        let prompt = fit_prompt(
+            self.runtime.text()?,
+            &turn.conversation,
+            turn.ending,
+            &previous,
+            self.history_limit(),
+            self.runtime.max_context(),
+        );
+        Ok(prompt.await?.cut == part.first_cut())
+    }
+
     /// Takes the middle out of the longest messages, which truncation would otherwise hide from the summary's writer altogether.
     async fn shorten_for_summary(&self, part: &mut Conversation) -> Result<(), Error> {
         let first = part.first_cut();
+        let length = |message: &Message| message.content.len() + IMAGE_BYTES * message.images.len();
         for _ in 0..MAX_HALVINGS {
-            let turn = Turn::from(SUMMARY_REQUEST).open(part);
-            let previous = self.previous_prompt();
-            let prompt = fit_prompt(
-                self.runtime.text()?,
-                &turn.conversation,
-                turn.ending,
-                &previous,
-                self.history_limit(),
-                self.runtime.max_context(),
-            );
-            if prompt.await?.cut == first {
+            if self.is_shown_whole(part).await? {
                 break;
             }
             let longest = part.messages[first..]
                 .iter_mut()
-                .max_by_key(|message| message.content.len());
-            let Some(longest) = longest.filter(|message| message.content.len() > MIN_HALVED_BYTES)
-            else {
+                .max_by_key(|message| length(message));
+            let Some(longest) = longest.filter(|message| length(message) > MIN_HALVED_BYTES) else {
                 break;
             };
-            let content = &longest.content;
-            let [head, tail] =
-                [1, 3].map(|quarters| content.floor_char_boundary(content.len() / 4 * quarters));
-            *longest = Counted::new(Message {
-                content: format!("{} [...] {}", &content[..head], &content[tail..]),
-                part_ends: Vec::new(),
-                ..Message::clone(longest)
-            });
+            *longest = Counted::new(halved(longest));
         }
         Ok(())
     }
 
+    /// A late cut up to `end` whose part the writer of a summary sees whole, or else the first cut.
+    async fn longest_part(&self, conversation: &Conversation, end: usize) -> Result<usize, Error> {
+        let mut budget = self.history_limit();
+        let mut cut = end;
+        // Estimates leave out what the template adds, which is much where messages are short.
+        for _ in 0..MAX_ATTEMPTS {
+            budget = budget / 4 * 3;
+            cut = self.cut_within(conversation, cut, budget).await?;
+            if self
+                .is_shown_whole(&part_to_summarise(conversation, cut))
+                .await?
+            {
+                break;
+            }
+        }
+        Ok(cut)
+    }
+
     /// The latest cut up to `end` before which about `budget` tokens are shown, or else the first cut.
-    async fn longest_part(
+    async fn cut_within(
         &self,
         conversation: &Conversation,
         end: usize,

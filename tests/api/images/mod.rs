@@ -169,3 +169,36 @@ async fn a_file_gives_the_bits_of_a_plain_png_with_the_same_pixels() {
         );
     }
 }
+
+#[tokio::test]
+async fn a_summarys_writers_see_every_image_or_the_ends_of_a_message_with_too_many() {
+    let numbered = |number: usize| {
+        Image::new([picture("small.png").bytes(), &number.to_le_bytes()].concat()).unwrap()
+    };
+    let turns = (0..40).flat_map(|number| {
+        [
+            Message::user("q").with_image(numbered(number)),
+            Message::assistant("a"),
+        ]
+    });
+    let crowded = (0..25)
+        .map(numbered)
+        .fold(Message::user("q"), Message::with_image);
+
+    for (messages, seen) in [(Vec::from_iter(turns), 40), (vec![crowded], 12)] {
+        let runtime = builder(GEMMA4, Device::Cpu)
+            .max_context(1800)
+            .start()
+            .await
+            .unwrap();
+        let session = runtime.spawn().await.unwrap();
+        session
+            .set_overflow(actorlm::Overflow::Truncate)
+            .await
+            .unwrap();
+        session.add_messages(messages).await.unwrap();
+        let read = session.compact().await.unwrap().prompt_tokens as u64;
+        let encoded = until_quiet(&runtime).await.encoded_images;
+        assert!(encoded >= seen && read > 60 * seen, "{encoded}, {read}");
+    }
+}
