@@ -110,12 +110,13 @@ impl Fields<'_> {
             messages.push(Message::from_parts(Role::System, &system));
         }
         let given: Option<Vec<WireMessage>> =
-            self.take("messages", "a list of objects with a role and a content")?;
-        for message in given
+            self.take_list("messages", "a list of objects with a role and a content")?;
+        let given = given
             .filter(|given| !given.is_empty())
-            .ok_or("messages is missing or empty")?
-        {
-            add_messages(message, &mut messages)?;
+            .ok_or("messages is missing or empty")?;
+        for (index, message) in given.into_iter().enumerate() {
+            add_messages(message, &mut messages)
+                .map_err(|cause| format!("messages[{index}]: {cause}"))?;
         }
 
         let mut options = SessionOptions::default();

@@ -10,7 +10,7 @@ impl Fields<'_> {
     /// Takes `messages`, and if they are there, every other field that shapes their prompt.
     pub fn turn(&mut self) -> Result<Option<Turn>, String> {
         let Some(messages) =
-            self.take("messages", "a list of objects with a role and a content")?
+            self.take_list("messages", "a list of objects with a role and a content")?
         else {
             return Ok(None);
         };

@@ -220,14 +220,31 @@ impl<'a> Fields<'a> {
         };
         self.heap_bytes()?;
         self.known.remove(name);
-        serde_json::from_str(json).map_err(|cause| {
-            // The position counts from the start of the field, which would mislead.
-            let position = format!(" at line {} column {}", cause.line(), cause.column());
-            format!(
-                "{name} must be {kind}: {}",
-                brief(cause).trim_end_matches(&position)
-            )
-        })
+        serde_json::from_str(json)
+            .map_err(|cause| format!("{name} must be {kind}: {}", without_position(cause)))
+    }
+
+    /// The same for a list, with an error that names the element at fault.
+    pub(crate) fn take_list<T: DeserializeOwned>(
+        &mut self,
+        name: &str,
+        kind: &str,
+    ) -> Result<Option<Vec<T>>, String> {
+        self.heap_bytes()?;
+        let Some(Ok(elements)) = self.peek(name).map(serde_json::from_str::<Vec<&RawValue>>) else {
+            return self.take(name, kind);
+        };
+        self.known.remove(name);
+        let read = |(index, element): (usize, &RawValue)| {
+            serde_json::from_str(element.get())
+                .map_err(|cause| format!("{name}[{index}]: {}", without_position(cause)))
+        };
+        elements
+            .into_iter()
+            .enumerate()
+            .map(read)
+            .collect::<Result<_, _>>()
+            .map(Some)
     }
 
     /// Takes a field if its JSON is exactly this.
@@ -252,6 +269,12 @@ impl<'a> Fields<'a> {
             .take::<TokenIds>("token_ids", "a list of token ids")?
             .map(Vec::from))
     }
+}
+
+/// A position counts from the start of a field, which would mislead.
+fn without_position(cause: serde_json::Error) -> String {
+    let position = format!(" at line {} column {}", cause.line(), cause.column());
+    brief(cause).trim_end_matches(&position).into()
 }
 
 /// serde quotes the value that it refuses, however long.
