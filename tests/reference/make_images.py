@@ -75,6 +75,7 @@ def ways_to_save(picture: Image.Image) -> dict[str, tuple[Image.Image, dict[str,
         "cmyk.jpg": (picture.convert("CMYK"), {}),
         **{f"turned-{value}.jpg": (picture, turned(value)) for value in (3, 5, 6)},
         "lossy.webp": (picture, {}),
+        "turned.webp": (picture, {**animated, "lossless": True, **turned(6)}),
         "lossless.webp": (picture, {"lossless": True}),
         "alpha.webp": (faded, {"lossless": True}),
         "animated.webp": (picture, {**animated, "lossless": True}),
@@ -82,6 +83,13 @@ def ways_to_save(picture: Image.Image) -> dict[str, tuple[Image.Image, dict[str,
         "alpha.gif": (palette, {"transparency": 0}),
         "animated.gif": (picture, animated),
     }
+
+
+def with_exif_last(png: bytes) -> bytes:
+    """Move a PNG's EXIF chunk behind its pixels, where some editors put it."""
+    start = png.index(b"eXIf") - 4
+    end = start + 12 + int.from_bytes(png[start : start + 4], "big")
+    return png[:start] + png[end:-12] + png[start:end] + png[-12:]
 
 
 def as_shown(file: Path) -> Image.Image:
@@ -102,9 +110,12 @@ def main() -> None:
         scene(size, turn).save(IMAGES / f"{name}.png", optimize=True)
     for value in NUMBERS:
         number(value).save(IMAGES / "numbers" / f"{value}.png", optimize=True)
+    saved = IMAGES / "saved"
     for name, (pixels, options) in ways_to_save(scene((45, 27), 0)).items():
-        pixels.save(IMAGES / "saved" / name, **options)
-        as_shown(IMAGES / "saved" / name).save(IMAGES / "shown" / f"{name}.png", optimize=True)
+        pixels.save(saved / name, **options)
+    (saved / "turned-late.png").write_bytes(with_exif_last((saved / "turned.png").read_bytes()))
+    for file in saved.iterdir():
+        as_shown(file).save(IMAGES / "shown" / f"{file.name}.png", optimize=True)
 
 
 if __name__ == "__main__":

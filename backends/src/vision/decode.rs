@@ -15,8 +15,8 @@ const MAX_FRAME_BYTES: u64 = 256 << 20;
 
 fn damaged(cause: impl std::fmt::Display) -> String {
     format!(
-        "the image is damaged: {:.200}; save it again",
-        cause.to_string().trim_end()
+        "the image is damaged, or of a rare kind: {:.200}; save it again",
+        cause.to_string().trim_end_matches(['.', ' ', '\n'])
     )
 }
 
@@ -40,8 +40,19 @@ fn open(bytes: &[u8], format: ImageFormat) -> ImageResult<Box<dyn ImageDecoder +
 }
 
 /// Viewers show an image whose EXIF data is damaged as it is stored.
-fn orientation(decoder: &mut dyn ImageDecoder) -> Orientation {
-    decoder.orientation().unwrap_or(Orientation::NoTransforms)
+fn orientation(bytes: &[u8], format: ImageFormat, decoder: &mut dyn ImageDecoder) -> Orientation {
+    let exif = match format {
+        // The decoder would look only before the pixels.
+        ImageFormat::Png => png_chunks(bytes)
+            .find(|(name, _)| *name == b"eXIf")
+            .map(|(_, data)| data.to_vec()),
+        _ => decoder.exif_metadata().ok().flatten(),
+    };
+    // Many writers leave in the prefix that JPEG has.
+    let read = |exif: Vec<u8>| {
+        Orientation::from_exif_chunk(exif.strip_prefix(b"Exif\0\0").unwrap_or(&exif))
+    };
+    exif.and_then(read).unwrap_or(Orientation::NoTransforms)
 }
 
 /// An image's upright width and height.
@@ -62,7 +73,7 @@ pub(super) fn measure(bytes: &[u8], format: ImageFormat) -> Result<[u32; 2], Str
     }
     let mut decoder = open(bytes, format).map_err(damaged)?;
     let (width, height) = decoder.dimensions();
-    Ok(match orientation(&mut *decoder) {
+    Ok(match orientation(bytes, format, &mut *decoder) {
         Orientation::Rotate90
         | Orientation::Rotate270
         | Orientation::Rotate90FlipH
@@ -74,14 +85,23 @@ pub(super) fn measure(bytes: &[u8], format: ImageFormat) -> Result<[u32; 2], Str
 // The decoders would find a missing end only after they had allocated the pixels, and JPEG's would fill the rest with grey.
 
 fn png_end(bytes: &[u8]) -> Option<usize> {
-    let mut at = 8;
-    loop {
-        let (len, rest) = bytes.get(at..)?.split_first_chunk()?;
-        at += 12 + u32::from_be_bytes(*len) as usize;
-        if rest.starts_with(b"IEND") {
-            return Some(at);
-        }
-    }
+    let mut end = 8;
+    png_chunks(bytes).find_map(|(name, data)| {
+        end += 12 + data.len();
+        (name == b"IEND").then_some(end)
+    })
+}
+
+/// The name and data of each chunk that is whole.
+fn png_chunks(bytes: &[u8]) -> impl Iterator<Item = (&[u8; 4], &[u8])> {
+    let mut rest = bytes.get(8..).unwrap_or_default();
+    std::iter::from_fn(move || {
+        let (len, named) = rest.split_first_chunk()?;
+        let (name, after) = named.split_first_chunk()?;
+        let (data, checksum) = after.split_at_checked(u32::from_be_bytes(*len) as usize)?;
+        rest = checksum.get(4..)?;
+        Some((name, data))
+    })
 }
 
 /// Segments are skipped by their lengths, as one may hold a thumbnail with an end of its own.
@@ -132,7 +152,7 @@ pub(super) fn decode(file: &ImageFile) -> Result<RgbImage, String> {
         return Err(damaged("it has another size than was stored with it"));
     }
     let mut decoder = open(file.bytes(), file.format()).map_err(damaged)?;
-    let orientation = orientation(&mut *decoder);
+    let orientation = orientation(file.bytes(), file.format(), &mut *decoder);
     let decoded = DynamicImage::from_decoder(decoder).map_err(damaged)?;
     let mut opaque = DynamicImage::from(match decoded.has_alpha() {
         true => over_white(decoded),
