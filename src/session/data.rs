@@ -16,7 +16,7 @@ use crate::{Error, Overflow, Policy, Runtime};
 /// Every sampled token is compared with each end token.
 pub(super) const MAX_END_TOKENS: usize = 1024;
 /// The most images in a conversation, and the most bytes of their files.
-const MAX_IMAGES: usize = 500;
+const MAX_IMAGES: usize = 4096;
 pub(crate) const MAX_IMAGE_BYTES: usize = 256 << 20;
 /// A token is in the log, which has room to grow, and in the copy that the state folder compares with.
 const BYTES_PER_TOKEN: usize = 3 * size_of::<u32>();

@@ -1,6 +1,7 @@
 """Images through published chat templates, and from OpenAI's and Anthropic's clients."""
 
 import base64
+import json
 import re
 import shutil
 
@@ -29,7 +30,7 @@ def message(role, *parts):
 CONVERSATIONS = [
     [message("user", IMAGE, text("What is this?"))],
     [message("user", text("Compare"), IMAGE, text("with"), IMAGE)],
-    [message("system", text("Be brief.")), message("user", IMAGE)],
+    [{"role": "system", "content": "Be brief."}, message("user", IMAGE)],
     [
         message("user", IMAGE, text("What is this?")),
         message("assistant", text("A house.")),
@@ -39,10 +40,7 @@ CONVERSATIONS = [
 
 
 def in_transformers_spelling(messages):
-    return [
-        message(each["role"], *({"type": "image"} if p is IMAGE else p for p in each["content"]))
-        for each in messages
-    ]
+    return json.loads(json.dumps(messages).replace(json.dumps(IMAGE), '{"type": "image"}'))
 
 
 @pytest.mark.parametrize("family", ["gemma3", "gemma4", "idefics3", "smolvlm"])

@@ -59,7 +59,13 @@ impl Encoder {
         device: Device,
         threads: Option<usize>,
     ) -> Result<Self, String> {
-        let unusable = |cause: Error| format!("the model's vision tower cannot be used ({cause})");
+        let unusable = |cause: Error| {
+            let cause = cause.to_string().replace(
+                " in config.json",
+                " in config.json or the processor's config",
+            );
+            format!("the model's vision tower cannot be used ({cause})")
+        };
         let files = model
             .tower_files()
             .ok_or("images need a model in safetensors files, with its vision tower")?;
@@ -146,8 +152,7 @@ impl Encoder {
                 Some(Threads::start(self.threads)?),
             )?,
         };
-        tracing::info!(
-            "loaded the vision tower, which takes up to {} MiB",
+        tracing::info!(target: "actorlm::start", "loaded the vision tower, which takes up to {} MiB",
             self.input.tower_bytes >> 20
         );
         Ok(tower.insert(loaded).clone())
@@ -210,7 +215,8 @@ impl Vision for Encoder {
             .tiling
             .layout(image.size().map(|edge| edge as usize));
         let tiles = layout.cut(
-            decode(image).map_err(EncodeError::Damaged)?,
+            decode(image)
+                .map_err(|cause| EncodeError::Damaged(format!("{cause} (it is the {image:?})")))?,
             settings.filter,
         );
         let levels = settings.levels();

@@ -169,7 +169,7 @@ pub async fn run(flags: Flags) -> Result<(), Failure> {
     if flags
         .prompt
         .as_ref()
-        .is_some_and(|prompt| prompt.trim().is_empty())
+        .is_some_and(|prompt| prompt.trim().is_empty() && flags.image.is_empty())
     {
         return Err(Error::EmptyPrompt.into());
     }

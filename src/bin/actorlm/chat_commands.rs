@@ -1,6 +1,6 @@
 //! The lines of `actorlm chat` that are commands, not turns.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use actorlm::{Image, Session};
 
@@ -19,7 +19,7 @@ Any other line is a turn. Ctrl-C stops an answer.";
 pub enum Command<'a> {
     Help,
     Clear,
-    Image(&'a Path),
+    Image(&'a str),
     Undo,
     Save(Option<&'a Path>),
     Exit,
@@ -33,9 +33,7 @@ impl<'a> Command<'a> {
             match line.split_once(char::is_whitespace).unwrap_or((line, "")) {
                 ("/help", "") => Self::Help,
                 ("/clear", "") => Self::Clear,
-                ("/image", file) => {
-                    Self::Image(Path::new(file.trim_start().trim_matches(['"', '\''])))
-                }
+                ("/image", file) => Self::Image(file.trim_start()),
                 ("/undo", "") => Self::Undo,
                 ("/exit", "") => Self::Exit,
                 ("/save", "") => Self::Save(None),
@@ -59,11 +57,11 @@ impl<'a> Command<'a> {
                 images.clear();
                 eprintln!("(cleared)");
             }
-            Self::Image(file) if file.as_os_str().is_empty() => {
+            Self::Image("") => {
                 return Err("name a file, as in /image photo.jpg".into());
             }
             Self::Image(file) => {
-                images.push(Image::open(file)?);
+                images.push(Image::open(as_a_shell_reads(file))?);
                 eprintln!("(the next turn will show it)");
             }
             Self::Undo => match session.undo().await?.is_empty() {
@@ -80,5 +78,14 @@ impl<'a> Command<'a> {
             Self::Exit => {}
         }
         Ok(())
+    }
+}
+
+/// A terminal quotes or escapes the path of a file that is dropped on it.
+fn as_a_shell_reads(typed: &str) -> PathBuf {
+    let path = typed.trim_matches(['"', '\'']).replace("\\ ", " ");
+    match (path.strip_prefix("~/"), std::env::home_dir()) {
+        (Some(rest), Some(home)) => home.join(rest),
+        _ => path.into(),
     }
 }

@@ -23,15 +23,19 @@ async fn smolvlm_is_as_close_to_float32_as_transformers_bfloat16() {
 #[tokio::test(flavor = "multi_thread")]
 #[ignore = "downloads 0.5 GB"]
 async fn eight_sessions_that_are_parked_and_evicted_each_read_their_own_number() {
+    const KV_BYTES_PER_TOKEN: u64 = 23_040;
     const NUMBERS: [u32; 8] = [17, 42, 58, 93, 264, 371, 605, 829];
     let question = |number: u32| {
         Message::user("What number is written in the picture?")
             .with_image(picture(&format!("numbers/{number}.png")))
     };
-    // A conversation has 25 MiB of KV. The device has room for two of them, and the host for three.
+    // The device has room for two conversations, and the host for three.
+    let roomy = unshared(smolvlm(), device()).await;
+    let tokens = roomy.tokenize_chat(question(17)).await.unwrap().len() + 20;
+    let each = tokens as u64 * KV_BYTES_PER_TOKEN;
     let crowded = builder(smolvlm(), device())
-        .kv_budget(60 << 20)
-        .host_budget(80 << 20)
+        .kv_budget(each * 9 / 4)
+        .host_budget(3 * each)
         .start()
         .await
         .unwrap();
@@ -64,7 +68,6 @@ async fn eight_sessions_that_are_parked_and_evicted_each_read_their_own_number()
     assert_eq!(stats.encoded_images, 8);
     crowded.shutdown().await;
 
-    let roomy = unshared(smolvlm(), device()).await;
     for (number, reply) in replies {
         let session = roomy.spawn().await.unwrap();
         let alone = session.chat(question(number), greedy(13)).await.unwrap();

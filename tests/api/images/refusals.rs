@@ -80,7 +80,7 @@ async fn too_many_images_and_damaged_pixels_leave_the_conversation_as_it_was() {
     damaged[200..300].fill(7);
     let damaged = Message::user("This").with_image(Image::new(damaged).unwrap());
     for (message, cause) in [
-        (many(501), "500"),
+        (many(4097), "4096"),
         (many(30), "context"),
         (damaged, "damaged"),
     ] {

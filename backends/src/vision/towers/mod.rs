@@ -126,6 +126,7 @@ impl TowerConfig {
 
 /// A tower with its projector.
 #[derive(Module, Debug)]
+#[allow(clippy::large_enum_variant, reason = "a runtime has only one")]
 pub(super) enum Tower<B: Backend> {
     Siglip(Siglip<B>),
     Gemma4(Gemma4<B>),
