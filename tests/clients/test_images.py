@@ -30,7 +30,7 @@ def message(role, *parts):
 CONVERSATIONS = [
     [message("user", IMAGE, text("What is this?"))],
     [message("user", text("Compare"), IMAGE, text("with"), IMAGE)],
-    [{"role": "system", "content": "Be brief."}, message("user", IMAGE)],
+    [message("user", IMAGE)],
     [
         message("user", IMAGE, text("What is this?")),
         message("assistant", text("A house.")),
