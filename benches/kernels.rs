@@ -62,6 +62,7 @@ fn time(
                 stream: session.stream,
                 start,
                 input: Input::Tokens(tokens),
+                state: None,
                 tables: session
                     .tables
                     .iter()

@@ -4,8 +4,8 @@ use std::collections::{HashSet, VecDeque};
 use std::sync::Arc;
 
 use actorlm_backends::{
-    Backend, Capacity, Error, FinishedStep, FinishedTransfer, PAGE_TOKENS, PageId, PagePart, Step,
-    StreamId, Transfer, WorkspaceId,
+    Backend, Capacity, Error, FinishedStep, FinishedTransfer, PAGE_TOKENS, PageContent, PageId,
+    PagePart, Sequence, StateUpdate, Step, StreamId, Transfer, WorkspaceId,
 };
 use parking_lot::Mutex;
 
@@ -31,6 +31,8 @@ pub enum Fault {
     LeakedPage,
     /// An idle session's history loses its last token.
     LostToken,
+    /// A step leaves a session's recurrent state as it was, when it should store a later one.
+    StaleState,
 }
 
 pub(crate) type ArmedFaults = Arc<Mutex<HashSet<Fault>>>;
@@ -80,8 +82,10 @@ impl FaultyBackend {
         }
         let parts = pages.iter().map(|&page| PagePart {
             page,
-            group: 0,
-            positions: PAGE_TOKENS,
+            content: PageContent::Kv {
+                group: 0,
+                positions: PAGE_TOKENS,
+            },
         });
         let mut bytes = self.await_transfer(stream, Transfer::Read(parts.collect()))?;
         change(&mut bytes);
@@ -104,6 +108,15 @@ impl FaultyBackend {
         self.transfers_in_flight -= 1;
         Some(ended)
     }
+}
+
+/// The sequence's update without the storing of a later state, if it has that and is valid without it.
+fn with_stale_state<'a>(sequence: &Sequence<'a>) -> Option<StateUpdate<'a>> {
+    let mut update = sequence
+        .state
+        .filter(|update| update.before.stored > 0 && update.after.stored > update.before.stored)?;
+    update.after.stored = update.before.stored;
+    update.after.can_serve(sequence.end()).then_some(update)
 }
 
 impl Backend for FaultyBackend {
@@ -133,7 +146,18 @@ impl Backend for FaultyBackend {
                 })?;
             }
         }
-        self.inner.submit(step)?;
+        let stale = step
+            .sequences
+            .iter()
+            .position(|sequence| with_stale_state(sequence).is_some());
+        match stale.filter(|_| self.fires(Fault::StaleState)) {
+            Some(index) => {
+                let mut sequences = step.sequences.clone();
+                sequences[index].state = with_stale_state(&sequences[index]);
+                self.inner.submit(&Step { sequences, ..*step })?;
+            }
+            None => self.inner.submit(step)?,
+        }
         match step.late_masks() {
             0 => self.steps_in_flight += 1,
             _ => self.unsampled_steps += 1,

@@ -3,7 +3,7 @@
 use actorlm_backends::Capacity;
 
 use crate::memory::Footprint;
-use crate::{Error, ImageSpan};
+use crate::{Error, ImageSpan, SavedKv};
 
 pub(crate) struct Limits {
     pub vocab_size: usize,
@@ -49,7 +49,17 @@ impl Limits {
 
     /// The size of the saved KV of `tokens` positions.
     pub fn saved_bytes(&self, tokens: usize) -> usize {
-        self.footprint.live_pages(tokens) * self.page_bytes
+        let position_bytes = if self.has_state() {
+            SavedKv::STORED_POSITION_BYTES
+        } else {
+            0
+        };
+        self.footprint.live_pages(tokens) * self.page_bytes + position_bytes
+    }
+
+    /// Whether the model has recurrent layers.
+    pub fn has_state(&self) -> bool {
+        self.footprint.has_state()
     }
 
     pub fn check_len(&self, got: usize) -> Result<(), Error> {

@@ -130,19 +130,25 @@ pub(crate) fn log_memory_use(program: &Program, pages: usize) {
         "the weights take {} MiB, and KV up to {} MiB, which holds at least {} tokens",
         program.weight_bytes() >> 20, kv_bytes >> 20, kv_bytes / program.kv_bytes_per_token()
     );
+    if program.kv.state_pages > 0 {
+        let state_bytes = program.kv.state_pages * program.kv.page_bytes();
+        tracing::info!(target: "actorlm::start", "each recurrent state and each checkpoint takes {} MiB of that", state_bytes.div_ceil(1 << 20));
+    }
 }
 
 impl LoadOptions {
     /// The bytes that all sessions would take at their longest.
     fn most_bytes(&self, program: &Program) -> u64 {
-        let pages = program.kv.windows.len() * self.max_context.div_ceil(PAGE_TOKENS);
+        // A session has its recurrent state and a checkpoint, and a step may be copying one.
+        let pages = program.kv.windows.len() * self.max_context.div_ceil(PAGE_TOKENS)
+            + 3 * program.kv.state_pages;
         (pages as u64 * program.kv.page_bytes() as u64).saturating_mul(self.max_sessions as u64)
     }
 
     /// The size of the KV pool in pages, given the bytes that the device has left for it. By default it leaves room for a vision tower.
     pub(crate) fn pool_pages(&self, program: &Program, free_bytes: u64) -> Result<usize, Error> {
         let page_bytes = program.kv.page_bytes() as u64;
-        let least = page_bytes * program.kv.windows.len() as u64;
+        let least = page_bytes * program.kv.least_pages() as u64;
         let budget = match self.kv_budget {
             Some(budget) if budget > free_bytes => {
                 return Err(Error::Memory(format!(

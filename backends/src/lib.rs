@@ -29,8 +29,9 @@ mod conformance;
 
 pub use backend::{
     Backend, Capacity, Dispatch, DraftMethod, DrafterInfo, Embeddings, FinishedStep,
-    FinishedTransfer, ImageInput, ImageRows, Input, PARKING_STREAMS, PageId, PagePart, PageTable,
-    Sequence, Step, StreamId, Transfer, WorkValidator, WorkspaceId, WorkspaceSize,
+    FinishedTransfer, ImageInput, ImageRows, Input, PARKING_STREAMS, PageContent, PageId, PagePart,
+    PageTable, Sequence, StatePages, StateUpdate, Step, StreamId, Transfer, WorkValidator,
+    WorkspaceId, WorkspaceSize,
 };
 pub use budget::{LoadOptions, host_memory_bytes, return_large_blocks};
 pub use device::{Device, DeviceChoice, choose, open};
@@ -38,8 +39,8 @@ pub use error::Error;
 pub use facts::{DeviceFact, describe};
 use model::Program;
 pub use model::{
-    AttentionWindow, DrafterConfig, KvDtype, KvLayout, KvWindow, Model, PAGE_TOKENS, SHARD_INDEX,
-    Weights, gguf_parts, is_gguf, read_json, read_text, refuse_gguf_type, shards_like,
+    AttentionWindow, DrafterConfig, KvDtype, KvLayout, KvWindow, MAX_STATE_LAG, Model, PAGE_TOKENS,
+    SHARD_INDEX, Weights, gguf_parts, is_gguf, read_json, read_text, refuse_gguf_type, shards_like,
     weight_files,
 };
 pub use sampling::{

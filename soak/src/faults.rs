@@ -22,12 +22,13 @@ pub enum PlantedBug {
     LeakedPage,
     LostToken,
     StarvedSession,
+    StaleState,
 }
 
 /// Plants the bug again and again, as one may land where nothing reads it, or be caught by another check first.
 pub async fn plant(run: &Run, bug: PlantedBug) -> Result<(), Failure> {
     let own_check = match bug {
-        PlantedBug::FlippedKvBit | PlantedBug::SwappedPages => Check::Bits,
+        PlantedBug::FlippedKvBit | PlantedBug::SwappedPages | PlantedBug::StaleState => Check::Bits,
         PlantedBug::LeakedPage => Check::Accounting,
         PlantedBug::LostToken => Check::History,
         PlantedBug::StarvedSession => Check::Wait,
@@ -53,6 +54,7 @@ pub async fn plant_once(run: &Run, bug: PlantedBug) -> Result<(), Failure> {
         PlantedBug::SwappedPages => Fault::SwappedPages,
         PlantedBug::LeakedPage => Fault::LeakedPage,
         PlantedBug::LostToken => Fault::LostToken,
+        PlantedBug::StaleState => Fault::StaleState,
         PlantedBug::StarvedSession => {
             for session in run.target.sessions_of(0).await? {
                 let _ = run.target.admin_call(AdminCall::Pause(&session)).await;

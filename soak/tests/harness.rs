@@ -5,6 +5,7 @@ use std::process::Command;
 use serde_json::Value;
 
 const LLAMA: &str = "--model ../tests/fixtures/tiny-bf16";
+const HYBRID: &str = "--model ../tests/fixtures/qwen35-moe";
 const GEMMA: &str = "--model ../tests/fixtures/tiny-gemma4-moe --kv-window 4+20 --kv-dtype int8";
 
 /// The exit status and the summary.
@@ -67,6 +68,14 @@ fn nor_does_chaos_against_a_server_that_is_killed() {
         summary["faults_by_kind"]["restart"].as_u64() > Some(0),
         "{summary}"
     );
+}
+
+#[test]
+fn nor_does_chaos_with_a_recurrent_state() {
+    for flags in ["--sessions 32 --speculate ngram", "--sessions 16 --serve"] {
+        let summary = passes(&format!("{HYBRID} --device cpu --duration 8s {flags}"));
+        assert!(summary["faults"].as_u64() > Some(0), "{summary}");
+    }
 }
 
 #[test]
@@ -155,9 +164,11 @@ fn each_planted_bug_is_caught_by_its_check() {
         ("leaked-page", "books"),
         ("lost-token", "history"),
         ("starved-session --max-wait 3s", "wait"),
+        ("stale-state", "bits"),
     ] {
+        let model = if bug == "stale-state" { HYBRID } else { LLAMA };
         let (status, summary) = soak(&format!(
-            "{LLAMA} --device cpu --duration 60s --sessions 8 --seed 9 --plant {bug}"
+            "{model} --device cpu --duration 60s --sessions 8 --seed 9 --plant {bug}"
         ));
         let details = summary["details"].as_array().unwrap();
         assert!(

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use actorlm_actors::{Drafting, Engine, MemoryBudget, SessionStore, Settings, Tenants};
-use actorlm_backends::{DeviceChoice, DrafterConfig, LoadOptions, Model, PAGE_TOKENS, is_gguf};
+use actorlm_backends::{DeviceChoice, DrafterConfig, LoadOptions, Model, is_gguf};
 
 use super::blocking;
 use super::hub_id::HubId;
@@ -284,7 +284,7 @@ fn hub_id(name: &Path) -> Option<HubId<'_>> {
 }
 
 fn draft_options(draft: &Model, options: LoadOptions) -> LoadOptions {
-    let least = draft.kv_bytes_per_token() * PAGE_TOKENS as u64;
+    let least = draft.least_kv_bytes();
     LoadOptions {
         kv_budget: Some(
             options

@@ -175,7 +175,7 @@ async fn a_policy_that_does_not_suit_the_model_is_refused_with_the_reason() {
         .unwrap();
 }
 
-fn with_text_config(model: &str, changes: serde_json::Value) -> Altered {
+pub fn with_text_config(model: &str, changes: serde_json::Value) -> Altered {
     let mut text = read_json(format!("{model}/config.json"))["text_config"].take();
     let fields = text.as_object_mut().unwrap();
     fields.extend(changes.as_object().unwrap().clone());

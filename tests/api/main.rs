@@ -47,6 +47,7 @@ mod gguf;
 mod history;
 #[cfg(all(feature = "cli", feature = "hub"))]
 mod hub;
+mod hybrid;
 #[cfg(feature = "vision")]
 mod images;
 #[cfg(all(feature = "cli", feature = "hub"))]

@@ -44,7 +44,27 @@ pub async fn check(builder: RuntimeBuilder, name: &str, device: Device) -> [Erro
     .await
 }
 
+/// The same with every probe, on the slow software rasteriser too.
+pub async fn check_whole(builder: RuntimeBuilder, name: &str, device: Device) -> [Errors; 2] {
+    check_up_to(
+        usize::MAX,
+        builder,
+        format!("tests/reference/{name}.json").as_ref(),
+        device,
+    )
+    .await
+}
+
 pub async fn check_against(builder: RuntimeBuilder, file: &Path, device: Device) -> [Errors; 2] {
+    check_up_to(sized(device, usize::MAX, 270), builder, file, device).await
+}
+
+async fn check_up_to(
+    len: usize,
+    builder: RuntimeBuilder,
+    file: &Path,
+    device: Device,
+) -> [Errors; 2] {
     let reference: Reference = serde_json::from_value(read_json(file)).unwrap();
     let name = file.file_stem().unwrap().to_string_lossy();
     let runtime = builder.start().await.unwrap();
@@ -52,9 +72,11 @@ pub async fn check_against(builder: RuntimeBuilder, file: &Path, device: Device)
     let mut ours = Vec::new();
     let mut theirs = Vec::new();
     let mut done = 0;
-    for probe in reference.probes.iter().filter(|probe| {
-        probe.length < sized(device, usize::MAX, 270) || name.starts_with("smollm2")
-    }) {
+    for probe in reference
+        .probes
+        .iter()
+        .filter(|probe| probe.length < len || name.starts_with("smollm2"))
+    {
         // Forcing the next token of the text lets one session visit every probe.
         let sampling = greedy(1)
             .top_logprobs(20)
@@ -185,15 +207,18 @@ async fn so_are_the_integer_formats_that_servers_use(device: Device) {
 async fn so_are_fp8_checkpoints(device: Device) {
     let formats = ["fp8-block", "fp8-channel", "fp8-tensor", "fp8-ue8m0"];
     for format in formats.into_iter().take(sized(device, formats.len(), 1)) {
-        let [ours, theirs] = check_packed(format, device).await;
-        // Where both runs round inputs to FP8, that is nearly all of the error, and chance decides which has less.
-        let chance = if matches!(device, Device::Cuda(_)) {
-            1.25
-        } else {
-            1.0
-        };
-        assert_as_close_on_average([ours, (chance * theirs.0, theirs.1)]);
+        assert_as_close_in_fp8(check_packed(format, device).await, device);
     }
+}
+
+pub fn assert_as_close_in_fp8([ours, theirs]: [Errors; 2], device: Device) {
+    // Where both runs round inputs to FP8, that is nearly all of the error, and chance decides which has less.
+    let chance = if matches!(device, Device::Cuda(_)) {
+        1.25
+    } else {
+        1.0
+    };
+    assert_as_close_on_average([ours, (chance * theirs.0, theirs.1)]);
 }
 
 async fn check_packed(format: &str, device: Device) -> [Errors; 2] {

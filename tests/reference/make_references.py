@@ -31,6 +31,7 @@ PUBLISHED = {
 }
 WINDOWED = "tiny-gemma4-moe"
 VOCAB_SIZE = 333
+LONG_TEXT = 1100
 TOP = 5
 # Rounding may swap two experts whose scores are closer than this, so such tokens are not probed.
 CLOSE = 0.05
@@ -111,7 +112,7 @@ def logprobs(
         if type(module).__name__.endswith("Router") and source not in PUBLISHED.values():
             module.register_forward_hook(note_close_choices)
     masks = window_masks(len(tokens), dtype) if windowed else None
-    inputs = Fp8Inputs({VOCAB_SIZE, model.config.num_experts}) if in_fp8 else nullcontext()
+    inputs = Fp8Inputs({1, VOCAB_SIZE, model.config.num_experts}) if in_fp8 else nullcontext()
     with torch.no_grad(), Float32Sums(), inputs:
         logits = model(torch.tensor([tokens]), attention_mask=masks, use_cache=False).logits
     return logits[0].float().log_softmax(-1), close

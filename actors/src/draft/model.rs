@@ -13,7 +13,7 @@ use actorlm_backends::{
 use super::{Draft, DraftRequest, Drafter};
 use crate::generation::common_prefix;
 use crate::ids::TicketId;
-use crate::memory::{DeviceLease, KvCache, PagePool};
+use crate::memory::{DeviceLease, KvCache, PagePool, PromptShape};
 
 /// The probability that a token which has not been drafted yet will be accepted.
 const PRIOR_ACCEPT_RATE: f32 = 0.7;
@@ -119,6 +119,10 @@ impl ModelDrafter {
         cache.slide(cache.len());
         if is_new {
             cache.match_prefix(&history[..history.len() - 1], &[]);
+            cache.plan_checkpoints(Some(PromptShape {
+                first_message_len: None,
+                len: history.len(),
+            }));
         }
         lease.take_stream(0)
     }
@@ -129,14 +133,21 @@ impl ModelDrafter {
         let mut prefill_tokens = workspace.prefill_tokens;
         let mut chunks = Vec::new();
         for attempt in attempts.iter_mut().filter(|attempt| attempt.goes_on) {
-            let DraftSequence { lease, tokens, .. } = self
+            let DraftSequence {
+                lease,
+                tokens,
+                committed,
+            } = self
                 .sequences
                 .get_mut(&attempt.request.ticket)
                 .expect("it has caught up");
             let start = lease.cache.len();
-            let count = (tokens.len() - start).min(1 + prefill_tokens);
+            let count = (tokens.len() - start)
+                .min(1 + prefill_tokens)
+                .min(lease.cache.max_step_tokens());
             attempt.goes_on = false;
             if chunks.len() < workspace.sequences && lease.cache.grow(count) {
+                lease.cache.begin_step(*committed - 1);
                 prefill_tokens -= count - 1;
                 chunks.push((attempt, start..start + count, start + count == tokens.len()));
             }
@@ -151,6 +162,7 @@ impl ModelDrafter {
                 start: range.start,
                 input: Input::Tokens(&tokens[range.clone()]),
                 tables: lease.cache.page_tables(),
+                state: lease.cache.state_update(),
                 samples: Vec::from_iter(samples.then_some(SampleRequest {
                     params: &attempt.params,
                     adjustments: &[],
@@ -165,6 +177,20 @@ impl ModelDrafter {
             sequences: sequences.collect(),
         })?;
         let sampled = self.backend.collect()?.sampled;
+        for (attempt, range, _) in &chunks {
+            let DraftSequence {
+                lease,
+                tokens,
+                committed,
+            } = self
+                .sequences
+                .get_mut(&attempt.request.ticket)
+                .expect("it has caught up");
+            lease
+                .cache
+                .insert_prefix(&tokens[..range.end.min(*committed - 1)], &[]);
+            lease.cache.end_step(true);
+        }
         if chunks.iter().all(|(_, range, _)| range.len() <= 2) {
             self.seconds_per_token +=
                 (started.elapsed().as_secs_f32() - self.seconds_per_token) / 8.0;
@@ -217,7 +243,9 @@ impl Drafter for ModelDrafter {
     }
 
     fn forget(&mut self, ticket: TicketId) {
-        self.sequences.remove(&ticket);
+        if let Some(mut sequence) = self.sequences.remove(&ticket) {
+            sequence.lease.cache.end_operation();
+        }
     }
 
     fn cost_per_token(&self, step_seconds: f32) -> f32 {

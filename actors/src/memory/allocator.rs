@@ -16,7 +16,7 @@ use crate::Tenant;
 pub(crate) type PageHash = [u8; 16];
 
 /// What a full page holds: the KV of one layer group, for the last tokens of the hashed history.
-pub(super) type Key = (PageHash, u16);
+pub(super) type Key = (PageHash, u32);
 
 #[derive(Default)]
 struct Page {

@@ -7,6 +7,7 @@ use actorlm_backends::{AttentionWindow, Capacity, KvWindow, PAGE_TOKENS, PageId,
 use parking_lot::Mutex;
 
 use super::pool::Stream;
+use super::state::Recurrence;
 use super::{PageHash, PagePool, PoolState, Tier};
 use crate::{Activity, Tenant};
 
@@ -17,6 +18,8 @@ pub type CacheSalt = [u8; 16];
 #[derive(Clone)]
 pub(crate) struct Footprint {
     pub(super) windows: Arc<[AttentionWindow]>,
+    /// The pages of one recurrent state.
+    pub(super) state_pages: usize,
     /// The most positions that one step computes for a session.
     chunk: usize,
 }
@@ -25,6 +28,7 @@ impl Footprint {
     pub fn new(capacity: &Capacity) -> Self {
         Self {
             windows: capacity.kv.windows.as_slice().into(),
+            state_pages: capacity.kv.state_pages,
             chunk: capacity.workspaces[0].prefill_tokens,
         }
     }
@@ -37,20 +41,26 @@ impl Footprint {
         window.sliding().map_or(usize::MAX, sliding)
     }
 
-    /// The most pages needed on the way to `len` computed positions.
+    pub fn has_state(&self) -> bool {
+        self.state_pages > 0
+    }
+
+    /// The most pages needed on the way to `len` computed positions. A step may read one state and write another.
     pub fn pages(&self, len: usize) -> usize {
-        self.windows
+        let tables = self
+            .windows
             .iter()
-            .map(|&window| self.table_pages(window).min(len.div_ceil(PAGE_TOKENS)))
-            .sum()
+            .map(|&window| self.table_pages(window).min(len.div_ceil(PAGE_TOKENS)));
+        tables.sum::<usize>() + 2 * self.state_pages
     }
 
     /// The pages that are needed to go on from `len` computed positions.
     pub fn live_pages(&self, len: usize) -> usize {
-        self.windows
+        let tables = self
+            .windows
             .iter()
-            .map(|window| window.live_pages(len).count())
-            .sum()
+            .map(|window| window.live_pages(len).count());
+        tables.sum::<usize>() + self.state_pages
     }
 }
 
@@ -90,6 +100,7 @@ pub(crate) struct KvCache {
     pub(super) holder: u64,
     /// One for each layer group.
     pub(super) tables: Vec<Table>,
+    pub(super) recurrence: Recurrence,
     /// Allocated at admission, for positions that are yet to be computed.
     pub(super) spare: Vec<PageId>,
     /// Copies that must end before the tables are used. Their sources are held until then.
@@ -174,6 +185,7 @@ impl KvCache {
             pool: page_pool,
             holder,
             spare: Vec::new(),
+            recurrence: Recurrence::default(),
             moves: Vec::new(),
             len: 0,
             page_hashes: Vec::new(),
@@ -203,6 +215,7 @@ impl KvCache {
             let tabled = self.tables.iter().flat_map(|table| &table.pages);
             let held = tabled
                 .chain(&self.spare)
+                .chain(self.recurrence.pages())
                 .chain(self.moves.iter().map(|(from, _)| from));
             let mut counts = [0; 2];
             for &page in held.clone() {
@@ -232,6 +245,9 @@ impl KvCache {
 
     /// Makes room for `count` more positions and counts them as computed, unless the pool has too few pages.
     pub fn grow(&mut self, count: usize) -> bool {
+        if !self.make_state_writable() {
+            return false;
+        }
         let len = self.len + count;
         let lacking: usize = self.tables.iter().map(|table| table.lacking(len)).sum();
         if let more @ 1.. = lacking.saturating_sub(self.spare.len()) {
@@ -255,6 +271,10 @@ impl KvCache {
 
     /// Rolls back the positions from `len` on, which the latest step computed for a draft that was rejected.
     pub fn shrink(&mut self, len: usize) {
+        assert!(
+            self.recurrence.current.stored <= len,
+            "a draft is never settled"
+        );
         if len.div_ceil(PAGE_TOKENS) < self.len.div_ceil(PAGE_TOKENS) {
             self.keep(len);
         }
@@ -288,16 +308,17 @@ impl KvCache {
         }
     }
 
-    /// Drops the KV past the first `len` tokens. If a sliding layer has released the window before that
-    /// position, it goes back to the latest one whose window the prefix cache has, and the rest is computed again.
+    /// Drops the KV past the first `len` tokens. If a sliding layer has released the window before that position, or the recurrent
+    /// state is past it, it goes back to the latest one that the prefix cache has whole, and the rest is computed again.
     pub fn truncate(&mut self, len: usize) {
         self.page_hashes.truncate(len / PAGE_TOKENS);
         if len == 0 && self.len > 0 {
             self.clear();
-        } else if self
-            .tables
-            .iter()
-            .any(|table| table.skipped > table.window.skippable_pages(len))
+        } else if len < self.recurrence.current.stored
+            || self
+                .tables
+                .iter()
+                .any(|table| table.skipped > table.window.skippable_pages(len))
         {
             self.keep(0);
             self.match_prefix(&[], &[]);
@@ -324,6 +345,9 @@ impl KvCache {
         self.update(|cache, pool| {
             pool.release(cache.spare.drain(..));
             pool.release(cache.moves.drain(..).map(|(from, _)| from));
+            if len == 0 {
+                cache.recurrence.release(pool);
+            }
             for table in &mut cache.tables {
                 if len == 0 {
                     table.skipped = 0;

@@ -9,6 +9,7 @@ mod cache;
 mod eviction;
 mod pool;
 mod prefix_cache;
+mod state;
 mod transfers;
 
 pub(crate) use allocator::PageHash;
@@ -16,4 +17,5 @@ pub use cache::CacheSalt;
 pub(crate) use cache::{CacheGauge, DeviceLease, Footprint, KvCache};
 use pool::PoolState;
 pub(crate) use pool::{PagePool, Tier};
+pub(crate) use state::PromptShape;
 pub use transfers::SavedKv;

@@ -75,6 +75,12 @@ impl PoolState {
         self.allocator(self.tier_of(page))
     }
 
+    pub fn retain<'a>(&mut self, pages: impl IntoIterator<Item = &'a PageId>) {
+        for &page in pages {
+            self.allocator_of(page).retain(page);
+        }
+    }
+
     /// Releases the last page first, so that the end of a history is evicted before the start that others may share.
     pub fn release(&mut self, pages: impl DoubleEndedIterator<Item = PageId>) {
         for page in pages.rev() {

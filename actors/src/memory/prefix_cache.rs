@@ -21,16 +21,16 @@ use crate::images::{ImageSpan, spans_within};
 
 impl PoolState {
     /// The page with this content, on the device if it is there.
-    fn find(&self, hash: PageHash, group: usize) -> Option<PageId> {
+    pub(super) fn find(&self, hash: PageHash, group: usize) -> Option<PageId> {
         self.allocators
             .iter()
-            .find_map(|allocator| allocator.find(&(hash, group as u16)))
+            .find_map(|allocator| allocator.find(&(hash, group as u32)))
     }
 }
 
 impl KvCache {
     /// A second cache with the same pages. Whichever writes to a shared page first copies it.
-    pub fn fork(&self) -> Self {
+    pub fn fork(&mut self) -> Self {
         let mut fork = Self::new(self.pool.clone(), self.tenant.clone(), self.salt);
         fork.salt = self.salt;
         fork.page_hashes = self.page_hashes.clone();
@@ -40,9 +40,13 @@ impl KvCache {
         fork.update(|fork, pool| {
             fork.tables = self.tables.clone();
             fork.len = self.len;
-            for &page in fork.tables.iter().flat_map(|table| &table.pages) {
-                pool.allocator_of(page).retain(page);
-            }
+            fork.recurrence = self.recurrence.share();
+            pool.retain(
+                fork.tables
+                    .iter()
+                    .flat_map(|table| &table.pages)
+                    .chain(fork.recurrence.pages()),
+            );
         });
         fork
     }
@@ -52,9 +56,10 @@ impl KvCache {
         (u128::from_le_bytes(self.salt) ^ u128::from(self.private_salt.unwrap_or(0))).to_le_bytes()
     }
 
-    /// Hashes the full pages of `tokens`. A private cache needs hashes only to find its own sliding windows again.
+    /// Hashes the full pages of `tokens`. A private cache needs hashes only to find its own sliding windows and checkpoints again.
     fn hash_pages(&mut self, tokens: &[u32], images: &[ImageSpan]) {
         if self.private_salt.is_some()
+            && self.state_pages() == 0
             && self
                 .tables
                 .iter()
@@ -100,6 +105,7 @@ impl KvCache {
     pub fn deduplicate(&mut self) {
         self.update(|cache, pool| {
             pool.release(cache.spare.drain(..));
+            pool.release(cache.recurrence.next_pages.drain(..));
             cache.deduplicate_from(cache.deduplicated_pages, pool);
         });
     }
@@ -122,7 +128,7 @@ impl KvCache {
             {
                 let allocator = pool.allocator_of(*page);
                 let duplicate =
-                    allocator.insert(*page, (self.page_hashes[index], group as u16), &self.tenant);
+                    allocator.insert(*page, (self.page_hashes[index], group as u32), &self.tenant);
                 if deduplicates && duplicate != *page {
                     allocator.retain(duplicate);
                     allocator.release(std::mem::replace(page, duplicate));
@@ -132,12 +138,13 @@ impl KvCache {
         self.inserted_pages = indices.end;
     }
 
-    /// Marks the released sliding-window pages around `position` as recently used, so that they are evicted last.
+    /// Marks the released sliding-window pages around `position`, and the checkpoint there, as recently used, so that they are evicted last.
     pub fn refresh_windows(&mut self, position: usize) {
         // When a chat turn is rendered again, it differs from the history a little before its reply.
         const MARGIN: usize = 2 * PAGE_TOKENS;
         let end = self.page_hashes.len().min(position.div_ceil(PAGE_TOKENS));
         self.pool.update(|pool| {
+            self.refresh_checkpoint(pool);
             for (group, table) in self.tables.iter().enumerate() {
                 let sink_pages = table.window.sink_pages();
                 for index in sink_pages
@@ -161,22 +168,30 @@ impl KvCache {
             for &page in cache.tables.iter().flat_map(|table| &table.pages) {
                 pool.allocator_of(page).remove_from_index(page);
             }
+            cache.remove_checkpoints(pool);
         });
         self.clear();
     }
 
-    /// Takes the pages of the longest prefix of `tokens` that the prefix cache has. Returns how many positions that gains.
+    /// Takes the pages of the longest prefix of `tokens` that the prefix cache has, with a checkpoint at its end if the model has a recurrent state. Returns how many positions that gains.
     pub fn match_prefix(&mut self, tokens: &[u32], images: &[ImageSpan]) -> usize {
         self.hash_pages(tokens, images);
         let before = self.len;
+        self.recurrence.cached_kv_len = 0;
         let own = self.len / PAGE_TOKENS;
         if self.page_hashes.len() <= own {
             return 0;
         }
         self.update(|cache, pool| {
-            let Some(end) = cache.longest_match(pool) else {
+            let matches = cache.kv_matches(pool);
+            cache.recurrence.cached_kv_len = matches.last().map_or(0, |end| end * PAGE_TOKENS);
+            let with_checkpoint =
+                |&end: &usize| Some((end, cache.find_checkpoint(end * PAGE_TOKENS, pool)?));
+            let Some((end, checkpoint)) = matches.iter().rev().find_map(with_checkpoint) else {
                 return;
             };
+            pool.retain(&checkpoint.pages);
+            cache.recurrence.restore(checkpoint, pool);
             for (group, table) in cache.tables.iter_mut().enumerate() {
                 let page = |index: usize| match index < own {
                     true => table.view().page_of(index * PAGE_TOKENS),
@@ -189,9 +204,7 @@ impl KvCache {
                     .live_pages(end * PAGE_TOKENS)
                     .map(page)
                     .collect();
-                for &page in &pages {
-                    pool.allocator_of(page).retain(page);
-                }
+                pool.retain(&pages);
                 pool.release(std::mem::replace(&mut table.pages, pages).into_iter());
                 table.skipped = table.window.skippable_pages(end * PAGE_TOKENS);
             }
@@ -200,15 +213,15 @@ impl KvCache {
         self.len - before
     }
 
-    /// The length in pages of the longest prefix, past the cache's own KV, for which every layer group has the pages of its window.
-    fn longest_match(&self, pool: &PoolState) -> Option<usize> {
+    /// The lengths in pages of the prefixes, past the cache's own KV, for which every layer group has the pages of its window.
+    fn kv_matches(&self, pool: &PoolState) -> Vec<usize> {
         // For each group, where the latest unbroken run of pages begins.
         let mut runs: Vec<_> = self
             .tables
             .iter()
             .map(|table| table.window.sink_pages() + table.skipped)
             .collect();
-        let mut furthest = None;
+        let mut matches = Vec::new();
         for (end, hash) in self.missing_pages() {
             let mut is_whole = true;
             for (group, (table, run)) in self.tables.iter().zip(&mut runs).enumerate() {
@@ -216,17 +229,17 @@ impl KvCache {
                     if table.window.sliding().is_none()
                         || end / PAGE_TOKENS <= table.window.sink_pages()
                     {
-                        return furthest;
+                        return matches;
                     }
                     *run = end / PAGE_TOKENS;
                 }
                 is_whole &= *run <= table.window.sink_pages() + table.window.skippable_pages(end);
             }
             if is_whole {
-                furthest = Some(end / PAGE_TOKENS);
+                matches.push(end / PAGE_TOKENS);
             }
         }
-        furthest
+        matches
     }
 
     /// The hash of each full page that the cache has yet to compute, with the position at which the page ends.

@@ -7,13 +7,13 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
-use actorlm_backends::{SamplingParams, StreamId, Transfer};
+use actorlm_backends::{MAX_STATE_LAG, PAGE_TOKENS, SamplingParams, StreamId, Transfer};
 use ractor::ActorRef;
 
 use super::{Constraint, Reclaim, Scoring, SessionMessage, SessionRecord, TicketImages};
 use crate::draft::AcceptanceStats;
 use crate::ids::TicketId;
-use crate::memory::DeviceLease;
+use crate::memory::{DeviceLease, PromptShape};
 use crate::min_length::MinLength;
 use crate::shared::SharedState;
 use crate::token_counts::TokenCounts;
@@ -23,6 +23,9 @@ use crate::{Activity, Error, SavedKv};
 pub(crate) const CREDIT_TOKENS: usize = 64;
 /// A reader renews its credit each time it has taken this many.
 const RENEWAL_TOKENS: usize = CREDIT_TOKENS / 2;
+/// The same two for a model with a recurrent state, which must be able to undo all that its reader has not taken.
+const SHORT_CREDIT_TOKENS: usize = MAX_STATE_LAG - PAGE_TOKENS;
+const SHORT_RENEWAL_TOKENS: usize = SHORT_CREDIT_TOKENS / 3;
 
 /// Where a ticket is in its life.
 ///
@@ -104,6 +107,8 @@ pub(crate) struct Decoding {
     pub params: SamplingParams,
     pub counts: TokenCounts,
     pub end_tokens: Vec<u32>,
+    /// Where the prompt's first end token ends, if the model has a recurrent state.
+    pub first_message_len: Option<usize>,
     /// The longest that the history may grow, unless the session's own limits say less.
     pub max_len: usize,
     pub min_length: Option<MinLength>,
@@ -121,6 +126,7 @@ pub(crate) struct TicketControl {
     /// When its first step was planned.
     pub first_step: OnceLock<Instant>,
     taken: AtomicUsize,
+    has_short_credit: AtomicBool,
     /// Other tickets wait for this one's KV up to this position.
     pub awaited_position: AtomicUsize,
     /// How many tokens of the prompt the ticket has computed, as against found in a cache.
@@ -136,9 +142,23 @@ impl TicketControl {
         self.cancelled.load(Ordering::Acquire)
     }
 
+    /// It must be called before the first token is sampled.
+    pub fn shorten_credit(&self) {
+        self.has_short_credit.store(true, Ordering::Relaxed);
+    }
+
+    /// The credit, and the tokens after which it is renewed.
+    fn credit_terms(&self) -> (usize, usize) {
+        match self.has_short_credit.load(Ordering::Relaxed) {
+            true => (SHORT_CREDIT_TOKENS, SHORT_RENEWAL_TOKENS),
+            false => (CREDIT_TOKENS, RENEWAL_TOKENS),
+        }
+    }
+
     /// Notes that the reader took a token, and says whether that renewed the credit.
     pub fn take_token(&self) -> bool {
-        (self.taken.fetch_add(1, Ordering::AcqRel) + 1).is_multiple_of(RENEWAL_TOKENS)
+        let (_, renewal) = self.credit_terms();
+        (self.taken.fetch_add(1, Ordering::AcqRel) + 1).is_multiple_of(renewal)
     }
 
     pub fn taken(&self) -> usize {
@@ -259,8 +279,26 @@ impl Ticket {
 
     /// How many more tokens its reader has room for.
     pub fn credit(&self) -> usize {
-        let renewed = self.control.taken() / RENEWAL_TOKENS * RENEWAL_TOKENS;
-        (renewed + CREDIT_TOKENS).saturating_sub(self.tokens.len() - self.prompt_len)
+        let (credit, renewal) = self.control.credit_terms();
+        let renewed = self.control.taken() / renewal * renewal;
+        (renewed + credit).saturating_sub(self.tokens.len() - self.prompt_len)
+    }
+
+    /// The positions whose KV stays if the operation ends now. A reader keeps the tokens that it has taken.
+    pub fn settled_len(&self) -> usize {
+        self.prompt_len + self.control.taken() - 1
+    }
+
+    /// Takes what the prefix cache has of its tokens, and returns how many positions that gains.
+    pub fn match_prefix(&mut self) -> usize {
+        let prompt = self.decoding().map(|decoding| PromptShape {
+            first_message_len: decoding.first_message_len,
+            len: self.prompt_len,
+        });
+        let prefix = &self.tokens[..self.reusable_len()];
+        let matched = self.lease.cache.match_prefix(prefix, &self.images.spans);
+        self.lease.cache.plan_checkpoints(prompt);
+        matched
     }
 
     /// What keeps it from another step, given that `samples_in_flight` tokens are being sampled already.
@@ -346,11 +384,8 @@ impl Ticket {
         if self.lease.cache.pending_copies() > 0 {
             self.lease.cache.finish_copies();
         } else {
-            let saved = SavedKv {
-                tokens: self.lease.cache.len(),
-                bytes,
-            };
-            self.finish(Ok(matches!(self.task, Task::Export).then_some(saved)));
+            let saved = matches!(self.task, Task::Export).then(|| self.lease.cache.saved(bytes));
+            self.finish(Ok(saved));
         }
     }
 }

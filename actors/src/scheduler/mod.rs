@@ -125,6 +125,7 @@ impl Scheduler {
             TicketState::Finished(Err(_)) => ticket.lease.cache.discard(),
             _ => ticket.finish(Ok(None)),
         }
+        ticket.lease.cache.end_operation();
         let gauge = &ticket.lease.cache.gauge;
         *gauge.activity.lock() = ticket.state.activity();
         self.idle.insert(
@@ -197,12 +198,7 @@ impl Scheduler {
             .pop_next_waiting(|tenant| self.running.share(tenant))
         {
             if ticket.takes_steps() {
-                let prefix = &ticket.tokens[..ticket.reusable_len()];
-                let matched = ticket
-                    .lease
-                    .cache
-                    .match_prefix(prefix, &ticket.images.spans);
-                self.shared.totals.shared_tokens.add(matched);
+                self.shared.totals.shared_tokens.add(ticket.match_prefix());
                 ticket.request_image();
             }
             if ticket.has_no_work_left() || ticket.block_reason(&self.shared, 0).is_some() {

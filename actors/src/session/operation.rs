@@ -83,6 +83,9 @@ impl Operation {
             }
             Work::Generate(prompt, generation, on_token) => {
                 operation.on_token = Some(on_token);
+                if operation.shared.limits.has_state() {
+                    operation.control.shorten_credit();
+                }
                 let (kept, added) = match &prompt {
                     Prompt::Append(tokens) => (len, tokens.as_slice()),
                     Prompt::Replace(tokens, images) => {
@@ -117,7 +120,11 @@ impl Operation {
             Work::Import(saved) => {
                 let limits = &operation.shared.limits;
                 limits.check_len(len)?;
-                if saved.tokens >= len || saved.bytes.len() != limits.saved_bytes(saved.tokens) {
+                let has_misfit_state = limits.has_state() && saved.stored_position().is_none();
+                if saved.tokens >= len
+                    || saved.bytes.len() != limits.saved_bytes(saved.tokens)
+                    || has_misfit_state
+                {
                     return Err(Error::invalid(
                         "the size of the KV",
                         saved.bytes.len(),
@@ -195,6 +202,13 @@ impl Operation {
             constraint: grammar.map(|grammar| {
                 Constraint::new(grammar, history.len(), min_length.clone(), on_answer)
             }),
+            first_message_len: match self.shared.limits.has_state() {
+                true => history
+                    .iter()
+                    .position(|token| end_tokens.contains(token))
+                    .map(|index| index + 1),
+                false => None,
+            },
             min_length,
             acceptance: Default::default(),
             counts: TokenCounts::new(params.penalties, &logit_bias, history),

@@ -231,7 +231,9 @@ impl RunningTicket {
             ticket: ticket.id,
             tenant: ticket.session.tenant.id,
             weight: ticket.session.tenant.weight(),
-            tokens: tokens.min(ticket.images.computable(ticket.lease.cache.len())),
+            tokens: tokens
+                .min(ticket.images.computable(ticket.lease.cache.len()))
+                .min(ticket.lease.cache.max_step_tokens()),
             priority: ticket.session.policy().priority,
             rank: Rank {
                 queued_steps,
@@ -272,6 +274,8 @@ impl RunningTicket {
         let reaches_the_end = tokens == self.uncomputed_tokens();
         let ticket = &mut *self.ticket;
         let start = ticket.lease.cache.len();
+        let awaited_position = ticket.control.awaited_position.load(Ordering::Relaxed);
+        ticket.lease.cache.plan_branch(awaited_position);
         if !ticket.lease.cache.grow(tokens) {
             ticket.state = TicketState::Waiting;
             return None;
@@ -304,6 +308,8 @@ impl RunningTicket {
                 });
             }
         }
+        let settled_len = ticket.settled_len();
+        ticket.lease.cache.begin_step(settled_len);
         // Only a generation's samples become tokens.
         self.samples_in_flight += samples;
         if samples > 0 {
@@ -360,6 +366,7 @@ impl RunningTicket {
             start: chunk.start,
             input,
             tables: ticket.lease.cache.page_tables(),
+            state: ticket.lease.cache.state_update(),
             samples: (0..chunk.samples)
                 .map(|index| self.sample_request(index, chunk.end + 1 + index - chunk.samples))
                 .collect(),
@@ -465,6 +472,8 @@ impl RunningTicket {
                 .cache
                 .insert_prefix(&ticket.tokens[..chunk.end], &ticket.images.spans);
         }
+        let is_sound = !ticket.has_failed();
+        ticket.lease.cache.end_step(is_sound);
         // What was computed past the end of a generation is rolled back, which needs the window before it.
         if !is_over {
             ticket.lease.cache.slide(chunk.end);

@@ -5,6 +5,7 @@ mod guided;
 mod images;
 mod memory;
 mod random;
+mod recurrent;
 pub(crate) mod simulator;
 mod supervision;
 mod tenants;
@@ -16,7 +17,7 @@ use std::time::{Duration, Instant};
 use actorlm_backends::{Capacity, Dispatch, SampledToken, SamplingParams};
 
 use crate::*;
-use simulator::{Simulator, capacity, expected_digest, windows, with_sinks};
+use simulator::{Simulator, capacity, expected_digest, windows, with_sinks, with_state};
 
 const PAGE_BYTES: u64 = 128;
 const PATIENCE: Duration = Duration::from_secs(60);

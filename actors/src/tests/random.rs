@@ -182,7 +182,7 @@ async fn any_sequence_of_operations_keeps_every_bit_and_ends_with_every_page_fre
         (2000, 50, 30),
     ];
     for (seed, (pages, host_pages, streams)) in
-        (0..seeds * shapes.len() as u64).zip(shapes.into_iter().cycle())
+        (0..2 * seeds * shapes.len() as u64).zip(shapes.into_iter().cycle())
     {
         let mut random = Rng::with_seed(seed);
         let park_after = (seed % 4 == 3).then_some(Duration::from_millis(2));
@@ -205,16 +205,21 @@ async fn any_sequence_of_operations_keeps_every_bit_and_ends_with_every_page_fre
             capacity
         };
         let slips = (seed % 3 == 1).then_some(4);
-        let engine = start_drafting(
-            settings,
-            if seed % 4 < 2 {
-                with_sinks(capacity)
-            } else {
-                capacity
-            },
-            slips,
-        )
-        .await;
+        let capacity = if seed % 4 < 2 {
+            with_sinks(capacity)
+        } else {
+            capacity
+        };
+        let has_state = seed / shapes.len() as u64 % 4 >= 2;
+        let capacity = if has_state {
+            with_state(Capacity {
+                pages: pages + 6,
+                ..capacity
+            })
+        } else {
+            capacity
+        };
+        let engine = start_drafting(settings, capacity, slips).await;
         // In the second round of the shapes, one tenant has most of the sessions and two others compete with it.
         let has_tenants = seed / shapes.len() as u64 % 2 == 1;
         let tenant_of = |index| match index {

@@ -8,8 +8,9 @@ use std::sync::mpsc::Receiver;
 
 use actorlm_backends::{
     AttentionWindow, Backend, Capacity, Dispatch, DraftMethod, DrafterInfo, Error, FinishedStep,
-    FinishedTransfer, Input, KvLayout, KvWindow, Logprob, PAGE_TOKENS, PARKING_STREAMS, PageId,
-    PageTable, SampledToken, Step, StreamId, Transfer, WorkValidator, WorkspaceId, WorkspaceSize,
+    FinishedTransfer, Input, KvLayout, KvWindow, Logprob, MAX_STATE_LAG, PAGE_TOKENS,
+    PARKING_STREAMS, PageId, PageTable, SampledToken, StatePages, Step, StreamId, Transfer,
+    WorkValidator, WorkspaceId, WorkspaceSize,
 };
 use parking_lot::Mutex;
 
@@ -54,6 +55,13 @@ pub fn with_sinks(capacity: Capacity) -> Capacity {
     }
 }
 
+/// Gives the simulator a recurrent state. Its first value is the KV of the first group at the stored position, and a ring of tokens follows.
+/// Each step replays the ring, and spoils its KV unless that leads to the KV before its first token.
+pub fn with_state(mut capacity: Capacity) -> Capacity {
+    capacity.kv.state_pages = (1 + MAX_STATE_LAG).div_ceil(PAGE_TOKENS);
+    capacity
+}
+
 fn hash(value: impl Hash) -> u64 {
     let mut hasher = DefaultHasher::new();
     value.hash(&mut hasher);
@@ -86,6 +94,10 @@ pub fn expected_digest(windows: &[AttentionWindow], history: &[u32]) -> u64 {
     digest(windows, history.len(), |group, at| kv[group][at])
 }
 
+fn slots(page: PageId) -> std::ops::Range<usize> {
+    page.0 as usize * PAGE_TOKENS..(page.0 as usize + 1) * PAGE_TOKENS
+}
+
 struct Sequence {
     stream: StreamId,
     start: usize,
@@ -93,6 +105,8 @@ struct Sequence {
     /// How many tokens it drafts after those.
     drafts: usize,
     tables: Vec<(usize, usize, Vec<PageId>)>,
+    /// The slots and the stored position of its state, before and after.
+    state: Option<[(Vec<usize>, usize); 2]>,
     /// The mask of each sample.
     samples: Vec<Option<Vec<u32>>>,
 }
@@ -177,7 +191,37 @@ impl Simulator {
         }
     }
 
-    fn run(&mut self, sequence: &Sequence) -> Result<Vec<Option<SampledToken>>, Error> {
+    /// Returns what the state before says of the position `start`, and if `writes`, leaves the state after.
+    fn replay(
+        &mut self,
+        [(before, stored), (after, next_stored)]: &[(Vec<usize>, usize); 2],
+        start: usize,
+        tokens: &[u32],
+        writes: bool,
+    ) -> u64 {
+        let row = |slots: &[usize], at: usize| slots[1 + at % MAX_STATE_LAG];
+        let kept = (*stored..start).map(|at| self.kv[row(before, at)] as u32);
+        let inputs = Vec::from_iter(kept.chain(tokens.iter().copied()));
+        let first = if *stored == 0 { 0 } else { self.kv[before[0]] };
+        let state_at = |len: usize| {
+            inputs[..len - stored]
+                .iter()
+                .fold(first, |state, token| hash((0_usize, state, token)))
+        };
+        if writes {
+            self.kv[after[0]] = state_at(*next_stored);
+            for (at, token) in (*next_stored..).zip(&inputs[next_stored - stored..]) {
+                self.kv[row(after, at)] = (*token).into();
+            }
+        }
+        state_at(start)
+    }
+
+    fn run(
+        &mut self,
+        sequence: &Sequence,
+        is_draft: bool,
+    ) -> Result<Vec<Option<SampledToken>>, Error> {
         let slot = |group: usize, at: usize| {
             let (kept, skipped, pages) = &sequence.tables[group];
             PageTable {
@@ -197,10 +241,18 @@ impl Simulator {
         if tokens.contains(&FATAL) {
             return Err(Error::DeviceFailed("as asked".into()));
         }
+        let mut spoilage = 0;
+        if let Some(states) = &sequence.state {
+            let before = sequence
+                .start
+                .checked_sub(1)
+                .map_or(0, |at| self.kv[slot(0, at)]);
+            spoilage = self.replay(states, sequence.start, &tokens, !is_draft) ^ before;
+        }
         for (at, token) in (sequence.start..).zip(&tokens) {
             for group in 0..sequence.tables.len() {
                 let before = at.checked_sub(1).map_or(0, |at| self.kv[slot(group, at)]);
-                self.kv[slot(group, at)] = hash((group, before, token));
+                self.kv[slot(group, at)] = hash((group, before, token)) ^ spoilage;
             }
         }
         let sample = |(len, mask): (usize, &Option<Vec<u32>>)| {
@@ -252,6 +304,11 @@ impl Backend for Simulator {
         self.validator.begin_step(step);
         let sequences = step.sequences.iter().map(|sequence| Sequence {
             stream: sequence.stream,
+            state: sequence.state.map(|update| {
+                [update.before, update.after].map(|StatePages { pages, stored }| {
+                    (pages.iter().copied().flat_map(slots).collect(), stored)
+                })
+            }),
             start: sequence.start,
             tokens: match sequence.input {
                 Input::Tokens(tokens) => Some(tokens.to_vec()),
@@ -318,7 +375,7 @@ impl Backend for Simulator {
         for mut sequence in sequences {
             let samples = std::mem::replace(&mut sequence.samples, vec![None]);
             for _ in 0..sequence.drafts {
-                let mut draft = self.run(&sequence)?.remove(0);
+                let mut draft = self.run(&sequence, true)?.remove(0);
                 if let Some(draft) = draft.as_mut().filter(|_| self.random.u8(..4) == 0) {
                     draft.chosen.token = self.random.u32(..PLAIN);
                 }
@@ -330,7 +387,7 @@ impl Backend for Simulator {
                 drafts.push(draft);
             }
             sequence.samples = samples;
-            sampled.extend(self.run(&sequence)?);
+            sampled.extend(self.run(&sequence, false)?);
         }
         Ok(FinishedStep {
             workspace,
@@ -351,8 +408,7 @@ impl Backend for Simulator {
         let (stream, transfer) =
             (index < self.transfers.len()).then(|| self.transfers.remove(index))?;
         self.validator.end_transfer(stream);
-        let slots =
-            |page: PageId| page.0 as usize * PAGE_TOKENS..(page.0 as usize + 1) * PAGE_TOKENS;
+
         let mut bytes = Vec::new();
         match transfer {
             Transfer::Copy(pairs) => {

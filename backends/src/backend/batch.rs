@@ -6,7 +6,10 @@ use std::sync::Arc;
 
 use half::bf16;
 
-use super::{Capacity, Dispatch, ImageRows, Input, PageId, PageTable, Step, StreamId, WorkspaceId};
+use super::{
+    BatchState, Capacity, Dispatch, ImageRows, Input, PageId, PageTable, Step, StreamId,
+    WorkspaceId,
+};
 use crate::model::STATE_RING;
 use crate::plan::PassKind;
 use crate::{LogitAdjustment, SamplingParams};
@@ -19,6 +22,8 @@ pub(crate) struct Batch<'a> {
     /// All sequences' tokens, one sequence after another.
     pub tokens: Vec<Token>,
     pub samples: Vec<Sample<'a>>,
+    /// One for each sequence, if the pass has recurrent layers.
+    pub states: Vec<BatchState>,
     pub(super) tiles: Vec<ImageRows>,
     pub(super) tables: Arc<PageTables>,
     /// The drafter's passes, which run first and in this order.
@@ -126,6 +131,7 @@ impl<'a> Batch<'a> {
             tokens: Vec::with_capacity(step.sequences.len()),
             samples: Vec::with_capacity(step.sequences.len()),
             tiles: Vec::new(),
+            states: Vec::new(),
             tables: Arc::new(PageTables::new(step, capacity)),
             draft_passes: Vec::new(),
         };
@@ -134,6 +140,7 @@ impl<'a> Batch<'a> {
         for (index, sequence) in step.sequences.iter().enumerate() {
             let first_token = batch.tokens.len();
             let stream = sequence.stream.0;
+            batch.states.extend(BatchState::of(sequence, first_token));
             for position in sequence.start..sequence.end() {
                 let (id, slot) = match sequence.input {
                     Input::Tokens(ids) | Input::WithImages(ids, _) => {
@@ -248,6 +255,7 @@ impl<'a> Batch<'a> {
             tokens: self.tokens,
             samples: samples.collect(),
             tiles: self.tiles,
+            states: self.states,
             pass: self.pass,
             tables: self.tables,
             draft_passes: self.draft_passes,

@@ -3,7 +3,7 @@
 use crate::sampling::hash;
 use crate::{
     Backend, Dispatch, Error, Input, PAGE_TOKENS, PageId, PageTable, SampleRequest, SampledToken,
-    SamplingParams, Sequence, Step, StreamId, WorkspaceId,
+    SamplingParams, Sequence, StatePages, StateUpdate, Step, StreamId, WorkspaceId,
 };
 
 /// One more than the 8-token tile, so that the batch spans two tiles.
@@ -17,6 +17,8 @@ struct Probe {
     tokens: Vec<u32>,
     /// For each layer group, its number of sink pages and its page table.
     tables: Vec<(usize, Vec<PageId>)>,
+    /// Empty if the model has no recurrent state.
+    state_pages: Vec<PageId>,
 }
 
 impl Probe {
@@ -27,8 +29,16 @@ impl Probe {
         } else {
             (0, prompt)
         };
+        let state = |len: usize| StatePages {
+            pages: &self.state_pages,
+            stored: len / PAGE_TOKENS * PAGE_TOKENS,
+        };
         Sequence {
             stream: self.stream,
+            state: (!self.state_pages.is_empty()).then(|| StateUpdate {
+                before: state(start),
+                after: state(start + tokens.len()),
+            }),
             start,
             input: Input::Tokens(tokens),
             tables: self
@@ -54,11 +64,13 @@ fn probes(backend: &dyn Backend, most: usize, length: fn(usize) -> usize) -> Vec
     let capacity = backend.capacity();
     let workspace = capacity.workspaces[0];
     let groups = capacity.kv.windows.len();
+    let state_pages = capacity.kv.state_pages;
     let sessions = most
         .min(workspace.sequences)
         .min(capacity.streams)
-        .min(capacity.pages / groups);
-    let pages = PAGES.min(capacity.pages / (groups * sessions));
+        .min(capacity.pages / (groups + state_pages));
+    let kv_pages = capacity.pages - sessions * state_pages;
+    let pages = PAGES.min(kv_pages / (groups * sessions));
     let longest = (pages * PAGE_TOKENS)
         .min(workspace.tokens() / sessions + 1)
         .min(capacity.max_context);
@@ -68,6 +80,9 @@ fn probes(backend: &dyn Backend, most: usize, length: fn(usize) -> usize) -> Vec
         let page = |group, index| PageId(((index * groups + group) * sessions + session) as u32);
         Probe {
             stream: StreamId(session as u32),
+            state_pages: (0..state_pages)
+                .map(|index| PageId((kv_pages + session * state_pages + index) as u32))
+                .collect(),
             tokens: (0..longest.min(length(session))).map(token).collect(),
             tables: (0..groups)
                 .map(|group| {

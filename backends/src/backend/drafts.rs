@@ -148,6 +148,7 @@ impl Batch<'_> {
             tokens: Vec::new(),
             samples: Vec::new(),
             tiles: Vec::new(),
+            states: Vec::new(),
             tables: self.tables.clone(),
             draft_passes: Vec::new(),
         }

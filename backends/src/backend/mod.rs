@@ -6,6 +6,7 @@ pub(crate) mod batch_invariance;
 mod checked;
 mod drafts;
 mod images;
+mod states;
 mod step;
 mod transfer;
 mod validator;
@@ -20,8 +21,14 @@ pub(crate) use checked::{Checked, Executor};
 pub(crate) use drafts::sampled_slots;
 pub use drafts::{DraftMethod, DrafterInfo};
 pub use images::{Embeddings, ImageInput, ImageRows};
-pub use step::{Dispatch, Input, PageId, PageTable, Sequence, Step, StreamId, WorkspaceId};
-pub use transfer::{FinishedTransfer, PagePart, Transfer};
+pub(crate) use states::BatchState;
+#[cfg(any(feature = "cuda", feature = "wgpu"))]
+pub(crate) use states::state_record;
+pub use step::{
+    Dispatch, Input, PageId, PageTable, Sequence, StatePages, StateUpdate, Step, StreamId,
+    WorkspaceId,
+};
+pub use transfer::{FinishedTransfer, PageContent, PagePart, Transfer};
 pub use validator::WorkValidator;
 
 /// Streams beyond those that sessions may keep, so that one without a stream can always be parked.

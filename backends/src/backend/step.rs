@@ -52,7 +52,7 @@ impl Step<'_> {
 }
 
 /// One session's part of a step: a chunk of its prompt, one token to decode, or a token and a draft to verify.
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub struct Sequence<'a> {
     /// The session's stream.
     pub stream: StreamId,
@@ -62,6 +62,8 @@ pub struct Sequence<'a> {
     pub input: Input<'a>,
     /// One page table for each layer group, covering every position that the sequence reads or writes.
     pub tables: Vec<PageTable<'a>>,
+    /// What becomes of its recurrent state, if the model has one.
+    pub state: Option<StateUpdate<'a>>,
     /// How to sample after each of the last so many input tokens. After a sequence with several, the
     /// stream's [`Input::LastSampled`] is undefined.
     pub samples: Vec<SampleRequest<'a>>,
@@ -105,6 +107,34 @@ pub enum Input<'a> {
         /// From 1 to [`crate::DrafterInfo::max_tokens`].
         tokens: usize,
     },
+}
+
+/// One step's use of a recurrent state. With other pages after than before, the step leaves the old ones as they are.
+#[derive(Debug, Clone, Copy)]
+pub struct StateUpdate<'a> {
+    /// It must serve the sequence's start. At position 0 any pages do.
+    pub before: StatePages<'a>,
+    /// Its stored position is no earlier than before, and it must serve the sequence's end.
+    pub after: StatePages<'a>,
+}
+
+/// A recurrent state. It serves any length from `stored` on that was computed with it, up to [`crate::MAX_STATE_LAG`] positions further.
+#[derive(Debug, Clone, Copy)]
+pub struct StatePages<'a> {
+    /// As many as [`crate::KvLayout::state_pages`].
+    pub pages: &'a [PageId],
+    /// The positions that can no longer be undone. It is a whole number of pages.
+    pub stored: usize,
+}
+
+impl StatePages<'_> {
+    /// Whether it can stand for `len` positions.
+    pub fn can_serve(self, len: usize) -> bool {
+        self.stored.is_multiple_of(PAGE_TOKENS)
+            && len
+                .checked_sub(self.stored)
+                .is_some_and(|lag| lag <= crate::MAX_STATE_LAG)
+    }
 }
 
 /// One layer group's page table. A sliding layer may have freed a run of pages after its sinks.

@@ -30,10 +30,29 @@ impl Transfer {
 pub struct PagePart {
     /// The page.
     pub page: PageId,
-    /// The layer group that it serves.
-    pub group: usize,
-    /// How many of its positions count.
-    pub positions: usize,
+    /// What it holds.
+    pub content: PageContent,
+}
+
+/// What a session has written in a page.
+#[derive(Debug, Clone, Copy)]
+pub enum PageContent {
+    /// Keys and values.
+    Kv {
+        /// The layer group that it serves.
+        group: usize,
+        /// How many of its positions count.
+        positions: usize,
+    },
+    /// A part of a recurrent state.
+    State {
+        /// Its place among the state's pages.
+        index: usize,
+        /// The state's [stored position](crate::StatePages::stored).
+        stored: usize,
+        /// How many positions have been computed.
+        len: usize,
+    },
 }
 
 /// A transfer that has ended.

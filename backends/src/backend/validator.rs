@@ -124,6 +124,17 @@ impl WorkValidator {
                     }
                 }
             }
+            if let Some(StateUpdate { before, after }) = sequence.state {
+                let read = before.pages.iter().filter(|_| before.pages != after.pages);
+                accesses.extend(read.map(|&page| Access {
+                    page,
+                    is_write: false,
+                }));
+                accesses.extend(after.pages.iter().map(|&page| Access {
+                    page,
+                    is_write: true,
+                }));
+            }
             for &access in &accesses[first_access..] {
                 self.acquire(stream, access);
             }
@@ -193,12 +204,13 @@ impl WorkValidator {
                     .collect()
             }
             Transfer::Read(parts) => {
-                assert!(
-                    parts
-                        .iter()
-                        .all(|part| part.group < capacity.kv.windows.len()
-                            && part.positions <= PAGE_TOKENS)
-                );
+                assert!(parts.iter().all(|part| match part.content {
+                    PageContent::Kv { group, positions } =>
+                        group < capacity.kv.windows.len() && positions <= PAGE_TOKENS,
+                    PageContent::State { index, stored, len } =>
+                        index < capacity.kv.state_pages
+                            && StatePages { pages: &[], stored }.can_serve(len),
+                }));
                 parts.iter().map(|part| read(part.page)).collect()
             }
             Transfer::Write(pages, bytes) => {
@@ -314,6 +326,18 @@ impl WorkValidator {
                 );
                 assert!(request.params.top_logprobs <= MAX_TOP_LOGPROBS);
             }
+            assert_eq!(sequence.state.is_some(), capacity.kv.state_pages > 0);
+            if let Some(StateUpdate { before, after }) = sequence.state {
+                assert!(
+                    before.stored <= after.stored
+                        && before.can_serve(sequence.start)
+                        && after.can_serve(sequence.end())
+                );
+                for StatePages { pages, .. } in [before, after] {
+                    assert_eq!(pages.len(), capacity.kv.state_pages);
+                    assert!(pages.iter().all(|page| (page.0 as usize) < capacity.pages));
+                }
+            }
             assert_eq!(sequence.tables.len(), capacity.kv.windows.len());
             for (table, window) in sequence.tables.iter().zip(&capacity.kv.windows) {
                 assert_eq!(table.sink_pages, window.sink_pages());
@@ -370,6 +394,7 @@ mod tests {
                     skipped: 0,
                     pages,
                 }],
+                state: None,
                 samples: Vec::new(),
             });
         validator.begin_step(&Step {

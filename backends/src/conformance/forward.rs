@@ -1,7 +1,7 @@
 //! The forward pass is right, and its bits depend on the token history alone.
 
 use super::harness::Harness;
-use super::{Subject, quantized_programs, reference, varied_programs};
+use super::{Subject, quantized_programs, recurrent_programs, reference, varied_programs};
 use crate::model::WeightFormat;
 use crate::sampling::hash;
 use crate::{Input, Program, SampledToken, SamplingParams};
@@ -186,6 +186,11 @@ pub(super) fn qwen_with_a_sink_and_int8_kv_is_right_and_exact(subject: Subject) 
     check_varied(subject, program);
 }
 
+pub(super) fn delta_nets_are_right_and_exact(subject: Subject) {
+    let programs = recurrent_programs().into_iter().take(subject.sized(2, 1));
+    check_programs(subject, programs.collect(), subject.sized(LEN, 70));
+}
+
 fn check_varied(subject: Subject, program: (String, Program)) {
     check_programs(subject, vec![program], subject.sized(LEN, 135));
 }
@@ -232,7 +237,7 @@ fn check_programs(subject: Subject, programs: Vec<(String, Program)>, len: usize
         }
         let (batched_len, sequences) = subject.sized((300, 20), (25, 3));
         check_batching(&mut harness, &tokens[..batched_len], &decoded, sequences);
-        super::transfer::check_read(&mut harness, 35);
+        super::transfer::check_read(&mut harness, 42);
     }
 }
 

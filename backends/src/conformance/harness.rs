@@ -4,8 +4,8 @@ use super::{Open, is_sanitized};
 use crate::sampling::hash;
 use crate::{
     AttentionWindow, Backend, Dispatch, Input, LogitAdjustment, Model, PAGE_TOKENS, PageId,
-    PageTable, Program, SampleRequest, SampledToken, SamplingParams, Sequence, Step, StreamId,
-    WorkspaceId,
+    PageTable, Program, SampleRequest, SampledToken, SamplingParams, Sequence, StatePages,
+    StateUpdate, Step, StreamId, WorkspaceId,
 };
 
 pub(crate) struct Harness {
@@ -20,6 +20,8 @@ pub(crate) struct TestSession {
     tables: Vec<(AttentionWindow, Vec<PageId>)>,
     /// Each table with none of its pages skipped, with one, and so on.
     spans: Vec<Vec<Vec<PageId>>>,
+    /// A recurrent state moves back and forth between these.
+    state_pages: [Vec<PageId>; 2],
 }
 
 impl Harness {
@@ -86,6 +88,10 @@ impl Harness {
         };
         TestSession {
             stream: StreamId(stream as u32),
+            state_pages: [(); 2].map(|()| {
+                self.free
+                    .split_off(self.free.len() - self.model.program.kv.state_pages)
+            }),
             spans: tables.iter().map(spans).collect(),
             tables,
         }
@@ -111,6 +117,16 @@ impl Harness {
 }
 
 impl TestSession {
+    /// The recurrent state after `len` positions, if the model has one. It lags by nearly as much as it may.
+    pub fn state_at(&self, len: usize) -> Option<StatePages<'_>> {
+        let state = StatePages {
+            pages: &self.state_pages[len / 25 % 2],
+            stored: len.saturating_sub(crate::MAX_STATE_LAG - PAGE_TOKENS) / PAGE_TOKENS
+                * PAGE_TOKENS,
+        };
+        (!state.pages.is_empty()).then_some(state)
+    }
+
     /// Each page, after its group and its index in the table.
     pub fn pages(&self) -> impl Iterator<Item = (usize, usize, PageId)> {
         self.tables
@@ -144,7 +160,8 @@ impl TestSession {
                     pages: &spans[skipped],
                 }
             });
-        Sequence {
+        let mut sequence = Sequence {
+            state: None,
             stream: self.stream,
             start,
             input,
@@ -154,6 +171,9 @@ impl TestSession {
                 adjustments,
                 mask: None,
             }],
-        }
+        };
+        let states = self.state_at(start).zip(self.state_at(sequence.end()));
+        sequence.state = states.map(|(before, after)| StateUpdate { before, after });
+        sequence
     }
 }

@@ -133,6 +133,29 @@ pub(crate) fn varied_programs() -> [(String, Program); 4] {
     cases.map(varied)
 }
 
+/// Delta nets that forget slowly: small heads of two sizes with their gates apart and beside experts, and heads of the published size.
+pub(crate) fn recurrent_programs() -> [(String, Program); 2] {
+    let small = json!({
+        "model_type": "qwen3_5_moe_text", "num_hidden_layers": 2, "full_attention_interval": 2, "head_dim": 16,
+        "linear_num_key_heads": 1, "linear_num_value_heads": 3, "linear_key_head_dim": 64, "linear_value_head_dim": 32,
+        "num_experts": 5, "num_experts_per_tok": 3, "moe_intermediate_size": 32, "shared_expert_intermediate_size": 48,
+        "quantization_config": { "quant_method": "fp8" },
+    });
+    let large = json!({
+        "model_type": "qwen3_5_text", "num_hidden_layers": 3, "full_attention_interval": 3, "intermediate_size": 48,
+        "linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_key_head_dim": 128, "linear_value_head_dim": 128,
+    });
+    [small, large].map(|values| {
+        let name = values["model_type"].to_string();
+        let common = json!({ "vocab_size": 301, "hidden_size": 64, "num_attention_heads": 2, "num_key_value_heads": 1 });
+        let mut program = program(config(common).with_overrides(values)).unwrap();
+        for part in program.vectors.iter_mut().flatten().filter(|part| part.is_logarithmic) {
+            part.scale *= 0.02;
+        }
+        (name, program)
+    })
+}
+
 /// Each weight format in each kind of matrix, with rows that end inside a kernel's first chunk of columns, and rows longer than it holds at once.
 pub(crate) fn quantized_programs() -> Vec<(String, Program)> {
     let llama = json!({

@@ -1,7 +1,7 @@
 //! The reference implementation: each of a program's operations in plain burn and f32, with no fusion and no pages.
 
 use burn_flex::Flex;
-use burn_tensor::activation::{log_softmax, silu, softmax};
+use burn_tensor::activation::{log_softmax, sigmoid, silu, softmax, softplus};
 use burn_tensor::{Int, Tensor, TensorData, s};
 
 use crate::model::kv_quant::{Scale, hadamard};
@@ -141,6 +141,15 @@ impl Reference<'_> {
                         attend(attention, value(queries), &kv_caches[source.0])
                     }
                 },
+                Op::DeltaNet(op) => self.delta_net(op, &value(op.projected), value(op.gates)),
+                Op::SigmoidGate(op) => {
+                    let width = if op.is_per_column {
+                        value(op.input).dims()[1]
+                    } else {
+                        1
+                    };
+                    value(op.input) * sigmoid(value(op.gates).narrow(1, op.first_column, width))
+                }
                 Op::Route { scores, moe } => self.route(&self.program.moes[moe.0], value(scores)),
                 Op::Experts { input, routes, moe } => {
                     self.experts(&self.program.moes[moe.0], &value(input), &value(routes))
@@ -225,6 +234,65 @@ impl Reference<'_> {
         (0..self.program.layers[layer.0].projected_heads())
             .map(head)
             .collect()
+    }
+
+    fn delta_net(&self, op: DeltaNetOp, projected: &Matrix, gates: Matrix) -> Matrix {
+        let net = self.program.delta_net(op.layer);
+        let heads = net.heads;
+        let tokens = projected.dims()[0];
+        let channels = heads.channels();
+        let parameters =
+            |first: usize, len: usize| self.vector(net.parameters).narrow(1, first, len);
+        let [rates, time_biases, gain] = heads.parameter_starts();
+        let weights = parameters(0, rates)
+            .reshape([channels, CONV_TAPS])
+            .transpose();
+        let zeros = |rows: usize, cols: usize| matrix(vec![0.0; rows * cols], rows);
+        let inputs = Tensor::cat(
+            vec![
+                zeros(CONV_TAPS - 1, channels),
+                projected.clone().narrow(1, 0, channels),
+            ],
+            0,
+        );
+        let terms = (0..CONV_TAPS)
+            .map(|tap| inputs.clone().narrow(0, tap, tokens) * weights.clone().narrow(0, tap, 1));
+        let convolved = silu(terms.reduce(|sum, term| sum + term).unwrap());
+        let gates = gates.narrow(1, op.first_gate, 2 * heads.value);
+        let strengths = sigmoid(firsts(&gates));
+        let times = softplus(seconds(&gates) + parameters(time_biases, heads.value), 1.0);
+        let decays = (times * parameters(rates, heads.value)).exp();
+
+        let outputs = (0..heads.value).map(|head| {
+            let [queries, keys] = [0, heads.key_width()].map(|first| {
+                let own = convolved.clone().narrow(
+                    1,
+                    first + heads.key_head_of(head) * heads.key_dim,
+                    heads.key_dim,
+                );
+                own.clone() / (own.square().sum_dim(1) + L2_NORM_EPS).sqrt()
+            });
+            let own = |all: &Matrix, first: usize| {
+                all.clone()
+                    .narrow(1, first + head * heads.value_dim, heads.value_dim)
+            };
+            let head_values = own(&convolved, 2 * heads.key_width());
+            let mut state = zeros(heads.key_dim, heads.value_dim);
+            let rows = (0..tokens).map(|token| {
+                let row = |all: &Matrix| all.clone().narrow(0, token, 1);
+                let decayed = state.clone() * row(&decays).narrow(1, head, 1);
+                let error = row(&head_values) - row(&keys).matmul(decayed.clone());
+                state = decayed
+                    + row(&keys)
+                        .transpose()
+                        .matmul(error * row(&strengths).narrow(1, head, 1));
+                row(&queries).matmul(state.clone()) / (heads.key_dim as f32).sqrt()
+            });
+            unit(Tensor::cat(rows.collect(), 0), net.eps)
+                * parameters(gain, heads.value_dim)
+                * silu(own(projected, channels))
+        });
+        Tensor::cat(outputs.collect(), 1)
     }
 
     /// Each expert's weight for each token, which is zero outside the top k.

@@ -3,7 +3,8 @@
 use super::Subject;
 use super::harness::{Harness, TestSession};
 use crate::{
-    Input, PAGE_TOKENS, PageId, PagePart, SampledToken, SamplingParams, StreamId, Transfer,
+    Input, PAGE_TOKENS, PageContent, PageId, PagePart, SampledToken, SamplingParams, StreamId,
+    Transfer,
 };
 
 /// Ends in the middle of a page.
@@ -33,10 +34,29 @@ impl Harness {
 fn parts(session: &TestSession, len: usize) -> Vec<PagePart> {
     let part = |(group, index, page)| PagePart {
         page,
-        group,
-        positions: PAGE_TOKENS.min(len - index * PAGE_TOKENS),
+        content: PageContent::Kv {
+            group,
+            positions: PAGE_TOKENS.min(len - index * PAGE_TOKENS),
+        },
     };
-    session.pages().map(part).collect()
+    let mut parts = Vec::from_iter(session.pages().map(part));
+    if let Some(state) = session.state_at(len) {
+        parts.extend(
+            state
+                .pages
+                .iter()
+                .enumerate()
+                .map(|(index, &page)| PagePart {
+                    page,
+                    content: PageContent::State {
+                        index,
+                        stored: state.stored,
+                        len,
+                    },
+                }),
+        );
+    }
+    parts
 }
 
 fn pages(session: &TestSession) -> Vec<PageId> {
@@ -86,7 +106,8 @@ pub(super) fn check_read(harness: &mut Harness, len: usize) -> Vec<u8> {
     harness.compute(&longer, 0, len + 4);
     let bytes = harness.transfer(Transfer::Read(parts(&exact, len)));
     assert!(bytes == harness.transfer(Transfer::Read(parts(&longer, len))));
-    harness.transfer(Transfer::Write(pages(&loaded), bytes.clone()));
+    let loaded_pages = parts(&loaded, len).into_iter().map(|part| part.page);
+    harness.transfer(Transfer::Write(loaded_pages.collect(), bytes.clone()));
     assert_eq!(
         harness.compute(&loaded, len, len + 1),
         harness.compute(&exact, len, len + 1)

@@ -5,10 +5,10 @@ use rayon::prelude::*;
 
 use super::epilogue::rotate;
 use super::forward::{LoadedModel, Pass, TASK_ROWS};
-use super::simd::{LANES, activate, exp};
+use super::simd::{LANES, activate, exp, sigmoid};
 use crate::KvDtype;
 use crate::model::kv_quant::hadamard;
-use crate::model::{LayerId, MatrixId, Norm, PerLayerEmbedding, ValueId};
+use crate::model::{LayerId, MatrixId, Norm, PerLayerEmbedding, SigmoidGate, ValueId};
 use crate::plan::AddNorm;
 
 /// Divides by the root of the mean square. Sixteen interleaved runs are summed, and then the runs.
@@ -164,6 +164,15 @@ impl Pass<'_> {
             let gates = pass.input(op.gate).row(token);
             for ((value, projected), &gate) in output.iter_mut().zip(projected).zip(gates) {
                 *value = activate(coefficients, gate) * (projected + *value);
+            }
+        });
+    }
+
+    pub(super) fn sigmoid_gate(&mut self, op: SigmoidGate, output: ValueId) {
+        self.write_rows(output, |pass, token, values| {
+            let gates = &pass.input(op.gates).row(token)[op.first_column..];
+            for (column, value) in values.iter_mut().enumerate() {
+                *value *= sigmoid(gates[column * usize::from(op.is_per_column)]);
             }
         });
     }

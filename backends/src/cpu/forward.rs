@@ -130,6 +130,8 @@ impl LoadedModel {
                     routes,
                 } => experts += pass.route(scores, moe, routes),
                 FusedOp::Experts(op) => pass.experts(op),
+                FusedOp::DeltaNet { op, output, .. } => pass.delta_net(op, output),
+                FusedOp::SigmoidGate { op, output } => pass.sigmoid_gate(op, output),
                 FusedOp::AddNorm(ref op) => pass.add_norm(op),
                 FusedOp::PerLayerEmbedding { op, output } => pass.per_layer_embedding(op, output),
                 FusedOp::Softcap { cap, output, .. } => pass.softcap(cap, output),

@@ -1,6 +1,7 @@
 //! The CPU back end: vectorised kernels over weights in Flex tensors, on one thread pool.
 
 mod attention;
+mod delta_net;
 mod drafter;
 mod elementwise;
 mod epilogue;
@@ -13,6 +14,7 @@ mod pages;
 mod quantized;
 mod sample;
 mod simd;
+mod state;
 mod streams;
 mod transfer;
 mod unpacked;

@@ -271,6 +271,11 @@ pub(super) fn activate([a, b]: [f32; 2], x: f32) -> f32 {
     x / (1.0 + exp(-x * (a + b * x * x)))
 }
 
+#[inline(always)]
+pub(super) fn sigmoid(x: f32) -> f32 {
+    1.0 / (1.0 + exp(-x))
+}
+
 /// Folds `values` in sixteen interleaved runs, then folds the runs in order.
 #[inline(always)]
 pub(super) fn fold(values: &[f32], start: f32, combine: impl Fn(f32, f32) -> f32) -> f32 {

@@ -24,6 +24,8 @@ pub(super) struct Token {
     pub position: u32,
     pub block_offset: u32,
     pub state_row: u32,
+    pub sequence: u32,
+    pub padding: u32,
     pub image_row: Address,
 }
 
@@ -275,6 +277,41 @@ pub(super) struct RopeLayers {
     pub slots: [Address; MAX_ROPE_LAYERS],
 }
 
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub(super) struct LayerState {
+    pub pool: Address,
+    pub records: Address,
+    pub record_count: Address,
+    pub tokens: Address,
+    pub token_count: Address,
+    pub first_inputs: Address,
+    pub other_inputs: Address,
+    pub first_stride: u32,
+    pub other_stride: u32,
+    pub first_words: u32,
+    pub row_words: u32,
+    pub matrix: u32,
+    pub ring: u32,
+    pub row_stride: u32,
+    pub padding: u32,
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub(super) struct DeltaNet {
+    pub conv: Address,
+    pub rates: Address,
+    pub time_biases: Address,
+    pub gain: Address,
+    pub unnormed: Address,
+    pub out: Address,
+    pub key_heads: u32,
+    pub value_heads: u32,
+    pub head_run: u32,
+    pub eps: f32,
+}
+
 /// The rows of a linear over experts.
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
 #[repr(C)]
@@ -329,7 +366,7 @@ struct_layouts! {
     Penalties { repetition, presence, frequency }
     LogitAdjustment { token, in_prompt, generated, bias }
     Logprob { token, logprob }
-    Token { id, slot, result_slot, position, block_offset, state_row, image_row }
+    Token { id, slot, result_slot, position, block_offset, state_row, sequence, padding, image_row }
     Span { token, count, position, sequence, partials, first_new, shared_splits, block_rest }
     SampleRequest {
         noise_key, adjustments, adjustment_count, token, top_k, top_logprobs, temperature, top_p,
@@ -359,7 +396,12 @@ struct_layouts! {
         scores, scales, count, weights, members, tallies, tiles, earlier_experts, experts,
         max_tokens, tile_tokens, renormalize, padding
     }
-        BlockConv { input, gain, kernels, base, out, width, input_stride, kernel_stride, size, group, eps }
+    LayerState {
+        pool, records, record_count, tokens, token_count, first_inputs, other_inputs, first_stride, other_stride,
+        first_words, row_words, matrix, ring, row_stride, padding
+    }
+    DeltaNet { conv, rates, time_biases, gain, unnormed, out, key_heads, value_heads, head_run, eps }
+    BlockConv { input, gain, kernels, base, out, width, input_stride, kernel_stride, size, group, eps }
     PickDrafts {
         token_offsets, projected, predecessors, successors, rank, projected_stride, candidates, first_row, vocab, padding
     }

@@ -32,9 +32,11 @@ pub(super) enum Section {
     PrefillSpans,
     SharedSpans,
     Tables,
+    /// The records of recurrent states, and then their pages.
+    States,
 }
 
-pub(super) const SECTIONS: usize = 8;
+pub(super) const SECTIONS: usize = 9;
 
 /// The sizes that decide a step's launches. Steps with equal keys can share a CUDA graph.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -47,6 +49,8 @@ pub(super) struct GraphKey {
     pub decode_spans: usize,
     pub prefill_spans: usize,
     pub shared_spans: usize,
+    /// The sequences that have a recurrent state.
+    pub states: usize,
     /// How many blocks share the KV of each decoding sequence.
     pub num_kv_splits: usize,
     /// If so, the step's last kernel is launched apart from the others.
@@ -108,6 +112,7 @@ impl Inputs {
                 PassKind::Model => 4 * kv.max_table_words(workspace, max_context),
                 PassKind::Drafter => 0,
             },
+            4 * kv.max_state_words(workspace),
         ];
         let mut quads = 0;
         let starts = bytes.map(|bytes| {
@@ -170,6 +175,9 @@ impl Inputs {
         if batch.pass == PassKind::Model {
             batch.append_page_tables(&mut self.sections[Section::Tables as usize]);
         }
+        batch.append_states(&mut self.sections[Section::States as usize]);
+        self.sections[Section::Counts as usize][Section::States as usize] =
+            batch.states.len() as u32;
         self.sample_count = batch.samples.len();
         let mask_quads = program.vocab_size.div_ceil(128);
         self.make_room_for_extras(batch, mask_quads)?;
@@ -197,10 +205,11 @@ impl Inputs {
             self.lengths.values()[section] = words.len().div_ceil(4) as u32;
         }
         // Few sessions would leave most blocks of a padded grid with nothing to do.
-        let decode_spans = match self.len(Section::DecodeSpans) {
-            few @ 0..=2 => few,
-            many => padded_tokens(many),
-        };
+        let [decode_spans, states] =
+            [Section::DecodeSpans, Section::States].map(|section| match self.len(section) {
+                few @ 0..=2 => few,
+                many => padded_tokens(many),
+            });
         let num_kv_splits = if most_splits <= 4 {
             most_splits
         } else {
@@ -211,6 +220,7 @@ impl Inputs {
             samples: padded_tokens(last_samples),
             full_slices,
             decode_spans,
+            states,
             prefill_spans: self.len(Section::PrefillSpans),
             shared_spans: match self.len(Section::SharedSpans) {
                 0 => 0,
@@ -249,6 +259,8 @@ impl Inputs {
                     block_offset: token.block_offset as u32,
                     state_row: token.state_row.unwrap_or(NONE),
                     position: position as u32,
+                    sequence: token.sequence as u32,
+                    padding: 0,
                     image_row,
                 },
             );

@@ -17,6 +17,8 @@ pub(crate) struct AttentionConfig {
     pub has_fused_qkv: bool,
     pub has_qkv_bias: bool,
     pub has_qk_norm: bool,
+    /// `q_proj` also gives a gate for the output, after each head's query.
+    pub has_output_gate: bool,
     pub norms_values: bool,
     /// Values are projected with the keys' weights.
     pub keys_are_values: bool,
@@ -37,6 +39,7 @@ impl AttentionConfig {
             has_fused_qkv: false,
             has_qkv_bias: false,
             has_qk_norm: false,
+            has_output_gate: false,
             norms_values: false,
             keys_are_values: false,
             kv_source: None,
@@ -71,18 +74,40 @@ impl Scope<'_> {
     pub fn attend(&mut self, layer: LayerId, config: &AttentionConfig, input: ValueId) -> ValueId {
         let hidden_size = self.config.hidden_size;
         let projections = projections(config);
-        let parts = match config.has_fused_qkv {
+        let mut parts = match config.has_fused_qkv {
             true => vec![self.fused_qkv(&projections)],
             false => projections
                 .iter()
                 .map(|projection| self.projection(projection))
                 .collect(),
         };
+        if config.has_output_gate {
+            let half = |first_run| {
+                Some(HalfRows {
+                    run: config.heads.dim,
+                    first_run,
+                })
+            };
+            parts[0].half = half(0);
+            parts.push(MatrixPart {
+                half: half(1),
+                pairing: None,
+                ..parts[0].clone()
+            });
+        }
         let weight = self.program.matrix(parts, hidden_size);
 
         let qkv = self.program.push(Op::Linear { input, weight });
         let queries = self.program.push(Op::QkNormRope { qkv, layer });
-        let attended = self.program.push(Op::Attention { queries, layer });
+        let mut attended = self.program.push(Op::Attention { queries, layer });
+        if config.has_output_gate {
+            attended = self.program.push(Op::SigmoidGate(SigmoidGate {
+                input: attended,
+                gates: qkv,
+                first_column: projections.iter().map(|projection| projection.width).sum(),
+                is_per_column: true,
+            }));
+        }
         self.linear(
             "self_attn.o_proj",
             config.heads.query_width(),

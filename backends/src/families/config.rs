@@ -10,7 +10,7 @@ use crate::model::{AttentionWindow, HeadShape, MAX_HEAD_DIM, WIDTH_MULTIPLE};
 
 /// Far above any real model, and low enough that no product of sizes overflows.
 pub(super) const MAX_SIZE: usize = 1 << 24;
-const MAX_HEADS: usize = 1024;
+pub(super) const MAX_HEADS: usize = 1024;
 const MAX_LAYERS: usize = 1024;
 
 #[derive(Clone)]
@@ -181,19 +181,24 @@ impl Config {
         }
     }
 
+    /// The type of each of `count` layers, if the config lists them.
+    pub fn layer_types(&self, count: usize) -> Result<Option<Vec<String>>, Error> {
+        match self.get::<Vec<String>>("layer_types")? {
+            Some(types) if types.len() != count => Err(refusal(
+                "layer_types",
+                format!("it does not have {count} entries"),
+            )),
+            types => Ok(types),
+        }
+    }
+
     /// Each layer's window. If the config has no `layer_types`, `slides` says which layers slide.
     pub fn windows(
         &self,
         count: usize,
         slides: impl Fn(usize) -> bool,
     ) -> Result<Vec<AttentionWindow>, Error> {
-        let types: Option<Vec<String>> = self.get("layer_types")?;
-        if types.as_ref().is_some_and(|types| types.len() != count) {
-            return Err(refusal(
-                "layer_types",
-                format!("it does not have {count} entries"),
-            ));
-        }
+        let types = self.layer_types(count)?;
         let window = |layer: usize| match types
             .as_ref()
             .map_or(layer_type(slides(layer)), |types| &types[layer])

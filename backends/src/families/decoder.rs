@@ -246,18 +246,18 @@ impl<'a> Scope<'a> {
         intermediate_size: usize,
         input: ValueId,
     ) -> ValueId {
-        let DecoderConfig {
-            hidden_size,
-            activation,
-            ..
-        } = self.config;
-        let weight = self.program.matrix(vec![gate_up], hidden_size);
+        let gated = self.gated_projection(gate_up, input);
+        self.linear(down, intermediate_size, self.config.hidden_size, gated)
+    }
+
+    /// The first half of a gated MLP.
+    pub fn gated_projection(&mut self, gate_up: MatrixPart, input: ValueId) -> ValueId {
+        let weight = self.program.matrix(vec![gate_up], self.config.hidden_size);
         let gate_up = self.program.push(Op::Linear { input, weight });
-        let gated = self.program.push(Op::GatedActivation {
+        self.program.push(Op::GatedActivation {
             gate_up,
-            activation,
-        });
-        self.linear(down, intermediate_size, hidden_size, gated)
+            activation: self.config.activation,
+        })
     }
 
     /// Experts that are stacked in two tensors. Each has its gate's rows and then its up projection's in `gate_up`.

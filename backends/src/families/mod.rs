@@ -3,6 +3,7 @@
 pub(crate) mod attention;
 mod config;
 pub(crate) mod decoder;
+mod delta_net;
 pub(crate) mod drafters;
 mod gemma3;
 mod gemma4;
@@ -11,6 +12,7 @@ pub(crate) mod llama;
 mod mistral;
 mod phi3;
 mod qwen;
+mod qwen3_5;
 mod rope;
 mod smollm3;
 
@@ -43,6 +45,10 @@ const FAMILIES: &[(&str, Family)] = &[
     ("qwen2", qwen::qwen2),
     ("qwen3", qwen::qwen3),
     ("qwen3_moe", qwen::qwen3_moe),
+    ("qwen3_5", qwen3_5::dense),
+    ("qwen3_5_text", qwen3_5::dense),
+    ("qwen3_5_moe", qwen3_5::moe),
+    ("qwen3_5_moe_text", qwen3_5::moe),
     ("gemma3_text", gemma3::program),
     ("gemma3", |config| gemma3::program(config.text_model()?)),
     ("gemma4_text", gemma4::program),

@@ -41,7 +41,7 @@ fn moe_forward(config: &Qwen3MoeConfig) -> Result<Program, Error> {
     model.lm_head(x)
 }
 
-fn sparse_moe(layer: &mut Scope<'_>, config: MoeConfig, input: ValueId) -> ValueId {
+pub(super) fn sparse_moe(layer: &mut Scope<'_>, config: MoeConfig, input: ValueId) -> ValueId {
     let hidden_size = layer.config.hidden_size;
     let scores = layer.router("mlp.gate", config.routing, input);
     let mut gate_up = Vec::new();

@@ -23,8 +23,10 @@ pub use drafter::DrafterConfig;
 use gguf::{Gguf, find_gguf};
 pub use gguf::{gguf_parts, is_gguf, refuse_gguf_type};
 pub(crate) use identity::WeightsDigest;
-pub use kv::{AttentionWindow, KvDtype, KvLayout, KvWindow, PAGE_TOKENS};
-pub(crate) use kv::{KeyOrder, KvSite, quant as kv_quant};
+#[cfg(any(feature = "cuda", feature = "wgpu"))]
+pub(crate) use kv::RING_ROWS;
+pub use kv::{AttentionWindow, KvDtype, KvLayout, KvWindow, MAX_STATE_LAG, PAGE_TOKENS};
+pub(crate) use kv::{HISTORY_ROWS, KeyOrder, KvSite, StateSite, quant as kv_quant};
 pub(crate) use program::*;
 #[cfg(feature = "cuda")]
 pub(crate) use weights::RandomInit;
@@ -32,8 +34,9 @@ pub use weights::Weights;
 #[cfg(feature = "cuda")]
 pub(crate) use weights::unpack_scale;
 pub(crate) use weights::{
-    AffineQuant, Columns, FP8_BLOCK_COLS, Fp8Scales, Levels, Matrix, MatrixPart, NONLINEAR_CODES,
-    Pairing, ROW_MULTIPLE, ScalePrecision, VectorPart, WeightFormat, from_e4m3, pack_scale, padded,
+    AffineQuant, Columns, FP8_BLOCK_COLS, Fp8Scales, HalfRows, Levels, Matrix, MatrixPart,
+    NONLINEAR_CODES, Pairing, ROW_MULTIPLE, ScalePrecision, VectorPart, WeightFormat, from_e4m3,
+    pack_scale, padded,
 };
 use weights::{Source, WeightFiles};
 
@@ -83,6 +86,7 @@ impl Model {
             )?;
         }
         program.find_stacked_experts(|name| checkpoint.has(name));
+        program.follow_mlx_conversion(|name| checkpoint.last_extent(name));
         let files = WeightFiles::Safetensors(checkpoint);
         take_formats(&mut program, &files, 0)?;
         program.widen_fp8_tables();
@@ -124,6 +128,11 @@ impl Model {
     /// The memory of one token's KV, while the token is inside every sliding window.
     pub fn kv_bytes_per_token(&self) -> u64 {
         self.program.kv_bytes_per_token()
+    }
+
+    /// The smallest KV budget with which a session can compute anything.
+    pub fn least_kv_bytes(&self) -> u64 {
+        (self.program.kv.least_pages() * self.program.kv.page_bytes()) as u64
     }
 
     /// Stores KV as `dtype`, and gives sliding layers `window` in place of their own.

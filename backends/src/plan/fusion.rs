@@ -125,6 +125,15 @@ impl Matcher<'_> {
                 layer,
                 output,
             },
+            Op::DeltaNet(op) => {
+                self.shapes.push(self.shapes[output.0]);
+                FusedOp::DeltaNet {
+                    op,
+                    unnormed: ValueId(self.shapes.len() - 1),
+                    output,
+                }
+            }
+            Op::SigmoidGate(op) => FusedOp::SigmoidGate { op, output },
             Op::Route { scores, moe } => FusedOp::Route {
                 scores,
                 moe,

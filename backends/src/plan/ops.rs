@@ -2,8 +2,8 @@
 
 use super::Layout;
 use crate::model::{
-    Activation, BlockConv, LayerId, MatrixId, MoeId, Norm, PerLayerEmbedding, Program, Tap,
-    ValueId, VectorId,
+    Activation, BlockConv, DeltaNetOp, LayerId, MatrixId, MoeId, Norm, PerLayerEmbedding, Program,
+    SigmoidGate, Tap, ValueId, VectorId,
 };
 
 #[derive(Debug, Clone)]
@@ -27,6 +27,17 @@ pub(crate) enum FusedOp {
     Attention {
         queries: ValueId,
         layer: LayerId,
+        output: ValueId,
+    },
+    DeltaNet {
+        op: DeltaNetOp,
+        /// Its heads' outputs before their norm, for a back end that applies that in a second kernel.
+        unnormed: ValueId,
+        output: ValueId,
+    },
+    /// Works in place.
+    SigmoidGate {
+        op: SigmoidGate,
         output: ValueId,
     },
     Route {
@@ -197,6 +208,12 @@ impl FusedOp {
             },
             Self::QkNormRope { qkv, .. } => vec![(qkv, Layout::Padded)],
             Self::Attention { queries, .. } => vec![(queries, Layout::GemmInput)],
+            Self::DeltaNet { op, .. } => {
+                vec![(op.projected, Layout::Padded), (op.gates, Layout::Padded)]
+            }
+            Self::SigmoidGate { op, .. } => {
+                vec![(op.input, Layout::GemmInput), (op.gates, Layout::Padded)]
+            }
             Self::Route { scores, .. } => vec![(scores, Layout::Padded)],
             Self::Experts(experts) => vec![(experts.routes, Layout::Routes(routing(experts.moe)))],
             Self::AddNorm(ref add) => {
@@ -251,6 +268,7 @@ impl FusedOp {
                 queries: output, ..
             }
             | Self::Attention { output, .. }
+            | Self::SigmoidGate { output, .. }
             | Self::PerLayerEmbedding { output, .. } => vec![(output, Layout::GemmInput)],
             Self::Linear(linear) => {
                 let layout = match linear.epilogue {
@@ -260,6 +278,9 @@ impl FusedOp {
                 };
                 vec![(linear.output, layout)]
             }
+            Self::DeltaNet {
+                unnormed, output, ..
+            } => vec![(output, Layout::GemmInput), (unnormed, Layout::Residual)],
             Self::Route { moe, routes, .. } => {
                 vec![(routes, Layout::Routes(program.moes[moe.0].routing))]
             }
@@ -293,6 +314,7 @@ impl FusedOp {
             Self::Softcap { input, .. } | Self::SaveState { input, .. } => Some(input),
             Self::BlockConv(convolution) => convolution.residual,
             Self::Tap { op, .. } => op.joined,
+            Self::SigmoidGate { op, .. } => Some(op.input),
             _ => None,
         }
     }

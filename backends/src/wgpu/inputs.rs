@@ -31,6 +31,7 @@ impl Inputs {
             + workspace.tokens() * (layout::TOKEN_WORDS + cos_sin + image_row + 2)
             + workspace.sequences * abi::SAMPLE_WORDS
             + program.kv.max_table_words(workspace, max_context)
+            + program.kv.max_state_words(workspace)
     }
 
     pub fn new(program: &Program, tiling: Tiling, batch: &Batch<'_>) -> Self {
@@ -38,6 +39,8 @@ impl Inputs {
         words[layout::TOKEN_COUNT] = batch.tokens.len() as u32;
         words[layout::SAMPLE_COUNT] = batch.samples.len() as u32;
 
+        words[layout::STATES] = words.len() as u32;
+        batch.append_states(&mut words);
         let tables = words.len();
         batch.append_page_tables(&mut words);
 
@@ -62,6 +65,7 @@ impl Inputs {
             record[layout::IMAGE_ROW] = image_row;
             record[layout::ID] = token.id.unwrap_or(layout::NONE);
             record[layout::SLOT] = token.slot;
+            record[layout::SEQUENCE] = token.sequence as u32;
             record[layout::RESULT_SLOT] = token.result_slot;
             record[layout::QUERY_POSITION] = token.query_position as u32;
             record[layout::BLOCK_OFFSET] = token.block_offset as u32;
@@ -100,6 +104,7 @@ impl Inputs {
             size: StepSize {
                 tokens: batch.tokens.len(),
                 samples: batch.samples.len(),
+                states: batch.states.len(),
                 single_queries: single_queries.len(),
                 query_tiles: query_tiles.len(),
             },

@@ -39,6 +39,8 @@ pub(super) struct Launch {
 pub(super) struct StepSize {
     pub tokens: usize,
     pub samples: usize,
+    /// The sequences that have a recurrent state.
+    pub states: usize,
     pub single_queries: usize,
     pub query_tiles: usize,
 }
@@ -78,6 +80,7 @@ impl Launch {
                 true => [attention.place.heads.query, step.query_tiles],
                 false => [attention.place.heads.query, step.single_queries],
             },
+            Kernel::DeltaNet(net) => [net.heads.value, step.states],
             Kernel::QkNormRope(heads) => [heads.count, tokens],
             Kernel::Narrow(narrow) => [tokens * narrow.rows_per_token, 1],
             Kernel::SortByExpert(_) => [1, 1],

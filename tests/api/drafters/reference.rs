@@ -68,6 +68,7 @@ impl Case {
             };
             Sequence {
                 stream: StreamId(stream),
+                state: None,
                 start,
                 input,
                 tables: own

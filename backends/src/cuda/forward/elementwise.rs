@@ -6,7 +6,9 @@ use crate::cuda::TARGET;
 use crate::cuda::abi::{self, MAX_NORMED_OUTPUTS};
 use crate::cuda::inputs::Section;
 use crate::cuda::jit::{BLOCK, Specialization};
-use crate::model::{MatrixId, Norm, PerLayerEmbedding, ScalePrecision, Tap, ValueId, WeightFormat};
+use crate::model::{
+    MatrixId, Norm, PerLayerEmbedding, ScalePrecision, SigmoidGate, Tap, ValueId, WeightFormat,
+};
 use crate::plan::{AddNorm, FusedOp, LinearInput};
 
 impl Pass<'_> {
@@ -175,6 +177,25 @@ impl Pass<'_> {
                     &tokens,
                     &self.row_count(output),
                     &self.loaded.last_sampled.address,
+                ],
+            )
+        }
+    }
+
+    pub(super) fn sigmoid_gate(&self, op: SigmoidGate, output: ValueId) -> Result<(), Error> {
+        let width = self.stride(output);
+        // SAFETY: these are the arguments of `sigmoid_gate`; see `new`.
+        unsafe {
+            self.loaded.kernels.sigmoid_gate.launch(
+                self.stream,
+                [self.sizes.tokens, width.div_ceil(2 * BLOCK), 1],
+                &[
+                    &self.address(output),
+                    &(self.address(op.gates) + (size_of::<f32>() * op.first_column) as u64),
+                    &self.row_count(output),
+                    &(width as u32),
+                    &(self.stride(op.gates) as u32),
+                    &u32::from(op.is_per_column),
                 ],
             )
         }

@@ -5,6 +5,7 @@ mod drafter;
 mod elementwise;
 mod experts;
 mod quantized;
+mod recurrent;
 
 use std::cell::Cell;
 
@@ -140,6 +141,12 @@ impl<'a> Pass<'a> {
                     moe,
                     routes,
                 } => self.route(scores, moe, routes)?,
+                FusedOp::DeltaNet {
+                    op,
+                    unnormed,
+                    output,
+                } => self.delta_net(op, unnormed, output)?,
+                FusedOp::SigmoidGate { op, output } => self.sigmoid_gate(op, output)?,
                 FusedOp::Experts(ref experts) => self.experts(experts)?,
                 FusedOp::AddNorm(ref add) => self.add_norm(add)?,
                 FusedOp::PerLayerEmbedding { ref op, output } => {

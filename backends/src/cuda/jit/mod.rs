@@ -4,6 +4,7 @@ mod attention_tile;
 mod compile;
 mod linear_tile;
 mod quantized_tile;
+mod recurrent;
 
 use std::collections::hash_map::Entry;
 use std::collections::{HashMap, HashSet};
@@ -22,6 +23,7 @@ pub(super) use compile::cache_folder;
 pub(super) use compile::nvrtc_version;
 pub(super) use linear_tile::{LinearTile, is_best_fused};
 pub(super) use quantized_tile::QuantizedTile;
+pub(super) use recurrent::{DeltaTile, OUTPUT_THREADS};
 
 /// The threads in a block of elementwise.cu, of random.cu and of `summarize`.
 pub(super) const BLOCK: usize = 256;
@@ -47,6 +49,7 @@ pub(super) struct Kernels {
     pub to_fp8: Kernel,
     pub per_layer_embedding: Kernel,
     pub softcap: Kernel,
+    pub sigmoid_gate: Kernel,
     pub finish: Kernel,
     pub summarize: Kernel,
     pub sample_token: Kernel,
@@ -66,6 +69,8 @@ pub(super) enum Specialization {
     Linear(LinearTile),
     Attention(AttentionTile),
     QkNormRope { head_dim: usize, kv_bits: usize },
+    DeltaRule(DeltaTile),
+    DeltaOutput(DeltaTile),
     Route(Routing),
     AddNorm { width: usize, top_k: usize },
 }
@@ -130,6 +135,18 @@ impl Specialization {
                         }
                     }
                 }
+                FusedOp::DeltaNet { op, .. } => {
+                    for sequences in [0, max_tokens] {
+                        let tile = DeltaTile::choose(
+                            chip,
+                            program,
+                            program.delta_net(op.layer).heads,
+                            sequences,
+                            false,
+                        );
+                        all.extend([Self::DeltaRule(tile), Self::DeltaOutput(tile)]);
+                    }
+                }
                 FusedOp::QkNormRope { layer, .. } => {
                     all.insert(Self::qk_norm_rope(program, layer));
                 }
@@ -146,6 +163,7 @@ impl Specialization {
         match self {
             Self::Linear(tile) => tile.source(),
             Self::Attention(tile) => tile.source(),
+            Self::DeltaRule(tile) | Self::DeltaOutput(tile) => tile.source(),
             Self::QkNormRope { head_dim, kv_bits } => {
                 source!("qk_norm_rope", "HEAD_DIM" = head_dim, "BITS" = kv_bits)
             }
@@ -168,6 +186,8 @@ impl Specialization {
             Self::Attention(tile) => module
                 .kernel(c"attention", tile.threads())?
                 .with_shared_bytes(tile.shared_bytes()),
+            Self::DeltaRule(tile) => module.kernel(c"delta_rule", tile.threads()),
+            Self::DeltaOutput(_) => module.kernel(c"delta_output", OUTPUT_THREADS),
             Self::QkNormRope { .. } => module.kernel(c"qk_norm_rope", 128),
             Self::Route(routing) => {
                 module.kernel(c"route", routing.num_experts.next_multiple_of(32))
@@ -237,6 +257,7 @@ impl Kernels {
             to_fp8: elementwise.kernel(c"to_fp8", BLOCK)?,
             per_layer_embedding: elementwise.kernel(c"per_layer_embedding", BLOCK)?,
             softcap: elementwise.kernel(c"softcap", BLOCK)?,
+            sigmoid_gate: elementwise.kernel(c"sigmoid_gate", BLOCK)?,
             finish: elementwise.kernel(c"finish", BLOCK)?,
             summarize: sample.kernel(c"summarize", BLOCK)?,
             sample_token: sample.kernel(c"sample_token", 1024)?,
@@ -259,7 +280,9 @@ impl Kernels {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::conformance::{mixed_program, quantized_programs, varied_programs, wide_programs};
+    use crate::conformance::{
+        mixed_program, quantized_programs, recurrent_programs, varied_programs, wide_programs,
+    };
     use crate::cuda::{TARGET, abi};
 
     const CHIPS: [Chip; 3] = [
@@ -285,7 +308,10 @@ mod tests {
 
     /// The sources of all kernels that the conformance suite's programs need.
     fn all_sources(chip: Chip) -> HashSet<KernelSource> {
-        let named = varied_programs().into_iter().chain(quantized_programs());
+        let named = varied_programs()
+            .into_iter()
+            .chain(quantized_programs())
+            .chain(recurrent_programs());
         let programs = named
             .map(|(_, program)| program)
             .chain([mixed_program()])

@@ -4,7 +4,7 @@
 // ascending order, and the threads' sums meet in a fixed tree.
 
 constexpr u32 THREADS = 256;
-constexpr u32 SECTIONS = 8;
+constexpr u32 SECTIONS = 9;
 
 struct Sections {
     u32 starts[SECTIONS];  // In units of 16 bytes.
@@ -202,6 +202,18 @@ per_layer_embedding(PerLayerEmbedding args, const Token* tokens, const u32* coun
         const float input = projected[i] * scale * args.gain[i] + weight_at(args.table, id, args.first + i) * args.scale;
         args.out[row * args.width + i] = (bf16)pack(gate(make_float2(gates[i], input), args.activation), 0.0f);
     }
+}
+
+// Multiplies rows in bf16 by the sigmoid of their gates. With a `gate_step` of 0, one gate serves a whole row. Grid: (tokens, width / 2 / THREADS).
+extern "C" __global__ void __launch_bounds__(THREADS)
+sigmoid_gate(u32* values, const float* gates, const u32* count, u32 width, u32 gate_stride, u32 gate_step) {
+    release_next_kernel();
+    const u32 column = 2 * (blockIdx.y * THREADS + threadIdx.x);
+    if (blockIdx.x >= *count || column >= width) return;
+    await_inputs();
+    gates += (u64)blockIdx.x * gate_stride + column * gate_step;
+    u32& pair = values[((u64)blockIdx.x * width + column) / 2];
+    pair = pack(unpack(pair).x / (1.0f + __expf(-gates[0])), unpack(pair).y / (1.0f + __expf(-gates[gate_step])));
 }
 
 // logits: [samples, width]. Grid: (width / 4 / THREADS, samples).

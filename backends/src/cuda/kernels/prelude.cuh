@@ -21,6 +21,7 @@ struct Token {
     u32 position;
     u32 block_offset;  // In a draft block, the rows before it.
     u32 state_row;     // Its row among the states that are kept for a drafter, or NONE.
+    u32 sequence, padding;
     const u32* image_row;  // Pairs of bf16 in host memory, which take the place of its embedding, or null.
 };
 

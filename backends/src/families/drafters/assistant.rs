@@ -34,7 +34,7 @@ pub(super) fn attach(model: &Program, config: Config) -> Result<Program, Error> 
     let width = decoder.hidden_size;
     let mut projections = None;
     let mut program = model.rebuild(|program, passed, input| {
-        if passed == model.layers.len() {
+        if passed == model.num_layers() {
             let mut root = Scope::new(decoder, program, DRAFTER_PREFIX.into());
             let halves = [0, 1].map(|half| half_of_projection(&mut root, model_width, half));
             let state = program.push(Op::RmsNorm {

@@ -73,7 +73,7 @@ fn with_context(model: &Program, config: &DflashConfig) -> (ProgramBuilder, Vec<
                 count,
             })));
         }
-        if let Some(taps) = joined.filter(|_| passed == model.layers.len()) {
+        if let Some(taps) = joined.filter(|_| passed == model.num_layers()) {
             let context = fuse_taps(&mut config.root(program), model, config.taps.len(), taps);
             layers = store_context(program, config, context);
         }

@@ -45,7 +45,7 @@ pub(super) fn read_z_lab(model: &Program, config: Config) -> Result<DflashConfig
     {
         config = config.with_overrides(json!({ "final_logit_softcapping": null }));
     }
-    let model_layers = model.layers.len();
+    let model_layers = model.num_layers();
     if let Some(layers) = config.get("num_target_layers")? {
         expect_same("a number of layers", layers, model_layers)?;
     }
@@ -135,10 +135,10 @@ fn read(
             "the list of layers to read",
             format!("it must have 1 to {MAX_TAPS}"),
         ));
-    } else if let Some(tap) = taps.iter().find(|&&tap| tap > model.layers.len()) {
+    } else if let Some(tap) = taps.iter().find(|&&tap| tap > model.num_layers()) {
         return Err(wrong_pairing(format!(
             "it reads the state after {tap} layers and the model has {}",
-            model.layers.len()
+            model.num_layers()
         )));
     }
     let mask_token: u32 = config.require("mask_token_id")?;

@@ -3,8 +3,8 @@
 mod files;
 mod integer;
 mod layouts;
-mod mlx;
 mod quantization;
+mod spellings;
 mod tensor;
 #[cfg(feature = "vision")]
 mod tower;
@@ -62,6 +62,11 @@ impl Checkpoint {
 
     pub fn has(&self, name: &str) -> bool {
         self.entries.contains_key(name)
+    }
+
+    /// The size of a tensor's last dimension, if it is there.
+    pub fn last_extent(&self, name: &str) -> Option<usize> {
+        self.entries.get(name)?.shape.last().copied()
     }
 
     /// Like [`tensor`](Self::tensor), with what only drafters have: a table of integers, and codebooks that are saved under either of two names.

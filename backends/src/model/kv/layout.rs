@@ -5,9 +5,10 @@
 //! alike fill the slots of a group, which has one page table, so any page can serve any group. A layer
 //! that is wider than a slot lies in the same buffer of several groups.
 
-use super::{AttentionWindow, KvDtype};
-use crate::PagePart;
-use crate::model::{Attention, Layer, Program};
+use super::state::place_states;
+use super::{AttentionWindow, KvDtype, StateSite};
+use crate::model::{Attention, Layer, Program, Recurrent};
+use crate::{PageContent, PagePart};
 
 /// The positions that one page holds.
 pub const PAGE_TOKENS: usize = 16;
@@ -17,6 +18,8 @@ pub const PAGE_TOKENS: usize = 16;
 pub struct KvLayout {
     /// The attention window of each layer group.
     pub windows: Vec<AttentionWindow>,
+    /// The pages of one recurrent state, or 0 if the model has no recurrent layers.
+    pub state_pages: usize,
     pub(crate) dtype: KvDtype,
     /// The slots in a page, which is also the number of buffers.
     pub(crate) depth: usize,
@@ -24,6 +27,7 @@ pub struct KvLayout {
     pub(crate) slot_len: usize,
     /// Where each layer finds its KV.
     pub(crate) sites: Vec<KvSite>,
+    pub(crate) state_sites: Vec<StateSite>,
 }
 
 /// Where one layer's KV lives. Head `h` is number `h % slot_heads` in group `group + h / slot_heads`.
@@ -35,7 +39,11 @@ pub(crate) struct KvSite {
 }
 
 impl KvLayout {
-    pub(crate) fn new(all_layers: &[Layer], dtype: KvDtype) -> Self {
+    pub(crate) fn new(
+        all_layers: &[Layer],
+        recurrent_layers: &[Recurrent],
+        dtype: KvDtype,
+    ) -> Self {
         let layers: Vec<&Attention> = all_layers.iter().map(Layer::attention).collect();
         // The indices of the layers that store KV, grouped by their window and heads.
         let mut kinds: Vec<Vec<usize>> = Vec::new();
@@ -94,8 +102,11 @@ impl KvLayout {
                 sites[index] = sites[source.0];
             }
         }
+        let (state_sites, state_pages) = place_states(recurrent_layers, depth, slot_bytes / 4);
         Self {
             windows,
+            state_pages,
+            state_sites,
             dtype,
             depth,
             slot_len: slot_bytes / 2,
@@ -112,6 +123,8 @@ impl KvLayout {
             depth: 1,
             slot_len: 4 * PAGE_TOKENS,
             sites: Vec::new(),
+            state_pages: 0,
+            state_sites: Vec::new(),
         }
     }
 
@@ -131,6 +144,17 @@ impl KvLayout {
             .iter()
             .map(|window| 2 * size.sequences + pages(window))
             .sum()
+    }
+
+    /// The most words that the recurrent states' records and pages take in one step on a GPU.
+    #[cfg(any(feature = "cuda", feature = "wgpu"))]
+    pub(crate) fn max_state_words(&self, size: crate::WorkspaceSize) -> usize {
+        size.sequences * (crate::backend::state_record::WORDS + 2 * self.state_pages)
+    }
+
+    /// The fewest pages with which a session can compute anything. A recurrent state may have to be copied.
+    pub(crate) fn least_pages(&self) -> usize {
+        self.windows.len() + 2 * self.state_pages
     }
 
     /// The bytes of one page.
@@ -165,18 +189,25 @@ impl Program {
             }
         }
         for (part, page) in parts.iter().zip(pages.chunks_mut(kv.page_bytes())) {
+            let (group, positions) = match part.content {
+                PageContent::Kv { group, positions } => (group, positions),
+                PageContent::State { index, stored, len } => {
+                    kv.zero_unused_state(index, stored..len, page);
+                    continue;
+                }
+            };
             for (slot, &(heads, dim)) in page
                 .chunks_mut(2 * kv.slot_len)
-                .zip(&contents[part.group * kv.depth..])
+                .zip(&contents[group * kv.depth..])
             {
                 let (used, padding) = slot.split_at_mut(heads * 2 * dtype.block_bytes(dim));
                 padding.fill(0);
-                if heads == 0 || part.positions == PAGE_TOKENS {
+                if heads == 0 || positions == PAGE_TOKENS {
                     continue;
                 }
                 let blank = |bytes: &mut [u8], each: usize| {
                     for run in bytes.chunks_mut(PAGE_TOKENS * each) {
-                        run[part.positions * each..].fill(0);
+                        run[positions * each..].fill(0);
                     }
                 };
                 for (index, block) in used.chunks_mut(dtype.block_bytes(dim)).enumerate() {

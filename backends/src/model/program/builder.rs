@@ -9,6 +9,7 @@ pub(crate) struct ProgramBuilder {
     pub(super) vectors: Vec<Vec<VectorPart>>,
     pub(super) ropes: Vec<Rope>,
     pub(super) layers: Vec<Layer>,
+    pub(super) recurrent_layers: Vec<Recurrent>,
     pub(super) moes: Vec<Moe>,
     pub(super) ops: Vec<Op>,
     pub(super) drafter: Option<Drafter>,
@@ -57,6 +58,11 @@ impl ProgramBuilder {
         LayerId(self.layers.len() - 1)
     }
 
+    pub fn recurrent_layer(&mut self, layer: Recurrent) -> RecurrentId {
+        self.recurrent_layers.push(layer);
+        RecurrentId(self.recurrent_layers.len() - 1)
+    }
+
     pub fn attention(&self, layer: LayerId) -> Attention {
         *self.layers[layer.0].attention()
     }
@@ -88,11 +94,12 @@ impl ProgramBuilder {
         Ok(Program {
             vocab_size: shapes[self.main_len() - 1].width,
             max_context,
-            kv: KvLayout::new(&self.layers, KvDtype::Bf16),
+            kv: KvLayout::new(&self.layers, &self.recurrent_layers, KvDtype::Bf16),
             matrices: self.matrices,
             vectors: self.vectors,
             ropes: self.ropes,
             layers: self.layers,
+            recurrent_layers: self.recurrent_layers,
             moes: self.moes,
             ops: self.ops,
             drafter: self.drafter,

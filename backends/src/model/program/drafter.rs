@@ -99,12 +99,19 @@ impl Program {
             .expect("every family has one")
     }
 
+    /// The decoder layers of a model that has no drafter.
+    pub fn num_layers(&self) -> usize {
+        self.layers.len() + self.recurrent_layers.len()
+    }
+
     /// The residual stream before each layer, and after the last.
     fn hidden_states(&self) -> Vec<ValueId> {
         let input_of = |value: ValueId| self.ops[value.0].inputs()[0];
         let state = |op: &Op| match *op {
             // A layer begins with a norm, and then projects its heads.
-            Op::QkNormRope { qkv, .. } => Some(input_of(input_of(qkv))),
+            Op::QkNormRope { qkv: projected, .. } | Op::DeltaNet(DeltaNetOp { projected, .. }) => {
+                Some(input_of(input_of(projected)))
+            }
             Op::SelectSampled { input } => Some(input),
             _ => None,
         };
@@ -122,6 +129,7 @@ impl Program {
             vectors: self.vectors.clone(),
             ropes: self.ropes.clone(),
             layers: self.layers.clone(),
+            recurrent_layers: self.recurrent_layers.clone(),
             moes: self.moes.clone(),
             ..ProgramBuilder::default()
         };
@@ -143,7 +151,7 @@ impl Program {
     pub fn finish_rebuilding(&self, builder: ProgramBuilder) -> Result<Self, Error> {
         let mut program = builder.finish(self.max_context)?;
         program.check_dtype(self.kv.dtype)?;
-        program.kv = KvLayout::new(&program.layers, self.kv.dtype);
+        program.kv = KvLayout::new(&program.layers, &program.recurrent_layers, self.kv.dtype);
         if program
             .drafter
             .is_some_and(|drafter| drafter.method == DraftMethod::Sequential)

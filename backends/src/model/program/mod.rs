@@ -4,6 +4,7 @@ mod builder;
 mod drafter;
 mod layers;
 mod ops;
+mod recurrent;
 mod rope;
 mod sections;
 mod validate;
@@ -15,6 +16,7 @@ pub(crate) use builder::ProgramBuilder;
 pub(crate) use drafter::*;
 pub(crate) use layers::*;
 pub(crate) use ops::*;
+pub(crate) use recurrent::*;
 pub(crate) use rope::Rope;
 pub(crate) use validate::{
     MAX_CONV_SIZE, MAX_EXPERTS, MAX_HEAD_DIM, MAX_TOP_K, Rows, Shape, WIDTH_MULTIPLE,
@@ -31,6 +33,7 @@ pub(crate) struct Program {
     pub vectors: Vec<Vec<VectorPart>>,
     pub ropes: Vec<Rope>,
     pub layers: Vec<Layer>,
+    pub recurrent_layers: Vec<Recurrent>,
     pub moes: Vec<Moe>,
     pub kv: KvLayout,
     pub drafter: Option<Drafter>,
@@ -73,6 +76,12 @@ impl Program {
         self.layers.iter().map(Layer::attention)
     }
 
+    pub fn delta_net(&self, layer: RecurrentId) -> DeltaNet {
+        match self.recurrent_layers[layer.0] {
+            Recurrent::DeltaNet(net) => net,
+        }
+    }
+
     /// Stores KV as `dtype`, and gives sliding layers `window` in place of their own.
     pub fn set_kv_policy(&mut self, dtype: KvDtype, window: Option<KvWindow>) -> Result<(), Error> {
         self.check_dtype(dtype)?;
@@ -84,7 +93,7 @@ impl Program {
                 }
             }
         }
-        self.kv = KvLayout::new(&self.layers, dtype);
+        self.kv = KvLayout::new(&self.layers, &self.recurrent_layers, dtype);
         Ok(())
     }
 

@@ -3,6 +3,8 @@
 //! Each names its operands and gives one new value. None is a kernel: [`crate::plan`] fuses them into
 //! the operations that a back end runs.
 
+use super::RecurrentId;
+
 /// The result of the operation with this index in a program.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) struct ValueId(pub usize);
@@ -66,6 +68,8 @@ pub(crate) enum Op {
         queries: ValueId,
         layer: LayerId,
     },
+    DeltaNet(DeltaNetOp),
+    SigmoidGate(SigmoidGate),
     /// Picks each token's top-k experts and their weights from a softmax over `scores`. Ties go to the lowest expert.
     Route {
         scores: ValueId,
@@ -118,6 +122,8 @@ impl Op {
             Self::Add { left, right } => vec![left, right],
             Self::QkNormRope { qkv, .. } => vec![qkv],
             Self::Attention { queries, .. } => vec![queries],
+            Self::DeltaNet(op) => vec![&mut op.projected, &mut op.gates],
+            Self::SigmoidGate(op) => vec![&mut op.input, &mut op.gates],
             Self::Route { scores, .. } => vec![scores],
             Self::Experts { input, routes, .. } => vec![input, routes],
             Self::PerLayerEmbedding(op) => vec![&mut op.gate, &mut op.projected],
@@ -184,6 +190,27 @@ pub(crate) struct PerLayerEmbedding {
     pub activation: Activation,
     pub norm: Norm,
     pub scale: f32,
+}
+
+/// Runs a [`super::DeltaNet`].
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct DeltaNetOp {
+    /// The convolution's channels, and then `z`.
+    pub projected: ValueId,
+    /// Has `(b, a)` for each value head, from `first_gate` on. It may be `projected`.
+    pub gates: ValueId,
+    pub first_gate: usize,
+    pub layer: RecurrentId,
+}
+
+/// `input * sigmoid(gates)`, with the gates from `first_column` on.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct SigmoidGate {
+    pub input: ValueId,
+    pub gates: ValueId,
+    pub first_column: usize,
+    /// Whether each column has a gate of its own. If not, one serves the whole row.
+    pub is_per_column: bool,
 }
 
 /// Copies `input` into the `index`th of `count` equal runs of columns. The other runs are those of `joined`, if any have been filled.

@@ -3,14 +3,15 @@
 //! GGUF files often give the values' projection more bits than the queries' and keys'. One format for all three
 //! would take much more memory than the file. A linear over sections only stores its outputs.
 
-use super::{MatrixId, Op, Program};
+use super::{DeltaNetOp, MatrixId, Op, Program};
 use crate::model::{Matrix, ROW_MULTIPLE, WeightFormat};
 
 impl Program {
-    /// Splits each attention's projections where their integer formats differ. `formats` has those of each matrix's parts.
+    /// Splits each attention's and each delta net's projections where their integer formats differ. `formats` has those of each matrix's parts.
     pub(crate) fn split_mixed_projections(&mut self, formats: &[Vec<WeightFormat>]) {
         for op in &self.ops {
-            let Op::QkNormRope { qkv, .. } = op else {
+            let (Op::QkNormRope { qkv, .. } | Op::DeltaNet(DeltaNetOp { projected: qkv, .. })) = op
+            else {
                 continue;
             };
             let Op::Linear { weight, .. } = self.ops[qkv.0] else {

@@ -55,6 +55,7 @@ pub(super) fn infer_shapes(program: &ProgramBuilder) -> Result<Vec<Shape>, Error
         program,
         shapes: Vec::new(),
         has_stored_kv: vec![false; program.layers.len()],
+        has_run: vec![false; program.recurrent_layers.len()],
     };
     for (index, layer) in program.layers.iter().enumerate() {
         validator
@@ -82,6 +83,8 @@ struct Validator<'a> {
     shapes: Vec<Shape>,
     /// For each layer, whether one of those operations has stored the step's keys and values.
     has_stored_kv: Vec<bool>,
+    /// For each recurrent layer, whether one of them has run it.
+    has_run: Vec<bool>,
 }
 
 impl<'a> Validator<'a> {
@@ -97,6 +100,11 @@ impl<'a> Validator<'a> {
             shape if shape == expected => Ok(()),
             shape => Err(format!("value {} has {shape:?}, not {expected:?}", value.0)),
         }
+    }
+
+    /// For a value of which only the first columns are read.
+    fn expect_columns(&self, value: ValueId, least: usize) -> Result<(), String> {
+        self.expect_shape(value, per_token(least.max(self.shape(value)?.width)))
     }
 
     fn matrix(&self, id: MatrixId) -> Result<&'a Matrix, String> {
@@ -190,6 +198,42 @@ impl<'a> Validator<'a> {
             .map_or(Ok(()), |scales| self.expect_len(scales, num_experts))
     }
 
+    /// Each recurrent layer runs once, in the model's own pass, as that alone has its state.
+    fn claim_recurrent_layer(&mut self, id: RecurrentId) -> Result<Recurrent, String> {
+        let layer = *lookup(&self.program.recurrent_layers, id.0, "recurrent layer")?;
+        let has_run = std::mem::replace(&mut self.has_run[id.0], true);
+        ensure(
+            !has_run && self.shapes.len() < self.program.main_len(),
+            "a recurrent layer runs once, in the model's pass",
+        )?;
+        Ok(layer)
+    }
+
+    fn infer_delta_net(&mut self, op: DeltaNetOp) -> Result<Shape, String> {
+        let Recurrent::DeltaNet(net) = self.claim_recurrent_layer(op.layer)?;
+        let heads = net.heads;
+        let has_kernel = |dim: usize| {
+            (1..=MAX_DELTA_DIM).contains(&dim) && dim.is_multiple_of(DELTA_DIM_MULTIPLE)
+        };
+        ensure(
+            has_kernel(heads.key_dim)
+                && has_kernel(heads.value_dim)
+                && heads.key.min(heads.value).min(heads.run) > 0,
+            "no kernel has these heads",
+        )?;
+        ensure(
+            op.first_gate.is_multiple_of(2),
+            "its gates must lie in pairs",
+        )?;
+        self.expect_len(
+            net.parameters,
+            heads.parameter_starts()[2] + heads.value_dim,
+        )?;
+        self.expect_columns(op.projected, heads.channels() + heads.value_width())?;
+        self.expect_columns(op.gates, op.first_gate + 2 * heads.value)?;
+        Ok(per_token(heads.value_width()))
+    }
+
     fn infer(&mut self, op: &Op) -> Result<Shape, String> {
         let program = self.program;
         Ok(match *op {
@@ -236,7 +280,8 @@ impl<'a> Validator<'a> {
                 let layer = lookup(&program.layers, id.0, "layer")?;
                 let heads = layer.attention().heads;
                 let mut width = layer.first_column() + layer.projected_heads() * heads.dim;
-                if matches!(layer, Layer::ContextKv { .. }) {
+                let has_gates = |op: &Op| matches!(op, Op::SigmoidGate(gate) if gate.gates == qkv);
+                if matches!(layer, Layer::ContextKv { .. }) || program.ops.iter().any(has_gates) {
                     width = width.max(self.shape(qkv)?.width);
                 }
                 self.expect_shape(qkv, per_token(width))?;
@@ -261,6 +306,14 @@ impl<'a> Validator<'a> {
                 )?;
                 let shape = per_token(layer.attention().heads.query_width());
                 self.expect_shape(queries, shape)?;
+                shape
+            }
+            Op::DeltaNet(op) => self.infer_delta_net(op)?,
+            Op::SigmoidGate(op) => {
+                let shape = per_token(self.shape(op.input)?.width);
+                self.expect_shape(op.input, shape)?;
+                let gates = if op.is_per_column { shape.width } else { 1 };
+                self.expect_columns(op.gates, op.first_column + gates)?;
                 shape
             }
             Op::Route { scores, moe } => {
@@ -392,7 +445,11 @@ impl<'a> Validator<'a> {
 
     fn check_whole(&self) -> Result<(), String> {
         let program = self.program;
-        ensure(!program.layers.is_empty(), "it has no layers")?;
+        ensure(!program.layers.is_empty(), "it has no attention layers")?;
+        ensure(
+            !self.has_run.contains(&false),
+            "a recurrent layer never runs",
+        )?;
         let logits = self.shapes[..program.main_len()]
             .last()
             .filter(|logits| logits.rows == Rows::Sampled);
@@ -441,6 +498,7 @@ mod tests {
             vectors: program.vectors,
             ropes: program.ropes,
             layers: program.layers,
+            recurrent_layers: program.recurrent_layers,
             moes: program.moes,
             ops: program.ops,
             drafter: None,

@@ -24,6 +24,16 @@ pub(crate) struct MatrixPart {
     pub pairing: Option<Pairing>,
     /// If the tensors are wider than the matrix, which of their columns it has. Such a matrix is held in bf16.
     pub columns: Option<Columns>,
+    /// If the tensors have twice as many rows as `shape` says, which of them it has.
+    pub half: Option<HalfRows>,
+}
+
+/// Every second run of a tensor's rows.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct HalfRows {
+    pub run: usize,
+    /// 0 or 1.
+    pub first_run: usize,
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -73,6 +83,7 @@ impl MatrixPart {
             shape: shape.into(),
             pairing: None,
             columns: None,
+            half: None,
         }
     }
 
@@ -85,11 +96,19 @@ impl MatrixPart {
     }
 
     pub fn tensor_shape(&self, cols: usize) -> Vec<usize> {
-        [
-            &self.shape[..],
-            &[self.columns.map_or(cols, |columns| columns.total)],
-        ]
-        .concat()
+        let mut shape = self.shape.clone();
+        if self.half.is_some() {
+            shape[0] *= 2;
+        }
+        shape.push(self.columns.map_or(cols, |columns| columns.total));
+        shape
+    }
+
+    /// Which of a tensor's rows is the `row`th that this part takes.
+    pub fn stored_row(&self, row: usize) -> usize {
+        self.half.map_or(row, |half| {
+            row + (row / half.run + half.first_run) * half.run
+        })
     }
 
     pub fn rows_per_tensor(&self) -> usize {
@@ -134,6 +153,8 @@ pub(crate) struct VectorPart {
     pub len: usize,
     /// The tensor's shape without its last dimension.
     pub leading: Vec<usize>,
+    /// Whether the tensor holds the logarithms of the values.
+    pub is_logarithmic: bool,
     pub offset: f32,
     pub scale: f32,
     pub pairing: Option<Pairing>,
@@ -145,6 +166,7 @@ impl VectorPart {
             name,
             len,
             leading: Vec::new(),
+            is_logarithmic: false,
             offset: 0.0,
             scale: 1.0,
             pairing: None,

@@ -89,7 +89,13 @@ impl Model {
                 match &self.source {
                     Source::Files(checkpoint) => checkpoint
                         .tensor(&part.name, &part.shape())?
-                        .read(0, &mut stored, |value| value + part.offset),
+                        .read(0, &mut stored, |value| {
+                            if part.is_logarithmic {
+                                value.exp()
+                            } else {
+                                value + part.offset
+                            }
+                        }),
                     Source::Random => stored.fill_with(|| {
                         count += 1;
                         random_gain(count - 1)
@@ -126,7 +132,7 @@ fn read_matrix(checkpoint: &WeightFiles, matrix: &Matrix, out: &mut [u32]) -> Re
         let mut origins = vec![(0, 0); names.len() * rows];
         for tensor in 0..names.len() {
             for row in 0..rows {
-                origins[part.row_index(tensor, row)] = (tensor, row);
+                origins[part.row_index(tensor, row)] = (tensor, part.stored_row(row));
             }
         }
         let work: Vec<_> = origins.into_iter().zip(out_rows.by_ref()).collect();

@@ -13,7 +13,9 @@ pub(crate) use affine::{AffineQuant, Levels, NONLINEAR_CODES, ScalePrecision, pa
 pub(crate) use format::WeightFormat;
 pub use format::Weights;
 pub(crate) use fp8::{FP8_BLOCK_COLS, Fp8Scales, from_e4m3};
-pub(crate) use layout::{Columns, Matrix, MatrixPart, Pairing, ROW_MULTIPLE, VectorPart, padded};
+pub(crate) use layout::{
+    Columns, HalfRows, Matrix, MatrixPart, Pairing, ROW_MULTIPLE, VectorPart, padded,
+};
 pub(super) use load::{Source, WeightFiles};
 #[cfg(feature = "cuda")]
 pub(crate) use random::RandomInit;

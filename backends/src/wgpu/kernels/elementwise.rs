@@ -6,7 +6,7 @@
 use cubecl::prelude::*;
 
 use super::weights::{RUN, RowFormat, look_up_run};
-use super::{Bindings, Packed, activate, layout, token_field, token_id};
+use super::{Bindings, Packed, activate, layout, sigmoid, token_field, token_id};
 use crate::model::{Activation, padded};
 
 pub(super) const THREADS: usize = 128;
@@ -293,5 +293,33 @@ fn add_norm(
             sum *= scale[0];
         }
         residual[token * spec.hidden + index] = sum;
+    }
+}
+
+/// Bindings: the gates, the values. Grid: (tokens).
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub(in crate::wgpu) struct SigmoidGate {
+    pub width: usize,
+    pub gate_stride: usize,
+    pub first_column: usize,
+    /// It is 0 if one gate serves a whole row.
+    pub gate_step: usize,
+}
+
+impl SigmoidGate {
+    pub(super) fn define(self, bindings: &mut Bindings) -> usize {
+        let gates = bindings.read();
+        let values = bindings.write();
+        sigmoid_gate::expand(&mut bindings.builder.scope, gates, values, self);
+        THREADS
+    }
+}
+
+#[cube]
+fn sigmoid_gate(gates: &Array<f32>, values: &mut Array<f32>, #[comptime] spec: SigmoidGate) {
+    let token = CUBE_POS_X as usize;
+    for column in range_stepped(UNIT_POS_X as usize, spec.width, THREADS) {
+        values[token * spec.width + column] *=
+            sigmoid(gates[token * spec.gate_stride + spec.first_column + column * spec.gate_step]);
     }
 }

@@ -16,6 +16,7 @@
 
 pub(super) mod abi;
 mod attention;
+mod delta_net;
 mod drafter;
 mod elementwise;
 mod linear;
@@ -24,6 +25,7 @@ mod qk_norm_rope;
 mod ranks;
 mod route;
 mod sample;
+mod state;
 mod weights;
 
 use cubecl::ir::AddressType;
@@ -34,8 +36,9 @@ use cubecl::{Compiler, ExecutionMode};
 use crate::Error;
 use crate::model::Activation;
 pub(super) use attention::{Attention, TILE_QUERIES};
+pub(super) use delta_net::DeltaNet;
 pub(super) use drafter::{BlockConv, CopyState, PickDrafts, Tap};
-pub(super) use elementwise::{AddNorm, Lookup, PerLayerEmbedding};
+pub(super) use elementwise::{AddNorm, Lookup, PerLayerEmbedding, SigmoidGate};
 pub(super) use linear::{
     ExpertGroup, Linear, MATRIX_SIDE, MAX_SLICED_TOKENS, Narrow, Normalize, Output, Qkv,
     SUBGROUP_THREADS,
@@ -44,6 +47,7 @@ pub(super) use pages::{LayerKv, PageCopy, Pool};
 pub(super) use qk_norm_rope::QkNormRope;
 pub(super) use route::{SortByExpert, TopK, tile};
 pub(super) use sample::Sample;
+pub(super) use state::LayerState;
 pub(super) use weights::{PANEL_ROWS, RowFormat};
 
 /// The most threads in any workgroup.
@@ -65,8 +69,10 @@ pub(super) mod layout {
     pub const QUERY_TILES: usize = 4;
     /// Holds the index of the first sample's outcome.
     pub const FIRST_OUTCOME: usize = 5;
+    /// Holds the place of the first sequence's record of its recurrent state.
+    pub const STATES: usize = 6;
     /// The first token's record.
-    pub const TOKENS: usize = 6;
+    pub const TOKENS: usize = 7;
 
     /// A token's record. `TABLES` holds the place of a list with two places for each layer group:
     /// where its table would begin with no pages skipped, and where it does. `COS_SIN` holds that of its `(cos, sin)` pairs for every rope.
@@ -82,7 +88,8 @@ pub(super) mod layout {
     pub const STATE_ROW: usize = 9;
     /// Where the pairs of bf16 lie that take the place of its embedding, or `NONE`.
     pub const IMAGE_ROW: usize = 10;
-    pub const TOKEN_WORDS: usize = 11;
+    pub const SEQUENCE: usize = 11;
+    pub const TOKEN_WORDS: usize = 12;
 
     /// As an id, it stands for the sampled token in its slot.
     pub const NONE: u32 = u32::MAX;
@@ -141,6 +148,11 @@ fn activate(x: f32, #[comptime] activation: Activation) -> f32 {
     x / (1.0 + (-inner).min(80.0).exp())
 }
 
+#[cube]
+fn sigmoid(x: f32) -> f32 {
+    1.0 / (1.0 + (-x).min(80.0).exp())
+}
+
 /// The `index`th of eight.
 #[cube]
 fn unpack(values: Packed, #[comptime] index: usize) -> f32 {
@@ -181,6 +193,9 @@ pub(super) enum Kernel {
     Narrow(Narrow),
     Linear(Linear),
     Attention(Attention),
+    DeltaNet(DeltaNet),
+    KeepInputs(LayerState),
+    SigmoidGate(SigmoidGate),
     Sample(Sample),
     Tap(Tap),
     BlockConv(BlockConv),
@@ -257,6 +272,9 @@ impl Kernel {
             Self::Narrow(kernel) => kernel.define(&mut bindings),
             Self::Linear(kernel) => kernel.define(&mut bindings),
             Self::Attention(kernel) => kernel.define(&mut bindings),
+            Self::DeltaNet(kernel) => kernel.define(&mut bindings),
+            Self::KeepInputs(layer) => layer.define_keep_inputs(&mut bindings),
+            Self::SigmoidGate(kernel) => kernel.define(&mut bindings),
             Self::Sample(kernel) => kernel.define(&mut bindings),
             Self::Tap(kernel) => kernel.define(&mut bindings),
             Self::BlockConv(kernel) => kernel.define(&mut bindings),

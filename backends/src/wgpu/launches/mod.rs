@@ -2,6 +2,7 @@
 
 mod drafter;
 mod linear;
+mod recurrent;
 
 use super::kernels::{self, Kernel, LayerKv, Lookup, Pool, Qkv};
 use super::launch::{Launch, Operand};
@@ -170,6 +171,8 @@ impl Builder<'_> {
                 moe,
                 routes,
             } => self.route(scores, moe, routes),
+            FusedOp::DeltaNet { op, output, .. } => self.delta_net(op, output),
+            FusedOp::SigmoidGate { op, output } => self.sigmoid_gate(op, output),
             FusedOp::Experts(experts) => self.experts(experts)?,
             FusedOp::AddNorm(ref add) => self.add_norm(add),
             FusedOp::PerLayerEmbedding { op, output } => self.per_layer_embedding(op, output)?,
@@ -316,6 +319,19 @@ impl Builder<'_> {
             ];
             self.push_build((source, size), Kernel::SortByExpert(kernel), operands);
         }
+    }
+
+    fn sigmoid_gate(&mut self, op: SigmoidGate, output: ValueId) {
+        let kernel = kernels::SigmoidGate {
+            width: self.plan.value(output).stride,
+            gate_stride: self.plan.value(op.gates).stride,
+            first_column: op.first_column,
+            gate_step: op.is_per_column.into(),
+        };
+        self.push(
+            Kernel::SigmoidGate(kernel),
+            [self.scratch(op.gates), self.scratch(output)],
+        );
     }
 
     fn add_norm(&mut self, add: &AddNorm) {

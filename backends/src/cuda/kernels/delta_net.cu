@@ -1,0 +1,244 @@
+// The gated delta net of model/program/recurrent.rs, token by token, so that replay, prefill and decode are the same code.
+//
+// Tiling: a block takes COLUMNS columns of one value head's matrix for one sequence, and keeps them in registers. Eight lanes share
+// two columns, each with four of every 32 key dimensions. The block walks tiles of a page's rows: it convolves a tile in shared
+// memory, and then runs the recurrence over it while the next tile's inputs load. A second kernel normalises and gates whole heads.
+//
+// Order of summation: a lane adds its key dimensions in two interleaved ascending chains, and eight lanes meet in a fixed tree. A norm
+// adds a lane's four values and then a warp's lanes. COLUMNS changes none of it.
+
+constexpr u32 THREADS = 4 * COLUMNS, TILE = PAGE_TOKENS, TAPS = HISTORY_ROWS + 1, PIECES = KEY_DIM / 32;
+// A block's channels are its queries', its keys' and its values', in groups of four.
+constexpr u32 KEY_GROUPS = KEY_DIM / 4, GROUPS = 2 * KEY_GROUPS + COLUMNS / 4;
+constexpr u32 INPUT_ROWS = HISTORY_ROWS + TILE, FETCHES = (INPUT_ROWS * GROUPS + THREADS - 1) / THREADS;
+constexpr u32 OUTPUT_THREADS = 256;
+
+struct DeltaNet {
+    const float4* conv;  // [channels] of four taps
+    const float *rates, *time_biases, *gain;
+    float* unnormed;  // [tokens, value_heads, VALUE_DIM], like out
+    bf16* out;
+    u32 key_heads, value_heads, head_run;
+    float eps;
+};
+
+// What one block works on.
+struct Work {
+    const LayerState& layer;
+    const DeltaNet& net;
+    StateRecord record;
+    u32 head, first_column;
+    u32 first_channels[3];  // Of its queries, keys and values.
+};
+
+struct Tile {
+    uint2 inputs[INPUT_ROWS][GROUPS];  // In bf16.
+    float4 queries_and_keys[2][TILE][KEY_GROUPS];
+    float values[TILE][COLUMNS];
+    float2 gates[TILE];  // The decay and the strength.
+};
+
+// A thread's share of a tile's inputs: four f32 from the step, or eight bf16 from the ring.
+struct Fetch {
+    uint4 groups[FETCHES];
+    u32 gates;
+};
+
+// Two columns of the matrix.
+typedef float4 Columns[2][PIECES];
+
+DEVICE float sigmoid(float x) {
+    return __fdividef(1.0f, 1.0f + __expf(fminf(-x, 80.0f)));
+}
+
+DEVICE float convolve(float4 weights, float oldest, float older, float old, float own) {
+    const float sum = fmaf(weights.w, own, fmaf(weights.z, old, fmaf(weights.y, older, weights.x * oldest)));
+    return sum * sigmoid(sum);
+}
+
+DEVICE float squared_length(float4 v) {
+    return across_lanes(fmaf(v.x, v.x, v.y * v.y) + fmaf(v.z, v.z, v.w * v.w), Sum());
+}
+
+DEVICE u32 channel_of(const Work& work, u32 group) {
+    return group < KEY_GROUPS ? work.first_channels[0] + 4 * group
+         : group < 2 * KEY_GROUPS ? work.first_channels[1] + 4 * (group - KEY_GROUPS)
+                                  : work.first_channels[2] + 4 * (group - 2 * KEY_GROUPS);
+}
+
+// A position before the first wraps, and so lies past the end.
+DEVICE u32 input_position(u32 first, u32 item) {
+    return item < INPUT_ROWS * GROUPS ? first + item / GROUPS - HISTORY_ROWS : NONE;
+}
+
+DEVICE void fetch_tile(const Work& work, u32 first, Fetch& fetch) {
+    const LayerState& layer = work.layer;
+    const StateRecord& record = work.record;
+#pragma unroll
+    for (u32 i = 0, item = threadIdx.x; i < FETCHES; i++, item += THREADS) {
+        // Rows that do not exist load the step's first in their place, which keeps the loads free of branches.
+        const u32 wanted = input_position(first, item), position = wanted < record.end ? wanted : record.start;
+        const u32 channel = channel_of(work, item % GROUPS);
+        const void* own = layer.first_inputs + (u64)(record.first_token + position - record.start) * layer.first_stride + channel;
+        const void* kept = ring_word(layer, record.pages_before, position, channel / 8 * 4);
+        fetch.groups[i] = *(const uint4*)(position < record.start ? kept : own);
+    }
+    const u32 position = first + threadIdx.x, word = layer.first_words + work.head;
+    if (threadIdx.x < TILE && position < record.end) {
+        fetch.gates = position < record.start ? *ring_word(layer, record.pages_before, position, word)
+                                              : own_input(layer, record.first_token + position - record.start, word);
+    }
+}
+
+DEVICE void stage_tile(const Work& work, u32 first, const Fetch& fetch, Tile& tile) {
+#pragma unroll
+    for (u32 i = 0, item = threadIdx.x; i < FETCHES; i++, item += THREADS) {
+        const u32 position = input_position(first, item);
+        const uint4 got = fetch.groups[i];
+        uint2 four = make_uint2(pack(__uint_as_float(got.x), __uint_as_float(got.y)), pack(__uint_as_float(got.z), __uint_as_float(got.w)));
+        if (position < work.record.start) four = item % 2 ? make_uint2(got.z, got.w) : make_uint2(got.x, got.y);
+        if (item < INPUT_ROWS * GROUPS) tile.inputs[item / GROUPS][item % GROUPS] = position < work.record.end ? four : uint2{};
+    }
+}
+
+// Turns the tile's inputs into queries, keys, values and gates. The `replayed` first rows need no query.
+DEVICE void prepare_tile(const Work& work, u32 rows, u32 replayed, u32 gates, Tile& tile) {
+    const u32 warp = threadIdx.x / 32, is_key = warp % 2, group = threadIdx.x % 32 % KEY_GROUPS;
+    const bool is_live = threadIdx.x % 32 < KEY_GROUPS;
+    const float4* weights = work.net.conv + channel_of(work, is_key * KEY_GROUPS + group);
+    const float4 own_weights[4] = {weights[0], weights[1], weights[2], weights[3]};
+#pragma unroll 2
+    for (u32 row = (is_key ? 0 : replayed) + warp / 2; row < rows; row += THREADS / 64) {
+        float2 low[TAPS], high[TAPS];
+#pragma unroll
+        for (u32 tap = 0; tap < TAPS; tap++) {
+            const uint2 four = tile.inputs[row + tap][is_key * KEY_GROUPS + group];
+            low[tap] = unpack(four.x), high[tap] = unpack(four.y);
+        }
+        const float4 v = make_float4(convolve(own_weights[0], low[0].x, low[1].x, low[2].x, low[3].x),
+                                     convolve(own_weights[1], low[0].y, low[1].y, low[2].y, low[3].y),
+                                     convolve(own_weights[2], high[0].x, high[1].x, high[2].x, high[3].x),
+                                     convolve(own_weights[3], high[0].y, high[1].y, high[2].y, high[3].y));
+        const float scale = rsqrtf((squared_length(is_live ? v : float4{}) + 1e-6f) * (is_key ? 1 : KEY_DIM));
+        if (is_live) tile.queries_and_keys[is_key][row][group] = make_float4(v.x * scale, v.y * scale, v.z * scale, v.w * scale);
+    }
+
+    const u32 column = threadIdx.x % COLUMNS;
+    const float4 value_weights = work.net.conv[work.first_channels[2] + column];
+#pragma unroll
+    for (u32 row = threadIdx.x / COLUMNS; row < TILE; row += THREADS / COLUMNS) {
+        auto input = [&](u32 tap) { return unpack(((const bf16*)(tile.inputs[row + tap] + 2 * KEY_GROUPS))[column]).x; };
+        tile.values[row][column] = convolve(value_weights, input(0), input(1), input(2), input(3));
+    }
+    if (threadIdx.x < rows) {
+        const float time = unpack(gates).y + work.net.time_biases[work.head];
+        const float softplus = fmaxf(time, 0.0f) + log1pf(expf(-fabsf(time)));
+        tile.gates[threadIdx.x] = make_float2(expf(work.net.rates[work.head] * softplus), sigmoid(unpack(gates).x));
+    }
+}
+
+DEVICE float product(const float4 (&column)[PIECES], const float4 (&vector)[PIECES]) {
+    float even = 0.0f, odd = 0.0f;
+#pragma unroll
+    for (u32 i = 0; i < PIECES; i++) {
+        even = fmaf(column[i].z, vector[i].z, fmaf(column[i].x, vector[i].x, even));
+        odd = fmaf(column[i].w, vector[i].w, fmaf(column[i].y, vector[i].y, odd));
+    }
+    return across_lanes<8>(even + odd, Sum());
+}
+
+DEVICE void load_vector(float4 (&to)[PIECES], const float4* row) {
+#pragma unroll
+    for (u32 i = 0; i < PIECES; i++) to[i] = row[8 * i + threadIdx.x % 8];
+}
+
+DEVICE void update(Columns& columns, const Tile& tile, u32 row) {
+    float4 key[PIECES];
+    load_vector(key, tile.queries_and_keys[1][row]);
+    const float2 values = ((const float2*)tile.values[row])[threadIdx.x / 8];
+    const float decay = tile.gates[row].x, strength = tile.gates[row].y;
+#pragma unroll
+    for (u32 column = 0; column < 2; column++) {
+        const float correction = fmaf(-decay, product(columns[column], key), column ? values.y : values.x) * strength;
+#pragma unroll
+        for (u32 i = 0; i < PIECES; i++) {
+            float4& four = columns[column][i];
+            four = make_float4(fmaf(key[i].x, correction, four.x * decay), fmaf(key[i].y, correction, four.y * decay),
+                               fmaf(key[i].z, correction, four.z * decay), fmaf(key[i].w, correction, four.w * decay));
+        }
+    }
+}
+
+// A head's matrix is [VALUE_DIM / 8, 2, PIECES, 32 lanes] of four values, so that a warp moves whole lines.
+DEVICE float4* matrix_piece(const Work& work, u32 pages, u32 piece) {
+    const u32 first = (work.head * VALUE_DIM + work.first_column + threadIdx.x / 32 * 8) * KEY_DIM;
+    return (float4*)state_word(work.layer, pages, work.layer.matrix + first + (piece * 32 + threadIdx.x % 32) * 4);
+}
+
+// Grid: (value_heads * VALUE_DIM / COLUMNS, sequences). Prompts are a step's last sequences and take the longest, so they start first.
+extern "C" __global__ void __launch_bounds__(THREADS, COLUMNS == 32 ? 1 : 2)
+delta_rule(const __grid_constant__ LayerState layer, const __grid_constant__ DeltaNet net) {
+    __shared__ Tile tile;
+    release_next_kernel();
+    if (blockIdx.y >= *layer.record_count) return;
+    const u32 head = blockIdx.x / (VALUE_DIM / COLUMNS), first_column = blockIdx.x % (VALUE_DIM / COLUMNS) * COLUMNS;
+    const u32 first_query = head / net.head_run % net.key_heads * KEY_DIM, key_width = net.key_heads * KEY_DIM;
+    const Work work = {layer, net, record_of(layer, *layer.record_count - 1 - blockIdx.y), head, first_column,
+                       {first_query, key_width + first_query, 2 * key_width + head * VALUE_DIM + first_column}};
+    const StateRecord& record = work.record;
+    Columns columns = {};
+    if (record.stored_before > 0) {
+#pragma unroll
+        for (u32 i = 0; i < 2 * PIECES; i++) columns[i / PIECES][i % PIECES] = __ldcs(matrix_piece(work, record.pages_before, i));
+    }
+    await_inputs();
+
+    Fetch fetch = {};
+    fetch_tile(work, record.stored_before, fetch);
+#pragma unroll 1
+    for (u32 first = record.stored_before;; first += TILE) {
+        if (first == record.stored_after && record.writes_matrix) {
+#pragma unroll
+            for (u32 i = 0; i < 2 * PIECES; i++) __stcs(matrix_piece(work, record.pages_after, i), columns[i / PIECES][i % PIECES]);
+        }
+        if (first >= record.end) return;
+        const u32 rows = min(record.end - first, TILE), replayed = min(record.start - min(record.start, first), TILE);
+        const u32 gates = fetch.gates;
+        stage_tile(work, first, fetch, tile);
+        if (first + TILE < record.end) fetch_tile(work, first + TILE, fetch);
+        __syncthreads();
+        prepare_tile(work, rows, replayed, gates, tile);
+        __syncthreads();
+
+#pragma unroll 2
+        for (u32 row = 0; row < replayed; row++) update(columns, tile, row);
+#pragma unroll 4
+        for (u32 row = replayed; row < rows; row++) {
+            update(columns, tile, row);
+            float4 query[PIECES];
+            load_vector(query, tile.queries_and_keys[0][row]);
+            const u64 token = record.first_token + first + row - record.start;
+            float* to = net.unnormed + (token * net.value_heads + head) * VALUE_DIM + first_column + threadIdx.x / 8 * 2;
+            store_if(threadIdx.x % 8 == 0, to, make_float2(product(columns[0], query), product(columns[1], query)));
+        }
+    }
+}
+
+// A warp takes one head of one token. Grid: (tokens, value_heads / 8).
+extern "C" __global__ void __launch_bounds__(OUTPUT_THREADS)
+delta_output(const __grid_constant__ LayerState layer, const __grid_constant__ DeltaNet net) {
+    release_next_kernel();
+    if (blockIdx.x >= *layer.token_count) return;
+    await_inputs();
+    const u32 head = (blockIdx.y * OUTPUT_THREADS + threadIdx.x) / 32, column = threadIdx.x % 32 * 4 % VALUE_DIM;
+    if (head < net.value_heads) {
+        const bool is_live = threadIdx.x % 32 * 4 < VALUE_DIM;
+        const u64 at = ((u64)blockIdx.x * net.value_heads + head) * VALUE_DIM + column;
+        const float4 v = *(const float4*)(net.unnormed + at);
+        const float4 z = *(const float4*)(layer.first_inputs + (u64)blockIdx.x * layer.first_stride + 2 * layer.first_words + head * VALUE_DIM + column);
+        const float scale = rsqrtf(squared_length(is_live ? v : float4{}) / VALUE_DIM + net.eps);
+        auto gated = [&](float value, u32 i, float gate) { return value * scale * net.gain[column + i] * (gate * sigmoid(gate)); };
+        if (is_live) *(uint2*)(net.out + at) = make_uint2(pack(gated(v.x, 0, z.x), gated(v.y, 1, z.y)), pack(gated(v.z, 2, z.z), gated(v.w, 3, z.w)));
+    }
+    keep_token_inputs(layer);
+}
