@@ -63,6 +63,12 @@ pub(super) fn byte_level(metadata: &mut Metadata) -> Result<Scheme, Error> {
         "llama3" | "llama-v3" | "llama-bpe" | "falcon3" => (by_letters("{1,3}"), true),
         "dbrx" | "smaug-bpe" => (by_letters("{1,3}"), false),
         "qwen2" | "deepseek-r1-qwen" => (by_letters(""), false),
+        "qwen35" => (
+            split(format!(
+                r"{contraction}|{lead}[\p{{L}}\p{{M}}]+|\p{{N}}| ?[^\s\p{{L}}\p{{M}}\p{{N}}]+[\r\n]*|{spaces}"
+            )),
+            false,
+        ),
         "tekken" | "pixtral" => (by_case("", ""), true),
         "gpt-4o" => (by_case(&format!("{contraction}?"), "{1,3}"), false),
         _ => {

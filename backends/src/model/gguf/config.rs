@@ -7,7 +7,7 @@ use crate::Error;
 use crate::families::{Config, layer_type};
 
 /// Each architecture that is read, and the `model_type` that it usually is.
-const ARCHITECTURES: [(&str, &str); 11] = [
+const ARCHITECTURES: [(&str, &str); 13] = [
     ("llama", "llama"),
     ("mistral3", "ministral3"),
     ("granite", "granite"),
@@ -17,12 +17,14 @@ const ARCHITECTURES: [(&str, &str); 11] = [
     ("qwen2", "qwen2"),
     ("qwen3", "qwen3"),
     ("qwen3moe", "qwen3_moe"),
+    ("qwen35", "qwen3_5_text"),
+    ("qwen35moe", "qwen3_5_moe_text"),
     ("gemma3", "gemma3_text"),
     ("gemma4", "gemma4_text"),
 ];
 
 /// Keys of the config, and the keys under the architecture's name that have their values.
-const COPIED_KEYS: [(&str, &str); 21] = [
+const COPIED_KEYS: [(&str, &str); 27] = [
     ("num_hidden_layers", "block_count"),
     ("max_position_embeddings", "context_length"),
     ("hidden_size", "embedding_length"),
@@ -50,9 +52,18 @@ const COPIED_KEYS: [(&str, &str); 21] = [
         "embedding_length_per_layer_input",
     ),
     ("rope_local_base_freq", "rope.freq_base_swa"),
+    (
+        "shared_expert_intermediate_size",
+        "expert_shared_feed_forward_length",
+    ),
+    ("full_attention_interval", "full_attention_interval"),
+    ("linear_conv_kernel_dim", "ssm.conv_kernel"),
+    ("linear_key_head_dim", "ssm.state_size"),
+    ("linear_num_key_heads", "ssm.group_count"),
+    ("linear_num_value_heads", "ssm.time_step_rank"),
 ];
 
-/// Every file has these, except that old ones leave out the last.
+/// Every file has these, except that old ones leave out the last, and some with experts the size of an MLP.
 const SIZE_KEYS: [&str; 6] = [
     "block_count",
     "context_length",
@@ -184,6 +195,35 @@ impl Settings<'_> {
         Some(pattern.iter().map(|slides| *slides == true).collect())
     }
 
+    fn qwen35(&self, config: &mut Value) {
+        let layers = self.own_layers();
+        config["num_hidden_layers"] = json!(layers);
+        config["linear_value_head_dim"] =
+            json!((self.number("ssm.inner_size") / self.number("ssm.time_step_rank")) as u64);
+        if let Some(recurrent) = self.get("attention.recurrent_layers").as_array() {
+            let layer_type = |is_recurrent: &Value| {
+                if *is_recurrent == true {
+                    "linear_attention"
+                } else {
+                    "full_attention"
+                }
+            };
+            config["layer_types"] = Value::from_iter(
+                recurrent
+                    .iter()
+                    .take(layers.min(usize::from(u16::MAX)))
+                    .map(layer_type),
+            );
+        }
+        // The family then keeps apart the projections that quantisers treat differently.
+        config["quantization"] = json!({ "bits": 8 });
+    }
+
+    /// The model's layers, without those for multi-token prediction that follow them.
+    fn own_layers(&self) -> usize {
+        (self.number("block_count") - self.number("nextn_predict_layers")) as usize
+    }
+
     fn gemma3(&self, config: &mut Value, head_dim: f64) {
         config["query_pre_attn_scalar"] = match *self.get("block_count") == GEMMA3_27B_LAYERS {
             true => json!(self.number("embedding_length") / self.number("attention.head_count")),
@@ -253,9 +293,9 @@ impl Gguf {
         };
         for key in SIZE_KEYS {
             let size = settings.of_layer(key, 0);
-            if size.as_u64().is_none_or(|size| size == 0)
-                && !(size.is_null() && key == "attention.key_length")
-            {
+            let is_optional = key == "attention.key_length"
+                || (key == "feed_forward_length" && architecture == "qwen35moe");
+            if size.as_u64().is_none_or(|size| size == 0) && !(size.is_null() && is_optional) {
                 return Err(Error::file(
                     &self.path,
                     format!("its {architecture}.{key} is missing or is no whole number above 0"),
@@ -304,6 +344,7 @@ impl Gguf {
                     layers.iter().map(|has_rope| u8::from(*has_rope == true))
                 )));
             }
+            "qwen35" | "qwen35moe" => settings.qwen35(&mut config),
             "gemma3" => settings.gemma3(&mut config, head_dim),
             "gemma4" => settings.gemma4(&mut config),
             _ => {}

@@ -248,7 +248,12 @@ impl Gguf {
     /// Maps a tensor that must have this shape.
     pub fn tensor(&self, name: &str, shape: &[usize]) -> Result<StoredTensor, Error> {
         let entry = self.entry(name)?;
-        if entry.shape != shape {
+        // Converters drop some dimensions of size 1.
+        let longer_than_one =
+            |shape: &[usize]| Vec::from_iter(shape.iter().copied().filter(|size| *size != 1));
+        if longer_than_one(&entry.shape) != longer_than_one(shape)
+            || entry.shape.last() != shape.last()
+        {
             let cause = format!(
                 "{name} has the shape {:?} but its metadata calls for {shape:?}",
                 entry.shape

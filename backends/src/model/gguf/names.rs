@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 use super::Gguf;
 use super::config::{ROPE_DIVISORS, architecture};
-use crate::model::{Matrix, MatrixPart};
+use crate::model::{Matrix, MatrixPart, Recurrent};
 use crate::{Error, Program};
 
 /// Modules outside the layers, as transformers names them and as GGUF does.
@@ -18,7 +18,7 @@ const OUTER_NAMES: [(&str, &str); 6] = [
 ];
 
 /// The same within a layer. A tensor that is no module's weight or bias has its whole name here.
-const LAYER_NAMES: [(&str, &str); 29] = [
+const LAYER_NAMES: [(&str, &str); 42] = [
     ("input_layernorm", "attn_norm"),
     ("self_attn.q_proj", "attn_q"),
     ("self_attn.k_proj", "attn_k"),
@@ -44,6 +44,19 @@ const LAYER_NAMES: [(&str, &str); 29] = [
     ("router.per_expert_scale", "ffn_down_exps.scale"),
     ("shared_mlp.input_linear", "ffn_gate_up_shexp"),
     ("shared_mlp.output_linear", "ffn_down_shexp"),
+    ("mlp.shared_expert.gate_proj", "ffn_gate_shexp"),
+    ("mlp.shared_expert.up_proj", "ffn_up_shexp"),
+    ("mlp.shared_expert.down_proj", "ffn_down_shexp"),
+    ("mlp.shared_expert_gate", "ffn_gate_inp_shexp"),
+    ("linear_attn.in_proj_qkv", "attn_qkv"),
+    ("linear_attn.in_proj_z", "attn_gate"),
+    ("linear_attn.in_proj_b", "ssm_beta"),
+    ("linear_attn.in_proj_a", "ssm_alpha"),
+    ("linear_attn.conv1d", "ssm_conv1d"),
+    ("linear_attn.A_log", "ssm_a"),
+    ("linear_attn.dt_bias", "ssm_dt.bias"),
+    ("linear_attn.norm", "ssm_norm"),
+    ("linear_attn.out_proj", "ssm_out"),
     ("per_layer_input_gate", "inp_gate"),
     ("per_layer_projection", "proj"),
     ("post_per_layer_input_norm", "post_norm"),
@@ -59,14 +72,19 @@ fn split_layer(name: &str) -> Option<(String, &str)> {
     Some((format!("blk.{layer}."), rest))
 }
 
-fn gguf_name(name: &str, is_gemma: bool) -> String {
+fn gguf_name(name: &str, architecture: &str) -> String {
     let (prefix, rest, table) = match split_layer(name) {
         Some((prefix, rest)) => (prefix, rest, &LAYER_NAMES[..]),
         None => (String::new(), name, &OUTER_NAMES[..]),
     };
     let module = rest.trim_end_matches(".weight").trim_end_matches(".bias");
+    let keeps_post_attention_name = ["gemma", "qwen35"]
+        .iter()
+        .any(|start| architecture.starts_with(start));
     let renamed = match table.iter().find(|(own, _)| *own == module) {
-        _ if is_gemma && module == "post_attention_layernorm" => "post_attention_norm",
+        _ if keeps_post_attention_name && module == "post_attention_layernorm" => {
+            "post_attention_norm"
+        }
         Some((_, renamed)) => renamed,
         None => module,
     };
@@ -86,7 +104,7 @@ fn stack_experts(matrix: &mut Matrix, experts: usize, module: &str) {
 impl Gguf {
     pub(super) fn rename_tensors(&self, program: &mut Program) -> Result<(), Error> {
         let (architecture, _) = architecture(&self.metadata)?;
-        let is_gemma = architecture.starts_with("gemma");
+
         let is_paired = PAIRED_ARCHITECTURES.contains(&architecture);
         for moe in &program.moes {
             let experts = moe.routing.num_experts;
@@ -101,7 +119,7 @@ impl Gguf {
             .flat_map(|matrix| &mut matrix.parts)
         {
             for name in &mut part.names {
-                *name = gguf_name(name, is_gemma);
+                *name = gguf_name(name, architecture);
             }
             let name = part.names[0].clone();
             if is_paired && (name.contains(".attn_q.") || name.contains(".attn_k.")) {
@@ -124,9 +142,16 @@ impl Gguf {
             }
         }
         for part in program.vectors.iter_mut().flatten() {
-            part.name = gguf_name(&part.name, is_gemma);
-            // The converter has added Gemma 3's 1 to the norms' gains.
+            part.name = gguf_name(&part.name, architecture);
+            // The converter has added any 1 to the norms' gains, and has made a delta net's rates of their logarithms.
             part.offset = 0.0;
+            if std::mem::take(&mut part.is_logarithmic) {
+                part.scale = 1.0;
+            }
+        }
+        // It has also reordered a delta net's value heads, so that they read the key heads in turn.
+        for Recurrent::DeltaNet(net) in &mut program.recurrent_layers {
+            net.heads.run = 1;
         }
         self.refuse_unused_tensors(program, architecture)
     }
@@ -135,8 +160,10 @@ impl Gguf {
     fn refuse_unused_tensors(&self, program: &Program, architecture: &str) -> Result<(), Error> {
         let used: HashSet<&str> = program.tensors().map(|(name, _)| name).collect();
         // Gemma 4's files may have keys and values for the layers that read another layer's.
+        let mtp_layer = format!("blk.{}.", program.num_layers());
         let is_spare = |name: &str| {
             name == ROPE_DIVISORS
+                || architecture.starts_with("qwen35") && name.starts_with(&mtp_layer)
                 || architecture == "gemma4"
                     && (name.contains(".attn_k") || name.contains(".attn_v"))
         };
