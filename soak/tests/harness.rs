@@ -34,6 +34,7 @@ fn passes(arguments: &str) -> Value {
 
 fn chaos(device: &str, sessions: usize) {
     for model in [
+        format!("{HYBRID} --speculate mtp --draft-tokens 3"),
         format!("{LLAMA} --speculate ngram"),
         format!("{LLAMA} --speculate ../tests/fixtures/dflash-llama --draft-tokens 7"),
         format!(

@@ -64,7 +64,7 @@ pub struct ModelFlags {
     /// The most prompt tokens in one step, or half if it also decodes; by default 2048 on CUDA and 256 elsewhere
     #[arg(long, value_name = "TOKENS", value_parser = Self::count())]
     prefill_chunk: Option<usize>,
-    /// The drafter for speculative decoding: off, ngram, or the id or folder of a DFlash drafter, a Gemma 4 assistant or a smaller model. It never changes a result
+    /// The drafter for speculative decoding: off, ngram, mtp (the model's own draft layer), or the id or folder of a DFlash drafter, a Gemma 4 assistant or a smaller model. It never changes a result
     #[arg(long, value_name = "SOURCE", default_value = "off")]
     speculate: PathBuf,
     /// A fixed length for the drafts of a DFlash drafter or an assistant; by default it follows what they gain and cost
@@ -107,6 +107,7 @@ impl ModelFlags {
             .speculate(match self.speculate.to_str() {
                 Some("off") => Speculation::Off,
                 Some("ngram") => Speculation::Ngram,
+                Some("mtp") => Speculation::Mtp,
                 _ => Speculation::Model(self.speculate.clone()),
             })
             .max_sessions(self.max_sessions)

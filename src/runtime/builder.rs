@@ -44,6 +44,8 @@ pub enum Speculation {
     Ngram,
     /// From a folder or a hub id that holds a DFlash drafter or a Gemma 4 assistant for the model, or a smaller model with the same vocabulary.
     Model(PathBuf),
+    /// From the layer for multi-token prediction in the model's own checkpoint, which Qwen3.5 and later have.
+    Mtp,
 }
 
 pub(crate) type OnProgress = Arc<dyn Fn(Progress<'_>) + Send + Sync>;

@@ -53,7 +53,7 @@ impl RuntimeBuilder {
             check_count("max_context", tokens, model.max_context())?;
         }
         let mut draft = None;
-        let mut has_drafter = false;
+        let mut has_drafter = self.speculation == Speculation::Mtp;
         if let Speculation::Model(name) = &self.speculation {
             if let Some(drafter) = self.find_drafter(name, &model).await? {
                 model = blocking(move || model.with_drafter(&drafter)).await?;
@@ -82,7 +82,7 @@ impl RuntimeBuilder {
             return Err(Error::invalid(
                 "draft_tokens",
                 tokens,
-                "left out, unless the drafter is a DFlash drafter or an assistant",
+                "left out, unless the drafter is mtp, a DFlash drafter or an assistant",
             ));
         }
         Ok(Opened {
@@ -124,6 +124,7 @@ impl RuntimeBuilder {
     ) -> Result<(Model, Option<TextProcessor>), Error> {
         let path = self.find_model(name).await?;
         let random_weights = self.random_weights;
+        let drafts_with_mtp = self.speculation == Speculation::Mtp;
         let weights = self.weights;
         let threads = self.threads;
         let tokenizer = self.random_weights_tokenizer.clone();
@@ -133,6 +134,9 @@ impl RuntimeBuilder {
             } else {
                 Model::open(&path)?
             };
+            if drafts_with_mtp {
+                model = model.with_mtp(&path)?;
+            }
             model.quantize_weights(weights);
             let mut text = match model.take_gguf_metadata() {
                 _ if random_weights => tokenizer

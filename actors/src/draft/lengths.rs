@@ -154,7 +154,7 @@ impl DraftLengths {
         let drafter_passes = match self.drafter.method {
             _ if length == 0 => return pass(sequences),
             DraftMethod::Block { .. } => pass(drafting * (length + 1)),
-            DraftMethod::Sequential => pass(drafting) * length as f32,
+            DraftMethod::Sequential | DraftMethod::Autoregressive => pass(drafting) * length as f32,
         };
         pass(sequences + drafting * length) + drafter_passes * self.drafter.relative_size + OVERHEAD
     }

@@ -35,6 +35,8 @@ pub enum DraftMethod {
     },
     /// In one pass for each, all at the anchor's position. They see only the positions before it.
     Sequential,
+    /// In one pass for each, at its own position. They store KV, and see that of the earlier ones.
+    Autoregressive,
 }
 
 impl DraftMethod {
@@ -121,6 +123,11 @@ impl Batch<'_> {
                         0..samples.len(),
                     );
                 }
+                DraftMethod::Autoregressive => {
+                    for (index, token) in tokens[..samples.len()].iter().enumerate() {
+                        add(index, &[*token], index..index + 1);
+                    }
+                }
                 DraftMethod::Sequential => {
                     for (index, token) in tokens[..samples.len()].iter().enumerate() {
                         add(
@@ -171,7 +178,7 @@ impl DrafterInfo {
     pub(crate) fn max_passes(self) -> usize {
         match self.method {
             DraftMethod::Block { .. } => 1,
-            DraftMethod::Sequential => self.max_tokens,
+            DraftMethod::Sequential | DraftMethod::Autoregressive => self.max_tokens,
         }
     }
 

@@ -161,7 +161,11 @@ impl Reference<'_> {
                     activate(op.activation, value(op.gate)) * input
                 }
                 // The reference gives logits after every token.
-                Op::Tap(_) | Op::BlockConv(_) | Op::SaveState { .. } | Op::LoadState { .. } => {
+                Op::Tap(_)
+                | Op::BlockConv(_)
+                | Op::TokenShift { .. }
+                | Op::SaveState { .. }
+                | Op::LoadState { .. } => {
                     unreachable!("drafters have references of their own")
                 }
                 Op::SelectSampled { input } => value(input),

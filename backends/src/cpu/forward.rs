@@ -131,6 +131,11 @@ impl LoadedModel {
                 } => experts += pass.route(scores, moe, routes),
                 FusedOp::Experts(op) => pass.experts(op),
                 FusedOp::DeltaNet { op, output, .. } => pass.delta_net(op, output),
+                FusedOp::TokenShift {
+                    input,
+                    layer,
+                    output,
+                } => pass.token_shift(input, layer, output),
                 FusedOp::SigmoidGate { op, output } => pass.sigmoid_gate(op, output),
                 FusedOp::AddNorm(ref op) => pass.add_norm(op),
                 FusedOp::PerLayerEmbedding { op, output } => pass.per_layer_embedding(op, output),
@@ -324,7 +329,8 @@ impl Pass<'_> {
                 } else {
                     0
                 };
-                let visible = attention.window.visible_ahead(query.query_position, ahead);
+                let mut visible = attention.window.visible_ahead(query.query_position, ahead);
+                visible[1].start = visible[1].start.max(attention.skips_first_key.into());
                 loaded.isa.run(Attend {
                     pages,
                     table: pages.table(batch, token, kv_head),

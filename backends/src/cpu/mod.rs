@@ -137,7 +137,7 @@ impl CpuBackend {
             ),
             vocab_size: program.vocab_size,
             max_context: options.max_context,
-            expert_layers: program.moes.len(),
+            expert_layers: program.expert_layers(),
             kv: program.kv.clone(),
             kv_format: model.kv_format(digest, &format!("cpu ({})", isa.name()))?,
             pages,

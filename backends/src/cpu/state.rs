@@ -132,3 +132,22 @@ impl<'a> LayerState<'a> {
         });
     }
 }
+
+impl Pass<'_> {
+    pub(super) fn token_shift(&mut self, input: ValueId, layer: RecurrentId, output: ValueId) {
+        let sources = [(input, 0..self.loaded.plan.value(output).stride)];
+        self.write_rows(output, |pass, token, row| {
+            let token = &pass.batch.tokens[token];
+            match token.position.checked_sub(1) {
+                Some(before) => LayerState::new(pass, layer, &sources).read_inputs(
+                    &pass.batch.states[token.sequence],
+                    before,
+                    0,
+                    row,
+                ),
+                None => row.fill(0.0),
+            }
+        });
+        LayerState::new(self, layer, &sources).keep_inputs();
+    }
+}

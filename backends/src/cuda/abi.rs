@@ -133,7 +133,7 @@ pub(super) struct Attention {
     pub slot_heads: u32,
     pub overlaps: u32,
     pub sees_block: u32,
-    pub padding: u32,
+    pub first_key: u32,
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -379,7 +379,7 @@ struct_layouts! {
     }
     Attention {
         queries, out, pages, spans, span_count, decode_spans, tables, partials, arrivals, query_heads, kv_heads,
-        slot_len, groups, group, window, scale_log2, sink, slot_heads, overlaps, sees_block, padding
+        slot_len, groups, group, window, scale_log2, sink, slot_heads, overlaps, sees_block, first_key
     }
     QkNormRope { projected, bias, count, tokens, stride, heads, norms_values, eps, query_beta, query_period }
     RopeLayers { gains, pages, slots }

@@ -25,6 +25,7 @@ pub(crate) struct AttentionConfig {
     /// The index of an earlier layer, whose KV cache this one reads.
     pub kv_source: Option<usize>,
     pub sees_block: bool,
+    pub skips_first_key: bool,
 }
 
 impl AttentionConfig {
@@ -44,6 +45,7 @@ impl AttentionConfig {
             keys_are_values: false,
             kv_source: None,
             sees_block: false,
+            skips_first_key: false,
         }
     }
 
@@ -68,6 +70,18 @@ impl Scope<'_> {
             .iter()
             .map(|projection| self.projection(projection))
             .collect()
+    }
+
+    /// Stores the keys and values of a drafter's layer `target`, which begin at `first_column` of `qkv`.
+    pub fn store_context(&mut self, target: LayerId, qkv: ValueId, first_column: usize) {
+        let mut attention = self.program.attention(target);
+        attention.heads.query = 0;
+        let layer = self.program.layer(Layer::ContextKv {
+            attention,
+            target,
+            first_column,
+        });
+        self.program.push(Op::QkNormRope { qkv, layer });
     }
 
     /// The operations of a layer that [`attention_layer`](Self::attention_layer) has declared.
@@ -167,6 +181,7 @@ impl Scope<'_> {
             norm: None,
             norms_values: config.norms_values,
             sees_block: config.sees_block,
+            skips_first_key: config.skips_first_key,
         };
         if config.has_qkv_bias {
             attention.bias = Some(self.program.vector(biases));

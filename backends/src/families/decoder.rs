@@ -89,6 +89,8 @@ pub(crate) struct Decoder {
     config: DecoderConfig,
     program: ProgramBuilder,
     embedding: MatrixId,
+    /// The output layer, once it is known.
+    head: Option<MatrixId>,
 }
 
 impl Decoder {
@@ -100,6 +102,7 @@ impl Decoder {
             config,
             program,
             embedding,
+            head: config.ties_embeddings.then_some(embedding),
         }
     }
 
@@ -121,25 +124,32 @@ impl Decoder {
 
     /// Ends the program with the final norm and the logits.
     pub fn lm_head(mut self, x: ValueId) -> Result<Program, Error> {
+        self.logits("model.norm", x);
+        self.finish()
+    }
+
+    /// The logits of the sampled tokens, after the module `norm`.
+    pub fn logits(&mut self, norm: &str, x: ValueId) {
         let config = self.config;
         let sampled = self.program.push(Op::SelectSampled { input: x });
-        let mut model = self.scope("model.");
+        let head = self.head;
+        let mut root = self.scope("");
         let gain = VectorPart {
             scale: config.logit_scale,
-            ..model.gain("norm", config.hidden_size)
+            ..root.gain(norm, config.hidden_size)
         };
-        let input = model.rms_norm_with(gain, sampled);
-        let weight = match config.ties_embeddings {
-            true => self.embedding,
-            false => self
-                .scope("")
-                .matrix("lm_head", config.vocab_size, config.hidden_size),
-        };
+        let input = root.rms_norm_with(gain, sampled);
+        let weight =
+            head.unwrap_or_else(|| root.matrix("lm_head", config.vocab_size, config.hidden_size));
+        self.head = Some(weight);
         let logits = self.program.push(Op::Linear { input, weight });
         if let Some(cap) = config.logit_softcap {
             self.program.push(Op::Softcap { input: logits, cap });
         }
-        self.program.finish(config.max_context)
+    }
+
+    pub fn finish(self) -> Result<Program, Error> {
+        self.program.finish(self.config.max_context)
     }
 }
 
@@ -170,6 +180,20 @@ impl<'a> Scope<'a> {
     pub fn matrix(&mut self, module: &str, rows: usize, cols: usize) -> MatrixId {
         let part = MatrixPart::new([self.weight_name(module)], [rows]);
         self.program.matrix(vec![part], cols)
+    }
+
+    /// The first or the second half of the columns of a module that takes two inputs of `cols` each, side by side.
+    pub fn half_of_matrix(&mut self, module: &str, cols: usize, half: usize) -> MatrixId {
+        let part = MatrixPart {
+            columns: Some(Columns {
+                first: half * cols,
+                total: 2 * cols,
+            }),
+            ..MatrixPart::new([self.weight_name(module)], [self.config.hidden_size])
+        };
+        let matrix = self.program.matrix(vec![part], cols);
+        self.program.require_bits(matrix, 16);
+        matrix
     }
 
     pub fn vector(&mut self, tensor: &str, len: usize) -> VectorId {

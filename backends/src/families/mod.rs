@@ -63,6 +63,29 @@ pub(crate) fn read_config(folder: &Path) -> Result<Config, Error> {
     read_json(&folder.join("config.json")).map(Config::new)
 }
 
+/// Whether to add the drafter that is in the model's own checkpoint: its layer for multi-token prediction (MTP).
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Mtp {
+    Unused,
+    Drafts,
+}
+
+/// Tells a family to do so. It is no key of any real config.
+const MTP_KEY: &str = "drafts_with_mtp";
+
+pub(crate) fn lacks_mtp() -> Error {
+    Error::Unsupported("it has no layer for multi-token prediction, which only Qwen3.5 and later have, and some of their conversions leave out; give --speculate another drafter, or use the original checkpoint".into())
+}
+
+pub(crate) fn program_with(config: Config, mtp: Mtp) -> Result<Program, Error> {
+    let program =
+        program(config.with_overrides(serde_json::json!({ MTP_KEY: mtp == Mtp::Drafts })))?;
+    match (mtp, program.drafter) {
+        (Mtp::Drafts, None) => Err(lacks_mtp()),
+        _ => Ok(program),
+    }
+}
+
 pub(crate) fn program(config: Config) -> Result<Program, Error> {
     if drafters::is_drafter(&config)? {
         return Err(Error::Unsupported("it is a drafter, which cannot run alone; give it to --speculate, with the model that it was made for".into()));

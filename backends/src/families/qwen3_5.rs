@@ -3,13 +3,15 @@
 
 use serde_json::json;
 
+use super::MTP_KEY;
 use super::attention::AttentionConfig;
 use super::config::{Config, refusal};
 use super::decoder::{Decoder, DecoderConfig, MoeConfig, Scope};
 use super::delta_net::DeltaNetConfig;
+use super::drafters::mtp::finish_with_mtp;
 use super::qwen::sparse_moe;
 use crate::Error;
-use crate::model::{Op, Program, SigmoidGate, ValueId, WIDTH_MULTIPLE};
+use crate::model::{Op, Program, ROW_MULTIPLE, SigmoidGate, ValueId, WIDTH_MULTIPLE};
 
 struct Qwen35Config {
     decoder: DecoderConfig,
@@ -18,6 +20,7 @@ struct Qwen35Config {
     /// One for each layer.
     mixers: Vec<Mixer>,
     feed_forward: FeedForward,
+    drafts_with_mtp: bool,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -45,7 +48,12 @@ fn forward(config: &Qwen35Config) -> Result<Program, Error> {
         x = layer.add(x, h);
         x = add_feed_forward(&mut layer, config.feed_forward, x);
     }
-    model.lm_head(x)
+    match config.drafts_with_mtp {
+        true => finish_with_mtp(model, x, &config.attention, |layer, x| {
+            add_feed_forward(layer, config.feed_forward, x)
+        }),
+        false => model.lm_head(x),
+    }
 }
 
 fn add_feed_forward(layer: &mut Scope<'_>, config: FeedForward, x: ValueId) -> ValueId {
@@ -109,6 +117,7 @@ fn read(
     config: Config,
     read_feed_forward: fn(&Config) -> Result<FeedForward, Error>,
 ) -> Result<Qwen35Config, Error> {
+    let drafts_with_mtp = config.is_set(MTP_KEY)?;
     let is_quantized = config.has("quantization") || config.has("quantization_config");
     let text = match config.has("text_config") {
         true => config.text_model()?,
@@ -116,6 +125,11 @@ fn read(
     };
     let text = text.with_defaults(json!({ "head_dim": 256, "partial_rotary_factor": 0.25, "max_position_embeddings": 32_768 }));
     text.expect("attn_output_gate", true)?;
+    if drafts_with_mtp {
+        text.expect("mtp_num_hidden_layers", 1)?;
+        text.expect("mtp_use_dedicated_embeddings", false)?;
+        text.size("hidden_size", None, ROW_MULTIPLE)?;
+    }
     let decoder = DecoderConfig {
         gain_offset: 1.0,
         ..DecoderConfig::read(&text, "hidden_act")?
@@ -130,6 +144,7 @@ fn read(
         delta_net: DeltaNetConfig::read(&text, is_quantized)?,
         mixers: read_mixers(&text, decoder.num_layers)?,
         feed_forward: read_feed_forward(&text)?,
+        drafts_with_mtp,
     })
 }
 

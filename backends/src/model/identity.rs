@@ -36,7 +36,12 @@ impl Model {
     ///
     /// Users' snapshots and state folders hold it, so its definition must never change.
     pub fn fingerprint(&self) -> Result<String, Error> {
-        let mut tensors: Vec<_> = self.program.tensors().collect();
+        let mut tensors: Vec<_> = self
+            .without_mtp
+            .as_ref()
+            .unwrap_or(&self.program)
+            .tensors()
+            .collect();
         // Release 0.1.0 ignored such a head, and the sessions that it stored must still open.
         tensors.retain(|(name, _)| !(self.has_undeclared_head && *name == LM_HEAD));
         tensors.retain(|(name, _)| !name.starts_with(DRAFTER_PREFIX));

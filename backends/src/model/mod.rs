@@ -12,7 +12,8 @@ use std::path::Path;
 
 use serde::de::DeserializeOwned;
 
-use crate::{Error, families};
+use crate::Error;
+use crate::families::{self, Mtp};
 use checkpoint::Checkpoint;
 pub(crate) use checkpoint::Quantization;
 #[cfg(feature = "vision")]
@@ -49,40 +50,49 @@ pub struct Model {
     source: Source,
     /// The checkpoint has a head of its own, though the config ties it to the embeddings.
     has_undeclared_head: bool,
+    /// If it drafts with a layer of its own, the program without that, whose tensors identify the model.
+    without_mtp: Option<Program>,
 }
 
 impl Model {
     /// Reads the header of a GGUF file, or `config.json` and the headers of the safetensors files in a folder.
     pub fn open(path: &Path) -> Result<Self, Error> {
+        Self::open_files(path, Mtp::Unused)
+    }
+
+    fn open_files(path: &Path, mtp: Mtp) -> Result<Self, Error> {
         match find_gguf(path)? {
-            Some(file) => Self::open_gguf(&file),
-            None => Self::open_safetensors(path),
+            Some(file) => Self::open_gguf(&file, mtp),
+            None => Self::open_safetensors(path, mtp),
         }
     }
 
-    fn open_gguf(path: &Path) -> Result<Self, Error> {
+    fn open_gguf(path: &Path, mtp: Mtp) -> Result<Self, Error> {
         let gguf = Gguf::open(path)?;
-        let mut program = gguf.program()?;
+        if mtp == Mtp::Drafts && !gguf.has_mtp_layer() {
+            return Err(families::lacks_mtp());
+        }
+        let mut program = gguf.program(mtp)?;
         let files = WeightFiles::Gguf(gguf);
         let formats = take_formats(&mut program, &files, 0)?;
         program.split_mixed_projections(&formats);
-        Ok(Self {
-            program,
-            source: Source::Files(files),
-            has_undeclared_head: false,
-        })
+        Ok(Self::new(program, Source::Files(files)))
     }
 
-    fn open_safetensors(folder: &Path) -> Result<Self, Error> {
+    fn open_safetensors(folder: &Path, mtp: Mtp) -> Result<Self, Error> {
         let config = families::read_config(folder)?;
-        let mut program = families::program(config.clone())?;
+        let mut program = families::program_with(config.clone(), mtp)?;
         let checkpoint = Checkpoint::open(folder, families::quantization(&config)?)?;
+        if mtp == Mtp::Drafts && !checkpoint.has("mtp.norm.weight") {
+            return Err(families::lacks_mtp());
+        }
         // As in transformers, a head that differs from the embeddings is used even if the config ties the two.
         let has_undeclared_head = program.tensors().all(|(name, _)| name != LM_HEAD)
             && checkpoint.differ(LM_HEAD, "model.embed_tokens.weight")?;
         if has_undeclared_head {
-            program = families::program(
+            program = families::program_with(
                 config.with_overrides(serde_json::json!({ "tie_word_embeddings": false })),
+                mtp,
             )?;
         }
         program.find_stacked_experts(|name| checkpoint.has(name));
@@ -91,20 +101,35 @@ impl Model {
         take_formats(&mut program, &files, 0)?;
         program.widen_fp8_tables();
         Ok(Self {
-            program,
-            source: Source::Files(files),
             has_undeclared_head,
+            ..Self::new(program, Source::Files(files))
         })
     }
 
     /// Reads `config.json` alone, or a GGUF file's header, and uses random weights that are the same on every run.
     pub fn with_random_weights(path: &Path) -> Result<Self, Error> {
+        Self::open_shape(path, Mtp::Unused)
+    }
+
+    fn open_shape(path: &Path, mtp: Mtp) -> Result<Self, Error> {
         if !path.join("config.json").exists()
             && let Some(file) = find_gguf(path)?
         {
-            return Ok(Self::random(Self::open_gguf(&file)?.program));
+            return Ok(Self::random(Self::open_gguf(&file, mtp)?.program));
         }
-        families::program(families::read_config(path)?).map(Self::random)
+        families::program_with(families::read_config(path)?, mtp).map(Self::random)
+    }
+
+    /// Opens the model again from its `path`, with its own layer for multi-token prediction as its drafter. Nothing else may have been set.
+    pub fn with_mtp(self, path: &Path) -> Result<Self, Error> {
+        let drafting = match self.source {
+            Source::Files(_) => Self::open_files(path, Mtp::Drafts),
+            Source::Random => Self::open_shape(path, Mtp::Drafts),
+        };
+        Ok(Self {
+            without_mtp: Some(self.program),
+            ..drafting?
+        })
     }
 
     /// The metadata of the model's GGUF file, which has its tokenizer. It is given out once, as it is large.
@@ -155,10 +180,15 @@ impl Model {
     }
 
     pub(crate) fn random(program: Program) -> Self {
+        Self::new(program, Source::Random)
+    }
+
+    fn new(program: Program, source: Source) -> Self {
         Self {
             program,
-            source: Source::Random,
+            source,
             has_undeclared_head: false,
+            without_mtp: None,
         }
     }
 }

@@ -101,10 +101,14 @@ pub(super) fn assign_buffers(
                     .count()
                     == 1
         });
-        let can_read = op
-            .other_inputs(program)
-            .into_iter()
-            .all(|(id, layout)| layout_of(id) == Some(layout));
+        let can_read = op.other_inputs(program).into_iter().all(|(id, layout)| {
+            // Rows that need no padding lie alike in these two.
+            let width = shapes[id.0].width;
+            let is_alike = (layout_of(id), layout) == (Some(Layout::Residual), Layout::Padded)
+                && width == padded(width)
+                && overwritten != Some(id);
+            layout_of(id) == Some(layout) || is_alike
+        });
         let can_multiply = op
             .linear_input()
             .is_none_or(|input| match layout_of(input.value) {

@@ -133,6 +133,11 @@ impl Matcher<'_> {
                     output,
                 }
             }
+            Op::TokenShift { input, layer } => FusedOp::TokenShift {
+                input,
+                layer,
+                output,
+            },
             Op::SigmoidGate(op) => FusedOp::SigmoidGate { op, output },
             Op::Route { scores, moe } => FusedOp::Route {
                 scores,

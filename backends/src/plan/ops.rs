@@ -3,7 +3,7 @@
 use super::Layout;
 use crate::model::{
     Activation, BlockConv, DeltaNetOp, LayerId, MatrixId, MoeId, Norm, PerLayerEmbedding, Program,
-    SigmoidGate, Tap, ValueId, VectorId,
+    RecurrentId, SigmoidGate, Tap, ValueId, VectorId,
 };
 
 #[derive(Debug, Clone)]
@@ -33,6 +33,11 @@ pub(crate) enum FusedOp {
         op: DeltaNetOp,
         /// Its heads' outputs before their norm, for a back end that applies that in a second kernel.
         unnormed: ValueId,
+        output: ValueId,
+    },
+    TokenShift {
+        input: ValueId,
+        layer: RecurrentId,
         output: ValueId,
     },
     /// Works in place.
@@ -231,7 +236,9 @@ impl FusedOp {
             Self::PerLayerEmbedding { op, .. } => {
                 vec![(op.gate, Layout::Padded), (op.projected, Layout::Padded)]
             }
-            Self::Softcap { input, .. } | Self::SaveState { input, .. } => {
+            Self::TokenShift { input, .. }
+            | Self::Softcap { input, .. }
+            | Self::SaveState { input, .. } => {
                 vec![(input, Layout::Padded)]
             }
         }
@@ -252,6 +259,7 @@ impl FusedOp {
         match *self {
             Self::Embedding { output, .. }
             | Self::LoadState { output }
+            | Self::TokenShift { output, .. }
             | Self::BlockConv(Convolution {
                 residual: Some(_),
                 output,

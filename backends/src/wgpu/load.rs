@@ -302,7 +302,7 @@ impl WgpuBackend {
             device: format!("wgpu ({name}, {api:?}{cores})"),
             vocab_size: program.vocab_size,
             max_context: options.max_context,
-            expert_layers: program.moes.len(),
+            expert_layers: program.expert_layers(),
             kv: program.kv.clone(),
             kv_format: model.kv_format(
                 digest,

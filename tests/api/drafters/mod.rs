@@ -9,13 +9,17 @@ use crate::fixtures::{
     Altered, TINY, builder, complete_all, go_on, greedy, sized, start, tokens, until_quiet,
 };
 
+use crate::hybrid::{DENSE, MOE};
+
 const GEMMA: &str = "tests/fixtures/tiny-gemma4-moe";
 const QWEN: &str = "tests/fixtures/tiny-qwen3";
 
 fn with_drafter(builder: RuntimeBuilder, name: &str) -> RuntimeBuilder {
-    builder
-        .speculate(Speculation::Model(format!("tests/fixtures/{name}").into()))
-        .untimed_drafts()
+    let drafter = match name {
+        "mtp" => Speculation::Mtp,
+        _ => Speculation::Model(format!("tests/fixtures/{name}").into()),
+    };
+    builder.speculate(drafter).untimed_drafts()
 }
 
 /// A random drafter is right only where the noise, which it shares with the model, outweighs the logits.
@@ -25,7 +29,7 @@ fn hot(len: usize, seed: u64) -> Sampling {
 
 async fn no_drafter_changes_a_bit(device: Device) {
     type Settings = fn(RuntimeBuilder) -> RuntimeBuilder;
-    let cases: [(&str, &str, Settings); 7] = [
+    let cases: [(&str, &str, Settings); 9] = [
         (QWEN, "dflash2-qwen3", |builder| builder),
         (GEMMA, "assistant-gemma4", |builder| {
             builder
@@ -42,6 +46,10 @@ async fn no_drafter_changes_a_bit(device: Device) {
             builder.weights(Weights::Fp8).dispatch(Dispatch::Serial)
         }),
         (TINY, "dflash-llama", |builder| builder),
+        (MOE, "mtp", |builder| builder),
+        (DENSE, "mtp", |builder| {
+            builder.weights(Weights::Int4).dispatch(Dispatch::Streams)
+        }),
         (
             "tests/fixtures/tiny-gemma4-small",
             "assistant-shared-kv",
@@ -86,8 +94,12 @@ on_every_device!(no_drafter_changes_a_bit);
 
 #[tokio::test]
 async fn drafts_are_the_same_after_a_fork_a_rewind_a_park_and_a_snapshot_without_the_drafter() {
-    for drafter in ["dflash-gemma4", "assistant-gemma4"] {
-        let runtime = with_drafter(builder(GEMMA, Device::Cpu).draft_tokens(3), drafter)
+    for (model, drafter) in [
+        (GEMMA, "dflash-gemma4"),
+        (GEMMA, "assistant-gemma4"),
+        (DENSE, "mtp"),
+    ] {
+        let runtime = with_drafter(builder(model, Device::Cpu).draft_tokens(3), drafter)
             .start()
             .await
             .unwrap();
@@ -111,7 +123,7 @@ async fn drafts_are_the_same_after_a_fork_a_rewind_a_park_and_a_snapshot_without
         session.rewind(130).await.unwrap();
         let folder = tempfile::tempdir().unwrap();
         let file = folder.path().join("saved");
-        let plain = start(GEMMA, Device::Cpu).await;
+        let plain = start(model, Device::Cpu).await;
         prompted(&plain).await.save(&file).await.unwrap();
         let loaded = runtime.load(&file).await.unwrap();
         for session in [&fork, &session, &loaded] {
@@ -213,4 +225,23 @@ async fn a_drafter_for_another_model_is_refused_without_its_weights() {
         assert!(refusal.to_string().contains(words), "{refusal}");
     }
     crate::fixtures::assert_refused("tests/fixtures/dflash-llama", &["--speculate"]).await;
+}
+
+#[tokio::test]
+async fn mtp_is_refused_where_the_checkpoint_has_no_such_layer() {
+    for model in [
+        QWEN,
+        "tests/fixtures/qwen35-mlx",
+        "tests/fixtures/gguf/tiny-qwen3.gguf",
+    ] {
+        let refusal = with_drafter(builder(model, Device::Cpu), "mtp")
+            .check()
+            .await
+            .unwrap_err()
+            .to_string();
+        assert!(
+            refusal.contains("no layer for multi-token prediction"),
+            "{refusal}"
+        );
+    }
 }

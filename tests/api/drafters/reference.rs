@@ -1,12 +1,13 @@
 //! Drafts and their log-probabilities agree with those of the packages that define the drafters. This talks to a back end
 //! itself, as a session never shows a draft. `tests/reference/make_drafters.py` writes the references.
 
-use std::path::Path;
+use std::path::PathBuf;
 
 use actorlm::Device;
 use actorlm_backends::{
     Backend, Dispatch, DrafterConfig, Input, LoadOptions, Model, PAGE_TOKENS, PageId, PageTable,
-    SampleRequest, SampledToken, SamplingParams, Sequence, Step, StreamId, WorkspaceId,
+    SampleRequest, SampledToken, SamplingParams, Sequence, StatePages, StateUpdate, Step, StreamId,
+    WorkspaceId,
 };
 use serde_json::Value;
 
@@ -23,16 +24,21 @@ struct Case {
 }
 
 impl Case {
-    fn open(name: &str, device: Device) -> Self {
+    /// `target` takes the place of the reference's own model.
+    fn open(name: &str, target: Option<&str>, device: Device) -> Self {
         let reference = read_json(format!("tests/reference/{name}.json"));
         let fixture = |key: &str| format!("tests/fixtures/{}", reference[key].as_str().unwrap());
-        let folder = Altered::of(&fixture("drafter"))
-            .set("config.json", reference["config_override"].clone());
-        let drafter = DrafterConfig::read(folder.as_ref()).unwrap().unwrap();
-        let model = Model::open(Path::new(&fixture("target")))
-            .unwrap()
-            .with_drafter(&drafter)
-            .unwrap();
+        let target = PathBuf::from(target.map_or_else(|| fixture("target"), str::to_owned));
+        let model = Model::open(&target).unwrap();
+        let model = if name.starts_with("mtp") {
+            model.with_mtp(&target).unwrap()
+        } else {
+            let folder = Altered::of(&fixture("drafter"))
+                .set("config.json", reference["config_override"].clone());
+            model
+                .with_drafter(&DrafterConfig::read(folder.as_ref()).unwrap().unwrap())
+                .unwrap()
+        };
         let options = LoadOptions {
             kv_budget: Some(16 << 20),
             host_budget: Some(0),
@@ -52,8 +58,10 @@ impl Case {
     fn step(&mut self, sequences: &[(u32, usize, Input<'_>)]) -> Vec<SampledToken> {
         let windows = self.backend.capacity().kv.windows.clone();
         let table_pages = MAX_CONTEXT / PAGE_TOKENS;
-        let pages =
-            Vec::from_iter((0..4 * windows.len() * table_pages).map(|page| PageId(page as u32)));
+        let state_pages = self.backend.capacity().kv.state_pages;
+        let pages = Vec::from_iter(
+            (0..4 * (windows.len() * table_pages + state_pages)).map(|page| PageId(page as u32)),
+        );
         let params = &SamplingParams {
             top_logprobs: 20,
             ..SamplingParams::default()
@@ -62,13 +70,24 @@ impl Case {
             let own = pages
                 .chunks(table_pages)
                 .skip(stream as usize * windows.len());
+            let state = |len: usize| StatePages {
+                pages: &pages[pages.len() - (1 + stream as usize) * state_pages..][..state_pages],
+                stored: len / PAGE_TOKENS * PAGE_TOKENS,
+            };
+            let settled = match input {
+                Input::Tokens(tokens) => start + tokens.len(),
+                _ => start,
+            };
             let samples = match input {
                 Input::Drafted { tokens, .. } => 1 + tokens,
                 _ => 0,
             };
             Sequence {
                 stream: StreamId(stream),
-                state: None,
+                state: (state_pages > 0).then(|| StateUpdate {
+                    before: state(start),
+                    after: state(settled),
+                }),
                 start,
                 input,
                 tables: own
@@ -130,7 +149,11 @@ fn anchor_of(probe: &Value) -> usize {
 }
 
 fn check(name: &str, device: Device) {
-    let mut case = Case::open(name, device);
+    check_with(name, None, device);
+}
+
+fn check_with(name: &str, target: Option<&str>, device: Device) {
+    let mut case = Case::open(name, target, device);
     let probes = case.probes.clone();
     let mut own_error = 0.0;
     let mut bf16_error = 0.0;
@@ -161,7 +184,7 @@ fn check(name: &str, device: Device) {
             if *expected != draft.chosen.token {
                 assert!(!is_clear, "{name}: {draft:?} against {expected} in {row}");
                 // In these, later rows depend on it.
-                if name.starts_with("assistant") || name.starts_with("dflash2") {
+                if !name.starts_with("dflash-") {
                     break;
                 }
             }
@@ -204,7 +227,7 @@ async fn the_assistant_agrees_with_transformers(device: Device) {
     check("assistant-shared-kv", device);
 
     // Centroids leave tokens out, and the others' logits as they are.
-    let mut case = Case::open("assistant-centroids", device);
+    let mut case = Case::open("assistant-centroids", None, device);
     let mut compared = 0;
     for probe in case.probes.clone() {
         let first = case.draft(&[(0, &probe)], 0).remove(0);
@@ -224,7 +247,18 @@ async fn the_assistant_agrees_with_transformers(device: Device) {
     assert!(compared >= 5, "{compared}");
 }
 
+async fn mtp_agrees_with_a_layer_of_transformers(device: Device) {
+    check("mtp-qwen35-dense", device);
+    check("mtp-qwen35-moe", device);
+    check_with(
+        "mtp-qwen35-moe",
+        Some("tests/fixtures/gguf/qwen35-moe.gguf"),
+        device,
+    );
+}
+
 on_every_device!(
+    mtp_agrees_with_a_layer_of_transformers,
     dflash_agrees_with_the_dflash_and_speculators_packages,
     the_assistant_agrees_with_transformers
 );

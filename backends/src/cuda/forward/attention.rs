@@ -160,7 +160,7 @@ impl Pass<'_> {
             slot_heads: site.slot_heads as u32,
             scale_log2: attention.scale * std::f32::consts::LOG2_E,
             sees_block: attention.sees_block.into(),
-            padding: 0,
+            first_key: attention.skips_first_key.into(),
             overlaps: (self.sizes.prefill_spans > 0 && self.sizes.decode_spans > 0).into(),
         };
         let tile =

@@ -33,8 +33,7 @@ impl Pass<'_> {
     }
 
     pub(super) fn route(&self, scores: ValueId, id: MoeId, routes: ValueId) -> Result<(), Error> {
-        let moes = &self.loaded.program.moes;
-        let moe = &moes[id.0];
+        let moe = &self.loaded.program.moes[id.0];
         let routes = self.routes(routes);
         let so_far = self.scratch.experts_so_far.address;
         let arguments = abi::Route {
@@ -47,7 +46,7 @@ impl Pass<'_> {
             tiles: routes.tiles.address,
             // The count of distinct experts starts at the model's first mixture, and its last hands the sum to the host.
             earlier_experts: if id.0 == 0 { 0 } else { so_far },
-            experts: if id.0 == moes.len() - 1 {
+            experts: if id.0 + 1 == self.loaded.program.expert_layers() {
                 self.scratch.distinct_experts.address()
             } else {
                 so_far

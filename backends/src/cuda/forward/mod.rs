@@ -146,6 +146,11 @@ impl<'a> Pass<'a> {
                     unnormed,
                     output,
                 } => self.delta_net(op, unnormed, output)?,
+                FusedOp::TokenShift {
+                    input,
+                    layer,
+                    output,
+                } => self.token_shift(input, layer, output)?,
                 FusedOp::SigmoidGate { op, output } => self.sigmoid_gate(op, output)?,
                 FusedOp::Experts(ref experts) => self.experts(experts)?,
                 FusedOp::AddNorm(ref add) => self.add_norm(add)?,

@@ -4,7 +4,7 @@ use super::Pass;
 use crate::Error;
 use crate::cuda::abi;
 use crate::cuda::inputs::Section;
-use crate::cuda::jit::{DeltaTile, OUTPUT_THREADS, Specialization};
+use crate::cuda::jit::{BLOCK, DeltaTile, OUTPUT_THREADS, Specialization};
 use crate::model::{DeltaNetOp, RecurrentId, ValueId};
 
 impl Pass<'_> {
@@ -25,6 +25,31 @@ impl Pass<'_> {
             ring: site.ring as u32,
             row_stride: site.row_stride() as u32,
             ..bytemuck::Zeroable::zeroed()
+        }
+    }
+
+    pub(super) fn token_shift(
+        &self,
+        input: ValueId,
+        layer: RecurrentId,
+        output: ValueId,
+    ) -> Result<(), Error> {
+        let slot_words = self.loaded.program.kv.slot_words();
+        let layer = self.layer_state(layer, input);
+        let grid = [
+            self.sizes.tokens,
+            (layer.row_words as usize).div_ceil(2 * BLOCK),
+            1,
+        ];
+        let kernels = &self.loaded.kernels;
+        // SAFETY: these are the arguments of `token_shift` and `keep_inputs`; see `new`.
+        unsafe {
+            kernels
+                .get(Specialization::TokenShift { slot_words })
+                .launch(self.stream, grid, &[&layer, &self.address(output)])?;
+            kernels
+                .get(Specialization::KeepInputs { slot_words })
+                .launch(self.stream, grid, &[&layer])
         }
     }
 

@@ -25,7 +25,7 @@ pub(super) use linear_tile::{LinearTile, is_best_fused};
 pub(super) use quantized_tile::QuantizedTile;
 pub(super) use recurrent::{DeltaTile, OUTPUT_THREADS};
 
-/// The threads in a block of elementwise.cu, of random.cu and of `summarize`.
+/// The threads in a block of elementwise.cu, of random.cu, of token_shift.cu and of `summarize`.
 pub(super) const BLOCK: usize = 256;
 /// The logits that one block of `summarize` reads.
 pub(super) const SUMMARY_CHUNK: usize = 4096;
@@ -71,6 +71,8 @@ pub(super) enum Specialization {
     QkNormRope { head_dim: usize, kv_bits: usize },
     DeltaRule(DeltaTile),
     DeltaOutput(DeltaTile),
+    TokenShift { slot_words: usize },
+    KeepInputs { slot_words: usize },
     Route(Routing),
     AddNorm { width: usize, top_k: usize },
 }
@@ -147,6 +149,13 @@ impl Specialization {
                         all.extend([Self::DeltaRule(tile), Self::DeltaOutput(tile)]);
                     }
                 }
+                FusedOp::TokenShift { .. } => {
+                    let slot_words = program.kv.slot_words();
+                    all.extend([
+                        Self::TokenShift { slot_words },
+                        Self::KeepInputs { slot_words },
+                    ]);
+                }
                 FusedOp::QkNormRope { layer, .. } => {
                     all.insert(Self::qk_norm_rope(program, layer));
                 }
@@ -163,6 +172,9 @@ impl Specialization {
         match self {
             Self::Linear(tile) => tile.source(),
             Self::Attention(tile) => tile.source(),
+            Self::TokenShift { slot_words } | Self::KeepInputs { slot_words } => {
+                recurrent::token_shift_source(slot_words)
+            }
             Self::DeltaRule(tile) | Self::DeltaOutput(tile) => tile.source(),
             Self::QkNormRope { head_dim, kv_bits } => {
                 source!("qk_norm_rope", "HEAD_DIM" = head_dim, "BITS" = kv_bits)
@@ -188,6 +200,8 @@ impl Specialization {
                 .with_shared_bytes(tile.shared_bytes()),
             Self::DeltaRule(tile) => module.kernel(c"delta_rule", tile.threads()),
             Self::DeltaOutput(_) => module.kernel(c"delta_output", OUTPUT_THREADS),
+            Self::TokenShift { .. } => module.kernel(c"token_shift", BLOCK),
+            Self::KeepInputs { .. } => module.kernel(c"keep_inputs", BLOCK),
             Self::QkNormRope { .. } => module.kernel(c"qk_norm_rope", 128),
             Self::Route(routing) => {
                 module.kernel(c"route", routing.num_experts.next_multiple_of(32))

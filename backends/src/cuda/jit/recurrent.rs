@@ -61,3 +61,15 @@ impl DeltaTile {
         }
     }
 }
+
+pub(super) fn token_shift_source(slot_words: usize) -> KernelSource {
+    KernelSource {
+        name: "token_shift",
+        source: concat!(
+            include_str!("../kernels/state.cuh"),
+            "#line 1\n",
+            include_str!("../kernels/token_shift.cu")
+        ),
+        defines: vec![("SLOT_WORDS", slot_words), ("RING_ROWS", RING_ROWS)],
+    }
+}

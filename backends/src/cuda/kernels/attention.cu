@@ -47,7 +47,7 @@ struct Attention {
     u32 sink, slot_heads;
     u32 overlaps;  // Whether the step has both a kernel for prompts and one for decoding. They then run side by side.
     u32 sees_block;  // Whether a query also sees the rest of its block.
-    u32 padding;
+    u32 first_key;   // No query sees an earlier position.
 };
 
 // A lane's share of two queries: rows lane / 4 and lane / 4 + 8 of the warp's sixteen. If HALVES is 1,
@@ -85,7 +85,7 @@ DEVICE u32 normalized(float first, float second, float row_sum) {
 }
 
 DEVICE u32 first_visible(u32 position, const Attention& args) {
-    return max(position + 1 - min(position + 1, args.window), SINKS ? args.sink : 0);
+    return max(position + 1 - min(position + 1, args.window), SINKS ? args.sink : args.first_key);
 }
 
 // One block's queries, and the keys past the sink that any of them sees.

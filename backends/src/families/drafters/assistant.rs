@@ -36,7 +36,8 @@ pub(super) fn attach(model: &Program, config: Config) -> Result<Program, Error> 
     let mut program = model.rebuild(|program, passed, input| {
         if passed == model.num_layers() {
             let mut root = Scope::new(decoder, program, DRAFTER_PREFIX.into());
-            let halves = [0, 1].map(|half| half_of_projection(&mut root, model_width, half));
+            let halves =
+                [0, 1].map(|half| root.half_of_matrix("pre_projection", model_width, half));
             let state = program.push(Op::RmsNorm {
                 input,
                 norm: model.final_norm(),
@@ -93,23 +94,6 @@ pub(super) fn attach(model: &Program, config: Config) -> Result<Program, Error> 
         selector: None,
     });
     model.finish_rebuilding(program)
-}
-
-/// The columns of `pre_projection` that take the embedding, or for `half` 1 the state.
-fn half_of_projection(root: &mut Scope<'_>, cols: usize, half: usize) -> MatrixId {
-    let part = MatrixPart {
-        columns: Some(Columns {
-            first: half * cols,
-            total: 2 * cols,
-        }),
-        ..MatrixPart::new(
-            [root.weight_name("pre_projection")],
-            [root.config.hidden_size],
-        )
-    };
-    let matrix = root.program.matrix(vec![part], cols);
-    root.program.require_bits(matrix, 16);
-    matrix
 }
 
 fn save_state(program: &mut ProgramBuilder, state: ValueId, weight: MatrixId) {

@@ -118,15 +118,10 @@ fn store_context(
         weight,
     });
     for (index, &target) in layers.iter().enumerate() {
-        let mut attention = program.attention(target);
-        attention.heads.query = 0;
-        let first_column = index * 2 * attention.heads.kv_width();
-        let layer = program.layer(Layer::ContextKv {
-            attention,
-            target,
-            first_column,
-        });
-        program.push(Op::QkNormRope { qkv, layer });
+        let first_column = index * 2 * program.attention(target).heads.kv_width();
+        config
+            .layer(program, index)
+            .store_context(target, qkv, first_column);
     }
     layers
 }

@@ -3,6 +3,7 @@
 mod assistant;
 mod dflash;
 mod dflash_config;
+pub(super) mod mtp;
 
 use super::Config;
 use super::decoder::Scope;

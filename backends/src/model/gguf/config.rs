@@ -196,7 +196,7 @@ impl Settings<'_> {
     }
 
     fn qwen35(&self, config: &mut Value) {
-        let layers = self.own_layers();
+        let layers = self.gguf.own_layers();
         config["num_hidden_layers"] = json!(layers);
         config["linear_value_head_dim"] =
             json!((self.number("ssm.inner_size") / self.number("ssm.time_step_rank")) as u64);
@@ -217,11 +217,6 @@ impl Settings<'_> {
         }
         // The family then keeps apart the projections that quantisers treat differently.
         config["quantization"] = json!({ "bits": 8 });
-    }
-
-    /// The model's layers, without those for multi-token prediction that follow them.
-    fn own_layers(&self) -> usize {
-        (self.number("block_count") - self.number("nextn_predict_layers")) as usize
     }
 
     fn gemma3(&self, config: &mut Value, head_dim: f64) {
@@ -285,6 +280,26 @@ fn add_sliding_rope(config: &mut Value, theta: Value) {
 }
 
 impl Gguf {
+    fn setting(&self, key: &str) -> u64 {
+        let architecture = self.metadata["general.architecture"]
+            .as_str()
+            .unwrap_or_default();
+        self.metadata
+            .get(&format!("{architecture}.{key}"))
+            .and_then(Value::as_u64)
+            .unwrap_or(0)
+    }
+
+    /// The model's layers, without those for multi-token prediction that follow them.
+    pub(super) fn own_layers(&self) -> usize {
+        self.setting("block_count")
+            .saturating_sub(self.setting("nextn_predict_layers")) as usize
+    }
+
+    pub fn has_mtp_layer(&self) -> bool {
+        self.setting("nextn_predict_layers") > 0
+    }
+
     pub(super) fn config(&self) -> Result<Config, Error> {
         let (architecture, model_type) = architecture(&self.metadata)?;
         let settings = Settings {

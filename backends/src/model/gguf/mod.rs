@@ -15,7 +15,8 @@ use safetensors::Dtype;
 use serde_json::{Map, Value};
 
 use super::checkpoint::{FloatTensor, Shard, StoredTensor};
-use crate::{Error, Program, families};
+use crate::families::{self, Mtp};
+use crate::{Error, Program};
 pub(super) use blocks::BlockTensor;
 use blocks::BlockType;
 pub(super) use files::find_gguf;
@@ -222,11 +223,12 @@ impl Gguf {
     }
 
     /// The model's forward pass, with this file's names for its tensors.
-    pub fn program(&self) -> Result<Program, Error> {
-        let mut program = families::program(self.config()?).map_err(|error| match error {
-            Error::Unsupported(cause) => Error::Unsupported(config::with_gguf_key(&cause)),
-            other => other,
-        })?;
+    pub fn program(&self, mtp: Mtp) -> Result<Program, Error> {
+        let mut program =
+            families::program_with(self.config()?, mtp).map_err(|error| match error {
+                Error::Unsupported(cause) => Error::Unsupported(config::with_gguf_key(&cause)),
+                other => other,
+            })?;
         self.rename_tensors(&mut program)?;
         Ok(program)
     }

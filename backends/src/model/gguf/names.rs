@@ -18,7 +18,7 @@ const OUTER_NAMES: [(&str, &str); 6] = [
 ];
 
 /// The same within a layer. A tensor that is no module's weight or bias has its whole name here.
-const LAYER_NAMES: [(&str, &str); 42] = [
+const LAYER_NAMES: [(&str, &str); 46] = [
     ("input_layernorm", "attn_norm"),
     ("self_attn.q_proj", "attn_q"),
     ("self_attn.k_proj", "attn_k"),
@@ -57,6 +57,10 @@ const LAYER_NAMES: [(&str, &str); 42] = [
     ("linear_attn.dt_bias", "ssm_dt.bias"),
     ("linear_attn.norm", "ssm_norm"),
     ("linear_attn.out_proj", "ssm_out"),
+    ("mtp.fc", "nextn.eh_proj"),
+    ("mtp.pre_fc_norm_embedding", "nextn.enorm"),
+    ("mtp.pre_fc_norm_hidden", "nextn.hnorm"),
+    ("mtp.norm", "nextn.shared_head_norm"),
     ("per_layer_input_gate", "inp_gate"),
     ("per_layer_projection", "proj"),
     ("post_per_layer_input_norm", "post_norm"),
@@ -91,6 +95,27 @@ fn gguf_name(name: &str, architecture: &str) -> String {
     format!("{prefix}{renamed}{}", &rest[module.len()..])
 }
 
+/// Gives the tensors for multi-token prediction the names of a layer after the model's own, as the converter does.
+fn number_mtp_layer(program: &mut Program, layer: usize) {
+    let parts = program
+        .matrices
+        .iter_mut()
+        .flat_map(|matrix| &mut matrix.parts);
+    let vectors = program
+        .vectors
+        .iter_mut()
+        .flatten()
+        .map(|part| &mut part.name);
+    for name in parts.flat_map(|part| &mut part.names).chain(vectors) {
+        if name.starts_with("mtp.") {
+            *name = format!(
+                "model.layers.{layer}.{}",
+                name.trim_start_matches("mtp.layers.0.")
+            );
+        }
+    }
+}
+
 /// Makes a matrix of experts one of stacked tensors.
 fn stack_experts(matrix: &mut Matrix, experts: usize, module: &str) {
     let (prefix, _) = split_layer(&matrix.parts[0].names[0]).expect("experts are in a layer");
@@ -106,6 +131,7 @@ impl Gguf {
         let (architecture, _) = architecture(&self.metadata)?;
 
         let is_paired = PAIRED_ARCHITECTURES.contains(&architecture);
+        number_mtp_layer(program, self.own_layers());
         for moe in &program.moes {
             let experts = moe.routing.num_experts;
             stack_experts(&mut program.matrices[moe.down.0], experts, "ffn_down_exps");
@@ -150,8 +176,10 @@ impl Gguf {
             }
         }
         // It has also reordered a delta net's value heads, so that they read the key heads in turn.
-        for Recurrent::DeltaNet(net) in &mut program.recurrent_layers {
-            net.heads.run = 1;
+        for layer in &mut program.recurrent_layers {
+            if let Recurrent::DeltaNet(net) = layer {
+                net.heads.run = 1;
+            }
         }
         self.refuse_unused_tensors(program, architecture)
     }
@@ -160,7 +188,7 @@ impl Gguf {
     fn refuse_unused_tensors(&self, program: &Program, architecture: &str) -> Result<(), Error> {
         let used: HashSet<&str> = program.tensors().map(|(name, _)| name).collect();
         // Gemma 4's files may have keys and values for the layers that read another layer's.
-        let mtp_layer = format!("blk.{}.", program.num_layers());
+        let mtp_layer = format!("blk.{}.", self.own_layers());
         let is_spare = |name: &str| {
             name == ROPE_DIVISORS
                 || architecture.starts_with("qwen35") && name.starts_with(&mtp_layer)

@@ -76,6 +76,8 @@ pub(crate) struct Attention {
     pub norms_values: bool,
     /// Whether a query also sees the later tokens of its draft block, or of its image's tile.
     pub sees_block: bool,
+    /// Whether position 0 has no key, as in a layer that predicts from each token and the one before it.
+    pub skips_first_key: bool,
 }
 
 impl Attention {

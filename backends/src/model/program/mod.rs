@@ -79,7 +79,16 @@ impl Program {
     pub fn delta_net(&self, layer: RecurrentId) -> DeltaNet {
         match self.recurrent_layers[layer.0] {
             Recurrent::DeltaNet(net) => net,
+            other => unreachable!("{other:?} passed as a delta net"),
         }
+    }
+
+    /// The mixtures in the model's own pass. They come before a drafter's.
+    pub fn expert_layers(&self) -> usize {
+        let own = &self.ops[..=self.logits().0];
+        own.iter()
+            .filter(|op| matches!(op, Op::Route { .. }))
+            .count()
     }
 
     /// Stores KV as `dtype`, and gives sliding layers `window` in place of their own.

@@ -70,6 +70,11 @@ pub(crate) enum Op {
     },
     DeltaNet(DeltaNetOp),
     SigmoidGate(SigmoidGate),
+    /// Runs a [`super::Recurrent::TokenShift`].
+    TokenShift {
+        input: ValueId,
+        layer: RecurrentId,
+    },
     /// Picks each token's top-k experts and their weights from a softmax over `scores`. Ties go to the lowest expert.
     Route {
         scores: ValueId,
@@ -117,6 +122,7 @@ impl Op {
             | Self::Scale { input, .. }
             | Self::SelectSampled { input }
             | Self::Softcap { input, .. }
+            | Self::TokenShift { input, .. }
             | Self::SaveState { input } => vec![input],
             Self::GatedActivation { gate_up, .. } => vec![gate_up],
             Self::Add { left, right } => vec![left, right],

@@ -20,6 +20,10 @@ pub(crate) struct RecurrentId(pub usize);
 #[derive(Debug, Clone, Copy)]
 pub(crate) enum Recurrent {
     DeltaNet(DeltaNet),
+    /// Gives each token the input row of the one before it, and the first token zeros.
+    TokenShift {
+        width: usize,
+    },
 }
 
 impl Recurrent {
@@ -27,6 +31,7 @@ impl Recurrent {
     pub fn matrix_len(self) -> usize {
         match self {
             Self::DeltaNet(net) => net.heads.value_width() * net.heads.key_dim,
+            Self::TokenShift { .. } => 0,
         }
     }
 
@@ -34,6 +39,7 @@ impl Recurrent {
     pub fn input_width(self) -> usize {
         match self {
             Self::DeltaNet(net) => net.heads.channels() + 2 * net.heads.value,
+            Self::TokenShift { width } => width,
         }
     }
 }

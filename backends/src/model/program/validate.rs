@@ -210,7 +210,9 @@ impl<'a> Validator<'a> {
     }
 
     fn infer_delta_net(&mut self, op: DeltaNetOp) -> Result<Shape, String> {
-        let Recurrent::DeltaNet(net) = self.claim_recurrent_layer(op.layer)?;
+        let Recurrent::DeltaNet(net) = self.claim_recurrent_layer(op.layer)? else {
+            return Err("its layer is no delta net".into());
+        };
         let heads = net.heads;
         let has_kernel = |dim: usize| {
             (1..=MAX_DELTA_DIM).contains(&dim) && dim.is_multiple_of(DELTA_DIM_MULTIPLE)
@@ -300,6 +302,11 @@ impl<'a> Validator<'a> {
                     Layer::SharedKvAttention { source, .. } => source,
                     Layer::ContextKv { .. } => return Err("its layer has no queries".into()),
                 };
+                let is_drafting = self.shapes.len() >= program.main_len();
+                ensure(
+                    is_drafting || !layer.attention().skips_first_key,
+                    "the first token would see no key",
+                )?;
                 ensure(
                     self.has_stored_kv[source.0],
                     "the KV that it reads has not been stored yet",
@@ -309,6 +316,13 @@ impl<'a> Validator<'a> {
                 shape
             }
             Op::DeltaNet(op) => self.infer_delta_net(op)?,
+            Op::TokenShift { input, layer } => match self.claim_recurrent_layer(layer)? {
+                Recurrent::TokenShift { width } if width.is_multiple_of(WIDTH_MULTIPLE) => {
+                    self.expect_shape(input, per_token(width))?;
+                    per_token(width)
+                }
+                _ => return Err("its layer is no token shift of a width that kernels have".into()),
+            },
             Op::SigmoidGate(op) => {
                 let shape = per_token(self.shape(op.input)?.width);
                 self.expect_shape(op.input, shape)?;

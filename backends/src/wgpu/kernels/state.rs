@@ -10,9 +10,6 @@ use crate::model::{HISTORY_ROWS, RING_ROWS, StateSite};
 const THREADS: usize = 128;
 
 /// One layer's state. An input row is `first_words` pairs of values from one buffer, and then the rest from another.
-///
-/// As a kernel, it writes the rows that later steps need to the ring, and must come after the layer's other kernels.
-/// Bindings: the inputs, those two buffers, the banks. Grid: (tokens).
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub(in crate::wgpu) struct LayerState {
     pub site: StateSite,
@@ -24,6 +21,19 @@ pub(in crate::wgpu) struct LayerState {
 }
 
 impl LayerState {
+    /// Bindings: the inputs, the rows, the shifted rows, the banks. Grid: (tokens).
+    pub(super) fn define_token_shift(self, bindings: &mut Bindings) -> usize {
+        let inputs = bindings.read();
+        let rows = bindings.read();
+        let out = bindings.write();
+        let banks = bindings.banks(self.pool, true);
+        token_shift::expand(&mut bindings.builder.scope, inputs, rows, out, banks, self);
+        THREADS
+    }
+
+    /// Writes the rows that later steps need to the ring. It must come after the layer's other kernels.
+    ///
+    /// Bindings: the inputs, the two buffers of rows, the banks. Grid: (tokens).
     pub(super) fn define_keep_inputs(self, bindings: &mut Bindings) -> usize {
         let inputs = bindings.read();
         let [first, other] = [(); 2].map(|()| bindings.read());
@@ -152,5 +162,37 @@ fn keep_inputs(
                 store_state::<u32>(inputs, banks, after, at, pair, 1usize, layer.pool);
             }
         }
+    }
+}
+
+#[cube]
+fn token_shift(
+    inputs: &Array<u32>,
+    rows: &Array<f32>,
+    out: &mut Array<f32>,
+    banks: &mut Sequence<Array<u32>>,
+    #[comptime] layer: LayerState,
+) {
+    let token = CUBE_POS_X as usize;
+    let position = token_field(inputs, token, layout::POSITION) as usize;
+    let sequence = token_field(inputs, token, layout::SEQUENCE) as usize;
+    for word in range_stepped(UNIT_POS_X as usize, layer.site.row_words, THREADS) {
+        let mut pair = 0u32;
+        if position > record_field(inputs, sequence, state_record::START) {
+            pair = narrow_pair(rows, (token - 1) * layer.first_stride + 2 * word);
+        } else if position > 0 {
+            let pages = record_field(inputs, sequence, state_record::PAGES_BEFORE);
+            pair = load_state::<u32>(
+                inputs,
+                banks,
+                pages,
+                ring_word(position - 1, word, layer),
+                1usize,
+                layer.pool,
+            );
+        }
+        let at = 2 * (token * layer.site.row_words + word);
+        out[at] = f32::reinterpret(pair << 16);
+        out[at + 1] = f32::reinterpret(pair & 0xffff_0000u32);
     }
 }

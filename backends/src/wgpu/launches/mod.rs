@@ -172,6 +172,11 @@ impl Builder<'_> {
                 routes,
             } => self.route(scores, moe, routes),
             FusedOp::DeltaNet { op, output, .. } => self.delta_net(op, output),
+            FusedOp::TokenShift {
+                input,
+                layer,
+                output,
+            } => self.token_shift(input, layer, output),
             FusedOp::SigmoidGate { op, output } => self.sigmoid_gate(op, output),
             FusedOp::Experts(experts) => self.experts(experts)?,
             FusedOp::AddNorm(ref add) => self.add_norm(add),
@@ -250,6 +255,7 @@ impl Builder<'_> {
                 scale: attention.scale.to_bits(),
                 is_tiled,
                 sees_block: attention.sees_block,
+                first_key: attention.skips_first_key.into(),
             };
             let operands = [
                 Operand::Inputs,

@@ -29,6 +29,18 @@ impl Builder<'_> {
         self.push(Kernel::KeepInputs(layer), operands);
     }
 
+    pub(super) fn token_shift(&mut self, input: ValueId, layer: RecurrentId, output: ValueId) {
+        let layer = self.layer_state(layer, input);
+        let operands = [
+            Operand::Inputs,
+            self.scratch(input),
+            self.scratch(output),
+            Operand::Banks(layer.site.buffer),
+        ];
+        self.push(Kernel::TokenShift(layer), operands);
+        self.keep_inputs(layer, input, input);
+    }
+
     pub(super) fn delta_net(&mut self, op: DeltaNetOp, output: ValueId) {
         let net = self.program.delta_net(op.layer);
         let layer = LayerState {

@@ -29,6 +29,8 @@ pub(in crate::wgpu) struct Attention {
     pub is_tiled: bool,
     /// Whether a query also sees the rest of its draft block, or of its image's tile.
     pub sees_block: bool,
+    /// No query sees an earlier position.
+    pub first_key: usize,
 }
 
 impl Attention {
@@ -66,13 +68,13 @@ impl Attention {
 
 /// The first position after the sink that a query at `position` sees.
 #[cube]
-fn window_start(position: usize, #[comptime] window: AttentionWindow) -> usize {
+fn window_start(position: usize, #[comptime] spec: Attention) -> usize {
     let behind = comptime!(
-        window
+        spec.window
             .sliding()
             .map_or(u32::MAX as usize, |window| window.recent - 1)
     );
-    position - position.min(behind)
+    (position - position.min(behind)).max(spec.first_key)
 }
 
 /// `position` if it is visible, or else `last`.

@@ -36,7 +36,7 @@ pub(super) fn attend(
     let kv_head = CUBE_POS_X as usize / comptime!(spec.place.heads.group());
     let own = (token * spec.place.heads.query + CUBE_POS_X as usize) * dim;
     let mut last = token_field(inputs, token, layout::QUERY_POSITION) as usize;
-    let first = window_start(last, spec.window);
+    let first = window_start(last, spec);
     if comptime!(spec.sees_block) {
         last += token_field(inputs, token, layout::BLOCK_REST) as usize;
     }

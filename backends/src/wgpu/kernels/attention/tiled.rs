@@ -98,7 +98,7 @@ pub(super) fn attend(
         block_last = earliest + token_field(inputs, token, layout::BLOCK_REST) as usize;
     }
     let last = last_query.max(block_last);
-    let first = window_start(earliest, spec.window);
+    let first = window_start(earliest, spec);
     let one = opaque_one(inputs);
 
     let mut staged_queries = SharedMemory::<Floats>::new(comptime!(TILE_QUERIES * (fours + 1)));
@@ -174,12 +174,8 @@ pub(super) fn attend(
             #[unroll]
             for index in 0..4usize {
                 let query = (earliest + 4 * group + index).min(last_query);
-                let is_visible = in_sight(
-                    key,
-                    window_start(query, spec.window),
-                    query.max(block_last),
-                    sink,
-                ) == key;
+                let is_visible =
+                    in_sight(key, window_start(query, spec), query.max(block_last), sink) == key;
                 visible[comptime!(4 * half + index)] = is_visible;
                 highest[index] = select(
                     is_visible,
@@ -215,8 +211,7 @@ pub(super) fn attend(
             weights[group * comptime!(SPLIT + 1) + lane + comptime!(half * LANES)] = four;
         }
 
-        let all_see_all =
-            base + SPLIT <= earliest + 1 && base >= window_start(last_query, spec.window);
+        let all_see_all = base + SPLIT <= earliest + 1 && base >= window_start(last_query, spec);
         #[unroll]
         for chunk in 0..chunks {
             if comptime!(chunk > 0) {
