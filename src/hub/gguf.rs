@@ -13,9 +13,7 @@ use crate::runtime::builder::OnProgress;
 use crate::runtime::hub_id::{HubId, is_name};
 
 /// Quantisations whose names have these are made of types that are not read, so nothing is downloaded for them.
-const UNREAD_TYPES: [&str; 8] = [
-    "Q2_K", "Q3_K", "IQ1_", "IQ2_", "IQ3_", "TQ1_", "MXFP4", "NVFP4",
-];
+const UNREAD_TYPES: [&str; 7] = ["Q2_K", "Q3_K", "IQ1_", "IQ2_", "IQ3_", "TQ1_", "NVFP4"];
 /// A refusal lists no more files than this.
 const MAX_LISTED: usize = 40;
 

@@ -28,7 +28,7 @@ async fn every_family_agrees_with_transformers() {
             checked += 1;
         }
     }
-    assert_eq!(checked, 15);
+    assert_eq!(checked, 16);
 }
 
 async fn every_type_agrees_with_transformers_on_the_values_it_spells(device: Device) {

@@ -136,7 +136,9 @@ async fn a_snapshot_holds_nothing_of_another_session() {
         session.save(&path).await.unwrap();
         saved.push(std::fs::read(path).unwrap());
     }
-    assert!(saved[0].len() > 50_000 && saved[0] == saved[1]);
+    let difference = saved[0].iter().zip(&saved[1]).position(|(a, b)| a != b);
+    assert_eq!((difference, saved[0].len()), (None, saved[1].len()));
+    assert!(saved[0].len() > 50_000, "{} bytes", saved[0].len());
 }
 
 #[tokio::test]

@@ -44,6 +44,7 @@ mod exact;
 mod families;
 mod fixtures;
 mod gguf;
+mod gpt_oss;
 mod history;
 #[cfg(all(feature = "cli", feature = "hub"))]
 mod hub;

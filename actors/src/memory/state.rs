@@ -62,7 +62,6 @@ pub(super) struct Recurrence {
     planned: BTreeSet<usize>,
     /// The latest checkpoint that this cache has started from, or has planned and passed.
     latest_checkpoint: usize,
-    /// How far the prefix cache had the history's KV, when it was last asked.
     pub cached_kv_len: usize,
     /// The checkpoint before the latest reply is at this position, or an earlier one.
     reply_start: usize,
@@ -175,6 +174,11 @@ impl KvCache {
                 }
             }
         }
+    }
+
+    /// How far the prefix cache had the history's KV, with or without a checkpoint, when it was last asked.
+    pub fn cached_kv_len(&self) -> usize {
+        self.recurrence.cached_kv_len
     }
 
     /// Plans the checkpoints of a ticket that has just looked in the prefix cache. Only a generation has a `prompt`.

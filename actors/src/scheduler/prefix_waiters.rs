@@ -56,7 +56,11 @@ impl PrefixWaiters {
 
     /// If a running ticket will compute this one's next page, notes that this one waits for it and returns true.
     pub fn wait_if_promised(&mut self, ticket: &Ticket) -> bool {
-        let ahead = ticket.lease.cache.missing_pages();
+        let cache = &ticket.lease.cache;
+        // A recurrent model cannot use cached KV without a checkpoint, but the ticket that is computing what follows will leave one.
+        let ahead = cache.missing_pages().skip_while(|(end, hash)| {
+            *end <= cache.cached_kv_len() && !self.promised.contains_key(hash)
+        });
         let mut promises = ahead.map_while(|(end, hash)| Some((end, *self.promised.get(&hash)?)));
         let Some((first_end, id)) = promises.next() else {
             return false;

@@ -6,7 +6,8 @@ use super::*;
 const END: u32 = 999;
 
 async fn start_hybrid(settings: Settings, pages: usize) -> Engine {
-    start_with(settings, with_state(capacity(pages, 2000, 300))).await
+    let capacity = simulator::without_sliding_layers(capacity(pages, 2000, 300));
+    start_with(settings, with_state(capacity)).await
 }
 
 fn text(seed: u64, len: usize) -> Vec<u32> {

@@ -40,10 +40,18 @@ const WITH_SINKS: [AttentionWindow; 2] = [
 
 /// The layer groups of a simulator with this KV format.
 pub fn windows(kv_format: &str) -> &'static [AttentionWindow] {
-    if kv_format == "sinks" {
-        &WITH_SINKS
-    } else {
-        &WINDOWS
+    match kv_format {
+        "sinks" => &WITH_SINKS,
+        "full" => &[AttentionWindow::Full],
+        _ => &WINDOWS,
+    }
+}
+
+pub fn without_sliding_layers(capacity: Capacity) -> Capacity {
+    Capacity {
+        kv: KvLayout::simulated(windows("full").into()),
+        kv_format: "full".into(),
+        ..capacity
     }
 }
 

@@ -1,7 +1,9 @@
 //! The forward pass is right, and its bits depend on the token history alone.
 
 use super::harness::Harness;
-use super::{Subject, quantized_programs, recurrent_programs, reference, varied_programs};
+use super::{
+    Subject, gpt_oss_programs, quantized_programs, recurrent_programs, reference, varied_programs,
+};
 use crate::model::WeightFormat;
 use crate::sampling::hash;
 use crate::{Input, Program, SampledToken, SamplingParams};
@@ -189,6 +191,11 @@ pub(super) fn qwen_with_a_sink_and_int8_kv_is_right_and_exact(subject: Subject) 
 pub(super) fn delta_nets_are_right_and_exact(subject: Subject) {
     let programs = recurrent_programs().into_iter().take(subject.sized(2, 1));
     check_programs(subject, programs.collect(), subject.sized(LEN, 70));
+}
+
+pub(super) fn sink_logits_and_biased_experts_are_right_and_exact(subject: Subject) {
+    let programs = gpt_oss_programs().into_iter().take(subject.sized(2, 1));
+    check_programs(subject, programs.collect(), subject.sized(LEN, 40));
 }
 
 fn check_varied(subject: Subject, program: (String, Program)) {

@@ -12,9 +12,11 @@ use crate::cpu::{CpuBackend, Isa};
 use crate::{Backend, LoadOptions, Model};
 use harness::Harness;
 use programs::slim_mixed_program;
+pub(crate) use programs::{
+    gpt_oss_programs, mixed_program, quantized_programs, recurrent_programs, varied_programs,
+};
 #[cfg(feature = "cuda")]
-pub(crate) use programs::wide_programs;
-pub(crate) use programs::{mixed_program, quantized_programs, recurrent_programs, varied_programs};
+pub(crate) use programs::{mtp_program, wide_programs};
 
 /// Opens a model on the back end under test.
 pub(crate) type Open<'a> = &'a dyn Fn(&Model) -> Box<dyn Backend>;
@@ -106,6 +108,7 @@ on_every_backend!(
     forward::qwen_experts_with_int8_kv_are_right_and_exact,
     forward::qwen_with_a_sink_and_int8_kv_is_right_and_exact,
     forward::delta_nets_are_right_and_exact,
+    forward::sink_logits_and_biased_experts_are_right_and_exact,
     forward::quantised_weights_are_right_and_exact,
     forward::a_sequence_can_sample_after_each_of_its_tokens,
     forward::a_sequence_that_reads_nan_fails_alone,

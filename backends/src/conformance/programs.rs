@@ -156,6 +156,42 @@ pub(crate) fn recurrent_programs() -> [(String, Program); 2] {
     })
 }
 
+/// A model that drafts with a layer of its own, which only needs its kernels built.
+#[cfg(feature = "cuda")]
+pub(crate) fn mtp_program() -> Program {
+    let values = json!({
+        "model_type": "qwen3_5_text", "vocab_size": 301, "hidden_size": 64, "intermediate_size": 48, "num_hidden_layers": 1,
+        "full_attention_interval": 1, "num_attention_heads": 2, "num_key_value_heads": 1, "linear_num_key_heads": 1,
+        "linear_num_value_heads": 1, "linear_key_head_dim": 32, "linear_value_head_dim": 32,
+    });
+    crate::families::program_with(config(values), crate::families::Mtp::Drafts).unwrap()
+}
+
+/// Sink logits and every bias, with experts in MXFP4 and in bf16 whose activation is often clamped.
+pub(crate) fn gpt_oss_programs() -> [(String, Program); 2] {
+    let values = json!({
+        "model_type": "gpt_oss", "vocab_size": 301, "hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2,
+        "num_attention_heads": 6, "num_key_value_heads": 1, "sliding_window": 20, "num_local_experts": 5, "num_experts_per_tok": 3,
+        "swiglu_limit": 0.8,
+    });
+    [json!({ "quant_method": "mxfp4" }), Value::Null].map(|quantization| {
+        let name = format!("gpt_oss with {quantization}");
+        let mut program = program(
+            config(values.clone()).with_overrides(json!({ "quantization_config": quantization })),
+        )
+        .unwrap();
+        for part in program
+            .vectors
+            .iter_mut()
+            .flatten()
+            .filter(|part| part.name.ends_with("sinks"))
+        {
+            part.scale *= 4.0;
+        }
+        (name, program)
+    })
+}
+
 /// Each weight format in each kind of matrix, with rows that end inside a kernel's first chunk of columns, and rows longer than it holds at once.
 pub(crate) fn quantized_programs() -> Vec<(String, Program)> {
     let llama = json!({

@@ -85,6 +85,7 @@ fn activate(activation: Activation, x: Matrix) -> Matrix {
         * (2.0 / std::f32::consts::PI).sqrt();
     match activation {
         Activation::Silu => silu(x),
+        Activation::QuickGelu => x.clone() * sigmoid(x * QUICK_GELU_FACTOR),
         Activation::Gelu => x * 0.5 * (inner.tanh() + 1.0),
     }
 }
@@ -126,6 +127,7 @@ impl Reference<'_> {
                     activation,
                 } => gated(activation, &value(gate_up)),
                 Op::Add { left, right } => value(left) + value(right),
+                Op::AddBias { input, bias } => value(input) + self.vector(bias),
                 Op::Scale { input, factor } => value(input) * self.vector(factor),
                 Op::QkNormRope { qkv, layer } => {
                     let mut heads = self.heads(layer, &value(qkv));
@@ -133,12 +135,15 @@ impl Reference<'_> {
                     Tensor::cat(heads, 1)
                 }
                 Op::Attention { queries, layer } => match &self.program.layers[layer.0] {
-                    Layer::Attention(attention) => {
-                        attend(attention, value(queries), &kv_caches[layer.0])
-                    }
+                    Layer::Attention(attention) => attend(
+                        attention,
+                        value(queries),
+                        &kv_caches[layer.0],
+                        attention.sink_logits.map(|logits| self.vector(logits)),
+                    ),
                     Layer::ContextKv { .. } => unreachable!("it has no queries"),
                     Layer::SharedKvAttention { attention, source } => {
-                        attend(attention, value(queries), &kv_caches[source.0])
+                        attend(attention, value(queries), &kv_caches[source.0], None)
                     }
                 },
                 Op::DeltaNet(op) => self.delta_net(op, &value(op.projected), value(op.gates)),
@@ -303,6 +308,9 @@ impl Reference<'_> {
     fn route(&self, moe: &Moe, scores: Matrix) -> Matrix {
         let routing = moe.routing;
         let tokens = scores.dims()[0];
+        let scores = moe
+            .biases
+            .map_or(scores.clone(), |biases| scores + self.vector(biases.router));
         let mut weights = values(&softmax(scores, 1));
         for weights in weights.chunks_mut(routing.num_experts) {
             let mut sorted = weights.to_vec();
@@ -339,14 +347,28 @@ impl Reference<'_> {
                     .transpose()
             };
             let gate_up = input.clone().matmul(own(moe.gate_up));
-            gated(moe.activation, &gate_up).matmul(own(moe.down))
-                * weights.clone().narrow(1, expert, 1)
+            let bias = |all: VectorId| self.vector(all).chunk(num_experts, 1).remove(expert);
+            let output = match moe.biases {
+                None => gated(moe.activation, &gate_up).matmul(own(moe.down)),
+                Some(biases @ MoeBiases { limit, .. }) => {
+                    let gate_up = gate_up + bias(biases.gate_up);
+                    let gated = activate(moe.activation, firsts(&gate_up).clamp_max(limit))
+                        * (seconds(&gate_up).clamp(-limit, limit) + 1.0);
+                    gated.matmul(own(moe.down)) + bias(biases.down)
+                }
+            };
+            output * weights.clone().narrow(1, expert, 1)
         });
         outputs.reduce(|sum, output| sum + output).unwrap()
     }
 }
 
-fn attend(attention: &Attention, queries: Matrix, kv_cache: &[Matrix]) -> Matrix {
+fn attend(
+    attention: &Attention,
+    queries: Matrix,
+    kv_cache: &[Matrix],
+    sink_logits: Option<Matrix>,
+) -> Matrix {
     let heads = attention.heads;
     let tokens = queries.dims()[0];
     let queries = queries.chunk(heads.query, 1);
@@ -370,7 +392,16 @@ fn attend(attention: &Attention, queries: Matrix, kv_cache: &[Matrix]) -> Matrix
             .clone()
             .matmul(kv_cache[key].clone().transpose())
             * attention.scale;
-        softmax(scores + mask.clone(), 1).matmul(kv_cache[key + heads.kv].clone())
+        let sink = sink_logits.as_ref().map_or(f32::NEG_INFINITY, |logits| {
+            values(logits)[query] * attention.scale
+        });
+        let scores = Tensor::cat(
+            vec![scores + mask.clone(), matrix(vec![sink; tokens], tokens)],
+            1,
+        );
+        softmax(scores, 1)
+            .narrow(1, 0, tokens)
+            .matmul(kv_cache[key + heads.kv].clone())
     });
     Tensor::cat(outs.collect(), 1)
 }

@@ -28,6 +28,8 @@ pub(super) struct Attend<'a> {
     /// The sink and the rest.
     pub visible: [Range<usize>; 2],
     pub scale: f32,
+    /// Those of the group's heads come first. It may be empty.
+    pub sink_logits: &'a [f32],
     /// `[heads in the group, head_dim]`, like `out`.
     pub queries: &'a [f32],
     pub out: &'a mut [f32],
@@ -53,6 +55,7 @@ impl Kernel for Attend<'_> {
                 3 => self.heads::<S, 3>(simd, queries, out, &mut scratch),
                 _ => self.heads::<S, MAX_HEADS>(simd, queries, out, &mut scratch),
             }
+            self.sink_logits = self.sink_logits.get(MAX_HEADS..).unwrap_or_default();
         }
         SCRATCH.set(scratch);
     }
@@ -136,7 +139,7 @@ impl Attend<'_> {
         }
 
         let mut row_sums = [0.0; H];
-        for (scores, row_sum) in scores.chunks_mut(stride).zip(&mut row_sums) {
+        for (head, (scores, row_sum)) in scores.chunks_mut(stride).zip(&mut row_sums).enumerate() {
             let scores = &mut scores[..pages * PAGE_TOKENS];
             for nth in [0, 1.min(pages - 1), pages - 1] {
                 let page = &mut scores[nth * PAGE_TOKENS..][..PAGE_TOKENS];
@@ -144,11 +147,15 @@ impl Attend<'_> {
                 page[..slots.start].fill(f32::NEG_INFINITY);
                 page[slots.end..].fill(f32::NEG_INFINITY);
             }
-            let row_max = max(scores);
+            let sink_logit = self.sink_logits.get(head).copied();
+            let row_max = max(scores).max(sink_logit.unwrap_or(f32::NEG_INFINITY));
             for score in scores.iter_mut() {
                 *score = exp((*score - row_max) * self.scale);
             }
             *row_sum = fold(scores, 0.0, |a, b| a + b);
+            if let Some(logit) = sink_logit {
+                *row_sum += exp((logit - row_max) * self.scale);
+            }
         }
 
         if is_quantised {

@@ -124,9 +124,12 @@ impl Pass<'_> {
         let loaded = self.loaded;
         let scale = op.scale.map_or(1.0, |scale| loaded.vectors[scale.0][0]);
         self.write_rows(op.output, |pass, token, residual| {
-            let dense = op
+            let mut dense = op
                 .dense
                 .map(|dense| pass.input(dense).row(token)[..residual.len()].to_vec());
+            if let Some((dense, bias)) = dense.as_mut().zip(op.bias) {
+                add(dense, &loaded.vectors[bias.0]);
+            }
             let routed = op
                 .routed
                 .map(|routed| pass.sum_expert_outputs(routed, token));

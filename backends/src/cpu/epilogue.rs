@@ -76,6 +76,39 @@ impl Epilogue for Gate<'_> {
     }
 }
 
+/// Adds each expert's own bias, if there are any, before another epilogue.
+pub(super) struct Biased<'a, E> {
+    /// `[experts, features]`, or empty.
+    pub biases: &'a [f32],
+    pub features: usize,
+    /// The expert of each token.
+    pub experts: &'a [usize],
+    /// If the outputs are gates and ups, what [`MoeBiases`](crate::model::MoeBiases) clamps them to.
+    pub limit: Option<f32>,
+    pub then: E,
+}
+
+impl<E: Epilogue> Epilogue for Biased<'_, E> {
+    #[inline(always)]
+    unsafe fn put(&self, token: usize, feature: usize, values: &[f32; PANEL]) {
+        let mut values = *values;
+        if !self.biases.is_empty() {
+            let biases = &self.biases[self.experts[token] * self.features + feature..];
+            for (value, bias) in values.iter_mut().zip(biases) {
+                *value += bias;
+            }
+        }
+        if let Some(limit) = self.limit {
+            for [gate, up] in values.as_chunks_mut().0 {
+                *gate = gate.clamp(f32::NEG_INFINITY, limit);
+                *up = up.clamp(-limit, limit) + 1.0;
+            }
+        }
+        // SAFETY: passed on to the caller.
+        unsafe { self.then.put(token, feature, &values) }
+    }
+}
+
 pub(super) struct Qkv<'a> {
     pub queries: OutputRows<'a>,
     pub pages: LayerPages<'a>,

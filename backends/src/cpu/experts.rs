@@ -6,11 +6,11 @@ use std::ops::Range;
 
 use rayon::prelude::*;
 
-use super::epilogue::{Gate, OutputRows, Store};
+use super::epilogue::{Biased, Gate, OutputRows, Store};
 use super::forward::{Pass, TASK_ROWS};
 use super::linear::{Part, multiply};
 use super::simd::{exp, max};
-use crate::model::{MoeId, Routing, ValueId};
+use crate::model::{MoeId, Routing, ValueId, VectorId};
 use crate::plan::{Experts, RoutedTerm};
 
 #[derive(Clone, Copy)]
@@ -24,8 +24,9 @@ struct Slot {
 pub(super) struct Routes {
     /// `[tokens, top_k]`, with each token's best expert first.
     slots: Vec<Slot>,
-    /// The token of each sorted row.
+    /// The token and the expert of each sorted row.
     tokens: Vec<usize>,
+    experts: Vec<usize>,
     /// Each expert that has any tokens, and its rows.
     runs: Vec<(usize, Range<usize>)>,
 }
@@ -41,10 +42,10 @@ impl Routes {
     }
 }
 
-fn top_k(routing: Routing, scores: &[f32], scales: Option<&[f32]>) -> impl Iterator<Item = Slot> {
+fn top_k(routing: Routing, scores: Vec<f32>, scales: Option<&[f32]>) -> impl Iterator<Item = Slot> {
     let mut ranking: Vec<_> = (0..routing.num_experts).collect();
     ranking.sort_by(|&a, &b| scores[b].total_cmp(&scores[a]));
-    let max_score = max(scores);
+    let max_score = max(&scores);
     let exp_score = move |expert: usize| exp(scores[expert] - max_score);
     let softmax_len = if routing.renormalize {
         routing.top_k
@@ -73,13 +74,20 @@ impl Pass<'_> {
         let scales = moe
             .expert_scales
             .map(|scales| &self.loaded.vectors[scales.0][..]);
+        let biases = moe
+            .biases
+            .map_or(&[][..], |biases| &self.loaded.vectors[biases.router.0]);
         let scores = self.input(scores);
         let tokens = (0..self.batch.tokens.len())
             .into_par_iter()
             .with_min_len(TASK_ROWS);
         let mut slots: Vec<_> = tokens
             .flat_map_iter(|token| {
-                top_k(routing, &scores.row(token)[..routing.num_experts], scales)
+                let mut scores = scores.row(token)[..routing.num_experts].to_vec();
+                for (score, bias) in scores.iter_mut().zip(biases) {
+                    *score += bias;
+                }
+                top_k(routing, scores, scales)
             })
             .collect();
 
@@ -98,6 +106,7 @@ impl Pass<'_> {
         self.workspace.routes.insert(
             self.loaded.plan.value(routes).buffer,
             Routes {
+                experts: sorted.iter().map(|&slot| slots[slot].expert).collect(),
                 slots,
                 tokens,
                 runs,
@@ -116,15 +125,22 @@ impl Pass<'_> {
             .remove(&routes_buffer)
             .expect("the routing has run");
         let rows = routes.tokens.len();
+        let vector = |id: Option<VectorId>| id.map_or(&[][..], |id| &loaded.vectors[id.0]);
 
         self.pack_inputs(op.input.value, op.input.norm, moe.gate_up, rows, |row| {
             routes.tokens[row]
         });
         self.write(op.intermediate, |pass, output, width| {
-            let epilogue = Gate(
-                OutputRows::new(output, width),
-                moe.activation.coefficients(),
-            );
+            let epilogue = Biased {
+                biases: vector(moe.biases.map(|biases| biases.gate_up)),
+                features: 2 * width,
+                experts: &routes.experts,
+                limit: moe.biases.map(|biases| biases.limit),
+                then: Gate(
+                    OutputRows::new(output, width),
+                    moe.activation.coefficients(),
+                ),
+            };
             multiply(
                 loaded.isa,
                 &loaded.matrices[moe.gate_up.0],
@@ -136,7 +152,13 @@ impl Pass<'_> {
 
         self.pack_inputs(op.intermediate, None, moe.down, rows, |row| row);
         self.write(op.output, |pass, output, width| {
-            let epilogue = Store(OutputRows::new(output, width), 0);
+            let epilogue = Biased {
+                biases: vector(moe.biases.map(|biases| biases.down)),
+                features: width,
+                experts: &routes.experts,
+                limit: None,
+                then: Store(OutputRows::new(output, width), 0),
+            };
             multiply(
                 loaded.isa,
                 &loaded.matrices[moe.down.0],

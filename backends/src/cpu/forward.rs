@@ -337,6 +337,9 @@ impl Pass<'_> {
                     head_offset: pages.keys_offset(PageId(0), kv_head),
                     visible,
                     scale: attention.scale,
+                    sink_logits: attention.sink_logits.map_or(&[], |logits| {
+                        &loaded.vectors[logits.0][kv_head * heads.group()..]
+                    }),
                     queries: &queries.row(token)[kv_head * task_width..][..task_width],
                     out,
                 });

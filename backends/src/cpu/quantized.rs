@@ -114,7 +114,7 @@ impl<const T: usize, const V: usize> Kernel for Chains<'_, T, V> {
     #[inline(always)]
     fn run<S: Simd>(self, simd: S) {
         match (self.quant.levels, self.quant.bits) {
-            (Levels::Nonlinear, _) => chains::<S, T, V, NONLINEAR>(simd, self),
+            (Levels::Nonlinear | Levels::Fp4, _) => chains::<S, T, V, NONLINEAR>(simd, self),
             (_, 4) => chains::<S, T, V, 4>(simd, self),
             (_, 5) => chains::<S, T, V, 5>(simd, self),
             (_, 6) => chains::<S, T, V, 6>(simd, self),
@@ -123,7 +123,7 @@ impl<const T: usize, const V: usize> Kernel for Chains<'_, T, V> {
     }
 }
 
-/// In place of a number of bits, this stands for nibbles that index the nonlinear codes.
+/// In place of a number of bits, this stands for nibbles that index a table of codes.
 pub(super) const NONLINEAR: u32 = 0;
 
 /// One word of codes for each lane, from which pairs of codes can be taken.
@@ -139,6 +139,7 @@ impl<S: Simd> Codes<S> {
     #[inline(always)]
     pub fn load<const BITS: u32>(
         simd: S,
+        table: [u8; 16],
         record: &[[[u32; LANES]; 2]],
         vector: usize,
         word: usize,
@@ -157,8 +158,8 @@ impl<S: Simd> Codes<S> {
             odd[lane] = low[lane] >> 4 & NIBBLES;
         }
         if BITS == NONLINEAR {
-            even = simd.look_up_nonlinear(even);
-            odd = simd.look_up_nonlinear(odd);
+            even = simd.look_up(table, even);
+            odd = simd.look_up(table, odd);
         } else {
             let before = word * (BITS % 4) as usize;
             let high = &record[low_words + before / 4][vector];
@@ -237,6 +238,7 @@ fn chains<S: Simd, const T: usize, const V: usize, const BITS: u32>(
         fetch,
         out,
     } = work;
+    let table = quant.levels.table().unwrap_or_default();
     let group = quant.group_size;
     let stride = inputs.len() / T;
     let fields = if BITS == 8 { 2 } else { 4 };
@@ -262,12 +264,19 @@ fn chains<S: Simd, const T: usize, const V: usize, const BITS: u32>(
         for part in 0..record_groups {
             let mut exact = [[simd.load_ints(&[0; LANES]); V]; T];
             for word in 0..words {
-                let mut codes =
-                    [Codes::load::<BITS>(simd, record, first, part * words + word, low_words); V];
+                let mut codes = [Codes::load::<BITS>(
+                    simd,
+                    table,
+                    record,
+                    first,
+                    part * words + word,
+                    low_words,
+                ); V];
                 for (vector, codes) in codes.iter_mut().enumerate() {
                     prefetch(ahead.wrapping_add(vector * LANES));
                     *codes = Codes::load::<BITS>(
                         simd,
+                        table,
                         record,
                         first + vector,
                         part * words + word,

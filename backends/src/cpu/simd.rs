@@ -5,8 +5,6 @@
 
 use half::bf16;
 
-use crate::model::NONLINEAR_CODES;
-
 /// The lanes of every vector.
 pub(super) const LANES: usize = 16;
 
@@ -50,11 +48,11 @@ pub(super) trait Simd: Copy {
         bytemuck::cast(*values)
     }
 
-    /// Replaces each byte, which is below 16, by the nonlinear code with that index.
+    /// Replaces each byte, which is below 16, by the entry of `table` with that index.
     #[inline(always)]
-    fn look_up_nonlinear(self, words: [u32; LANES]) -> [u32; LANES] {
+    fn look_up(self, table: [u8; 16], words: [u32; LANES]) -> [u32; LANES] {
         let bytes: [u8; 4 * LANES] = bytemuck::must_cast(words);
-        bytemuck::must_cast(bytes.map(|index| NONLINEAR_CODES[usize::from(index & 15)]))
+        bytemuck::must_cast(bytes.map(|index| table[usize::from(index & 15)]))
     }
 
     /// E4M3 values divided by [`FP8_SHRINK`], which is what their bits mean as an f16.

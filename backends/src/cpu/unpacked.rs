@@ -52,7 +52,7 @@ impl Kernel for Product<'_> {
             let groups = records.len() / record_lines * quant.scale_span() / quant.group_size;
             for vector in 0..2 {
                 match (quant.levels, quant.bits) {
-                    (Levels::Nonlinear, _) => {
+                    (Levels::Nonlinear | Levels::Fp4, _) => {
                         stretch.unpack::<NONLINEAR>(simd, quant, records, vector)
                     }
                     (_, 4) => stretch.unpack::<4>(simd, quant, records, vector),
@@ -82,6 +82,7 @@ impl<S: Simd> Stretch<S> {
         vector: usize,
     ) {
         let fields = if BITS == 8 { 2 } else { 4 };
+        let table = quant.levels.table().unwrap_or_default();
         let span = quant.scale_span();
         let low_words = span / quant.per_word();
         let record_groups = span / quant.group_size;
@@ -94,7 +95,7 @@ impl<S: Simd> Stretch<S> {
                 );
             }
             for word in 0..low_words {
-                let codes = Codes::load::<BITS>(simd, record, vector, word, low_words);
+                let codes = Codes::load::<BITS>(simd, table, record, vector, word, low_words);
                 let pairs = &mut self.pairs[(index * low_words + word) * fields..][..fields];
                 for (field, pair) in (0..).zip(pairs) {
                     *pair = codes.pair::<BITS>(simd, field);

@@ -86,6 +86,7 @@ pub(super) struct Epilogue {
     pub pages: Address,
     pub slots: Address,
     pub cos_sin: Address,
+    pub biases: Address,
     pub kind: u32,
     pub features: u32,
     pub width: u32,
@@ -95,6 +96,8 @@ pub(super) struct Epilogue {
     pub groups: u32,
     pub slot_heads: u32,
     pub activation: [f32; 2],
+    pub limit: f32,
+    pub padding: u32,
 }
 
 impl Epilogue {
@@ -122,6 +125,7 @@ pub(super) struct Attention {
     pub tables: Address,
     pub partials: Address,
     pub arrivals: Address,
+    pub sink_logits: Address,
     pub query_heads: u32,
     pub kv_heads: u32,
     pub slot_len: u32,
@@ -164,6 +168,7 @@ pub(super) struct Norm {
 pub(super) struct AddNorm {
     pub residual: Address,
     pub dense: Address,
+    pub bias: Address,
     pub routed: Address,
     pub weights: Address,
     pub scale: Address,
@@ -205,6 +210,7 @@ pub(super) struct PerLayerEmbedding {
 #[repr(C)]
 pub(super) struct Route {
     pub scores: Address,
+    pub biases: Address,
     pub scales: Address,
     pub count: Address,
     pub weights: Address,
@@ -374,18 +380,18 @@ struct_layouts! {
     }
     Outcome { digest, finite, top_count, chosen, top }
     Epilogue {
-        out, pages, slots, cos_sin, kind, features, width, kv_heads, head_dim, slot_len, groups,
-        slot_heads, activation
+        out, pages, slots, cos_sin, biases, kind, features, width, kv_heads, head_dim, slot_len, groups,
+        slot_heads, activation, limit, padding
     }
     Attention {
-        queries, out, pages, spans, span_count, decode_spans, tables, partials, arrivals, query_heads, kv_heads,
+        queries, out, pages, spans, span_count, decode_spans, tables, partials, arrivals, sink_logits, query_heads, kv_heads,
         slot_len, groups, group, window, scale_log2, sink, slot_heads, overlaps, sees_block, first_key
     }
     QkNormRope { projected, bias, count, tokens, stride, heads, norms_values, eps, query_beta, query_period }
     RopeLayers { gains, pages, slots }
     Norm { gain, eps, padding }
     AddNorm {
-        residual, dense, routed, weights, scale, count, dense_norm, routed_norm, sum_norm, next,
+        residual, dense, bias, routed, weights, scale, count, dense_norm, routed_norm, sum_norm, next,
         normed
     }
     Table { words, cols, bits, group, has_f16_scales, levels }
@@ -393,7 +399,7 @@ struct_layouts! {
     Fp8Rows { codes, scales }
     PerLayerEmbedding { table, projected, gates, gain, out, width, first, eps, scale, activation }
     Route {
-        scores, scales, count, weights, members, tallies, tiles, earlier_experts, experts,
+        scores, biases, scales, count, weights, members, tallies, tiles, earlier_experts, experts,
         max_tokens, tile_tokens, renormalize, padding
     }
     LayerState {

@@ -17,6 +17,7 @@ pub(crate) struct AttentionConfig {
     pub has_fused_qkv: bool,
     pub has_qkv_bias: bool,
     pub has_qk_norm: bool,
+    pub has_sink_logits: bool,
     /// `q_proj` also gives a gate for the output, after each head's query.
     pub has_output_gate: bool,
     pub norms_values: bool,
@@ -40,6 +41,7 @@ impl AttentionConfig {
             has_fused_qkv: false,
             has_qkv_bias: false,
             has_qk_norm: false,
+            has_sink_logits: false,
             has_output_gate: false,
             norms_values: false,
             keys_are_values: false,
@@ -165,7 +167,11 @@ impl Scope<'_> {
                 self.tensor_name(&format!("self_attn.{letter}_proj.bias")),
                 width,
             );
-            biases.push(VectorPart { pairing, ..bias });
+            biases.push(VectorPart {
+                pairing,
+                is_bias: true,
+                ..bias
+            });
             if pairing.is_some() {
                 let gain = self.gain(&format!("self_attn.{letter}_norm"), config.heads.dim);
                 gains.push(VectorPart { pairing, ..gain });
@@ -179,12 +185,20 @@ impl Scope<'_> {
             query_scaling: config.query_scaling,
             bias: None,
             norm: None,
+            sink_logits: None,
             norms_values: config.norms_values,
             sees_block: config.sees_block,
             skips_first_key: config.skips_first_key,
         };
         if config.has_qkv_bias {
             attention.bias = Some(self.program.vector(biases));
+        }
+        if config.has_sink_logits {
+            let logits = VectorPart {
+                scale: attention.scale.recip(),
+                ..VectorPart::new(self.tensor_name("self_attn.sinks"), config.heads.query)
+            };
+            attention.sink_logits = Some(self.program.vector([logits]));
         }
         if config.has_qk_norm {
             attention.norm = Some(Norm {

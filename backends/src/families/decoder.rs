@@ -201,6 +201,15 @@ impl<'a> Scope<'a> {
         self.program.vector([part])
     }
 
+    pub fn bias(&mut self, tensor: &str, shape: &[usize]) -> VectorId {
+        let part = VectorPart {
+            leading: shape[..shape.len() - 1].into(),
+            is_bias: true,
+            ..VectorPart::new(self.tensor_name(tensor), shape.iter().product())
+        };
+        self.program.vector([part])
+    }
+
     pub fn gain(&self, module: &str, len: usize) -> VectorPart {
         VectorPart {
             offset: self.config.gain_offset,
@@ -299,6 +308,7 @@ impl<'a> Scope<'a> {
             down: self.program.matrix(vec![down], config.intermediate_size),
             activation: self.config.activation,
             expert_scales: None,
+            biases: None,
         }
     }
 

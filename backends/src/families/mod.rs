@@ -7,6 +7,7 @@ mod delta_net;
 pub(crate) mod drafters;
 mod gemma3;
 mod gemma4;
+mod gpt_oss;
 mod granite;
 pub(crate) mod llama;
 mod mistral;
@@ -18,7 +19,7 @@ mod smollm3;
 
 use std::path::Path;
 
-use crate::model::{Program, Quantization};
+use crate::model::{Program, Quantization, refuse_format};
 use crate::{Error, read_json};
 #[cfg(feature = "vision")]
 pub(crate) use config::refusal;
@@ -49,6 +50,7 @@ const FAMILIES: &[(&str, Family)] = &[
     ("qwen3_5_text", qwen3_5::dense),
     ("qwen3_5_moe", qwen3_5::moe),
     ("qwen3_5_moe_text", qwen3_5::moe),
+    ("gpt_oss", gpt_oss::program),
     ("gemma3_text", gemma3::program),
     ("gemma3", |config| gemma3::program(config.text_model()?)),
     ("gemma4_text", gemma4::program),
@@ -98,7 +100,9 @@ pub(crate) fn program(config: Config) -> Result<Program, Error> {
             Vec::from_iter(FAMILIES.iter().map(|(name, _)| *name)).join(", ")
         )));
     };
-    quantization(&config)?;
+    if quantization(&config)?.is_mxfp4 && model_type != "gpt_oss" {
+        return Err(refuse_format("MXFP4"));
+    }
     family(config)
 }
 

@@ -60,6 +60,7 @@ pub(super) fn sparse_moe(layer: &mut Scope<'_>, config: MoeConfig, input: ValueI
         down: layer.program.matrix(down, config.intermediate_size),
         activation: layer.config.activation,
         expert_scales: None,
+        biases: None,
     };
     let moe = layer.program.moe(moe);
     let routes = layer.program.push(Op::Route { scores, moe });

@@ -15,9 +15,9 @@ use serde::de::DeserializeOwned;
 use crate::Error;
 use crate::families::{self, Mtp};
 use checkpoint::Checkpoint;
-pub(crate) use checkpoint::Quantization;
 #[cfg(feature = "vision")]
 pub(crate) use checkpoint::TowerFiles;
+pub(crate) use checkpoint::{Quantization, refuse_format};
 pub use checkpoint::{SHARD_INDEX, shards_like, weight_files};
 pub(crate) use drafter::DRAFTER_PREFIX;
 pub use drafter::DrafterConfig;
@@ -35,9 +35,8 @@ pub use weights::Weights;
 #[cfg(feature = "cuda")]
 pub(crate) use weights::unpack_scale;
 pub(crate) use weights::{
-    AffineQuant, Columns, FP8_BLOCK_COLS, Fp8Scales, HalfRows, Levels, Matrix, MatrixPart,
-    NONLINEAR_CODES, Pairing, ROW_MULTIPLE, ScalePrecision, VectorPart, WeightFormat, from_e4m3,
-    pack_scale, padded,
+    AffineQuant, Columns, FP8_BLOCK_COLS, Fp8Scales, HalfRows, Levels, Matrix, MatrixPart, Pairing,
+    ROW_MULTIPLE, ScalePrecision, VectorPart, WeightFormat, from_e4m3, pack_scale, padded,
 };
 use weights::{Source, WeightFiles};
 
@@ -76,6 +75,7 @@ impl Model {
         let files = WeightFiles::Gguf(gguf);
         let formats = take_formats(&mut program, &files, 0)?;
         program.split_mixed_projections(&formats);
+        program.widen_float_tables();
         Ok(Self::new(program, Source::Files(files)))
     }
 
@@ -99,7 +99,7 @@ impl Model {
         program.follow_mlx_conversion(|name| checkpoint.last_extent(name));
         let files = WeightFiles::Safetensors(checkpoint);
         take_formats(&mut program, &files, 0)?;
-        program.widen_fp8_tables();
+        program.widen_float_tables();
         Ok(Self {
             has_undeclared_head,
             ..Self::new(program, Source::Files(files))
@@ -200,7 +200,9 @@ fn take_formats(
     first_matrix: usize,
 ) -> Result<Vec<Vec<WeightFormat>>, Error> {
     for part in program.vectors.iter().flatten() {
-        files.tensor(&part.name, &part.shape())?;
+        for name in part.names() {
+            files.tensor(name, &part.shape())?;
+        }
     }
     let mut all = Vec::new();
     for matrix in &mut program.matrices[first_matrix..] {

@@ -160,7 +160,7 @@ impl Matcher<'_> {
             }
             Op::PerLayerEmbedding(op) => FusedOp::PerLayerEmbedding { op, output },
             // Kernels do these only on the way into a linear or into a residual add.
-            Op::RmsNorm { .. } | Op::SelectSampled { .. } => return None,
+            Op::RmsNorm { .. } | Op::SelectSampled { .. } | Op::AddBias { .. } => return None,
         })
     }
 
@@ -231,7 +231,7 @@ impl Matcher<'_> {
         }
     }
 
-    /// Matches `residual + norm(term)`, where the term is dense, routed, or `norm(dense) + norm(routed)`.
+    /// Matches `residual + norm(term)`, where the term is dense with or without a bias, routed, or `norm(dense) + norm(routed)`.
     fn add_norm(
         &self,
         residual: ValueId,
@@ -243,6 +243,7 @@ impl Matcher<'_> {
         let mut add = AddNorm {
             residual,
             dense: None,
+            bias: None,
             routed: None,
             term_norms: None,
             norm,
@@ -258,6 +259,9 @@ impl Matcher<'_> {
             add.term_norms = Some([dense_norm?, routed_norm?]);
         } else if let Some(routed) = self.routed_term(term) {
             add.routed = Some(routed);
+        } else if let Some(Op::AddBias { input, bias }) = self.sole_producer(term) {
+            add.dense = Some(input);
+            add.bias = Some(bias);
         } else {
             add.dense = Some(term);
         }

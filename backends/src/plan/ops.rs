@@ -154,11 +154,12 @@ pub(crate) struct Experts {
     pub output: ValueId,
 }
 
-/// `output = (residual + norm(dense + routed)) * scale`, in place. It has one term or both.
+/// `output = (residual + norm(dense + bias + routed)) * scale`, in place. It has one term or both.
 #[derive(Debug, Clone)]
 pub(crate) struct AddNorm {
     pub residual: ValueId,
     pub dense: Option<ValueId>,
+    pub bias: Option<VectorId>,
     pub routed: Option<RoutedTerm>,
     /// Where it has both terms, the norms that are applied to the dense and to the routed one before they are added.
     pub term_norms: Option<[Norm; 2]>,

@@ -6,7 +6,6 @@ use bytemuck::must_cast;
 use half::bf16;
 
 use super::{LANES, Simd};
-use crate::model::NONLINEAR_CODES;
 
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct Neon(());
@@ -24,10 +23,10 @@ impl Simd for Neon {
     ints_as_arrays!();
 
     #[inline(always)]
-    fn look_up_nonlinear(self, words: [u32; LANES]) -> [u32; LANES] {
+    fn look_up(self, table: [u8; 16], words: [u32; LANES]) -> [u32; LANES] {
         let indices: [uint8x16_t; 4] = must_cast(words);
         // SAFETY: `self` proves NEON.
-        must_cast(indices.map(|bytes| unsafe { vqtbl1q_u8(must_cast(NONLINEAR_CODES), bytes) }))
+        must_cast(indices.map(|bytes| unsafe { vqtbl1q_u8(must_cast(table), bytes) }))
     }
 
     #[inline(always)]

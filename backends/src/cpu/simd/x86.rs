@@ -6,7 +6,6 @@ use bytemuck::{must_cast, pod_read_unaligned};
 use half::bf16;
 
 use super::{Kernel, LANES, Simd};
-use crate::model::NONLINEAR_CODES;
 
 macro_rules! instruction_set {
     ($name:ident: $($feature:tt),+) => {
@@ -52,12 +51,12 @@ unsafe fn fp8_as_halves(codes: &[u8; LANES]) -> __m256i {
     }
 }
 
-/// [`Simd::look_up_nonlinear`] in AVX2, which every instruction set here has.
+/// [`Simd::look_up`] in AVX2, which every instruction set here has.
 macro_rules! look_up_by_shuffle {
     () => {
         #[inline(always)]
-        fn look_up_nonlinear(self, words: [u32; LANES]) -> [u32; LANES] {
-            let table = must_cast([NONLINEAR_CODES; 2]);
+        fn look_up(self, table: [u8; 16], words: [u32; LANES]) -> [u32; LANES] {
+            let table = must_cast([table; 2]);
             let [low, high]: [__m256i; 2] = must_cast(words);
             // SAFETY: `self` proves AVX2.
             must_cast(unsafe {

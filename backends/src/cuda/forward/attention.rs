@@ -150,6 +150,7 @@ impl Pass<'_> {
             tables: scratch.inputs.address(Section::Tables),
             partials: scratch.partials.address,
             arrivals: scratch.arrivals.address,
+            sink_logits: self.vector(attention.sink_logits),
             query_heads: heads.query as u32,
             kv_heads: heads.kv as u32,
             slot_len: program.kv.slot_len as u32,

@@ -123,6 +123,7 @@ impl Pass<'_> {
         let mut arguments = abi::AddNorm {
             residual: self.address(add.output),
             dense: add.dense.map_or(0, |dense| self.address(dense)),
+            bias: self.vector(add.bias),
             routed: add
                 .routed
                 .map_or(0, |routed| self.address(routed.expert_outputs)),

@@ -38,6 +38,7 @@ impl Pass<'_> {
         let so_far = self.scratch.experts_so_far.address;
         let arguments = abi::Route {
             scores: self.address(scores),
+            biases: self.vector(moe.biases.map(|biases| biases.router)),
             scales: self.vector(moe.expert_scales),
             count: self.row_count(scores),
             weights: routes.weights.address,
@@ -75,6 +76,8 @@ impl Pass<'_> {
         };
         let gate = abi::Epilogue {
             activation: moe.activation.coefficients(),
+            biases: self.vector(moe.biases.map(|biases| biases.gate_up)),
+            limit: moe.biases.map_or(0.0, |biases| biases.limit),
             ..abi::Epilogue::new(
                 EpilogueKind::Gate,
                 self.address(op.intermediate),
@@ -89,12 +92,15 @@ impl Pass<'_> {
             follows_routing: 0,
             ..token_rows
         };
-        let store = abi::Epilogue::new(
-            EpilogueKind::Narrow,
-            self.address(op.output),
-            hidden_size,
-            hidden_size,
-        );
+        let store = abi::Epilogue {
+            biases: self.vector(moe.biases.map(|biases| biases.down)),
+            ..abi::Epilogue::new(
+                EpilogueKind::Narrow,
+                self.address(op.output),
+                hidden_size,
+                hidden_size,
+            )
+        };
         self.grouped_gemm(moe, moe.down, op.intermediate, slot_rows, store)
     }
 

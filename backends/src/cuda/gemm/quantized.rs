@@ -14,6 +14,8 @@ const RECORD_ROWS: usize = 16;
 const SHRINK_EXPONENT: i32 = 22;
 /// A code that is read as a bf16 is too small by 2 to this power.
 const SUBNORMAL_EXPONENT: i32 = 133;
+/// The same for a level of FP4.
+const FP4_EXPONENT: i32 = 127;
 
 /// The layout of a quantised format on one kind of chip.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -181,6 +183,11 @@ impl Records {
 
     fn scale_word(self, loaded: u32, row: usize) -> u32 {
         match self.format {
+            WeightFormat::Affine(AffineQuant::MXFP4) => {
+                let factor =
+                    |scale: f32| bf16::from_f32(scale * 2_f32.powi(FP4_EXPONENT - SHRINK_EXPONENT));
+                bytemuck::must_cast(unpack_scale(loaded).map(factor))
+            }
             WeightFormat::Affine(quant) if quant.scales == ScalePrecision::Bf16 => {
                 // The codes of an odd row are read four bits higher.
                 let place = if quant.bits == 4 && row % 2 == 1 {

@@ -295,7 +295,8 @@ impl Kernels {
 mod tests {
     use super::*;
     use crate::conformance::{
-        mixed_program, quantized_programs, recurrent_programs, varied_programs, wide_programs,
+        gpt_oss_programs, mixed_program, mtp_program, quantized_programs, recurrent_programs,
+        varied_programs, wide_programs,
     };
     use crate::cuda::{TARGET, abi};
 
@@ -325,10 +326,11 @@ mod tests {
         let named = varied_programs()
             .into_iter()
             .chain(quantized_programs())
-            .chain(recurrent_programs());
+            .chain(recurrent_programs())
+            .chain(gpt_oss_programs());
         let programs = named
             .map(|(_, program)| program)
-            .chain([mixed_program()])
+            .chain([mixed_program(), mtp_program()])
             .chain(wide_programs());
         let mut sources = HashSet::from(common_sources());
         for program in programs {

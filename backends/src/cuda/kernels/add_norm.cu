@@ -18,6 +18,7 @@ struct Norm {
 struct AddNorm {
     float4* residual;
     const float4* dense;  // [tokens, HIDDEN padded to 64], or null
+    const float4* bias;   // Or null.
     const uint2* routed;   // [tokens, TOP_K, HIDDEN] in bf16, or null
     const float* weights;  // [tokens, TOP_K]
     const float* scale;    // Or null.
@@ -70,11 +71,13 @@ extern "C" __global__ void __launch_bounds__(THREADS) add_norm(const __grid_cons
     Row next[MAX_NORMED_OUTPUTS];
 #pragma unroll
     for (u32 n = 0; n < MAX_NORMED_OUTPUTS; n++) next[n] = load(args.next[n].gain);
+    const Row bias = load(args.bias);
     const float scale = args.scale ? *args.scale : 1.0f;
     await_inputs();
 
     Row residual = load(args.residual + token * GROUPS), routed = {};
     Row sum = load(args.dense ? args.dense + token * ((GROUPS + 15) / 16 * 16) : nullptr);
+    EACH_GROUP sum.groups[i] = add(sum.groups[i], bias.groups[i]);
     if (args.routed) {
 #pragma unroll
         for (u64 slot = token * TOP_K, rank = 0; rank < TOP_K; slot++, rank++) {

@@ -42,6 +42,7 @@ struct Attention {
     const int* tables;  // [sequences, groups, 2] of where each table would start and does, then the tables
     float* partials;    // [slots, query_heads, PARTIAL_LEN]
     u32* arrivals;      // [spans, grid.y], zero between kernels
+    const float* sink_logits;  // Or null. For each query head, the score of a key whose value is zero. The fold starts with it.
     u32 query_heads, kv_heads, slot_len, groups, group, window;
     float scale_log2;
     u32 sink, slot_heads;
@@ -237,6 +238,13 @@ DEVICE void walk_keys(const Walk& walk, bool is_sink, u32 begin, u32 end, Keep k
 DEVICE void attend_alone(const Walk& walk) {
     Sums all;
     clear(all);
+    if (const float* logits = walk.args.sink_logits) {
+#pragma unroll
+        for (u32 half = 0; half < HALVES; half++) {
+            all.row_max[half] = logits[(u32)(walk.offsets[half] / HEAD_DIM) % walk.args.query_heads];
+            all.row_sum[half] = 1.0f;
+        }
+    }
     auto keep = [&](const Sums& split) {
 #pragma unroll
         for (u32 half = 0; half < HALVES; half++) {
@@ -260,11 +268,15 @@ DEVICE void attend_alone(const Walk& walk) {
     }
 }
 
-// Folds the partial results of `heads` heads, four dimensions to a lane.
-DEVICE void merge_partials(const Attention& args, const float* partials, u32 splits, u32 heads,
+// Folds the partial results of `heads` heads from `first_head` on, four dimensions to a lane.
+DEVICE void merge_partials(const Attention& args, const float* partials, u32 splits, u32 first_head, u32 heads,
                            bf16* out) {
     for (u32 piece = threadIdx.x; piece < heads * (HEAD_DIM / 4); piece += THREADS) {
         float row_max = NO_MAX, row_sum = 0.0f;
+        if (args.sink_logits) {
+            row_max = args.sink_logits[first_head + piece / (HEAD_DIM / 4)];
+            row_sum = 1.0f;
+        }
         float4 sum = {};
 #pragma unroll 8
         for (u32 split = 0; split < splits; split++) {
@@ -326,7 +338,7 @@ DEVICE void attend_in_splits(const Walk& walk, const Span& span, u32 first_head,
     if (!__syncthreads_or(threadIdx.x == 0 && atomicInc(arrivals, others) == others)) return;
     __threadfence();
     const u64 offset = ((u64)span.token * args.query_heads + first_head) * HEAD_DIM;
-    merge_partials(args, partials, splits, heads, args.out + offset);
+    merge_partials(args, partials, splits, first_head, heads, args.out + offset);
 }
 
 DEVICE void attend(const Attention& args, char* stages) {

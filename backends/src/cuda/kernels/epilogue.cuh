@@ -8,10 +8,25 @@ struct Epilogue {
     bf16* pages;          // QKV: [pages, slot_heads, (key, value), 16, head_dim]
     const u32* slots;     // QKV: [tokens, groups] from this group on, each page * 16 + offset
     const float2* cos_sin;  // QKV: [tokens, head_dim / 2] of (cos, sin)
+    const float* biases;  // For experts: [experts, features], or null
     u32 kind, features, width;
     u32 kv_heads, head_dim, slot_len, groups, slot_heads;
     float2 activation;    // GATE: its coefficients
+    float limit;          // GATE with biases: gates and ups are clamped to it
+    u32 padding;
 };
+
+DEVICE float2 expert_bias(const Epilogue& e, u32 expert, u32 feature) {
+    return e.biases ? *(const float2*)(e.biases + expert * e.features + feature) : float2{};
+}
+
+// As `MoeBiases` in ops.rs. It comes before any rounding, and a NaN stays one.
+DEVICE float2 with_bias(const Epilogue& e, float2 pair, float2 bias) {
+    if (!e.biases) return pair;
+    const float first = __fadd_rn(pair.x, bias.x), second = __fadd_rn(pair.y, bias.y);
+    if (e.kind != GATE) return make_float2(first, second);
+    return make_float2(first > e.limit ? e.limit : first, (fabsf(second) > e.limit ? copysignf(e.limit, second) : second) + 1.0f);
+}
 
 // Stores that take no branch, so that the compiler can interleave the epilogues of many pairs.
 DEVICE void store_if(bool wanted, void* to, bf16 value) {

@@ -71,6 +71,8 @@ linear(const bf16* weight, const bf16* input, Rows rows, u32 cols, Epilogue epil
     // With one tile of tokens there are registers to spare, and the loads hide behind the sum.
     if (BULK) fetch_operands();
 
+    const float2 bias = GROUPED && own_feature < epilogue.features ? expert_bias(epilogue, block_tile.expert, own_feature) : float2{};
+
     float sums[TOKEN_TILES][4] = {};
     for (u32 chunk = 0, col = 0; col < cols; chunk++, col += CHUNK) {
         await_chunk(chunk);
@@ -92,7 +94,8 @@ linear(const bf16* weight, const bf16* input, Rows rows, u32 cols, Epilogue epil
     if (!BULK) fetch_operands();
 #pragma unroll
     for (u32 i = 0; i < 2 * TOKEN_TILES; i++) {
-        const float2 pair = make_float2(sums[i / 2][i % 2], sums[i / 2][i % 2 + 2]);
+        float2 pair = make_float2(sums[i / 2][i % 2], sums[i / 2][i % 2 + 2]);
+        if (GROUPED) pair = with_bias(epilogue, pair, bias);
         if (is_live(i)) finish_pair(epilogue, out_row(own_token(i)), own_feature, pair, fetched[i]);
     }
 }

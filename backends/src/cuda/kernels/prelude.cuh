@@ -123,8 +123,8 @@ DEVICE constexpr u32 record_bytes(u32 cols, u32 bits, u32 group) {
 // that is read as a subnormal bf16. To keep that factor finite, they give the weight divided by this.
 constexpr float WEIGHT_SHRINK = 0x1p22f;
 
-// As `Levels` in affine.rs. Without a bias, a word of scales has one for each half of the group.
-enum Levels : u32 { ASYMMETRIC, SYMMETRIC, NONLINEAR };
+// As `Levels` in affine.rs, though no `Table` is in FP4. Without a bias, a word of scales has one for each half of the group.
+enum Levels : u32 { ASYMMETRIC, SYMMETRIC, NONLINEAR, FP4 };
 
 // The nonlinear codes for the indices in the lowest nibble of both halves.
 DEVICE u32 look_up_nonlinear(u32 indices) {

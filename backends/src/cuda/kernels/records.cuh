@@ -70,6 +70,12 @@ DEVICE u32 widen_fp8(u32 word) {
     return fma_pairs((word & 0x80008000u) | (word >> 4 & 0x07f007f0u), 0x7b807b80u, 0);
 }
 
+// Two E2M1 values as weights. `spread` copies each one's sign to the top of a bf16, and its other bits to where they mean the
+// value times 2^-126. A word of scales holds the factors for those, for the line's two halves.
+DEVICE u32 widen_fp4(u32 codes, u32 spread, u32 scale, u32 step) {
+    return fma_pairs(codes * spread & 0x81c081c0u, step < 2 ? both_halves<false>(scale) : both_halves<true>(scale), 0);
+}
+
 DEVICE void to_operand(u32 (&operand)[4], const Codes& codes, u32 step) {
     if (NATIVE_FP8) {
         const uint4 piece = codes.pieces[32 * step];
@@ -83,6 +89,9 @@ DEVICE void to_operand(u32 (&operand)[4], const Codes& codes, u32 step) {
         if (FP8) {
             operand[2 * i] = widen_fp8(word << 8);
             operand[2 * i + 1] = widen_fp8(word);
+        } else if (LEVELS == FP4) {
+            operand[2 * i] = widen_fp4(word & 0x000f000fu, 0x1040, scales.x, step);
+            operand[2 * i + 1] = widen_fp4(word & 0x00f000f0u, 0x104, scales.y, step);
         } else if (LEVELS == NONLINEAR) {
             operand[2 * i] = dequantize(look_up_nonlinear(word), scales.x, 1.0f, step);
             operand[2 * i + 1] = dequantize(look_up_nonlinear(word >> 4), scales.y, 1.0f, step);

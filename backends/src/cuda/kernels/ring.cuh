@@ -23,7 +23,7 @@ struct Tile {
     const char* weight;  // Of its expert.
     u32 first_slab, last_slab;  // The last is that of the matrix.
     u32 first;  // Its first token, or with GROUPED the index of its first member.
-    u32 live;
+    u32 live, expert;
 };
 
 DEVICE u32 line_count(const QuantizedLinear& args) {
@@ -53,7 +53,7 @@ DEVICE void own_tiles(const QuantizedLinear& args, u32 features, Visit visit) {
         if (GROUPED) {
             const ExpertTile tile = args.experts.tiles[1 + index / across];
             const char* weight = args.weight + (u64)tile.expert * slabs * slab_bytes(line_count(args));
-            visit(Tile{weight, index % across * SLABS, slabs - 1, tile.first, tile.live});
+            visit(Tile{weight, index % across * SLABS, slabs - 1, tile.first, tile.live, tile.expert});
         } else {
             const u32 first = index % down * TOKENS, first_slab = index / down * SLABS;
             visit(Tile{args.weight, first_slab, slabs - 1, first, min(count - first, TOKENS)});

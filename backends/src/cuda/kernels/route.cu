@@ -9,6 +9,7 @@ constexpr u32 THREADS = (EXPERTS + 31) / 32 * 32;
 
 struct Route {
     const float* scores;  // [tokens, EXPERTS padded to 64]
+    const float* biases;  // One for each expert, or null.
     const float* scales;  // One for each expert, or null.
     const u32* count;
     float* weights;  // [tokens, TOP_K]. An index into this is a slot.
@@ -29,10 +30,11 @@ extern "C" __global__ void __launch_bounds__(THREADS) route(const __grid_constan
     if (token >= count) return;
     const bool is_real = expert < EXPERTS;
     const float scale = args.scales && is_real ? args.scales[expert] : 1.0f;
+    const float bias = args.biases && is_real ? args.biases[expert] : 0.0f;
     await_inputs();
 
     // Ranking by bits gives every expert a place of its own, even among NaN.
-    const float score = is_real ? args.scores[token * ((EXPERTS + 63) / 64 * 64) + expert] : 0.0f;
+    const float score = is_real ? args.scores[token * ((EXPERTS + 63) / 64 * 64) + expert] + bias : 0.0f;
     const u32 bits = __float_as_uint(score), key = bits >> 31 ? ~bits : bits | 0x80000000u;
     keys[expert] = key;
     __syncthreads();

@@ -12,7 +12,7 @@ constexpr bool FETCHES_EARLY = GROUP_SLABS * TOKENS <= 32;
 // What is read before the sums are begun. Of the arrays of HELD, lane l has the entries for tokens l, l + 32 and so on.
 struct TileOutput {
     u32 first_feature;  // Of this lane.
-    float2 weight_scales[GROUP_SLABS];
+    float2 weight_scales[GROUP_SLABS], biases[GROUP_SLABS];
     u32 rows[HELD];
     float input_scales[HELD];
     u32 slots[GROUP_SLABS][HELD];
@@ -50,6 +50,7 @@ DEVICE TileOutput prepare_output(const QuantizedLinear& args, const Epilogue& ep
 #pragma unroll
     for (u32 slab = 0; slab < GROUP_SLABS; slab++) {
         output.weight_scales[slab] = output_scales(slab_of(args, tile, first_slab + slab), line_count(args));
+        if (GROUPED) output.biases[slab] = expert_bias(epilogue, tile.expert, feature(slab));
 #pragma unroll
         for (u32 i = 0; i < HELD; i++) {
             // A warp's 16 features lie in one head, and so in one group.
@@ -84,6 +85,7 @@ DEVICE void finish_output(const Epilogue& epilogue, const Tile& tile, const Tile
                 const float scale = of_own_token(output.input_scales, i);
                 pair = make_float2(pair.x * scale, pair.y * scale);
             }
+            if (GROUPED) pair = with_bias(epilogue, pair, output.biases[slab]);
             const u32 row = GROUPED ? of_own_token(output.rows, i) : tile.first + first_own_token() + token_offset(i);
             const u32 slot = EPILOGUE == QKV ? of_own_token(output.slots[slab], i) : 0;
             const bool is_live = token_offset(i) < live;

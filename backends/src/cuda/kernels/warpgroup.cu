@@ -140,7 +140,11 @@ DEVICE void finish_block(const float (&sums)[PIECES][PIECE / 2], u32* pairs, con
         const float* two = &sums[i / (PIECE / 4)][i % (PIECE / 4) * 2];
         if (token >= live) continue;
         if (epilogue.kind != WIDE) {
-            pairs[token * STRIDE + pair] = pack(two[0], two[1]);
+            float2 values = make_float2(two[0], two[1]);
+            if (GROUPED && first_feature + 2 * pair < epilogue.features) {
+                values = with_bias(epilogue, values, expert_bias(epilogue, block_tile.expert, first_feature + 2 * pair));
+            }
+            pairs[token * STRIDE + pair] = pack(values.x, values.y);
         } else if (first_feature + 2 * pair < epilogue.features) {
             finish_wide(epilogue, output_row(block_tile, token), first_feature + 2 * pair, make_float2(two[0], two[1]));
         }

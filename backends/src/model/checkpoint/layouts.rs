@@ -5,8 +5,9 @@ use safetensors::Dtype;
 use super::Checkpoint;
 use super::integer::{BitOrder, IntegerTensor, Offsets, PackedMatrix};
 use super::quantization::{Packing, refuse_format};
-use super::tensor::{Fp8Tensor, StoredTensor};
+use super::tensor::{Fp8Tensor, StoredTensor, TransposedTensor};
 use crate::Error;
+use crate::model::gguf::BlockTensor;
 
 pub(super) const FLOATS: [Dtype; 3] = [Dtype::BF16, Dtype::F16, Dtype::F32];
 const FP8_SCALES: [Dtype; 4] = [Dtype::BF16, Dtype::F16, Dtype::F32, Dtype::F8_E8M0];
@@ -55,6 +56,10 @@ impl Checkpoint {
             leading,
             cols,
         };
+        // Only gpt-oss's experts have a bias under this name.
+        if self.has(&format!("{name}_bias")) {
+            return self.gpt_oss_experts(wanted);
+        }
         let packing = self
             .quantization
             .packing
@@ -76,6 +81,36 @@ impl Checkpoint {
             _ => return self.floats(name, shape, &FLOATS).map(StoredTensor::Float),
         };
         integer.map(StoredTensor::Integer)
+    }
+
+    /// They are in MXFP4, or else floats with each expert's matrix transposed.
+    fn gpt_oss_experts(&self, wanted: Wanted<'_>) -> Result<StoredTensor, Error> {
+        const BLOCK_COLS: usize = 32;
+        let Wanted {
+            name,
+            leading,
+            cols,
+        } = wanted;
+        let blocks = format!("{name}_blocks");
+        if self.has(&blocks) {
+            let shape = wanted.with_last(cols / BLOCK_COLS);
+            let scales = self.checked_entry(&format!("{name}_scales"), &shape, &[Dtype::U8])?;
+            let blocks = self.checked_entry(
+                &blocks,
+                &[shape, vec![BLOCK_COLS / 2]].concat(),
+                &[Dtype::U8],
+            )?;
+            return Ok(StoredTensor::Blocks(BlockTensor::mxfp4(
+                blocks.map()?,
+                scales.map()?,
+                cols,
+            )));
+        }
+        let (&rows, experts) = leading.split_last().unwrap_or((&1, &[]));
+        Ok(StoredTensor::Transposed(TransposedTensor {
+            values: self.floats(name, &[experts, &[cols, rows]].concat(), &FLOATS)?,
+            shape: [rows, cols],
+        }))
     }
 
     /// The size of a tensor's first or last dimension.

@@ -19,8 +19,7 @@ use safetensors::{Dtype, SafeTensors};
 
 use crate::Error;
 pub use files::{SHARD_INDEX, shards_like, weight_files};
-pub(crate) use quantization::Quantization;
-use quantization::refuse_format;
+pub(crate) use quantization::{Quantization, refuse_format};
 pub(super) use tensor::{FloatTensor, StoredTensor};
 #[cfg(feature = "vision")]
 pub(crate) use tower::TowerFiles;

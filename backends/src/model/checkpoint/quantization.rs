@@ -25,6 +25,7 @@ pub(crate) struct Quantization {
     pub(super) needs_zero_points: bool,
     /// Whether every integer weight must list its columns' groups. Without that they would be read in plain order.
     pub(super) needs_group_index: bool,
+    pub is_mxfp4: bool,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -99,6 +100,7 @@ impl Quantization {
                 expect("FP8 ", &settings["fmt"], &["e4m3"])?;
                 quantization.block = block_of(&settings["weight_block_size"]);
             }
+            "mxfp4" => quantization.is_mxfp4 = true,
             "compressed-tensors" => quantization = read_compressed_tensors(settings)?,
             other => return Err(refuse_named(other)),
         }
@@ -156,6 +158,7 @@ fn read_compressed_tensors(settings: &Value) -> Result<Quantization, Error> {
     };
     Ok(Quantization {
         packing: None,
+        is_mxfp4: false,
         block,
         needs_zero_points: all(|weights| weights["symmetric"] == false),
         needs_group_index: all(|weights| weights["actorder"] == "group"),

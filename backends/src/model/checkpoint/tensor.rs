@@ -12,6 +12,7 @@ use crate::model::{FP8_BLOCK_COLS, Fp8Scales, WeightFormat, from_e4m3};
 
 pub(in crate::model) enum StoredTensor {
     Float(FloatTensor),
+    Transposed(TransposedTensor),
     Fp8(Fp8Tensor),
     Integer(IntegerTensor),
     Blocks(BlockTensor),
@@ -20,6 +21,13 @@ pub(in crate::model) enum StoredTensor {
 pub(in crate::model) struct FloatTensor {
     pub dtype: Dtype,
     pub bytes: Mmap,
+}
+
+/// A stack of matrices, each of which is stored column by column.
+pub(in crate::model) struct TransposedTensor {
+    pub values: FloatTensor,
+    /// The rows and columns of one matrix.
+    pub shape: [usize; 2],
 }
 
 /// FP8 values, with a scale for each block. A block may be a part of a row, a row, or the whole matrix.
@@ -62,6 +70,19 @@ impl FloatTensor {
         let mut value = [0.0];
         self.read(index, &mut value, |value| value);
         value[0]
+    }
+}
+
+impl TransposedTensor {
+    fn read<T>(&self, start: usize, out: &mut [T], convert: impl Fn(f32) -> T) {
+        let [rows, cols] = self.shape;
+        for (value, index) in out.iter_mut().zip(start..) {
+            let row = index / cols;
+            *value = convert(
+                self.values
+                    .get((row / rows * cols + index % cols) * rows + row % rows),
+            );
+        }
     }
 }
 
@@ -118,7 +139,7 @@ impl StoredTensor {
     pub fn format(&self) -> WeightFormat {
         match self {
             Self::Blocks(tensor) => WeightFormat::Affine(tensor.quant()),
-            Self::Float(_) => WeightFormat::Bf16,
+            Self::Float(_) | Self::Transposed(_) => WeightFormat::Bf16,
             Self::Fp8(tensor) => tensor
                 .scales()
                 .map_or(WeightFormat::Bf16, WeightFormat::Fp8),
@@ -132,6 +153,7 @@ impl StoredTensor {
     pub fn read<T>(&self, start: usize, out: &mut [T], convert: impl Fn(f32) -> T) {
         match self {
             Self::Float(tensor) => tensor.read(start, out, convert),
+            Self::Transposed(tensor) => tensor.read(start, out, convert),
             Self::Fp8(tensor) => tensor.read(start, out, convert),
             Self::Blocks(tensor) => tensor.read(start, out, convert),
             Self::Integer(tensor) => tensor.read(start, out, convert),

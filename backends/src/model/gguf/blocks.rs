@@ -3,7 +3,7 @@
 use half::f16;
 use memmap2::Mmap;
 
-use crate::model::{AffineQuant, Levels, NONLINEAR_CODES, ScalePrecision, pack_scale};
+use crate::model::{AffineQuant, Levels, ScalePrecision, pack_scale};
 
 /// Every block is a whole number of runs of this many columns.
 const RUN: usize = 32;
@@ -23,6 +23,7 @@ pub(super) enum BlockType {
     Q6_K,
     IQ4_NL,
     IQ4_XS,
+    MXFP4,
 }
 
 /// 32 neighbouring weights. Each is `level(code) * scale + bias`.
@@ -38,6 +39,16 @@ pub(in crate::model) struct BlockTensor {
     pub(super) kind: BlockType,
     pub(super) bytes: Mmap,
     pub(super) cols: usize,
+    /// MXFP4 in safetensors has its exponents apart, and neighbouring codes in each byte.
+    pub(super) exponents: Option<Mmap>,
+}
+
+/// The factor on MXFP4's levels, which are twice its values.
+fn mxfp4_scale(exponent: u8) -> f32 {
+    match exponent {
+        u8::MAX => f32::NAN,
+        _ => 2_f32.powi(i32::from(exponent) - 128),
+    }
 }
 
 fn half_at(block: &[u8], at: usize) -> f32 {
@@ -84,6 +95,7 @@ impl BlockType {
             Self::Q5_K => (256, 176),
             Self::Q6_K => (256, 210),
             Self::IQ4_XS => (256, 136),
+            Self::MXFP4 => (32, 17),
         }
     }
 
@@ -96,6 +108,7 @@ impl BlockType {
             Self::Q4_1 | Self::Q4_K => (4, RUN, Levels::Asymmetric),
             Self::Q5_1 | Self::Q5_K => (5, RUN, Levels::Asymmetric),
             Self::IQ4_NL | Self::IQ4_XS => (4, RUN, Levels::Nonlinear),
+            Self::MXFP4 => return AffineQuant::MXFP4,
         };
         AffineQuant {
             bits,
@@ -114,6 +127,7 @@ impl BlockType {
         let first = half_at(block, 0);
         match self {
             Self::Q4_0 | Self::IQ4_NL => uniform(split_nibbles(&block[2..]), first, 0.0),
+            Self::MXFP4 => uniform(split_nibbles(&block[1..]), mxfp4_scale(block[0]), 0.0),
             Self::Q4_1 => uniform(split_nibbles(&block[4..]), first, half_at(block, 2)),
             Self::Q5_0 => uniform(five_bit_codes(&block[2..]), first, 0.0),
             Self::Q5_1 => uniform(five_bit_codes(&block[4..]), first, half_at(block, 2)),
@@ -159,6 +173,16 @@ impl BlockType {
 }
 
 impl BlockTensor {
+    /// Takes gpt-oss's two tensors, which have 16 bytes and one byte for every 32 columns.
+    pub fn mxfp4(blocks: Mmap, scales: Mmap, cols: usize) -> Self {
+        Self {
+            kind: BlockType::MXFP4,
+            bytes: blocks,
+            cols,
+            exponents: Some(scales),
+        }
+    }
+
     /// The format in memory that holds its codes.
     pub fn quant(&self) -> AffineQuant {
         let quant = self.kind.quant();
@@ -170,6 +194,14 @@ impl BlockTensor {
 
     /// The `index`th run of the whole tensor.
     fn run(&self, index: usize) -> Run {
+        if let Some(exponents) = &self.exponents {
+            let bytes = &self.bytes[index * HALF_RUN..][..HALF_RUN];
+            return Run {
+                codes: std::array::from_fn(|col| bytes[col / 2] >> (col % 2 * 4) & 15),
+                scales: [mxfp4_scale(exponents[index]); 2],
+                bias: 0.0,
+            };
+        }
         let (cols, bytes) = self.kind.size();
         let runs = cols / RUN;
         self.kind
@@ -187,10 +219,7 @@ impl BlockTensor {
                 let code = run.codes[col];
                 let level = match own.levels {
                     Levels::Asymmetric => f32::from(code),
-                    Levels::Symmetric => f32::from(code) - own.zero_code() as f32,
-                    Levels::Nonlinear => {
-                        f32::from(NONLINEAR_CODES[usize::from(code)]) - own.zero_code() as f32
-                    }
+                    levels => levels.look_up(code.into()) as f32 - own.zero_code() as f32,
                 };
                 *value = convert(level * run.scales[col / HALF_RUN] + run.bias);
             }
@@ -209,10 +238,8 @@ impl BlockTensor {
             Levels::Symmetric => to.zero_code() - own.zero_code(),
             _ => 0,
         };
-        if own.levels == Levels::Nonlinear && to.levels != Levels::Nonlinear {
-            to.pack(codes, |col| {
-                NONLINEAR_CODES[usize::from(stored(col))].into()
-            });
+        if own.levels.table().is_some() && to.levels != own.levels {
+            to.pack(codes, |col| own.levels.look_up(stored(col).into()));
         } else {
             to.pack(codes, |col| u32::from(stored(col)) + recentred);
         }
@@ -244,6 +271,9 @@ mod tests {
             *byte = hash(kind as u64, index) as u8;
         }
         for block in bytes.chunks_mut(block_bytes) {
+            if kind == MXFP4 {
+                block[0] = 116 + block[0] % 8;
+            }
             for high_byte in [1, 3, block_bytes - 1] {
                 block[high_byte] = block[high_byte] & 0x87 | 0x18;
             }
@@ -251,6 +281,7 @@ mod tests {
         BlockTensor {
             kind,
             bytes: bytes.make_read_only().unwrap(),
+            exponents: None,
             cols,
         }
     }
@@ -258,7 +289,7 @@ mod tests {
     #[test]
     fn a_row_keeps_its_values_beside_one_of_any_other_type() {
         let kinds = [
-            Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q4_K, Q5_K, Q6_K, IQ4_NL, IQ4_XS,
+            Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q4_K, Q5_K, Q6_K, IQ4_NL, IQ4_XS, MXFP4,
         ];
         for cols in [512, 96] {
             let fitting = kinds.into_iter().filter(|kind| cols % kind.size().0 == 0);

@@ -7,7 +7,7 @@ use crate::Error;
 use crate::families::{Config, layer_type};
 
 /// Each architecture that is read, and the `model_type` that it usually is.
-const ARCHITECTURES: [(&str, &str); 13] = [
+const ARCHITECTURES: [(&str, &str); 14] = [
     ("llama", "llama"),
     ("mistral3", "ministral3"),
     ("granite", "granite"),
@@ -19,6 +19,7 @@ const ARCHITECTURES: [(&str, &str); 13] = [
     ("qwen3moe", "qwen3_moe"),
     ("qwen35", "qwen3_5_text"),
     ("qwen35moe", "qwen3_5_moe_text"),
+    ("gpt-oss", "gpt_oss"),
     ("gemma3", "gemma3_text"),
     ("gemma4", "gemma4_text"),
 ];
@@ -351,6 +352,10 @@ impl Gguf {
                 config["layer_types"] = json!(["attention"]);
                 let has_rope = *settings.get("rope.scaling.finetuned") != false;
                 config["position_embedding_type"] = json!(has_rope.then_some("rope"));
+            }
+            // Older files do not say so, but no gpt-oss rounds the ends of YaRN's ramp.
+            "gpt-oss" if config["rope_parameters"]["truncate"].is_null() => {
+                config["rope_parameters"]["truncate"] = json!(false)
             }
             "qwen3moe" => config["norm_topk_prob"] = json!(true),
             "smollm3" => {

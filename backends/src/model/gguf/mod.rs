@@ -24,7 +24,7 @@ pub use files::{gguf_parts, is_gguf};
 use header::{Header, MAX_TENSORS, TensorInfo};
 
 /// The names of the types that are not read, by their ids.
-const OTHER_TYPES: [(u32, &str); 21] = [
+const OTHER_TYPES: [(u32, &str); 20] = [
     (9, "Q8_1"),
     (10, "Q2_K"),
     (11, "Q3_K"),
@@ -43,7 +43,6 @@ const OTHER_TYPES: [(u32, &str); 21] = [
     (29, "IQ1_M"),
     (34, "TQ1_0"),
     (35, "TQ2_0"),
-    (39, "MXFP4"),
     (40, "NVFP4"),
     (41, "Q1_0"),
 ];
@@ -74,7 +73,7 @@ enum TensorType {
 /// The error for weights of a type that is not read.
 pub fn refuse_gguf_type(name: &str) -> Error {
     Error::Unsupported(format!(
-        "GGUF's type {name} is not implemented; use a file in Q4_K_M, Q5_K_M, Q6_K, Q8_0, IQ4_XS, Q4_0, F16 or BF16"
+        "GGUF's type {name} is not implemented; use a file in Q4_K_M, Q5_K_M, Q6_K, Q8_0, IQ4_XS, Q4_0, MXFP4, F16 or BF16"
     ))
 }
 
@@ -94,6 +93,7 @@ impl TensorType {
             14 => Self::Blocks(BlockType::Q6_K),
             20 => Self::Blocks(BlockType::IQ4_NL),
             23 => Self::Blocks(BlockType::IQ4_XS),
+            39 => Self::Blocks(BlockType::MXFP4),
             _ => {
                 let known = OTHER_TYPES.iter().find(|(other, _)| *other == id);
                 return Err(refuse_gguf_type(
@@ -269,6 +269,7 @@ impl Gguf {
                 kind,
                 bytes,
                 cols: shape[shape.len() - 1],
+                exponents: None,
             }),
         })
     }

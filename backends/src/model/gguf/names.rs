@@ -18,7 +18,7 @@ const OUTER_NAMES: [(&str, &str); 6] = [
 ];
 
 /// The same within a layer. A tensor that is no module's weight or bias has its whole name here.
-const LAYER_NAMES: [(&str, &str); 46] = [
+const LAYER_NAMES: [(&str, &str); 50] = [
     ("input_layernorm", "attn_norm"),
     ("self_attn.q_proj", "attn_q"),
     ("self_attn.k_proj", "attn_k"),
@@ -37,6 +37,10 @@ const LAYER_NAMES: [(&str, &str); 46] = [
     ("mlp.up_proj", "ffn_up"),
     ("mlp.gate_up_proj", "ffn_up"),
     ("mlp.down_proj", "ffn_down"),
+    ("self_attn.sinks", "attn_sinks.weight"),
+    ("mlp.experts.gate_up_proj_bias", "ffn_gate_exps.bias"),
+    ("mlp.experts.down_proj_bias", "ffn_down_exps.bias"),
+    ("mlp.router", "ffn_gate_inp"),
     ("mlp.gate", "ffn_gate_inp"),
     ("block_sparse_moe.router.layer", "ffn_gate_inp"),
     ("router.proj", "ffn_gate_inp"),
@@ -82,7 +86,7 @@ fn gguf_name(name: &str, architecture: &str) -> String {
         None => (String::new(), name, &OUTER_NAMES[..]),
     };
     let module = rest.trim_end_matches(".weight").trim_end_matches(".bias");
-    let keeps_post_attention_name = ["gemma", "qwen35"]
+    let keeps_post_attention_name = ["gemma", "qwen35", "gpt-oss"]
         .iter()
         .any(|start| architecture.starts_with(start));
     let renamed = match table.iter().find(|(own, _)| *own == module) {
@@ -139,14 +143,17 @@ impl Gguf {
             stack_experts(gate_up, experts, "ffn_gate_up_exps");
             gate_up.parts[0] = gate_up.parts[0].clone().paired(gate_up.rows() / experts);
         }
+        for matrix in &mut program.matrices {
+            for name in matrix.parts.iter_mut().flat_map(|part| &mut part.names) {
+                *name = gguf_name(name, architecture);
+            }
+            self.use_merged_delta_projections(&mut matrix.parts);
+        }
         for part in program
             .matrices
             .iter_mut()
             .flat_map(|matrix| &mut matrix.parts)
         {
-            for name in &mut part.names {
-                *name = gguf_name(name, architecture);
-            }
             let name = part.names[0].clone();
             if is_paired && (name.contains(".attn_q.") || name.contains(".attn_k.")) {
                 if part
@@ -169,6 +176,10 @@ impl Gguf {
         }
         for part in program.vectors.iter_mut().flatten() {
             part.name = gguf_name(&part.name, architecture);
+            part.odd_name = part
+                .name
+                .strip_suffix("gate_exps.bias")
+                .map(|start| format!("{start}up_exps.bias"));
             // The converter has added any 1 to the norms' gains, and has made a delta net's rates of their logarithms.
             part.offset = 0.0;
             if std::mem::take(&mut part.is_logarithmic) {
@@ -182,6 +193,26 @@ impl Gguf {
             }
         }
         self.refuse_unused_tensors(program, architecture)
+    }
+
+    /// Some converters store a delta net's four input projections as two tensors.
+    fn use_merged_delta_projections(&self, parts: &mut Vec<MatrixPart>) {
+        let merged_name = |part: &MatrixPart, own: &str, merged: &str| {
+            let layer = part.names[0].strip_suffix(own)?;
+            Some(format!("{layer}{merged}")).filter(|name| self.has(name))
+        };
+        if parts.len() > 1
+            && let Some(name) = merged_name(&parts[1], "attn_gate.weight", "attn_qkv_gate.weight")
+        {
+            let rows = parts[0].shape[0] + parts.remove(1).shape[0];
+            parts[0] = MatrixPart::new([name], [rows]);
+        }
+        for part in parts {
+            if let Some(name) = merged_name(part, "ssm_beta.weight", "ssm_beta_alpha.weight") {
+                let rows = 2 * part.shape[0];
+                *part = MatrixPart::new([name], [rows]).paired(rows);
+            }
+        }
     }
 
     /// One architecture's name covers many variants, and a tensor that nothing reads is the only sign of some.

@@ -72,6 +72,8 @@ pub(crate) struct Attention {
     pub bias: Option<VectorId>,
     /// Applied to each query and key head before RoPE. Its gain holds the queries' and then the keys'.
     pub norm: Option<Norm>,
+    /// For each query head, the score of one more key, whose value is zero. `scale` applies to it as to any other.
+    pub sink_logits: Option<VectorId>,
     /// Whether value heads are normalised too, with no gain.
     pub norms_values: bool,
     /// Whether a query also sees the later tokens of its draft block, or of its image's tile.

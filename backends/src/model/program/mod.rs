@@ -153,12 +153,8 @@ impl Program {
                     .map(move |name| (name.as_str(), part.tensor_shape(matrix.cols)))
             })
         });
-        matrices.chain(
-            self.vectors
-                .iter()
-                .flatten()
-                .map(|values| (values.name.as_str(), values.shape())),
-        )
+        let vectors = self.vectors.iter().flatten();
+        matrices.chain(vectors.flat_map(|part| part.names().map(|name| (name, part.shape()))))
     }
 
     /// The bytes that the loaded matrices take.
@@ -224,15 +220,16 @@ impl Program {
                 matrix.format = WeightFormat::Fp8(Fp8Scales::Row);
             }
         }
-        self.widen_fp8_tables();
+        self.widen_float_tables();
     }
 
-    /// Holds in bf16 any matrix in FP8 whose rows are looked up, as no back end has a kernel for that.
-    pub fn widen_fp8_tables(&mut self) {
+    /// Holds in bf16 any matrix in FP8 or MXFP4 whose rows are looked up, as not every back end has a kernel for that.
+    pub fn widen_float_tables(&mut self) {
         for op in &self.ops {
             if let Op::Embedding { table, .. }
             | Op::PerLayerEmbedding(PerLayerEmbedding { table, .. }) = op
-                && let format @ WeightFormat::Fp8(_) = &mut self.matrices[table.0].format
+                && let format @ (WeightFormat::Fp8(_) | WeightFormat::Affine(AffineQuant::MXFP4)) =
+                    &mut self.matrices[table.0].format
             {
                 *format = WeightFormat::Bf16;
             }

@@ -52,6 +52,11 @@ pub(crate) enum Op {
         left: ValueId,
         right: ValueId,
     },
+    /// `input + bias`
+    AddBias {
+        input: ValueId,
+        bias: VectorId,
+    },
     /// `input * factor`, where the vector has one value.
     Scale {
         input: ValueId,
@@ -119,6 +124,7 @@ impl Op {
             Self::Embedding { .. } | Self::LoadState { .. } => vec![],
             Self::RmsNorm { input, .. }
             | Self::Linear { input, .. }
+            | Self::AddBias { input, .. }
             | Self::Scale { input, .. }
             | Self::SelectSampled { input }
             | Self::Softcap { input, .. }
@@ -151,14 +157,19 @@ pub(crate) enum Activation {
     Silu,
     /// GELU with the tanh approximation.
     Gelu,
+    /// GELU with the sigmoid approximation.
+    QuickGelu,
 }
 
+pub(crate) const QUICK_GELU_FACTOR: f32 = 1.702;
+
 impl Activation {
-    /// Kernels compute both as `x * sigmoid(a x + b x³)`. These are `a` and `b`.
+    /// Kernels compute each as `x * sigmoid(a x + b x³)`. These are `a` and `b`.
     pub fn coefficients(self) -> [f32; 2] {
         const GELU: f32 = std::f32::consts::FRAC_2_SQRT_PI * std::f32::consts::SQRT_2;
         match self {
             Self::Silu => [1.0, 0.0],
+            Self::QuickGelu => [QUICK_GELU_FACTOR, 0.0],
             Self::Gelu => [GELU, GELU * 0.044_715],
         }
     }
@@ -174,6 +185,17 @@ pub(crate) struct Moe {
     pub activation: Activation,
     /// A further factor on each expert's routing weight.
     pub expert_scales: Option<VectorId>,
+    pub biases: Option<MoeBiases>,
+}
+
+/// What gpt-oss adds to a mixture's three products. Its experts then compute `activation(min(gate, limit)) * (clamp(up, ±limit) + 1)`.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct MoeBiases {
+    pub router: VectorId,
+    /// Both have a value for each row of their matrix.
+    pub gate_up: VectorId,
+    pub down: VectorId,
+    pub limit: f32,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]

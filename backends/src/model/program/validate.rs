@@ -131,6 +131,7 @@ impl<'a> Validator<'a> {
             heads,
             rope,
             bias,
+            sink_logits,
             norm,
             ..
         } = *layer.attention();
@@ -152,6 +153,9 @@ impl<'a> Validator<'a> {
         )?;
         if let Some(bias) = bias {
             self.expect_len(bias, layer.projected_heads() * heads.dim)?;
+        }
+        if let Some(logits) = sink_logits {
+            self.expect_len(logits, heads.query)?;
         }
         let normed_heads = if matches!(layer, Layer::SharedKvAttention { .. }) {
             1
@@ -194,6 +198,11 @@ impl<'a> Validator<'a> {
             has_whole_tiles,
             "each expert needs a multiple of 64 rows in both matrices",
         )?;
+        if let Some(biases) = moe.biases {
+            self.expect_len(biases.router, num_experts)?;
+            self.expect_len(biases.gate_up, gate_up.rows())?;
+            self.expect_len(biases.down, down.rows())?;
+        }
         moe.expert_scales
             .map_or(Ok(()), |scales| self.expect_len(scales, num_experts))
     }
@@ -272,6 +281,11 @@ impl<'a> Validator<'a> {
                 let shape = per_token(self.shape(left)?.width);
                 self.expect_shape(left, shape)?;
                 self.expect_shape(right, shape)?;
+                shape
+            }
+            Op::AddBias { input, bias } => {
+                let shape = self.shape(input)?;
+                self.expect_len(bias, shape.width)?;
                 shape
             }
             Op::Scale { input, factor } => {

@@ -26,10 +26,34 @@ pub(crate) enum Levels {
     Symmetric,
     /// The same for 8-bit codes, each of which is stored as its index in [`NONLINEAR_CODES`].
     Nonlinear,
+    /// The same with [`FP4_CODES`]. The scales are powers of two.
+    Fp4,
 }
 
+impl Levels {
+    /// The 8-bit code for each stored one, if they are indices.
+    pub fn table(self) -> Option<[u8; 16]> {
+        match self {
+            Self::Nonlinear => Some(NONLINEAR_CODES),
+            Self::Fp4 => Some(FP4_CODES),
+            Self::Asymmetric | Self::Symmetric => None,
+        }
+    }
+
+    /// The code that a stored one stands for.
+    pub fn look_up(self, stored: u32) -> u32 {
+        self.table()
+            .map_or(stored, |table| table[stored as usize].into())
+    }
+}
+
+/// Twice the values of E2M1, plus 128.
+const FP4_CODES: [u8; 16] = [
+    128, 129, 130, 131, 132, 134, 136, 140, 128, 127, 126, 125, 124, 122, 120, 116,
+];
+
 /// The levels of GGUF's IQ4 types, plus 128.
-pub(crate) const NONLINEAR_CODES: [u8; 16] = [
+const NONLINEAR_CODES: [u8; 16] = [
     1, 24, 45, 63, 79, 93, 106, 118, 129, 141, 153, 166, 181, 197, 217, 241,
 ];
 
@@ -56,6 +80,13 @@ fn round_up_to_bf16(value: f32) -> f32 {
 }
 
 impl AffineQuant {
+    pub const MXFP4: Self = Self {
+        bits: 4,
+        group_size: 32,
+        scales: ScalePrecision::Bf16,
+        levels: Levels::Fp4,
+    };
+
     /// Uses the longest groups that divide a row of `cols` weights, if any do.
     pub fn for_columns(bits: usize, cols: usize) -> Option<Self> {
         let group_size = GROUP_SIZES
@@ -93,6 +124,7 @@ impl AffineQuant {
         };
         if self.levels != other.levels {
             common.bits = self.code_bits().max(other.code_bits());
+            common.scales = ScalePrecision::F16;
             common.levels = match [self.levels, other.levels].contains(&Levels::Asymmetric) {
                 true => Levels::Asymmetric,
                 false => Levels::Symmetric,
@@ -104,7 +136,7 @@ impl AffineQuant {
     /// The bits of a code once it has been looked up.
     fn code_bits(self) -> usize {
         match self.levels {
-            Levels::Nonlinear => 8,
+            Levels::Nonlinear | Levels::Fp4 => 8,
             _ => self.bits,
         }
     }
@@ -132,7 +164,7 @@ impl AffineQuant {
     pub fn scale_span(self) -> usize {
         match self.levels {
             Levels::Asymmetric => self.group_size,
-            Levels::Symmetric | Levels::Nonlinear => 2 * self.group_size,
+            _ => 2 * self.group_size,
         }
     }
 
@@ -155,9 +187,7 @@ impl AffineQuant {
             let (index, shift) = self.high_place(col);
             code |= (word(cols / 8 + index) >> shift << 4) & self.max_code();
         }
-        if self.levels == Levels::Nonlinear {
-            code = NONLINEAR_CODES[code as usize].into();
-        }
+        code = self.levels.look_up(code);
         let halves = unpack_scale(word(self.words(cols) + col / self.scale_span()));
         match self.levels {
             Levels::Asymmetric => code as f32 * halves[0] + halves[1],

@@ -150,11 +150,15 @@ impl Matrix {
 #[derive(Debug, Clone)]
 pub(crate) struct VectorPart {
     pub name: String,
+    /// A second tensor of the same shape, if the values of two are interleaved.
+    pub odd_name: Option<String>,
     pub len: usize,
     /// The tensor's shape without its last dimension.
     pub leading: Vec<usize>,
     /// Whether the tensor holds the logarithms of the values.
     pub is_logarithmic: bool,
+    /// Whether random values for it should lie around 0. If not, they lie around 1.
+    pub is_bias: bool,
     pub offset: f32,
     pub scale: f32,
     pub pairing: Option<Pairing>,
@@ -167,16 +171,25 @@ impl VectorPart {
             len,
             leading: Vec::new(),
             is_logarithmic: false,
+            is_bias: false,
+            odd_name: None,
             offset: 0.0,
             scale: 1.0,
             pairing: None,
         }
     }
 
+    pub fn names(&self) -> impl Iterator<Item = &str> {
+        [self.name.as_str()]
+            .into_iter()
+            .chain(self.odd_name.as_deref())
+    }
+
+    /// The shape of each of its tensors.
     pub fn shape(&self) -> Vec<usize> {
         [
             &self.leading[..],
-            &[self.len / self.leading.iter().product::<usize>()],
+            &[self.len / self.names().count() / self.leading.iter().product::<usize>()],
         ]
         .concat()
     }

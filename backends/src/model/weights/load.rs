@@ -4,7 +4,7 @@ use half::bf16;
 use rayon::prelude::*;
 
 use super::layout::pair_up;
-use super::random::{RandomInit, random_gain};
+use super::random::{RandomInit, random_vector};
 use super::{Matrix, VectorPart, WeightFormat};
 use crate::Error;
 use crate::model::checkpoint::{Checkpoint, StoredTensor};
@@ -83,30 +83,18 @@ impl Model {
 
     pub(crate) fn load_vectors(&self) -> Result<Vec<Vec<f32>>, Error> {
         let mut count = 0;
-        let mut load =
-            |part: &VectorPart| {
-                let mut stored = vec![0.0; part.len];
-                match &self.source {
-                    Source::Files(checkpoint) => checkpoint
-                        .tensor(&part.name, &part.shape())?
-                        .read(0, &mut stored, |value| {
-                            if part.is_logarithmic {
-                                value.exp()
-                            } else {
-                                value + part.offset
-                            }
-                        }),
-                    Source::Random => stored.fill_with(|| {
-                        count += 1;
-                        random_gain(count - 1)
-                    }),
-                }
-                let mut placed = vec![0.0; part.len];
-                for (index, value) in stored.into_iter().enumerate() {
-                    placed[pair_up(index, part.pairing)] = value * part.scale;
-                }
-                Ok(placed)
+        let mut load = |part: &VectorPart| {
+            let stored = match &self.source {
+                Source::Files(checkpoint) => read_vector(checkpoint, part)?,
+                Source::Random => random_vector(part, count),
             };
+            count += part.len as u64;
+            let mut placed = vec![0.0; part.len];
+            for (index, value) in stored.into_iter().enumerate() {
+                placed[pair_up(index, part.pairing)] = value * part.scale;
+            }
+            Ok(placed)
+        };
         let vectors = self.program.vectors.iter();
         vectors
             .map(|parts| {
@@ -118,6 +106,24 @@ impl Model {
             })
             .collect()
     }
+}
+
+fn read_vector(checkpoint: &WeightFiles, part: &VectorPart) -> Result<Vec<f32>, Error> {
+    let tensors = part.names().count();
+    let mut interleaved = vec![0.0; part.len];
+    let mut values = vec![0.0; part.len / tensors];
+    for (first, name) in part.names().enumerate() {
+        checkpoint
+            .tensor(name, &part.shape())?
+            .read(0, &mut values, |value| match part.is_logarithmic {
+                true => value.exp(),
+                false => value + part.offset,
+            });
+        for (index, value) in values.iter().enumerate() {
+            interleaved[index * tensors + first] = *value;
+        }
+    }
+    Ok(interleaved)
 }
 
 fn read_matrix(checkpoint: &WeightFiles, matrix: &Matrix, out: &mut [u32]) -> Result<(), Error> {

@@ -9,7 +9,7 @@ mod random;
 
 #[cfg(feature = "cuda")]
 pub(crate) use affine::unpack_scale;
-pub(crate) use affine::{AffineQuant, Levels, NONLINEAR_CODES, ScalePrecision, pack_scale};
+pub(crate) use affine::{AffineQuant, Levels, ScalePrecision, pack_scale};
 pub(crate) use format::WeightFormat;
 pub use format::Weights;
 pub(crate) use fp8::{FP8_BLOCK_COLS, Fp8Scales, from_e4m3};

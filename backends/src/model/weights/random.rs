@@ -4,7 +4,7 @@ use half::bf16;
 use rayon::prelude::*;
 
 use super::fp8::{LARGEST, to_e4m3};
-use super::{AffineQuant, Levels, Matrix, ScalePrecision, WeightFormat, pack_scale};
+use super::{AffineQuant, Levels, Matrix, ScalePrecision, VectorPart, WeightFormat, pack_scale};
 use crate::sampling::hash;
 
 /// A matrix's values are uniform within `±bound`, from the random sequence `key`.
@@ -54,6 +54,15 @@ impl RandomInit {
                 Levels::Asymmetric => {
                     pack_scale(round(-2.0 * edge / quant.max_code() as f32), round(edge))
                 }
+                // These scales are powers of two, and the levels spread as if evenly up to about 10.
+                Levels::Fp4 => {
+                    let power = |bits| {
+                        ((self.bound / 10.0).log2() + signed_unit(bits))
+                            .round()
+                            .exp2()
+                    };
+                    pack_scale(power(bits), power(bits >> 32))
+                }
                 _ => pack_scale(step, step * (0.25 * signed_unit(bits >> 32) - 1.0)),
             }
         };
@@ -95,9 +104,17 @@ impl RandomInit {
     }
 }
 
-/// The value at `index` among all of a model's vectors. It is near 1, as a norm's gain is.
-pub(super) fn random_gain(index: u64) -> f32 {
-    1.0 + 0.25 * signed_unit(hash(u64::MAX, index))
+/// The values of a part that begins at index `first` among all of a model's vectors. Biases are small, or every token would choose the same experts.
+pub(super) fn random_vector(part: &VectorPart, first: u64) -> Vec<f32> {
+    let row_len = part.len / part.leading.iter().product::<usize>();
+    let [centre, spread] = match part.is_bias {
+        true => [0.0, (2.0 / (row_len as f32).sqrt()).min(0.25)],
+        false => [1.0, 0.25],
+    };
+    let indices = first..first + part.len as u64;
+    indices
+        .map(|index| centre + spread * signed_unit(hash(u64::MAX, index)))
+        .collect()
 }
 
 fn signed_unit(bits: u64) -> f32 {

@@ -179,12 +179,13 @@ fn per_layer_embedding(
     }
 }
 
-/// Bindings: the dense term, the experts' weighted outputs, the three gains, the scale, the residual stream.
+/// Bindings: the dense term, its bias, the experts' weighted outputs, the three gains, the scale, the residual stream.
 /// Grid: (tokens).
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub(in crate::wgpu) struct AddNorm {
     pub hidden: usize,
     pub has_dense: bool,
+    pub has_bias: bool,
     /// 0 if it takes no routed values.
     pub top_k: usize,
     /// The bits of the epsilons: of the two terms' norms, and of their sum's.
@@ -195,12 +196,13 @@ pub(in crate::wgpu) struct AddNorm {
 
 impl AddNorm {
     pub(super) fn define(self, bindings: &mut Bindings) -> usize {
-        let [dense, outputs, dense_gain, routed_gain, gain, scale] =
-            [(); 6].map(|()| bindings.read());
+        let [dense, bias, outputs, dense_gain, routed_gain, gain, scale] =
+            [(); 7].map(|()| bindings.read());
         let residual = bindings.write();
         add_norm::expand(
             &mut bindings.builder.scope,
             dense,
+            bias,
             outputs,
             dense_gain,
             routed_gain,
@@ -235,6 +237,7 @@ fn normalize(
 #[cube]
 fn add_norm(
     dense: &Array<f32>,
+    bias: &Array<f32>,
     outputs: &Array<f32>,
     dense_gain: &Array<f32>,
     routed_gain: &Array<f32>,
@@ -257,6 +260,9 @@ fn add_norm(
         terms[index / THREADS] = 0.0;
         if comptime!(spec.has_dense) {
             terms[index / THREADS] = dense[token * comptime!(padded(spec.hidden)) + index];
+        }
+        if comptime!(spec.has_bias) {
+            terms[index / THREADS] += bias[index];
         }
     }
     if comptime!(spec.term_norms.is_some()) {

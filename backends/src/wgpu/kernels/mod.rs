@@ -244,12 +244,20 @@ impl Bindings {
         pool: Pool,
         is_written: bool,
     ) -> SequenceExpand<Array<T>> {
-        let mut banks = Sequence::<Array<T>>::__expand_new(&mut self.builder.scope);
-        for _ in 0..pool.banks {
-            let bank = self.array(is_written);
-            banks.__expand_push_method(&mut self.builder.scope, bank);
+        self.arrays(pool.banks, is_written)
+    }
+
+    fn arrays<T: CubePrimitive>(
+        &mut self,
+        count: usize,
+        is_written: bool,
+    ) -> SequenceExpand<Array<T>> {
+        let mut arrays = Sequence::<Array<T>>::__expand_new(&mut self.builder.scope);
+        for _ in 0..count {
+            let array = self.array(is_written);
+            arrays.__expand_push_method(&mut self.builder.scope, array);
         }
-        banks
+        arrays
     }
 }
 

@@ -24,19 +24,28 @@ pub(in crate::wgpu) mod tile {
 
 /// Gives each slot its expert and its weight.
 ///
-/// Bindings: the scores, the experts' own scales, the choices. Grid: (tokens).
+/// Bindings: the scores, their biases, the experts' own scales, the choices. Grid: (tokens).
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub(in crate::wgpu) struct TopK {
     pub routing: Routing,
+    pub has_biases: bool,
     pub has_weights: bool,
 }
 
 impl TopK {
     pub(super) fn define(self, bindings: &mut Bindings) -> usize {
         let scores = bindings.read();
+        let biases = bindings.read();
         let weights = bindings.read();
         let choices = bindings.write();
-        top_k::expand(&mut bindings.builder.scope, scores, weights, choices, self);
+        top_k::expand(
+            &mut bindings.builder.scope,
+            scores,
+            biases,
+            weights,
+            choices,
+            self,
+        );
         self.routing.num_experts
     }
 }
@@ -44,6 +53,7 @@ impl TopK {
 #[cube]
 fn top_k(
     scores: &Array<f32>,
+    biases: &Array<f32>,
     weights: &Array<f32>,
     choices: &mut Array<u32>,
     #[comptime] spec: TopK,
@@ -51,11 +61,17 @@ fn top_k(
     let routing = comptime!(spec.routing);
     let expert = UNIT_POS_X as usize;
     let row = CUBE_POS_X as usize * comptime!(padded(routing.num_experts));
-    let score = scores[row + expert];
+    let mut score = scores[row + expert];
+    if comptime!(spec.has_biases) {
+        score += biases[expert];
+    }
+    let mut keys = SharedMemory::<u32>::new(routing.num_experts);
+    keys[expert] = ordered(score);
+    sync_cube();
     // Ranking by bits gives every expert a place of its own, even among NaN.
     let mut rank = 0usize;
     for other in 0..routing.num_experts {
-        let key = ordered(scores[row + other]);
+        let key = keys[other];
         rank += select(
             key > ordered(score) || (key == ordered(score) && other < expert),
             1usize,

@@ -8,7 +8,7 @@ use cubecl::prelude::*;
 
 use super::pages::word_of;
 use super::{Floats, Packed};
-use crate::model::{AffineQuant, Levels, Matrix, NONLINEAR_CODES, ScalePrecision, WeightFormat};
+use crate::model::{AffineQuant, Levels, Matrix, ScalePrecision, WeightFormat};
 
 pub(in crate::wgpu) const PANEL_ROWS: usize = 32;
 const PANEL_QUADS: usize = PANEL_ROWS / 4;
@@ -174,10 +174,12 @@ fn dequantize(
     fma(Floats::reinterpret(raised), scale, lowered)
 }
 
-/// The nonlinear codes whose indices are at bit `from`, in the lowest byte of each word.
+/// The looked-up codes whose indices are at bit `from`, in the lowest byte of each word.
 #[cube]
-fn look_up_nonlinear(words: Packed, #[comptime] from: usize) -> Packed {
-    let table = comptime!(bytemuck::must_cast::<_, [u32; 4]>(NONLINEAR_CODES));
+fn look_up(words: Packed, #[comptime] from: usize, #[comptime] levels: Levels) -> Packed {
+    let table = comptime!(bytemuck::must_cast::<_, [u32; 4]>(
+        levels.table().expect("the codes are indices")
+    ));
     let indices = move_field(words, from, 0usize, 4usize);
     let mut codes = Packed::new(0u32);
     #[unroll]
@@ -213,9 +215,9 @@ fn widen_codes(
     } else {
         scale * Floats::new(comptime!(-(quant.zero_code() as f32)))
     };
-    if comptime!(quant.levels == Levels::Nonlinear) {
+    if comptime!(quant.levels.table().is_some()) {
         dequantize(
-            look_up_nonlinear(words, from),
+            look_up(words, from, comptime!(quant.levels)),
             scale,
             bias,
             one,

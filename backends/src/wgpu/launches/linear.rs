@@ -16,8 +16,8 @@ struct Gemm {
     output: ValueId,
     /// The routes and the grouping, if the matrix holds experts.
     experts: Option<(ValueId, ExpertGroup)>,
-    /// The KV banks, if the epilogue stores KV.
-    banks: Option<Operand>,
+    /// What the epilogue needs: the KV banks, or the experts' biases.
+    last_operand: Option<Operand>,
 }
 
 impl Builder<'_> {
@@ -42,7 +42,7 @@ impl Builder<'_> {
             epilogue,
             output: linear.output,
             experts: None,
-            banks,
+            last_operand: banks,
         })
     }
 
@@ -94,7 +94,7 @@ impl Builder<'_> {
                         vec![token_list, Operand::Shard(weight, shard), input, gain(norm)];
                     operands.extend(kernel.on_matrix_cores.then_some(input));
                     operands.push(self.scratch(gemm.output));
-                    operands.extend(gemm.banks);
+                    operands.extend(gemm.last_operand);
                     self.push_build((source, size), Kernel::Linear(kernel), operands);
                 }
             }
@@ -104,12 +104,14 @@ impl Builder<'_> {
 
     pub(super) fn experts(&mut self, op: Experts) -> Result<(), Error> {
         let moe = self.program.moes[op.moe.0];
-        let grouped = |slots_per_input| {
+        let grouped = |slots_per_input, limit| {
             Some((
                 op.routes,
                 ExpertGroup {
                     routing: moe.routing,
                     slots_per_input,
+                    has_biases: moe.biases.is_some(),
+                    limit,
                 },
             ))
         };
@@ -118,16 +120,19 @@ impl Builder<'_> {
             weight: moe.gate_up,
             epilogue: Output::Gate(moe.activation),
             output: op.intermediate,
-            experts: grouped(moe.routing.top_k),
-            banks: None,
+            experts: grouped(
+                moe.routing.top_k,
+                moe.biases.map(|biases| biases.limit.to_bits()),
+            ),
+            last_operand: moe.biases.map(|biases| Operand::Vector(biases.gate_up)),
         })?;
         self.gemm(Gemm {
             input: LinearInput::unchanged(op.intermediate),
             weight: moe.down,
             epilogue: Output::Weighted,
             output: op.output,
-            experts: grouped(1),
-            banks: None,
+            experts: grouped(1, None),
+            last_operand: moe.biases.map(|biases| Operand::Vector(biases.down)),
         })
     }
 }

@@ -254,12 +254,14 @@ impl Builder<'_> {
                 window: attention.window,
                 scale: attention.scale.to_bits(),
                 is_tiled,
+                has_sink_logits: attention.sink_logits.is_some(),
                 sees_block: attention.sees_block,
                 first_key: attention.skips_first_key.into(),
             };
             let operands = [
                 Operand::Inputs,
                 self.scratch(queries),
+                vector(attention.sink_logits),
                 self.scratch(output),
                 self.banks(layer),
             ];
@@ -297,16 +299,19 @@ impl Builder<'_> {
         let Moe {
             routing,
             expert_scales,
+            biases,
             ..
         } = self.program.moes[moe.0];
         let top_k = kernels::TopK {
             routing,
+            has_biases: biases.is_some(),
             has_weights: expert_scales.is_some(),
         };
         self.push(
             Kernel::TopK(top_k),
             [
                 self.scratch(scores),
+                vector(biases.map(|biases| biases.router)),
                 vector(expert_scales),
                 self.scratch(routes),
             ],
@@ -344,6 +349,7 @@ impl Builder<'_> {
         let kernel = kernels::AddNorm {
             hidden: self.plan.value(add.output).stride,
             has_dense: add.dense.is_some(),
+            has_bias: add.bias.is_some(),
             top_k: add
                 .routed
                 .map_or(0, |routed| self.program.moes[routed.moe.0].routing.top_k),
@@ -355,6 +361,7 @@ impl Builder<'_> {
         };
         let operands = [
             add.dense.map_or(UNUSED, |dense| self.scratch(dense)),
+            vector(add.bias),
             add.routed
                 .map_or(UNUSED, |routed| self.scratch(routed.expert_outputs)),
             gain(add.term_norms.map(|[dense, _]| dense)),

@@ -19,13 +19,14 @@ const SPLIT: usize = 32;
 /// Far below any score, and finite, as Metal's fast arithmetic assumes.
 const MASKED: f32 = -1e30;
 
-/// Bindings: the inputs, the queries, the attended values, the banks. Grid: (query heads, the step's single queries or its tiles of queries).
+/// Bindings: the inputs, the queries, the sink logits, the attended values, the banks. Grid: (query heads, the step's single queries or its tiles of queries).
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub(in crate::wgpu) struct Attention {
     pub place: LayerKv,
     pub window: AttentionWindow,
     /// The bits of the scores' scale.
     pub scale: u32,
+    pub has_sink_logits: bool,
     pub is_tiled: bool,
     /// Whether a query also sees the rest of its draft block, or of its image's tile.
     pub sees_block: bool,
@@ -37,6 +38,7 @@ impl Attention {
     pub(super) fn define(self, bindings: &mut Bindings) -> usize {
         let inputs = bindings.read();
         let queries = bindings.read();
+        let sink_logits = bindings.read();
         // The two kernels bind their outputs with different widths.
         if self.is_tiled {
             let out = bindings.write();
@@ -45,6 +47,7 @@ impl Attention {
                 &mut bindings.builder.scope,
                 inputs,
                 queries,
+                sink_logits,
                 out,
                 banks,
                 self,
@@ -57,6 +60,7 @@ impl Attention {
                 &mut bindings.builder.scope,
                 inputs,
                 queries,
+                sink_logits,
                 out,
                 banks,
                 self,
@@ -75,6 +79,16 @@ fn window_start(position: usize, #[comptime] spec: Attention) -> usize {
             .map_or(u32::MAX as usize, |window| window.recent - 1)
     );
     (position - position.min(behind)).max(spec.first_key)
+}
+
+/// The score with which this workgroup's head starts its fold. Its weight is 1 if the head has a sink logit, and else 0.
+#[cube]
+fn first_score(sink_logits: &Array<f32>, #[comptime] spec: Attention) -> f32 {
+    if comptime!(spec.has_sink_logits) {
+        sink_logits[CUBE_POS_X as usize] * comptime!(f32::from_bits(spec.scale))
+    } else {
+        f32::new(MASKED)
+    }
 }
 
 /// `position` if it is visible, or else `last`.

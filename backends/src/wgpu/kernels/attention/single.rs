@@ -6,7 +6,7 @@
 
 use cubecl::prelude::*;
 
-use super::{Attention, MASKED, SPLIT, fade, in_sight, window_start};
+use super::{Attention, MASKED, SPLIT, fade, first_score, in_sight, window_start};
 use crate::PAGE_TOKENS;
 use crate::wgpu::kernels::pages::{decode, page_of};
 use crate::wgpu::kernels::{Floats, Packed, layout, one_for_term, opaque_one, token_field};
@@ -21,6 +21,7 @@ const ROUND_VALUES: usize = 4096;
 pub(super) fn attend(
     inputs: &Array<u32>,
     queries: &Array<Floats>,
+    sink_logits: &Array<f32>,
     out: &mut Array<f32>,
     banks: &Sequence<Array<Packed>>,
     #[comptime] spec: Attention,
@@ -54,8 +55,8 @@ pub(super) fn attend(
     let mut split_maxima = SharedMemory::<f32>::new(most_splits);
     let mut split_weights = SharedMemory::<f32>::new(most_splits);
     let mut split_values = SharedMemory::<f32>::new(comptime!(most_splits * dim));
-    let mut row_max = f32::new(MASKED);
-    let mut row_weight = 0.0f32;
+    let mut row_max = first_score(sink_logits, spec);
+    let mut row_weight = f32::new(comptime!(f32::from(spec.has_sink_logits)));
     let mut row_values = Array::<f32>::new(own_dims);
     #[unroll]
     for index in 0..own_dims {

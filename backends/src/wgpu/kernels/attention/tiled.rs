@@ -6,7 +6,7 @@
 
 use cubecl::prelude::*;
 
-use super::{Attention, MASKED, SPLIT, fade, in_sight, window_start};
+use super::{Attention, MASKED, SPLIT, fade, first_score, in_sight, window_start};
 use crate::wgpu::kernels::pages::{LayerKv, decode, page_of};
 use crate::wgpu::kernels::{Floats, Packed, layout, one_for_term, opaque_one, token_field};
 
@@ -73,6 +73,7 @@ fn stage_kv(
 pub(super) fn attend(
     inputs: &Array<u32>,
     queries: &Array<Floats>,
+    sink_logits: &Array<f32>,
     out: &mut Array<Floats>,
     banks: &Sequence<Array<Packed>>,
     #[comptime] spec: Attention,
@@ -107,8 +108,8 @@ pub(super) fn attend(
     let mut lane_maxima = SharedMemory::<Floats>::new(THREADS);
     let mut weights = SharedMemory::<Floats>::new(comptime!(QUERY_GROUPS * (SPLIT + 1)));
 
-    let mut row_max = Floats::new(MASKED);
-    let mut row_weight = Floats::new(0.0f32);
+    let mut row_max = Floats::new(first_score(sink_logits, spec));
+    let mut row_weight = Floats::new(comptime!(f32::from(spec.has_sink_logits)));
     let mut row_values = Array::<Floats>::new(comptime!(4 * chunks));
     #[unroll]
     for at in 0..comptime!(4 * chunks) {

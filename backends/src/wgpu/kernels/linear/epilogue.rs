@@ -22,6 +22,26 @@ pub(super) fn finish(
     let token = own.output_row(inputs, index, spec);
     let feature = own.first_feature + 4 * quad;
     let mut values = sums * Floats::new(norm_scale);
+    if comptime!(spec.has_biases()) {
+        let biases = banks.index(0usize);
+        let first = inputs[own.first + tile::EXPERT] as usize * spec.rows + feature;
+        #[unroll]
+        for row in 0..4usize {
+            values[row] = fma(sums[row], norm_scale, f32::reinterpret(biases[first + row]));
+        }
+    }
+    if comptime!(spec.limit().is_some()) {
+        let limit = f32::new(comptime!(spec.limit().expect("there is one")));
+        #[unroll]
+        for pair in 0..2usize {
+            let gate = values[comptime!(2 * pair)];
+            let up = values[comptime!(2 * pair + 1)];
+            // Unlike `min`, these keep a NaN.
+            values[comptime!(2 * pair)] = select(gate > limit, limit, gate);
+            values[comptime!(2 * pair + 1)] =
+                select(up > limit, limit, select(up < -limit, -limit, up)) + 1.0;
+        }
+    }
     if comptime!(spec.output == Output::Weighted) {
         values *= Floats::new(f32::reinterpret(
             inputs[own.first + tile::SLOTS + 2 * index + 1],

@@ -15,7 +15,7 @@ mod tiled;
 
 use cubecl::prelude::*;
 
-use super::pages::{LayerKv, Pool};
+use super::pages::LayerKv;
 use super::weights::{RowFormat, quad_start};
 use super::{Bindings, Kernel, abi, layout, tile};
 use crate::model::{Activation, Routing};
@@ -29,7 +29,7 @@ pub(in crate::wgpu) const MAX_SLICED_TOKENS: usize = 8;
 
 /// One shard of a matrix's rows.
 ///
-/// Bindings: the inputs, the shard, the input, the gain, on matrix cores the input again as f16, the output, and for [`Output::Qkv`] the banks. Grid: (token tiles, row tiles).
+/// Bindings: the inputs, the shard, the input, the gain, on matrix cores the input again as f16, the output, and for [`Output::Qkv`] the banks or for experts any biases. Grid: (token tiles, row tiles).
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub(in crate::wgpu) struct Linear {
     pub first_row: usize,
@@ -54,6 +54,9 @@ pub(in crate::wgpu) struct Linear {
 pub(in crate::wgpu) struct ExpertGroup {
     pub routing: Routing,
     pub slots_per_input: usize,
+    pub has_biases: bool,
+    /// If its outputs are gates and ups that have biases, the bits of what those are clamped to.
+    pub limit: Option<u32>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -95,6 +98,14 @@ impl Linear {
             Output::Logits(cap) => cap.map(f32::from_bits),
             _ => None,
         }
+    }
+
+    fn has_biases(self) -> bool {
+        self.group.is_some_and(|group| group.has_biases)
+    }
+
+    fn limit(self) -> Option<f32> {
+        self.group?.limit.map(f32::from_bits)
     }
 
     fn is_tiled(self) -> bool {
@@ -175,12 +186,11 @@ impl Linear {
         let gain = bindings.read();
         let narrowed = self.on_matrix_cores.then(|| bindings.read());
         let out = bindings.write();
-        let unused = Pool {
-            banks: 0,
-            bank_pages: 0,
-            slot_len: 0,
+        // The epilogue finds the biases in place of the banks.
+        let banks = match self.qkv() {
+            Some(qkv) => bindings.banks(qkv.place.pool, true),
+            None => bindings.arrays(self.has_biases().into(), false),
         };
-        let banks = bindings.banks(self.qkv().map_or(unused, |qkv| qkv.place.pool), true);
         let scope = &mut bindings.builder.scope;
         if let Some(narrowed) = narrowed {
             cooperative::multiply::expand(
