@@ -2,7 +2,7 @@
 
 use tokenizers::Tokenizer;
 
-use super::tool_calls::{FORMATS, Plain, ToolCallFormat};
+use super::tool_calls::{FORMATS, Plain, ToolCallFormat, harmony};
 
 /// Tokens that give a prompt its structure beside those of a format, though a tokenizer may not call them special.
 const RESULT_MARKERS: [&str; 3] = ["<tool_response>", "</tool_response>", "<tool_response|>"];
@@ -41,6 +41,8 @@ pub(super) enum Delimiter {
     CallClose,
     /// A marker inside a call, with its spelling.
     InCall(&'static str),
+    /// A marker in or around a header, with its spelling.
+    OfChannel(&'static str),
     ReasoningOpen,
     ReasoningClose,
 }
@@ -87,9 +89,13 @@ impl ChatFormat {
         });
         let calls = FORMATS.iter().copied().find(|format| {
             let markers = format.markers();
-            shows_tools
+            (shows_tools || markers.has_channels)
                 && format.is_used_by(template)
                 && markers.open.into_iter().chain(markers.close).all(is_token)
+                && (!markers.has_channels
+                    || [harmony::CHANNEL, harmony::MESSAGE]
+                        .into_iter()
+                        .all(is_token))
         });
         let is_native = calls.is_some();
         let calls = calls.unwrap_or(&Plain);
@@ -107,10 +113,16 @@ impl ChatFormat {
                 reasoning.map(|format| format.close),
             ),
         ];
-        let inner = markers
-            .inner
-            .iter()
-            .map(|&spelling| (Delimiter::InCall(spelling), Some(spelling)));
+        let inner = markers.inner.iter().map(|&spelling| {
+            (
+                if markers.has_channels {
+                    Delimiter::OfChannel(spelling)
+                } else {
+                    Delimiter::InCall(spelling)
+                },
+                Some(spelling),
+            )
+        });
         let delimiters = outer
             .into_iter()
             .chain(inner)
@@ -127,7 +139,15 @@ impl ChatFormat {
 
     /// Whether a call is told from text by its JSON alone.
     pub fn has_bare_calls(&self) -> bool {
-        self.calls.markers().open.is_none()
+        self.calls.markers().open.is_none() && !self.has_channels()
+    }
+
+    pub fn has_channels(&self) -> bool {
+        self.calls.markers().has_channels
+    }
+
+    pub fn can_reason(&self) -> bool {
+        self.reasoning.is_some() || self.has_channels()
     }
 
     /// The token of the delimiter with this spelling.
@@ -149,7 +169,7 @@ impl ChatFormat {
         match tail.find_map(|&token| self.delimiter(token)) {
             Some(Delimiter::ReasoningOpen) => Reasoning::Open,
             Some(Delimiter::ReasoningClose) => Reasoning::Excluded,
-            _ if self.reasoning.is_some() => Reasoning::Possible,
+            _ if self.can_reason() => Reasoning::Possible,
             _ => Reasoning::Excluded,
         }
     }

@@ -162,7 +162,7 @@ impl TextProcessor {
     }
 
     pub fn can_reason(&self) -> bool {
-        self.chat_format.reasoning.is_some()
+        self.chat_format.can_reason()
     }
 
     /// Tokenises on the caller's thread, with no limit and no BOS token.

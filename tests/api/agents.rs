@@ -182,6 +182,19 @@ fn formats() -> Vec<(Altered, &'static str)> {
             qwen(),
             "<tool_call>\n{\"name\": \"weather\", \"arguments\": {\"city\": ",
         ),
+        (
+            with_marks(
+                &[
+                    "<|channel|>",
+                    "<|message|>",
+                    "<|start|>",
+                    "<|end|>",
+                    "<|constrain|>",
+                ],
+                true,
+            ),
+            "<|message|>{\"city\": ",
+        ),
         (gemma(), "<|tool_call>call:weather{city:<|\"|>"),
         (
             with_marks(

@@ -23,6 +23,7 @@ TRL = "trl==1.20.0"
 TRL_FAMILIES = [
     "deepseek_r1_distill",
     "gemma",
+    "gptoss",
     "llama3",
     "mistral",
     "phi",
@@ -41,7 +42,7 @@ MARKER = re.compile(
 )
 FIRST_MERGED_TOKEN = 260
 # A template that has none of these has no format for calls that actorlm reads.
-CALL_MARKERS = ["<tool_call>", "<|tool_call", "[TOOL_CALLS]", "ipython"]
+CALL_MARKERS = ["<tool_call>", "<|tool_call", "[TOOL_CALLS]", "ipython", "<|call|>"]
 
 
 def templates_of(family):
@@ -58,8 +59,12 @@ def templates_of(family):
         return {name: wheel.read(name).decode() for name in names}
 
 
-def make_model(folder, template):
-    shutil.copytree(ROOT / "tests/fixtures/tiny-bf16", folder, dirs_exist_ok=True)
+def published_template(name):
+    return templates_of(f"{name}.jinja").popitem()[1]
+
+
+def make_model(folder, template, fixture="tiny-bf16"):
+    shutil.copytree(ROOT / "tests/fixtures" / fixture, folder, dirs_exist_ok=True)
     (folder / "chat_template.jinja").write_text(template)
     tokenizer = json.loads((folder / "tokenizer.json").read_text())
     model, added = tokenizer["model"], tokenizer["added_tokens"]
@@ -116,16 +121,15 @@ def expected_prompt(tokenizer, request):
 
 
 def essentials(request):
-    """The words that a prompt must show: a lone system prompt, and tools, calls and results."""
+    """The words that a prompt must show: system messages, and tools, calls and results."""
     words = ["Reads the clock."] if "tools" in request else []
-    system_messages = sum(message["role"] == "system" for message in request["messages"])
-    for index, message in enumerate(request["messages"]):
+    for message in request["messages"]:
         if message["role"] == "tool":
             words.append(max(re.findall(r"\w+", message["content"]), key=len))
-        elif message["role"] == "system" and system_messages == 1 and index == 0:
+        elif message["role"] == "system":
             words.append(message["content"].strip())
         elif "tool_calls" in message:
-            words.append("Oslo")
+            words += [json.loads(call["function"]["arguments"])["city"] for call in message["tool_calls"]]
     return words
 
 

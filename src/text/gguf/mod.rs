@@ -14,6 +14,7 @@ use tokenizers::processors::template::{SpecialToken, TemplateProcessing};
 use tokenizers::{AddedToken, Tokenizer};
 
 use super::TextFiles;
+use super::tool_calls::harmony;
 use crate::{Error, ModelError};
 use scheme::{Scheme, byte_level, merges_by_score, sentencepiece};
 
@@ -29,11 +30,12 @@ const MAX_ADDED_BYTES: usize = 256 << 10;
 const MAX_ADDED_TOKEN_BYTES: usize = 256;
 
 /// The format has no list of the tokens that end a reply, so llama.cpp knows them by their spelling.
-const END_SPELLINGS: [&str; 10] = [
+const END_SPELLINGS: [&str; 11] = [
     "<|eot_id|>",
     "<|eom_id|>",
     "<|im_end|>",
     "<|end|>",
+    "<|return|>",
     "<|endoftext|>",
     "<|end_of_text|>",
     "<end_of_turn>",
@@ -256,8 +258,11 @@ impl TextFiles {
                 .iter()
                 .filter_map(|name| Some(named.get(name)?.0)),
         );
+        // In the harmony format, <|end|> ends only one of a reply's messages.
+        let has_channels = tokenizer.token_to_id(harmony::CHANNEL).is_some();
         let spelled = END_SPELLINGS
             .iter()
+            .filter(|spelling| !has_channels || **spelling != harmony::END)
             .filter_map(|spelling| tokenizer.token_to_id(spelling));
         end_tokens.extend(spelled.filter(|id| types[*id as usize] == CONTROL));
 

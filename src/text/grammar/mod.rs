@@ -12,7 +12,7 @@ use std::sync::Arc;
 use serde_json::{Value, json};
 
 use super::chat_format::{ChatFormat, Reasoning};
-use super::tool_calls::CallGrammar;
+use super::tool_calls::{CallGrammar, harmony};
 use crate::chat::counted::Counted;
 use crate::chat::json::JsonSize;
 use crate::{Error, Tool};
@@ -181,11 +181,18 @@ impl GrammarSpec {
         Ok(cost)
     }
 
-    fn lark(&self, chat_format: &ChatFormat) -> Result<String, String> {
-        let marker = |spelling: &str| match chat_format.token(spelling) {
-            Some(token) => format!("<[{token}]>"),
-            None => json!(spelling).to_string(),
-        };
+    /// The Lark expression for a whole reply: any reasoning, and then `text` or `calls`.
+    fn reply_rule(&self, chat_format: &ChatFormat, marker: &dyn Fn(&str) -> String) -> String {
+        let has_text = !matches!(self.text, TextRule::Forbidden);
+        let has_calls = !self.callable.is_empty();
+        if chat_format.has_channels() {
+            return harmony::reply_rule(
+                marker,
+                self.reasoning != Reasoning::Excluded,
+                has_text,
+                has_calls,
+            );
+        }
         let mut opening = String::new();
         if let Some(format) = chat_format.reasoning {
             let thought = format!("TEXT? {} /\\n{{1,2}}/?", marker(format.close));
@@ -195,17 +202,21 @@ impl GrammarSpec {
                 Reasoning::Excluded => {}
             }
         }
-        let answers = [
-            (!matches!(self.text, TextRule::Forbidden)).then_some("text"),
-            self.callable.first().map(|_| "calls"),
-        ];
+        let answers = [has_text.then_some("text"), has_calls.then_some("calls")];
+        format!(
+            "{opening} ({})",
+            Vec::from_iter(answers.into_iter().flatten()).join(" | ")
+        )
+    }
+
+    fn lark(&self, chat_format: &ChatFormat) -> Result<String, String> {
+        let marker = |spelling: &str| match chat_format.token(spelling) {
+            Some(token) => format!("<[{token}]>"),
+            None => json!(spelling).to_string(),
+        };
         let mut lark = format!(
-            "start: {opening} ({})\nTEXT: /(?s:.)+/\n",
-            answers
-                .into_iter()
-                .flatten()
-                .collect::<Vec<_>>()
-                .join(" | ")
+            "start: {}\nTEXT: /(?s:.)+/\n",
+            self.reply_rule(chat_format, &marker)
         );
         match &self.text {
             TextRule::Matching(Format::Json { schema, is_strict }) => {
@@ -222,6 +233,7 @@ impl GrammarSpec {
                 lark += &format!("text: {}\n", ContextFreeGrammar::parse(source)?.to_lark())
             }
             TextRule::Any if chat_format.has_bare_calls() => lark += TEXT_UNLIKE_A_CALL,
+            TextRule::Any if chat_format.has_channels() => lark += "text: TEXT\n",
             TextRule::Any => lark += "text: TEXT calls?\n",
             TextRule::Forbidden => {}
         }

@@ -1,6 +1,7 @@
 //! The reasoning parser and the tool parser: they split a chat reply, as it comes, into text, reasoning and
 //! tool calls. What looks like a call and does not parse as one stays text.
 
+mod channels;
 #[cfg(test)]
 mod tests;
 
@@ -11,6 +12,7 @@ use super::tool_calls::{CallEvent, CallReader, JsonReader, Progress, ToolCallFor
 use crate::Tool;
 use crate::chat::counted::Counted;
 use crate::chat::json::{JsonSize, MAX_JSON_DEPTH};
+use channels::Header;
 
 /// What a reply may hold, and where it begins.
 pub(super) struct ParserSettings {
@@ -41,6 +43,9 @@ pub(super) struct ParsedDelta {
 pub(super) struct ReplyParser {
     settings: ParserSettings,
     channel: Channel,
+    /// Only a format with channels has one, from the end of one message to the body of the next.
+    header: Option<Header>,
+    has_reasoning: bool,
     /// A call can interrupt either channel, as models do not always close their reasoning first.
     call: Option<OpenCall>,
     /// White space, which is dropped if a delimiter or a call follows.
@@ -75,8 +80,12 @@ struct OpenCall {
 impl ReplyParser {
     pub fn new(settings: ParserSettings) -> Self {
         let is_open = settings.reasoning == Reasoning::Open;
+        let begins_in_header =
+            settings.format.markers().has_channels && settings.reasoning != Reasoning::Excluded;
         Self {
             settings,
+            header: begins_in_header.then(Header::default),
+            has_reasoning: false,
             channel: if is_open {
                 Channel::Reasoning
             } else {
@@ -97,6 +106,7 @@ impl ReplyParser {
             Delimiter::ReasoningClose => self.channel != Channel::Text,
             Delimiter::CallOpen => !self.settings.callable.is_empty(),
             Delimiter::CallClose | Delimiter::InCall(_) => self.call.is_some(),
+            Delimiter::OfChannel(_) => true,
         }
     }
 
@@ -104,6 +114,8 @@ impl ReplyParser {
     pub fn delimiter(&mut self, delimiter: Delimiter, parts: &mut ParsedDelta) {
         if let Delimiter::InCall(spelling) = delimiter {
             return self.read_call(spelling, parts, |reader, events| reader.push_marker(events));
+        } else if let Delimiter::OfChannel(spelling) = delimiter {
+            return self.channel_marker(spelling, parts);
         }
         self.end_call(parts);
         self.channel = match delimiter {
@@ -125,7 +137,9 @@ impl ReplyParser {
 
     pub fn text(&mut self, text: &str, parts: &mut ParsedDelta) {
         for c in text.chars() {
-            if self.call.is_none() && self.may_begin_call(c) {
+            if self.read_header(c, parts) {
+                continue;
+            } else if self.call.is_none() && self.may_begin_call(c) {
                 self.call = Some(OpenCall::default());
             }
             let mut buffer = [0; 4];
@@ -139,6 +153,7 @@ impl ReplyParser {
 
     /// `is_cut_short` says that a limit ended the reply. Half a call is then left out, as it is no answer.
     pub fn finish(&mut self, is_cut_short: bool, parts: &mut ParsedDelta) {
+        self.abandon_header(parts);
         let must_call = self.settings.must_call;
         let is_meant_as_call = |call: &mut OpenCall| {
             !call.is_broken && (call.is_marked || call.started.is_some() || must_call)

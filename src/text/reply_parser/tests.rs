@@ -1,7 +1,7 @@
 use serde_json::json;
 
 use super::*;
-use crate::text::tool_calls::{FORMATS, Plain};
+use crate::text::tool_calls::{FORMATS, Plain, harmony};
 
 const HERMES: &str = "<tool_call></tool_call>";
 const XML: &str = "<tool_call><function=</tool_call>";
@@ -9,6 +9,7 @@ const GEMMA: &str = "<|tool_call><|\"|><tool_call|>";
 const MISTRAL: &str = "[TOOL_CALLS]";
 const GRANITE: &str = "<|tool_call|>";
 const LLAMA: &str = "ipython tool_calls";
+const HARMONY: &str = "<|channel|><|message|>";
 const PLAIN: &str = "";
 
 fn settings(template: &str) -> ParserSettings {
@@ -38,7 +39,7 @@ fn settings(template: &str) -> ParserSettings {
 }
 
 /// `⟦` and `⟧` stand for a call's delimiters, `¦` for a marker inside it, and `«` and `»` for reasoning's.
-/// A last `…` says that a limit ended the reply.
+/// `▶`, `◆`, `◇`, `▸` and `■` are harmony's start, channel, constrain, message and end. A last `…` says that a limit ended the reply.
 fn parse(settings: ParserSettings, sample: &str) -> ParsedDelta {
     let mut parser = ReplyParser::new(settings);
     let mut parts = ParsedDelta::default();
@@ -46,6 +47,11 @@ fn parse(settings: ParserSettings, sample: &str) -> ParsedDelta {
         ('⟦', Delimiter::CallOpen),
         ('⟧', Delimiter::CallClose),
         ('¦', Delimiter::InCall("¦")),
+        ('▶', Delimiter::OfChannel(harmony::START)),
+        ('◆', Delimiter::OfChannel(harmony::CHANNEL)),
+        ('◇', Delimiter::OfChannel(harmony::CONSTRAIN)),
+        ('▸', Delimiter::OfChannel(harmony::MESSAGE)),
+        ('■', Delimiter::OfChannel(harmony::END)),
         ('«', Delimiter::ReasoningOpen),
         ('»', Delimiter::ReasoningClose),
     ];
@@ -207,4 +213,64 @@ fn what_is_no_call_stays_text() {
         ..settings(HERMES)
     };
     assert_eq!(split_with(constrained, fenced), json!([fenced, "", []]));
+}
+
+#[test]
+fn harmony_sorts_messages_by_their_headers() {
+    let call = json!([["get", { "count": 1 }]]);
+    let cases = [
+        (
+            "◆analysis▸Easy.■▶assistant◆final▸Yes.",
+            json!(["Yes.", "Easy.", []]),
+        ),
+        (
+            "◆analysis▸One.■▶assistant◆analysis▸Two.◆final ◇json▸{}",
+            json!(["{}", "One.\n\nTwo.", []]),
+        ),
+        (
+            "◆commentary▸First.■▶assistant◆final▸Second.",
+            json!(["First.\n\nSecond.", "", []]),
+        ),
+        (
+            "◆analysis▸Ask.■▶assistant◆commentary to=functions.get ◇json▸{\"count\":1}",
+            json!(["", "Ask.", call]),
+        ),
+        (
+            "◆commentary▸Wait.■▶assistant to=functions.get◆commentary json▸ {\"count\": 1}\n",
+            json!(["Wait.", "", call]),
+        ),
+        (
+            "◆analysis to=functions.get code▸{\"count\":1}",
+            json!(["", "", call]),
+        ),
+        (
+            "◆analysis to=browser.search▸{\"query\":1}",
+            json!(["", "{\"query\":1}", []]),
+        ),
+        ("◆commentary to=functions.other▸{}", json!(["{}", "", []])),
+        (
+            "◆commentary to=functions.get▸{oops}",
+            json!(["get {oops}", "", []]),
+        ),
+        (
+            "◆commentary to=functions.get▸{\"count\":…",
+            json!(["", "", []]),
+        ),
+        ("◆analysis▸Hm.■▶assistant◆fin…", json!(["", "Hm.", []])),
+        (" to=functions.g…", json!(["", "", []])),
+        ("No header at all.", json!(["No header at all.", "", []])),
+    ];
+    for (sample, expected) in cases {
+        assert_eq!(split(HARMONY, sample), expected, "{sample}");
+    }
+    let endless = "word ".repeat(1000);
+    assert_eq!(split(HARMONY, &format!("◆{endless}"))[0], endless);
+    let continued = ParserSettings {
+        reasoning: Reasoning::Excluded,
+        ..settings(HARMONY)
+    };
+    assert_eq!(
+        split_with(continued, " goes on."),
+        json!([" goes on.", "", []])
+    );
 }

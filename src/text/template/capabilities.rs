@@ -24,7 +24,12 @@ pub(super) struct Capabilities {
     pub shows_tools: bool,
     pub shows_calls: bool,
     pub shows_results: bool,
+    /// Whether it shows nothing of a system message that is not the first, though it accepts one.
+    pub drops_late_system: bool,
+    /// Whether it refuses a message with several calls, or shows only the first.
     pub refuses_parallel_calls: bool,
+    /// Whether it refuses a message with calls that has both text and reasoning.
+    pub refuses_text_beside_reasoning: bool,
     pub refuses_long_ids: bool,
     pub content: ContentStyle,
 }
@@ -106,17 +111,43 @@ impl Capabilities {
                 text.contains(SOUGHT) && text.contains(SECOND_PART) && !is_quoted(&text)
             })
         };
+        let with_calls = |change: fn(&mut Message), ids| {
+            let mut round = tool_round("f", ids);
+            change(&mut round[1]);
+            round
+        };
+        let two_calls = with_calls(
+            |message| message.tool_calls[1].name = SOUGHT.into(),
+            &[SHORT_ID, "f5g6h7i8j"],
+        );
+        let explained_call = with_calls(
+            |message| {
+                message.content = "Wait.".into();
+                message.reasoning = "I must look.".into();
+            },
+            &[SHORT_ID],
+        );
+        let late_system = vec![
+            Message::user("Hi"),
+            Message::assistant("Hi"),
+            Message::system(SOUGHT),
+            Message::user("Hi"),
+        ];
+        let shows_calls = shows(tool_round(SOUGHT, &[SHORT_ID]), Some("f"));
         let accepts_one_call = accepts(tool_round("f", &[SHORT_ID]));
         Self {
             shows_system: shows(around(Message::system(SOUGHT)), None),
             shows_tools: shows(vec![Message::user("Hi")], Some(SOUGHT)),
-            shows_calls: shows(tool_round(SOUGHT, &[SHORT_ID]), Some("f")),
+            shows_calls,
             shows_results: shows(
                 around(Message::tool_result(&call("f", SHORT_ID), SOUGHT)),
                 Some("f"),
             ),
+            drops_late_system: render(late_system, None).is_some_and(|text| !text.contains(SOUGHT)),
             refuses_parallel_calls: accepts_one_call
-                && !accepts(tool_round("f", &[SHORT_ID, "f5g6h7i8j"])),
+                && render(two_calls, Some("f"))
+                    .is_none_or(|text| shows_calls && !text.contains(SOUGHT)),
+            refuses_text_beside_reasoning: accepts_one_call && !accepts(explained_call),
             refuses_long_ids: accepts_one_call && !accepts(tool_round("f", &[LONG_ID])),
             content: ContentStyle {
                 roles_with_parts: ROLES.into_iter().filter(takes_parts).collect(),

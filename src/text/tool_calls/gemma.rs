@@ -20,6 +20,7 @@ pub(super) struct Gemma;
 impl ToolCallFormat for Gemma {
     fn markers(&self) -> Markers {
         Markers {
+            has_channels: false,
             open: Some(OPEN),
             close: Some(CLOSE),
             inner: &[QUOTE],

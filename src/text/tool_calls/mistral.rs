@@ -33,7 +33,7 @@ impl ToolCallFormat for Mistral {
     }
 
     fn reader(&self, _: &Counted<Vec<Tool>>) -> Box<dyn CallReader> {
-        Box::new(Reader::Name(String::new()))
+        name_first_reader()
     }
 
     fn grammar(&self, spec: &CallGrammar<'_>) -> Result<String, String> {
@@ -58,6 +58,11 @@ impl ToolCallFormat for Mistral {
     fn call_id(&self, hash: &str) -> String {
         hash[..ID_LEN].into()
     }
+}
+
+/// Reads a tool's name, and then its arguments as a JSON object.
+pub(super) fn name_first_reader() -> Box<dyn CallReader> {
+    Box::new(Reader::Name(String::new()))
 }
 
 enum Reader {

@@ -5,6 +5,7 @@ mod bare;
 mod gemma;
 mod gemma_grammar;
 mod granite;
+pub(super) mod harmony;
 mod hermes;
 mod json_reader;
 mod mistral;
@@ -25,6 +26,7 @@ pub(super) use mistral::ID_LEN as MISTRAL_ID_LEN;
 /// A model has the first of these that its template uses, and whose opening and closing markers are each one token.
 /// It has [`Plain`] if there is none, or if its template does not print the tools.
 pub(super) const FORMATS: &[&dyn ToolCallFormat] = &[
+    &harmony::Harmony,
     &gemma::Gemma,
     &qwen_xml::QwenXml,
     &hermes::Hermes,
@@ -43,6 +45,8 @@ pub(super) struct Markers {
     pub inner: &'static [&'static str],
     /// A token after the calls that ends the reply, though the model's config does not list it.
     pub end_of_reply: Option<&'static str>,
+    /// Whether the inner markers make headers, which tell reasoning, text and calls apart.
+    pub has_channels: bool,
 }
 
 pub(super) trait ToolCallFormat: Sync {
