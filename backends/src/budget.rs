@@ -81,7 +81,7 @@ impl Tuning {
     fn apply(&self) {
         if self.returns_blocks {
             #[cfg(all(target_os = "linux", target_env = "gnu"))]
-            // SAFETY: these only set numbers and release free memory, under the allocator's own locks.
+            // SAFETY: these only set numbers, under the allocator's own locks.
             unsafe {
                 let keeps = self.keepers > 0;
                 libc::mallopt(
@@ -92,7 +92,6 @@ impl Tuning {
                     libc::M_TRIM_THRESHOLD,
                     if keeps { 128 << 20 } else { 128 << 10 },
                 );
-                libc::malloc_trim(0);
             }
         }
     }
@@ -119,6 +118,11 @@ impl Drop for KeepLargeBlocks {
         let mut tuning = tuning();
         tuning.keepers -= 1;
         tuning.apply();
+        #[cfg(all(target_os = "linux", target_env = "gnu"))]
+        if tuning.returns_blocks {
+            // SAFETY: this only releases free memory, under the allocator's own locks.
+            unsafe { libc::malloc_trim(0) };
+        }
     }
 }
 

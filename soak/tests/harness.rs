@@ -6,6 +6,7 @@ use serde_json::Value;
 
 const LLAMA: &str = "--model ../tests/fixtures/tiny-bf16";
 const HYBRID: &str = "--model ../tests/fixtures/qwen35-moe";
+const GPT_OSS: &str = "--model ../tests/fixtures/gpt-oss-mxfp4";
 const GEMMA: &str = "--model ../tests/fixtures/tiny-gemma4-moe --kv-window 4+20 --kv-dtype int8";
 
 /// The exit status and the summary.
@@ -35,7 +36,7 @@ fn passes(arguments: &str) -> Value {
 fn chaos(device: &str, sessions: usize) {
     for model in [
         format!("{HYBRID} --speculate mtp --draft-tokens 3"),
-        format!("{LLAMA} --speculate ngram"),
+        format!("{GPT_OSS} --speculate ngram"),
         format!("{LLAMA} --speculate ../tests/fixtures/dflash-llama --draft-tokens 7"),
         format!(
             "{GEMMA} --weights int4 --speculate ../tests/fixtures/assistant-gemma4 --draft-tokens 3"

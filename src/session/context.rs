@@ -321,12 +321,15 @@ impl Session {
         let mut budget = self.history_limit();
         let mut cut = end;
         // Estimates leave out what the template adds, which is much where messages are short.
-        for _ in 0..MAX_ATTEMPTS {
+        for attempt in 0..MAX_ATTEMPTS {
             budget = budget / 4 * 3;
+            let previous = cut;
             cut = self.cut_within(conversation, cut, budget).await?;
-            if self
-                .is_shown_whole(&part_to_summarise(conversation, cut))
-                .await?
+            let is_new = attempt == 0 || cut != previous;
+            if is_new
+                && self
+                    .is_shown_whole(&part_to_summarise(conversation, cut))
+                    .await?
             {
                 break;
             }

@@ -34,7 +34,10 @@ def test_chat_completions(url, tool_choice):
     message = first.choices[0].message
     [call] = message.tool_calls
     assert (call.function.name, json.loads(call.function.arguments)) == ("weather", OSLO)
-    assert (message.reasoning_content, first.choices[0].finish_reason) == ("Use the tool.", "tool_calls")
+    assert (message.reasoning_content, first.choices[0].finish_reason) == (
+        "Use the tool.",
+        "tool_calls",
+    )
     assert not message.content
 
     result = {"role": "tool", "tool_call_id": call.id, "content": "Snow"}
@@ -46,9 +49,14 @@ def test_chat_completions(url, tool_choice):
 
 def test_a_format_holds_only_the_final_channel(url):
     completions = openai.OpenAI(base_url=f"{url}/v1", api_key="unused").chat.completions
-    schema = {"name": "answer", "schema": {"type": "object", "properties": {}, "additionalProperties": False}}
+    schema = {
+        "name": "answer",
+        "schema": {"type": "object", "properties": {}, "additionalProperties": False},
+    }
     format = {"type": "json_schema", "json_schema": schema}
-    reply = completions.create(model="any", messages=[ASK], temperature=0, max_tokens=200, response_format=format)
+    reply = completions.create(
+        model="any", messages=[ASK], temperature=0, max_tokens=200, response_format=format
+    )
     message = reply.choices[0].message
     assert (message.reasoning_content, json.loads(message.content)) == ("Keep brief.", {})
 
@@ -71,13 +79,23 @@ def test_messages(url):
     messages = anthropic.Anthropic(base_url=url, api_key="unused").messages
     tools = [{**TOOL, "input_schema": SCHEMA}]
     thinking = {"type": "enabled", "budget_tokens": 1024}
-    ask = {"model": "any", "max_tokens": 1100, "tools": tools, "thinking": thinking, "extra_body": {"temperature": 0}}
+    ask = {
+        "model": "any",
+        "max_tokens": 1100,
+        "tools": tools,
+        "thinking": thinking,
+        "extra_body": {"temperature": 0},
+    }
     with messages.stream(messages=[ASK], **ask) as stream:
         first = stream.get_final_message()
     thought, call = first.content
     assert (thought.thinking, call.input, first.stop_reason) == ("Use the tool.", OSLO, "tool_use")
 
     result = {"type": "tool_result", "tool_use_id": call.id, "content": "Snow"}
-    history = [ASK, {"role": "assistant", "content": first.content}, {"role": "user", "content": [result]}]
+    history = [
+        ASK,
+        {"role": "assistant", "content": first.content},
+        {"role": "user", "content": [result]},
+    ]
     thought, answer = messages.create(messages=history, **ask).content
     assert (thought.thinking, answer.text) == ("Keep brief.", "Very cold!")

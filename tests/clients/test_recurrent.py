@@ -28,7 +28,13 @@ def test_a_turn_computes_little_more_than_what_changed(model):
         completions = openai.OpenAI(base_url=f"{server.url}/v1", api_key="unused").chat.completions
         for turn in range(20):
             messages.append(user("And then? " * (1 + turn % 7)))
-            reply = completions.create(model="any", messages=messages, max_tokens=100 + turn, logit_bias=letters, extra_body={"return_token_ids": True})
+            reply = completions.create(
+                model="any",
+                messages=messages,
+                max_tokens=100 + turn,
+                logit_bias=letters,
+                extra_body={"return_token_ids": True},
+            )
             prompt = reply.prompt_token_ids
             changed = len(prompt) - len(os.path.commonprefix([prompt, computed]))
             excesses.append(len(prompt) - reply.usage.prompt_tokens_details.cached_tokens - changed)
@@ -42,7 +48,9 @@ def test_a_turn_computes_little_more_than_what_changed(model):
 
 def test_256_sessions_compute_their_system_prompt_once(model):
     def computed_for(index):
-        usage = completions.create(model="any", messages=[SYSTEM, user(f"{index:03}?")], max_tokens=1).usage
+        usage = completions.create(
+            model="any", messages=[SYSTEM, user(f"{index:03}?")], max_tokens=1
+        ).usage
         return usage.prompt_tokens - usage.prompt_tokens_details.cached_tokens
 
     with Server(model=str(model)) as server, ThreadPoolExecutor(256) as pool:

@@ -121,15 +121,18 @@ def expected_prompt(tokenizer, request):
 
 
 def essentials(request):
-    """The words that a prompt must show: system messages, and tools, calls and results."""
+    """The words that a prompt must show: a lone system prompt, and tools, calls and results."""
     words = ["Reads the clock."] if "tools" in request else []
-    for message in request["messages"]:
+    system_messages = sum(message["role"] == "system" for message in request["messages"])
+    for index, message in enumerate(request["messages"]):
         if message["role"] == "tool":
             words.append(max(re.findall(r"\w+", message["content"]), key=len))
-        elif message["role"] == "system":
+        elif message["role"] == "system" and system_messages == 1 and index == 0:
             words.append(message["content"].strip())
         elif "tool_calls" in message:
-            words += [json.loads(call["function"]["arguments"])["city"] for call in message["tool_calls"]]
+            words += [
+                json.loads(call["function"]["arguments"])["city"] for call in message["tool_calls"]
+            ]
     return words
 
 

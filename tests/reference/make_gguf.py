@@ -58,7 +58,16 @@ MIXED_TYPES = {
     "1.ffn_down": "iq4_nl",
 }
 PUBLISHED = ["HuggingFaceTB/SmolLM2-360M-Instruct", "ibm-granite/granite-4.0-350m"]
-VOCABULARIES = ["llama-bpe", "llama-spm", "phi-3", "qwen2", "qwen35", "gemma-4", "gpt-2", "starcoder"]
+VOCABULARIES = [
+    "llama-bpe",
+    "llama-spm",
+    "phi-3",
+    "qwen2",
+    "qwen35",
+    "gemma-4",
+    "gpt-2",
+    "starcoder",
+]
 PIECES = [
     *PASSAGE.split(),
     *[

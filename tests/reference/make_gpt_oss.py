@@ -55,7 +55,7 @@ def random_mxfp4(name: str, transposed: torch.Tensor) -> dict[str, torch.Tensor]
 def write_model(folder: Path, tokens: list[int], is_packed: bool) -> None:
     """Write one checkpoint and its reference."""
     model = hf.GptOssForCausalLM(hf.GptOssConfig(**CONFIG)).to(torch.bfloat16)
-    stored = {}
+    stored: dict[str, torch.Tensor] = {}
     for name, values in model.state_dict().items():
         if name.endswith(("gate_up_proj", "down_proj")):
             packed = random_mxfp4(name, values)

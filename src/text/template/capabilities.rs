@@ -24,8 +24,6 @@ pub(super) struct Capabilities {
     pub shows_tools: bool,
     pub shows_calls: bool,
     pub shows_results: bool,
-    /// Whether it shows nothing of a system message that is not the first, though it accepts one.
-    pub drops_late_system: bool,
     /// Whether it refuses a message with several calls, or shows only the first.
     pub refuses_parallel_calls: bool,
     /// Whether it refuses a message with calls that has both text and reasoning.
@@ -127,12 +125,6 @@ impl Capabilities {
             },
             &[SHORT_ID],
         );
-        let late_system = vec![
-            Message::user("Hi"),
-            Message::assistant("Hi"),
-            Message::system(SOUGHT),
-            Message::user("Hi"),
-        ];
         let shows_calls = shows(tool_round(SOUGHT, &[SHORT_ID]), Some("f"));
         let accepts_one_call = accepts(tool_round("f", &[SHORT_ID]));
         Self {
@@ -143,7 +135,6 @@ impl Capabilities {
                 around(Message::tool_result(&call("f", SHORT_ID), SOUGHT)),
                 Some("f"),
             ),
-            drops_late_system: render(late_system, None).is_some_and(|text| !text.contains(SOUGHT)),
             refuses_parallel_calls: accepts_one_call
                 && render(two_calls, Some("f"))
                     .is_none_or(|text| shows_calls && !text.contains(SOUGHT)),

@@ -34,9 +34,6 @@ pub(super) fn fit(variables: &mut Variables, template: &Capabilities, chat_forma
     if template.refuses_text_beside_reasoning {
         text_of_calls_as_reasoning(messages);
     }
-    if template.shows_system && template.drops_late_system {
-        late_system_as_user(messages);
-    }
     if template.refuses_long_ids {
         shorten_ids(messages);
     }
@@ -221,22 +218,6 @@ fn text_of_calls_as_reasoning(messages: &mut Messages) {
             });
         }
     }
-}
-
-/// Joins the system messages that begin the history, and gives any later one to the user.
-fn late_system_as_user(messages: &mut Messages) {
-    let leading = messages
-        .iter()
-        .take_while(|message| message.role == Role::System)
-        .count();
-    for message in messages[leading..]
-        .iter_mut()
-        .filter(|message| message.role == Role::System)
-    {
-        *message = with_role(message, Role::User);
-    }
-    let merged = merge_runs(&messages[..leading]);
-    messages.splice(..leading, merged);
 }
 
 /// Replaces each id that Mistral's templates would refuse with a hash of it.
