@@ -232,6 +232,14 @@ fn formats() -> Vec<(Altered, &'static str)> {
     ]
 }
 
+/// Harmony has no switch for reasoning, so its `<|end|>` is made likely.
+fn unreasoning(seed: u64, spelling: &str) -> Sampling {
+    match spelling.starts_with("<|message|>") {
+        true => random(seed).logit_bias(331, 100.0),
+        false => random(seed),
+    }
+}
+
 #[tokio::test]
 async fn a_custom_tools_input_fits_its_grammar_in_every_format() {
     let grammar = r#"
@@ -239,7 +247,7 @@ start: "*** Begin" LF line+ "*** End"
 line: "+" ("!".."$") /["\\é]{1,3}/ LF
 %import common.LF
 "#;
-    for (model, _) in formats() {
+    for (model, spelling) in formats() {
         let runtime = start(&model, Device::Cpu).await;
         for seed in 0..6 {
             let options = SessionOptions::default().tool(Tool::custom("patch", "", Some(grammar)));
@@ -250,7 +258,7 @@ line: "+" ("!".."$") /["\\é]{1,3}/ LF
             let reply = chat(
                 &session,
                 "Go.",
-                random(seed).tool_choice(ToolChoice::Named("patch".into())),
+                unreasoning(seed, spelling).tool_choice(ToolChoice::Named("patch".into())),
             )
             .await;
             let input = reply.tool_calls[0].arguments["input"].as_str().unwrap();
@@ -283,7 +291,7 @@ async fn a_forced_call_fits_its_schema_in_every_format() {
             let reply = chat(
                 &session,
                 "Rain?",
-                random(seed).tool_choice(ToolChoice::Named("weather".into())),
+                unreasoning(seed, spelling).tool_choice(ToolChoice::Named("weather".into())),
             )
             .await;
             let spelled_reply = spelled(&runtime, &session).await;
@@ -309,7 +317,7 @@ async fn a_forced_call_fits_its_schema_in_every_format() {
             let next = chat(
                 &session,
                 Message::tool_result(call, "wet"),
-                random(seed).tool_choice(ToolChoice::Required),
+                unreasoning(seed, spelling).tool_choice(ToolChoice::Required),
             )
             .await;
             assert!(!next.tool_calls.is_empty() && next.tool_calls[0].id != call.id);

@@ -134,7 +134,10 @@ async fn a_snapshot_holds_nothing_of_another_session() {
         session.append(tokens(3, 40)).await.unwrap();
         let path = folder.path().join("saved");
         session.save(&path).await.unwrap();
-        saved.push(std::fs::read(path).unwrap());
+        let file = std::fs::read(path).unwrap();
+        // The header's keys are in no fixed order.
+        let header_bytes = u64::from_le_bytes(*file.first_chunk().unwrap()) as usize;
+        saved.push(file[8 + header_bytes..].to_vec());
     }
     let difference = saved[0].iter().zip(&saved[1]).position(|(a, b)| a != b);
     assert_eq!((difference, saved[0].len()), (None, saved[1].len()));

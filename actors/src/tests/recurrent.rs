@@ -96,6 +96,7 @@ async fn a_turn_goes_on_from_before_the_last_reply_though_the_cache_has_been_flu
             until_quiet(&engine).await;
             tell(&engine, |reply| AdminMessage::Park(session.target(), reply)).await;
             drop(Tracked::with(&engine, &text(100 + turn, 3600)).await);
+            until(&engine, |stats| stats.sessions == 1 && stats.kv_bytes == 0).await;
 
             // The template drops the reply, with the three tokens that opened it.
             prompt.truncate(prompt.len() - 3);

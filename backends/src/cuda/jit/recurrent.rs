@@ -8,6 +8,9 @@ use crate::model::{DeltaHeads, RING_ROWS};
 /// The threads in a block of `delta_output`.
 pub(in crate::cuda) const OUTPUT_THREADS: usize = 256;
 
+const NARROW_COLUMNS: usize = 32;
+const WIDE_COLUMNS: usize = 128;
+
 /// The parameters of delta_net.cu.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub(in crate::cuda) struct DeltaTile {
@@ -28,19 +31,26 @@ impl DeltaTile {
         sequences: usize,
         has_prompt: bool,
     ) -> Self {
-        let narrow_blocks = sequences * heads.value_width() / 32;
-        let is_narrow = !heads.value_dim.is_multiple_of(64)
+        let narrow_blocks = sequences * heads.value_width() / NARROW_COLUMNS;
+        let is_narrow = heads.value_dim != WIDE_COLUMNS
             || narrow_blocks <= chip.multiprocessors * if has_prompt { 2 } else { 1 };
         Self {
             key_dim: heads.key_dim,
             value_dim: heads.value_dim,
             slot_words: program.kv.slot_words(),
-            columns: if is_narrow { 32 } else { 64 },
+            columns: if is_narrow {
+                NARROW_COLUMNS
+            } else {
+                WIDE_COLUMNS
+            },
         }
     }
 
     pub fn threads(self) -> usize {
-        4 * self.columns
+        match self.columns {
+            NARROW_COLUMNS => 128,
+            _ => 256,
+        }
     }
 
     pub fn source(self) -> KernelSource {
