@@ -22,6 +22,8 @@ constexpr float LEAST_SCALE = 0x1p-40f;
 // A narrow block runs alone, and hides latency by fetching ahead. Wide ones hide each other's.
 constexpr bool FETCHES_AHEAD = COLUMNS == 32;
 constexpr u32 RESIDENT_BLOCKS = FETCHES_AHEAD ? 1 : 2;
+// A wide block prefetches its matrix, and loads it only after its first tile's inputs, so that those do not wait behind it.
+constexpr bool LOADS_LATE = !FETCHES_AHEAD;
 
 struct DeltaNet {
     const float4* conv;  // [channels] of four taps
@@ -123,7 +125,9 @@ DEVICE void stage_tile(const Work& work, u32 first, const Fetch& fetch, Tile& ti
 }
 
 // Waits for the tile's inputs, and turns them into queries, keys, values and gates. The `replayed` first rows need no query.
-DEVICE void prepare_tile(const Work& work, u32 rows, u32 replayed, u32 gates, Tile& tile) {
+// `start_loads` runs after the last load that this needs, so that what it loads arrives during the arithmetic.
+template <typename StartLoads>
+DEVICE void prepare_tile(const Work& work, u32 rows, u32 replayed, u32 gates, Tile& tile, StartLoads start_loads) {
     const u32 query_warps = 4 * (rows - replayed) <= rows ? 1 : WARPS / 2;
     const u32 warp = threadIdx.x / 32, is_key = warp >= query_warps, group = threadIdx.x % 32 % KEY_GROUPS;
     const bool is_live = threadIdx.x % 32 < KEY_GROUPS;
@@ -133,6 +137,7 @@ DEVICE void prepare_tile(const Work& work, u32 rows, u32 replayed, u32 gates, Ti
     const float4 value_weights = work.net.conv[work.first_channels[2] + column];
     const float rate = work.net.rates[work.head], time_bias = work.net.time_biases[work.head];
     commit_copies();
+    start_loads();
     await_copies<0>();
     __syncthreads();
 
@@ -220,6 +225,29 @@ DEVICE float4* matrix_piece(const Work& work, u32 pages, u32 piece) {
     return (float4*)state_word(work.layer, pages, work.layer.matrix + first + (piece * 32 + threadIdx.x % 32) * 4);
 }
 
+DEVICE void load_matrix(const Work& work, Columns& columns) {
+    if (work.record.stored_before == 0) return;
+#pragma unroll
+    for (u32 i = 0; i < OWN * PIECES; i++) columns[i / PIECES][i % PIECES] = __ldcs(matrix_piece(work, work.record.pages_before, i));
+}
+
+// Starts bringing the matrix into the L2 cache, a line for each lane.
+DEVICE void prefetch_matrix(const Work& work) {
+    if (work.record.stored_before == 0) return;
+    const u32 first = work.layer.matrix + (work.head * VALUE_DIM + work.first_column) * KEY_DIM;
+#pragma unroll
+    for (u32 word = 32 * threadIdx.x; word < COLUMNS * KEY_DIM; word += 32 * THREADS) {
+        asm volatile("prefetch.global.L2 [%0];" :: "l"(state_word(work.layer, work.record.pages_before, first + word)));
+    }
+}
+
+// Writes the matrix if it is that of the `position` which the state is to hold.
+DEVICE void store_matrix(const Work& work, u32 position, const Columns& columns) {
+    if (position != work.record.stored_after || !work.record.writes_matrix) return;
+#pragma unroll
+    for (u32 i = 0; i < OWN * PIECES; i++) __stcs(matrix_piece(work, work.record.pages_after, i), columns[i / PIECES][i % PIECES]);
+}
+
 // Grid: (value_heads * VALUE_DIM / COLUMNS, sequences). Prompts are a step's last sequences and take the longest, so they start first.
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
 delta_rule(const __grid_constant__ LayerState layer, const __grid_constant__ DeltaNet net) {
@@ -232,29 +260,28 @@ delta_rule(const __grid_constant__ LayerState layer, const __grid_constant__ Del
                        {first_query, key_width + first_query, 2 * key_width + head * VALUE_DIM + first_column}};
     const StateRecord& record = work.record;
     Columns columns = {};
-    if (record.stored_before > 0) {
-#pragma unroll
-        for (u32 i = 0; i < OWN * PIECES; i++) columns[i / PIECES][i % PIECES] = __ldcs(matrix_piece(work, record.pages_before, i));
-    }
+    if (!LOADS_LATE) load_matrix(work, columns);
     copy_kept_rows(work, record.stored_before, tile);
+    if (LOADS_LATE) prefetch_matrix(work);
     await_inputs();
 
     Fetch ahead = {};
     if (FETCHES_AHEAD) fetch_tile(work, record.stored_before, ahead);
 #pragma unroll 1
     for (u32 first = record.stored_before;; first += TILE) {
-        if (first == record.stored_after && record.writes_matrix) {
-#pragma unroll
-            for (u32 i = 0; i < OWN * PIECES; i++) __stcs(matrix_piece(work, record.pages_after, i), columns[i / PIECES][i % PIECES]);
-        }
+        const bool loads_now = LOADS_LATE && first == record.stored_before;
+        if (!loads_now) store_matrix(work, first, columns);
         if (first >= record.end) return;
         const u32 rows = min(record.end - first, TILE), replayed = min(record.start - min(record.start, first), TILE);
         Fetch fetch = ahead;
         if (!FETCHES_AHEAD) fetch_tile(work, first, fetch);
         stage_tile(work, first, fetch, tile);
         if (FETCHES_AHEAD && first + TILE < record.end) fetch_tile(work, first + TILE, ahead);
-        prepare_tile(work, rows, replayed, fetch.gates, tile);
+        prepare_tile(work, rows, replayed, fetch.gates, tile, [&] {
+            if (loads_now) load_matrix(work, columns);
+        });
         __syncthreads();
+        if (loads_now) store_matrix(work, first, columns);
         if (first + TILE < record.end) copy_kept_rows(work, first + TILE, tile);
 
         float scale = 1.0f;
