@@ -113,6 +113,16 @@ def render(tokenizer, request):
 def expected_prompt(tokenizer, request):
     """Text parts are joined by a newline for a template that cannot take them as a list."""
     prompt = render(tokenizer, request)
+    is_harmony = "<|call|>" in tokenizer.chat_template
+    if is_harmony and any(message["role"] == "system" for message in request["messages"][1:]):
+        # gpt-oss's template would drop the message, so the history is reshaped.
+        return None
+    if prompt is None and "tools" in request and is_harmony:
+        # gpt-oss's template fails on an enum whose default is no string.
+        tools = json.loads(
+            json.dumps(request["tools"]).replace('"default": null', '"default": "null"')
+        )
+        return render(tokenizer, {**request, "tools": tools})
     parts = request["messages"][0]["content"]
     if isinstance(parts, list) and (not prompt or "Second" not in prompt or "'text'" in prompt):
         joined = "\n".join(part["text"] for part in parts)
@@ -161,6 +171,34 @@ def test_ids_equal_those_of_transformers_or_the_history_is_reshaped(family, tmp_
     assert not faults, f"{len(faults)} faults: {[fault[:2] for fault in faults]}\n{faults[0]}"
     assert compared >= 10
     print(f"{family}: {compared} prompts have the ids of transformers")
+
+
+def prompts_for(folder, name, requests):
+    make_model(folder, published_template(name))
+    tokenizer = PreTrainedTokenizerFast.from_pretrained(folder)
+    return [
+        answer.get("error") or tokenizer.decode(answer["prompt_token_ids"])
+        for answer in generate(folder, requests)
+    ]
+
+
+def test_gpt_oss_is_shown_every_system_message(tmp_path):
+    two, late = prompts_for(tmp_path, "gptoss", [SHAPES["two systems"], SHAPES["late system"]])
+    assert "# Instructions\n\nBe brief.\n\nBe kind.\n\n<|end|>" in two
+    assert "<|start|>user<|message|>Now in French.<|end|>" in late
+
+
+def test_an_effort_that_a_model_lacks_becomes_the_nearest(tmp_path):
+    def prompts(name, *efforts):
+        requests = [{"messages": [ASK], "reasoning_effort": effort} for effort in efforts]
+        return prompts_for(tmp_path, name, requests)
+
+    *known, unknown = prompts("gptoss", "none", "minimal", "medium", "xhigh", "a\nb")
+    shown = [re.search(r"Reasoning: (\w+)", prompt)[1] for prompt in known]
+    assert shown == ["low", "low", "medium", "high"]
+    assert "reasoning_effort must be one of" in unknown
+    minimal, low, high, xhigh = prompts("qwen3_8", "minimal", "low", "high", "xhigh")
+    assert minimal == low != high == xhigh
 
 
 @pytest.mark.parametrize("family", FAMILIES)

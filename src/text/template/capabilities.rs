@@ -1,6 +1,6 @@
 //! Finds out what a chat template can show, by rendering short conversations when the model is opened.
 
-use serde_json::{Map, Value};
+use serde_json::{Map, Value, json};
 
 use super::image_marks::mark;
 use super::jinja::{Fuel, Jinja};
@@ -16,6 +16,9 @@ const SHORT_ID: &str = "a1b2c3d4e";
 const LONG_ID: &str = "call_0123456789abcdef01234567";
 /// A sample may render to as much text as would fill a context of this many tokens.
 const SAMPLE_CONTEXT: usize = 1 << 15;
+/// The efforts of reasoning that clients ask for, from the least to the most.
+pub(super) const EFFORTS: [&str; 7] = ["none", "minimal", "low", "medium", "high", "xhigh", "max"];
+pub(super) const EFFORT_ARGUMENT: &str = "reasoning_effort";
 const ROLES: [Role; 4] = [Role::System, Role::User, Role::Assistant, Role::Tool];
 
 #[derive(Debug)]
@@ -29,6 +32,10 @@ pub(super) struct Capabilities {
     /// Whether it refuses a message with calls that has both text and reasoning.
     pub refuses_text_beside_reasoning: bool,
     pub refuses_long_ids: bool,
+    /// Whether it takes only a string as the default of a parameter that has choices.
+    pub needs_string_defaults: bool,
+    /// Those of [`EFFORTS`] that it does not refuse.
+    pub efforts: Vec<&'static str>,
     pub content: ContentStyle,
 }
 
@@ -36,13 +43,26 @@ fn render(
     jinja: &Jinja,
     style: &ContentStyle,
     messages: Vec<Message>,
-    tool: Option<&str>,
+    tool: Option<Tool>,
 ) -> Option<String> {
     let variables = Variables {
         messages: messages.into_iter().map(Counted::new).collect(),
-        tools: Vec::from_iter(tool.map(|name| tool_json(&Tool::new(name, "A tool.", Value::Null)))),
+        tools: Vec::from_iter(tool.as_ref().map(tool_json)),
         ..Variables::default()
     };
+    render_variables(jinja, style, &variables)
+}
+
+fn accepts_effort(jinja: &Jinja, style: &ContentStyle, effort: &str) -> bool {
+    let variables = Variables {
+        messages: vec![Counted::new(Message::user("Hi"))],
+        arguments: Map::from_iter([(EFFORT_ARGUMENT.into(), effort.into())]),
+        ..Variables::default()
+    };
+    render_variables(jinja, style, &variables).is_some()
+}
+
+fn render_variables(jinja: &Jinja, style: &ContentStyle, variables: &Variables) -> Option<String> {
     let check = |bytes| check_text_len(bytes, SAMPLE_CONTEXT);
     jinja
         .render(variables.to_value(style), Fuel::Quick, &check)
@@ -94,7 +114,24 @@ impl Capabilities {
             needs_parts: !shows_user(false) && shows_user(true),
             ..ContentStyle::default()
         };
-        let render = |messages, tool| render(jinja, &style, messages, tool);
+        let accepts_default = |default: Value| {
+            let parameters = json!({ "type": "object", "properties": { "key": { "type": "string", "enum": ["a"], "default": default } } });
+            render(
+                jinja,
+                &style,
+                vec![Message::user("Hi")],
+                Some(Tool::new("f", "A tool.", parameters)),
+            )
+            .is_some()
+        };
+        let render = |messages, name: Option<&str>| {
+            render(
+                jinja,
+                &style,
+                messages,
+                name.map(|name| Tool::new(name, "A tool.", Value::Null)),
+            )
+        };
         let shows =
             |messages, tool| render(messages, tool).is_some_and(|text| text.contains(SOUGHT));
         let accepts = |messages| render(messages, Some("f")).is_some();
@@ -139,7 +176,12 @@ impl Capabilities {
                 && render(two_calls, Some("f"))
                     .is_none_or(|text| shows_calls && !text.contains(SOUGHT)),
             refuses_text_beside_reasoning: accepts_one_call && !accepts(explained_call),
+            needs_string_defaults: accepts_default("a".into()) && !accepts_default(Value::Null),
             refuses_long_ids: accepts_one_call && !accepts(tool_round("f", &[LONG_ID])),
+            efforts: EFFORTS
+                .into_iter()
+                .filter(|effort| accepts_effort(jinja, &style, effort))
+                .collect(),
             content: ContentStyle {
                 roles_with_parts: ROLES.into_iter().filter(takes_parts).collect(),
                 ..style.clone()

@@ -102,7 +102,7 @@ impl ChatTemplate {
             open.content += CONTINUATION;
             *last = Counted::new(open);
         }
-        reshape::fit(&mut variables, capabilities, context.chat_format);
+        reshape::fit(&mut variables, capabilities, context.chat_format)?;
         let render = |variables: &Variables| {
             jinja.render(
                 variables.to_value(&capabilities.content),

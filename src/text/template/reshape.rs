@@ -2,22 +2,37 @@
 
 use std::collections::HashMap;
 
-use super::capabilities::Capabilities;
+use serde_json::{Map, Value};
+
+use super::capabilities::{Capabilities, EFFORT_ARGUMENT, EFFORTS};
 use super::python::spaced_json;
 use super::variables::Variables;
 use crate::chat::counted::Counted;
 use crate::text::chat_format::ChatFormat;
 use crate::text::tool_calls::{MISTRAL_ID_LEN, ToolCallFormat};
-use crate::{Message, Role};
+use crate::{Error, Message, Role};
 
 type Messages = Vec<Counted<Message>>;
 
 /// Stands for the assistant where a template wants a reply between a tool's result and a user's message.
 const NO_REPLY: &str = "(no reply)";
 
+/// The efforts that gpt-oss was trained with. Its template prints any other as it is.
+const HARMONY_EFFORTS: [&str; 3] = ["low", "medium", "high"];
+
 /// Makes the changes that a template is known to need. A history that it can show whole stays as it is.
-pub(super) fn fit(variables: &mut Variables, template: &Capabilities, chat_format: &ChatFormat) {
+pub(super) fn fit(
+    variables: &mut Variables,
+    template: &Capabilities,
+    chat_format: &ChatFormat,
+) -> Result<(), Error> {
     let messages = &mut variables.messages;
+    if chat_format.calls.markers().has_channels {
+        *messages = one_system_message(messages);
+        fit_harmony_effort(&mut variables.arguments)?;
+    } else {
+        choose_nearest_effort(&mut variables.arguments, &template.efforts);
+    }
     let is_native = chat_format.is_native;
     if !is_native || !template.shows_results {
         *messages = results_as_user_messages(messages);
@@ -27,6 +42,9 @@ pub(super) fn fit(variables: &mut Variables, template: &Capabilities, chat_forma
     }
     if !is_native && !variables.tools.is_empty() {
         offer_tools(messages, std::mem::take(&mut variables.tools));
+    }
+    if template.needs_string_defaults {
+        spell_defaults(&mut variables.tools);
     }
     if template.refuses_parallel_calls {
         *messages = one_call_to_a_message(messages);
@@ -44,6 +62,50 @@ pub(super) fn fit(variables: &mut Variables, template: &Capabilities, chat_forma
         };
         *messages = merge_runs(&Vec::from_iter(messages.iter().map(as_user)));
     }
+    Ok(())
+}
+
+/// Replaces one of [`EFFORTS`] by the nearest that is `accepted`, and by the greater of two as near.
+fn choose_nearest_effort(arguments: &mut Map<String, Value>, accepted: &[&str]) {
+    let rank = |effort: &str| EFFORTS.iter().position(|known| *known == effort);
+    let Some(asked) = arguments
+        .get(EFFORT_ARGUMENT)
+        .and_then(Value::as_str)
+        .and_then(rank)
+    else {
+        return;
+    };
+    let ranks = accepted.iter().rev().copied().filter_map(rank);
+    if let Some(nearest) = ranks.min_by_key(|rank| rank.abs_diff(asked)) {
+        arguments.insert(EFFORT_ARGUMENT.into(), EFFORTS[nearest].into());
+    }
+}
+
+fn fit_harmony_effort(arguments: &mut Map<String, Value>) -> Result<(), Error> {
+    choose_nearest_effort(arguments, &HARMONY_EFFORTS);
+    match arguments.get(EFFORT_ARGUMENT) {
+        Some(effort) if HARMONY_EFFORTS.iter().all(|known| effort != known) => Err(Error::Text(
+            format!("{EFFORT_ARGUMENT} must be one of {}", EFFORTS.join(", ")),
+        )),
+        _ => Ok(()),
+    }
+}
+
+/// Joins the opening system messages and makes later ones a user's, as gpt-oss's template would drop all but the first.
+fn one_system_message(messages: &[Counted<Message>]) -> Messages {
+    let is_system = |message: &Counted<Message>| message.role == Role::System;
+    let (opening, rest) = messages.split_at(
+        messages
+            .iter()
+            .take_while(|message| is_system(message))
+            .count(),
+    );
+    let mut reshaped = merge_runs(opening);
+    reshaped.extend(rest.iter().map(|message| match is_system(message) {
+        true => with_role(message, Role::User),
+        false => message.clone(),
+    }));
+    reshaped
 }
 
 /// The history in the strictest order that templates ask for: one system message at most, then a user's, and from
@@ -147,7 +209,7 @@ fn spell_calls(messages: &mut Messages, format: &dyn ToolCallFormat) {
 }
 
 /// Lists the tools in the system prompt.
-fn offer_tools(messages: &mut Messages, tools: Vec<serde_json::Value>) {
+fn offer_tools(messages: &mut Messages, tools: Vec<Value>) {
     let lines = tools.into_iter().map(|mut tool| {
         if let Some(function) = tool["function"].as_object_mut() {
             function.shift_remove("strict");
@@ -166,6 +228,23 @@ fn offer_tools(messages: &mut Messages, tools: Vec<serde_json::Value>) {
             *system = Counted::new(Message::system(format!("{}\n\n{offer}", system.content)))
         }
         None => messages.insert(0, Counted::new(Message::system(offer))),
+    }
+}
+
+/// Writes the default of each parameter that has choices as a string of JSON, unless it is a string.
+fn spell_defaults(tools: &mut [Value]) {
+    let lists = tools.iter_mut().filter_map(|tool| {
+        tool.pointer_mut("/function/parameters/properties")?
+            .as_object_mut()
+    });
+    for parameter in lists.flat_map(|list| list.values_mut()) {
+        let has_choices = parameter.get("enum").or(parameter.get("oneOf")).is_some();
+        if let Some(default) = parameter
+            .get_mut("default")
+            .filter(|default| has_choices && !default.is_string())
+        {
+            *default = spaced_json(default).into();
+        }
     }
 }
 

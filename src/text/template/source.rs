@@ -112,11 +112,40 @@ pub(super) fn for_minijinja(source: &str) -> String {
             ["set", _, "=", "messages[1:]"] => tag.whole.replace("[1:]", "[1:] | list"),
             _ => tag.whole.into(),
         };
-        if let Some(condition) = idle_condition(&tags[index..]) {
+        if let Some(condition) =
+            idle_condition(&tags[index..]).or_else(|| sought_flag(&tags[index..]))
+        {
             rewritten += &format!("{{%- if {condition} -%}}{{%- break -%}}{{%- endif -%}}");
         }
     }
     rewritten + rest
+}
+
+/// Whether `flag` is a field of a namespace from outside the loop over `variable`.
+fn is_outer_flag(flag: &str, variable: &str) -> bool {
+    let is_name = |name: &str| name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_');
+    flag.split_once('.').is_some_and(|(namespace, field)| {
+        is_name(namespace) && is_name(field) && ![variable, "loop"].contains(&namespace)
+    })
+}
+
+/// If `tags` begin with a loop that only sets a flag where an item meets a condition, as in gpt-oss's template, the test that it has been set.
+fn sought_flag(tags: &[Tag<'_>]) -> Option<String> {
+    let whole = tags.get(..5)?;
+    let (["for", variable, "in", ..], ["set", flag, "=", "true"]) =
+        (&whole[0].words[..], &whole[2].words[..])
+    else {
+        return None;
+    };
+    let is_search = whole
+        .iter()
+        .map(Tag::keyword)
+        .eq(["for", "if", "set", "endif", "endfor"]);
+    let prints_nothing = whole
+        .windows(2)
+        .all(|pair| pair[1].directly_follows(&pair[0]));
+    (is_search && prints_nothing && is_outer_flag(flag, variable))
+        .then(|| format!("{flag} is true"))
 }
 
 /// If `tags` begin with a loop that does nothing more once a flag is set, the test of that flag.
@@ -134,9 +163,7 @@ fn idle_condition(tags: &[Tag<'_>]) -> Option<String> {
         ["if", flag] => (flag, false),
         _ => return None,
     };
-    let is_name = |name: &str| name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_');
-    let (namespace, field) = flag.split_once('.')?;
-    if !is_name(namespace) || !is_name(field) || [variable, "loop"].contains(&namespace) {
+    if !is_outer_flag(flag, variable) {
         return None;
     }
 
@@ -180,6 +207,9 @@ mod tests {
             ("{% if ns.done %}a{% else %}b{% endif %}", false),
             ("{% if not ns.done %}a{% endif %}b", false),
             (" {% if not ns.done %}a{% endif %}", false),
+            ("{% if i > 1 %}{% set ns.found = true %}{% endif %}", true),
+            ("{% if i > 1 %}{% set ns.found = true %}a{% endif %}", false),
+            ("{% if i > 1 %}{% set ns.found = i %}{% endif %}", false),
             ("{% if not i.done %}a{% endif %}", false),
             ("{% if not loop.first %}a{% endif %}", false),
         ] {
