@@ -140,6 +140,9 @@ impl Fields<'_> {
                 .ok_or("thinking must be an object with a type")?;
             options = options.template_argument("enable_thinking", kind != "disabled");
         }
+        if let Some(effort) = self.peek_json("output_config")?["effort"].as_str() {
+            options = options.template_argument("reasoning_effort", effort);
+        }
         let is_prefilled = messages
             .last()
             .is_some_and(|last| last.role == Role::Assistant && last.tool_calls.is_empty());
@@ -149,6 +152,11 @@ impl Fields<'_> {
         } else {
             turn
         })
+    }
+
+    /// Whether the reply must have no thinking block, even from a model that always reasons.
+    pub(crate) fn disables_thinking(&self) -> Result<bool, String> {
+        Ok(self.peek_json("thinking")?["type"] == "disabled")
     }
 
     /// Takes every field that changes `sampling`.

@@ -99,3 +99,26 @@ def test_messages(url):
     ]
     thought, answer = messages.create(messages=history, **ask).content
     assert (thought.thinking, answer.text) == ("Keep brief.", "Very cold!")
+
+
+def test_messages_take_an_effort_and_can_hide_thinking(url):
+    messages = anthropic.Anthropic(base_url=url, api_key="unused").messages
+    ask = {"model": "any", "messages": [ASK]}
+    low, medium, high = (
+        messages.count_tokens(output_config={"effort": effort}, **ask).input_tokens
+        for effort in ("low", "medium", "high")
+    )
+    # Each letter is a token.
+    assert (medium - low, high - low) == (3, 1)
+    reply = messages.create(
+        max_tokens=200, thinking={"type": "disabled"}, extra_body={"temperature": 0}, **ask
+    )
+    assert [block.type for block in reply.content] == ["text"]
+
+
+def test_reasoning_that_is_cut_short_is_incomplete_and_counted_whole(url):
+    responses = openai.OpenAI(base_url=f"{url}/v1", api_key="unused").responses
+    reply = responses.create(model="any", input=[ASK], temperature=0, max_output_tokens=15)
+    [reasoning] = reply.output
+    assert (reasoning.type, reasoning.status) == ("reasoning", "incomplete")
+    assert reply.usage.output_tokens_details.reasoning_tokens == 15

@@ -17,13 +17,29 @@ use crate::{Fields, FinishReason, Sampling};
 
 pub(super) const ROUTE: &str = "/v1/messages";
 
-/// The job, and whether its reply is streamed.
-pub(super) fn parse(fields: &mut Fields<'_>, defaults: Sampling) -> Result<(Job, bool), String> {
+/// How a request wants its reply.
+pub(super) struct ReplyStyle {
+    is_streamed: bool,
+    hides_thinking: bool,
+}
+
+pub(super) fn parse(
+    fields: &mut Fields<'_>,
+    defaults: Sampling,
+) -> Result<(Job, ReplyStyle), String> {
+    let hides_thinking = fields.disables_thinking()?;
     let turn = fields.anthropic_turn()?;
     let sampling = fields.anthropic_sampling(defaults)?;
     sampling.check().map_err(|cause| cause.to_string())?;
     let job = Job::chat(turn, sampling, SessionChoice::parse(fields)?);
-    Ok((job, fields.take("stream", "true or false")? == Some(true)))
+    let is_streamed = fields.take("stream", "true or false")? == Some(true);
+    Ok((
+        job,
+        ReplyStyle {
+            is_streamed,
+            hides_thinking,
+        },
+    ))
 }
 
 pub(super) async fn create(mut request: Incoming) -> Result<Response, ApiError> {
@@ -37,7 +53,7 @@ pub(super) async fn create(mut request: Incoming) -> Result<Response, ApiError> 
             },
         );
     let (parsed, held) = parsing.await?;
-    let (mut job, is_streamed) = parsed.ok_or_else(|| {
+    let (mut job, style) = parsed.ok_or_else(|| {
         ApiError::new(
             ErrorKind::ThreadUnsupported,
             "thread is not supported; send the whole conversation each time",
@@ -47,7 +63,7 @@ pub(super) async fn create(mut request: Incoming) -> Result<Response, ApiError> 
     let writer = MessageWriter {
         id: format!("msg_{}", random_id()?),
         model: caller.server.settings.model_name.clone(),
-        is_streamed,
+        style,
         prompt_tokens: 0,
         has_begun: false,
         segments: Segments::default(),
@@ -108,7 +124,7 @@ pub(super) async fn restate_errors(request: Request, next: Next) -> Response {
 struct MessageWriter {
     id: String,
     model: String,
-    is_streamed: bool,
+    style: ReplyStyle,
     prompt_tokens: usize,
     has_begun: bool,
     segments: Segments,
@@ -161,7 +177,12 @@ impl MessageWriter {
 
     fn apply(&mut self, update: Update) -> Result<Vec<Change>, ApiError> {
         match update {
-            Update::Piece(piece) => Ok(self.segments.push(piece)),
+            Update::Piece(mut piece) => {
+                if self.style.hides_thinking {
+                    piece.reasoning.clear();
+                }
+                Ok(self.segments.push(piece))
+            }
             Update::Done(summary) => {
                 self.summary = Some(summary.unless_cancelled()?);
                 Ok(self.segments.close().into_iter().collect())
@@ -193,7 +214,7 @@ impl MessageWriter {
 
 impl ResponseWriter for MessageWriter {
     fn is_streamed(&self) -> bool {
-        self.is_streamed
+        self.style.is_streamed
     }
 
     fn begin(&mut self, prompts: Vec<PromptReport>) {

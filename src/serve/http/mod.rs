@@ -104,7 +104,7 @@ fn model(server: &ServerState) -> Value {
         "object": "model",
         "created": server.started_unix_seconds,
         "owned_by": "actorlm",
-        "max_model_len": server.operator.max_context(),
+        "max_model_len": server.operator.engine.max_history(),
     })
 }
 

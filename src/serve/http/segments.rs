@@ -38,14 +38,16 @@ pub(super) enum Change {
 pub(super) struct Segments {
     pub all: Vec<Segment>,
     is_last_open: bool,
-    pub reasoning_tokens: usize,
+    reasoning_tokens: usize,
+    /// The latest tokens that showed nothing, as they are markers or their text is held back.
+    silent_tokens: usize,
     pub stop_string: Option<String>,
 }
 
 impl Segments {
     pub fn push(&mut self, piece: Piece) -> Vec<Change> {
         let mut changes = Vec::new();
-        self.reasoning_tokens += usize::from(!piece.reasoning.is_empty());
+        self.count(&piece);
         self.stop_string = piece.stop_string;
         let (continuing, beginning): (Vec<_>, Vec<_>) = piece
             .tool_call_deltas
@@ -76,6 +78,31 @@ impl Segments {
             self.end_call(&piece.tool_calls, &mut changes);
         }
         changes
+    }
+
+    /// A token that shows nothing counts with the next that does.
+    fn count(&mut self, piece: &Piece) {
+        self.silent_tokens += 1;
+        if !piece.reasoning.is_empty() {
+            self.reasoning_tokens += std::mem::take(&mut self.silent_tokens);
+        } else if !piece.text.is_empty() || !piece.tool_call_deltas.is_empty() {
+            self.silent_tokens = 0;
+        }
+    }
+
+    /// The tokens of reasoning in a reply that has ended.
+    pub fn reasoning_tokens(&self) -> usize {
+        match self.all.last() {
+            Some(last) if last.kind == Kind::Reasoning => {
+                self.reasoning_tokens + self.silent_tokens
+            }
+            _ => self.reasoning_tokens,
+        }
+    }
+
+    /// The index of the segment that may still grow.
+    pub fn open_index(&self) -> Option<usize> {
+        self.is_last_open.then(|| self.all.len() - 1)
     }
 
     /// Closes the segment that is open, if one is.

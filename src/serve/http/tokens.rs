@@ -38,7 +38,7 @@ pub(super) async fn tokenize(request: Incoming) -> Result<Response, ApiError> {
     held.respond(format!(
         r#"{{"count":{},"max_model_len":{},"tokens":{list}}}"#,
         tokens.len(),
-        runtime.max_context()
+        runtime.engine.max_history()
     ))
 }
 

@@ -26,6 +26,8 @@ pub(super) struct Writer {
     cancel: CancellationToken,
     pub pending: Pending,
     segments: Segments,
+    /// The segment that the limit on tokens has cut short.
+    cut_short: Option<usize>,
     events_written: usize,
 }
 
@@ -69,6 +71,7 @@ impl Writer {
             cancel,
             pending,
             segments: Segments::default(),
+            cut_short: None,
             events_written: 0,
         }
     }
@@ -111,7 +114,7 @@ impl Writer {
         };
         let status = match has_ended {
             false => "in_progress",
-            true if segment.is_broken_call() => "incomplete",
+            true if segment.is_broken_call() || self.cut_short == Some(index) => "incomplete",
             true => "completed",
         };
         with(item, json!({ "status": status }))
@@ -188,20 +191,21 @@ impl Writer {
             FinishReason::Length => "incomplete",
             _ => summary.unless_cancelled().map(|_| "completed")?,
         };
+        if status == "incomplete" {
+            self.cut_short = self.segments.open_index();
+            self.object["incomplete_details"] = json!({ "reason": "max_output_tokens" });
+        }
         // A call that is cut short is left out, so that no client runs it.
         let whole = (0..self.segments.all.len())
             .filter(|&index| !self.segments.all[index].is_broken_call());
         let output = Vec::from_iter(whole.map(|index| self.item(index, true)));
-        if status == "incomplete" {
-            self.object["incomplete_details"] = json!({ "reason": "max_output_tokens" });
-        }
         self.object["status"] = status.into();
         self.object["output"] = output.clone().into();
         self.object["usage"] = usage(
             summary.prompt_tokens,
             summary.cached_tokens,
             summary.generated_tokens,
-            self.segments.reasoning_tokens,
+            self.segments.reasoning_tokens(),
         );
         self.pending
             .end(self.json(), output.into_iter().map(Item).collect(), false)
