@@ -206,9 +206,11 @@ impl DraftLengths {
             .enumerate()
             .take(choice_of(longest) + 1)
             .map(speed);
-        speeds
+        let fastest = speeds
             .max_by(|a, b| a.0.total_cmp(&b.0))
-            .map_or(0, |(_, length)| length)
+            .map_or(0, |(_, length)| length);
+        // The trial takes place even where drafts cannot pay, as only it shows a wrong pairing.
+        fastest.max(usize::from(self.tried < TRIAL_DRAFTS).min(longest))
     }
 
     /// Notes the time from the end of one step to the end of the next, which had this shape.
@@ -290,6 +292,18 @@ mod tests {
             );
         }
         tokens as f32 / total_seconds * seconds(sequences) / sequences as f32
+    }
+
+    #[test]
+    fn a_drafter_that_is_too_costly_still_has_its_trial() {
+        let mut capacity = with_drafter(capacity(8, 8, 8));
+        capacity.drafter.as_mut().unwrap().relative_size = 100.0;
+        let mut lengths = DraftLengths::new(&capacity, false, None);
+        for _ in 0..TRIAL_DRAFTS {
+            assert_eq!(lengths.choose(1, [1, 0]), 1);
+            lengths.record_draft(false, 1, 0);
+        }
+        assert_eq!(lengths.choose(1, [1, 0]), 0);
     }
 
     #[test]
