@@ -4,6 +4,7 @@ import itertools
 import random
 import sys
 import time
+import zipfile
 from argparse import Namespace
 from array import array
 from collections.abc import Iterator
@@ -87,6 +88,8 @@ def requests(prompts: Iterator[Line], flags: Namespace) -> Iterator[Line]:
 
 def run(flags: Namespace) -> None:
     """Generate until the time is up. What was generated is saved also if the run is cut short."""
+    if flags.out.exists() and not zipfile.is_zipfile(flags.out):
+        sys.exit(f"error: {flags.out} is not a file of replies, and would be lost; change --out")
     maker = None
     prompts: Iterator[Line]
     if flags.prompts:
@@ -102,8 +105,10 @@ def run(flags: Namespace) -> None:
 
     replies = Replies()
     next_report = REPORT_SECONDS
+    # It is opened first, so that a folder which cannot be written is found before the work.
+    unfinished = flags.out.with_name(f"{flags.out.name}.unfinished")
     with (
-        flags.out.open("wb") as file,
+        unfinished.open("wb") as file,
         closing(generate(flags, requests(prompts, flags))) as outputs,
     ):
         try:
@@ -120,6 +125,11 @@ def run(flags: Namespace) -> None:
                     next_report = elapsed + REPORT_SECONDS
         finally:
             replies.save(file)
+            file.close()
+            if replies.lengths:
+                unfinished.replace(flags.out)
+            else:
+                unfinished.unlink()
     if not replies.lengths:
         sys.exit("error: no reply was finished; raise --seconds")
     print(f"{flags.out}: {replies}")

@@ -72,7 +72,7 @@ def count_verifications(
 @torch.no_grad()
 def run(flags: Namespace) -> None:
     """Print the acceptance length for each kind of prompt, and for all."""
-    shape = Shape.from_config(json.loads((flags.drafter / "config.json").read_text()))
+    shape = Shape.load(flags.drafter)
     prompts = read_prompts(flags.prompts)
     settings = {"max_tokens": flags.max_tokens, "return_token_ids": True}
     requests = [

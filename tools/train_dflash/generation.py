@@ -21,18 +21,21 @@ LOOP_REPEATS = 40
 
 def read_prompts(path: Path) -> list[Line]:
     """The lines of a file of prompts, each of which has `messages`."""
+    try:
+        content = path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError:
+        sys.exit(f"error: {path} must be saved as UTF-8")
     lines = []
-    with path.open(encoding="utf-8") as file:
-        for number, text in enumerate(file, 1):
-            if not text.strip():
-                continue
-            try:
-                line = json.loads(text)
-            except ValueError:
-                line = None
-            if not isinstance(line, dict) or not isinstance(line.get("messages"), list):
-                sys.exit(f"error: line {number} of {path} must be a JSON object with `messages`")
-            lines.append(line)
+    for number, text in enumerate(content.split("\n"), 1):
+        if not text.strip():
+            continue
+        try:
+            line = json.loads(text)
+        except ValueError:
+            line = None
+        if not isinstance(line, dict) or not isinstance(line.get("messages"), list):
+            sys.exit(f"error: line {number} of {path} must be a JSON object with `messages`")
+        lines.append(line)
     if not lines:
         sys.exit(f"error: {path} has no prompts")
     return lines

@@ -61,21 +61,25 @@ class Shape:
         }
 
     @staticmethod
-    def from_config(config: dict[str, Any]) -> "Shape":
-        """Read back what `config` wrote."""
-        return Shape(
-            hidden_size=config["hidden_size"],
-            mlp_size=config["intermediate_size"],
-            layers=config["num_hidden_layers"],
-            heads=config["num_attention_heads"],
-            kv_heads=config["num_key_value_heads"],
-            block_size=config["block_size"],
-            mask_token=config["dflash_config"]["mask_token_id"],
-            taps=config["dflash_config"]["target_layer_ids"],
-            target_layers=config["num_target_layers"],
-            vocab_size=config["vocab_size"],
-            max_positions=config["max_position_embeddings"],
-        )
+    def load(folder: Path) -> "Shape":
+        """Read back the config.json of a drafter that `train` wrote."""
+        try:
+            config = json.loads((folder / "config.json").read_bytes())
+            return Shape(
+                hidden_size=config["hidden_size"],
+                mlp_size=config["intermediate_size"],
+                layers=config["num_hidden_layers"],
+                heads=config["num_attention_heads"],
+                kv_heads=config["num_key_value_heads"],
+                block_size=config["block_size"],
+                mask_token=config["dflash_config"]["mask_token_id"],
+                taps=config["dflash_config"]["target_layer_ids"],
+                target_layers=config["num_target_layers"],
+                vocab_size=config["vocab_size"],
+                max_positions=config["max_position_embeddings"],
+            )
+        except (FileNotFoundError, ValueError, LookupError, TypeError):
+            raise SystemExit(f"error: {folder} is not a drafter that `train` wrote") from None
 
 
 class Scaled(nn.Module):
@@ -267,6 +271,6 @@ class Drafter(nn.Module):
     @staticmethod
     def load(folder: Path) -> "Drafter":
         """Read back what `save` wrote."""
-        drafter = Drafter(Shape.from_config(json.loads((folder / "config.json").read_text())))
+        drafter = Drafter(Shape.load(folder))
         drafter.load_state_dict(load_file(folder / "model.safetensors"))
         return drafter

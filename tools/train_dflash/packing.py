@@ -3,6 +3,7 @@
 import sys
 from dataclasses import dataclass
 from pathlib import Path
+from zipfile import BadZipFile
 
 import numpy as np
 import torch
@@ -53,13 +54,14 @@ def place(lengths: list[int], row_tokens: int) -> tuple[list[int], int]:
 def pack(paths: list[Path], row_tokens: int, device: torch.device) -> Rows:
     """Read files that `data` wrote. A conversation longer than a row loses its end."""
     names = ("tokens", "logprobs", "lengths", "prompt_lengths")
-    try:
-        files = [np.load(path) for path in paths]
-        source, logprobs, lengths, prompts = (
-            np.concatenate([file[name] for file in files]) for name in names
-        )
-    except (ValueError, KeyError, EOFError):
-        sys.exit("error: --data takes files that the `data` step wrote")
+    files = []
+    for path in paths:
+        try:
+            arrays = np.load(path)
+            files.append([arrays[name] for name in names])
+        except (ValueError, LookupError, EOFError, BadZipFile):
+            sys.exit(f"error: {path} is not a whole file that the `data` step wrote")
+    source, logprobs, lengths, prompts = map(np.concatenate, zip(*files, strict=True))
     starts = np.cumsum(lengths) - lengths
     lengths = np.minimum(lengths, row_tokens)
     usable = lengths > prompts + 1

@@ -28,6 +28,11 @@ class Target:
         self.embedding = model.get_input_embeddings().weight
         self.head = model.get_output_embeddings().weight
 
+    def first_layer_kv_heads(self) -> int:
+        """Gemma 4's layers differ in this, and its config then has no number for them all."""
+        layers = getattr(self.config, "per_layer_config", None)
+        return (layers[0] if layers else self.config).num_key_value_heads
+
     def compile(self) -> None:
         """Fuse the norms and MLPs. All layers share their code, so this takes seconds."""
         for layer in self.decoder.layers:

@@ -15,6 +15,9 @@ from .optimiser import Optimiser
 from .packing import pack
 from .target import Pool, Target, best_device
 
+# actorlm uses no longer block, and loads no matrix of another width.
+MAX_BLOCK_SIZE = 16
+WIDTH_MULTIPLE = 16
 WARM_UP_STEPS = 100
 # The learning rate falls to zero over this last share of the time.
 DECAY_SHARE = 0.8
@@ -38,7 +41,7 @@ def choose_shape(flags: Namespace, target: Target, token_counts: torch.Tensor) -
         sys.exit(f"error: --taps must be from 0 to {deepest}")
     heads = max(hidden_size // HEAD_DIM, 1)
     # Layers whose KV has the shape of the model's share its page tables in actorlm, which is faster.
-    kv_heads = flags.kv_heads or math.gcd(heads, target.config.num_key_value_heads)
+    kv_heads = flags.kv_heads or math.gcd(heads, target.first_layer_kv_heads())
     if heads % kv_heads:
         sys.exit(f"error: --kv-heads must divide the {heads} heads")
     return Shape(
@@ -132,13 +135,18 @@ class Trainer:
 
 def run(flags: Namespace) -> None:
     """Train until the time is up, and save along the way."""
-    if flags.block_size < 2:
-        sys.exit("error: --block-size must be 2 or more")
+    if not 2 <= flags.block_size <= MAX_BLOCK_SIZE:
+        sys.exit(f"error: --block-size must be from 2 to {MAX_BLOCK_SIZE}")
+    if flags.mlp_size and flags.mlp_size % WIDTH_MULTIPLE:
+        sys.exit(f"error: --mlp-size must divide by {WIDTH_MULTIPLE}")
     if flags.anchors > flags.row_tokens:
         sys.exit("error: --anchors must not exceed --row-tokens")
     compiles = torch.cuda.is_available() and not flags.no_compile
     if compiles and (flags.row_tokens % TILE or flags.anchors * flags.block_size % TILE):
         sys.exit(f"error: --row-tokens and --anchors times --block-size must divide by {TILE}")
+    if any((flags.out / name).exists() for name in ("config.json", "model.safetensors")):
+        # This ends the run unless they are an earlier drafter's, so that no model is overwritten.
+        Shape.load(flags.out)
     flags.out.mkdir(parents=True, exist_ok=True)
     torch.manual_seed(flags.seed)
     trainer = Trainer(flags)
