@@ -110,6 +110,11 @@ fn main() -> Result<(), Error> {
     };
     let mut backend = actorlm_backends::open(flags.device, &model, &options, &|_, _| ())?;
     let capacity = backend.capacity().clone();
+    if capacity.kv.state_pages > 0 {
+        return Err(Error::Unsupported(
+            "a recurrent state cannot run the same step twice; use `actorlm bench`".into(),
+        ));
+    }
     let mut free = (0..).map(PageId);
     let session = |index| Session {
         stream: StreamId(index),

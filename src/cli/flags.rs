@@ -67,8 +67,8 @@ pub struct ModelFlags {
     /// The drafter for speculative decoding: off, ngram, mtp (the model's own draft layer), or the id or folder of a DFlash drafter, a Gemma 4 assistant or a smaller model. It never changes a result
     #[arg(long, value_name = "SOURCE", default_value = "off")]
     speculate: PathBuf,
-    /// A fixed length for the drafts of a DFlash drafter or an assistant; by default it follows what they gain and cost
-    #[arg(long, value_name = "TOKENS", value_parser = Self::count())]
+    /// A fixed length, from 1 to 15, for the drafts of a DFlash drafter, an assistant or mtp; by default it follows what they gain and cost
+    #[arg(long, value_name = "TOKENS")]
     draft_tokens: Option<usize>,
     /// CPU threads; by default one for each core
     #[arg(long, value_name = "N", value_parser = Self::count())]

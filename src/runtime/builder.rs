@@ -283,7 +283,7 @@ impl RuntimeBuilder {
         }
     }
 
-    /// Has a DFlash drafter or an assistant make this many tokens in every step, from 1 to 15, or as many as it and the step have room for.
+    /// Has a DFlash drafter, an assistant or an MTP layer make this many tokens in every step, from 1 to 15, or as many as it and the step have room for.
     /// By default the number follows what drafts gain and cost, which is faster. This is for measuring a drafter.
     pub fn draft_tokens(self, tokens: usize) -> Self {
         Self {

@@ -173,6 +173,7 @@ async fn a_setting_that_is_not_implemented_is_refused_by_name() {
         json!({ "linear_value_head_dim": 256 }),
         json!({ "linear_num_key_heads": 3 }),
         json!({ "attn_output_gate": false }),
+        json!({ "rms_norm_eps": 1e39 }),
         json!({ "output_gate_type": "sigmoid" }),
         json!({ "layer_types": ["linear_attention", "linear_attention"] }),
         json!({ "layer_types": ["sliding_attention", "full_attention"] }),

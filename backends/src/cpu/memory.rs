@@ -20,7 +20,9 @@ impl Buffer {
         let padded = len + CACHE_LINE / 2;
         let values = bytemuck::try_zeroed_vec::<bf16>(padded).map_err(|()| {
             let mib = len >> 19;
-            crate::Error::Memory(format!("cannot allocate {mib} MiB; lower --kv-budget"))
+            crate::Error::Memory(format!(
+                "cannot allocate {mib} MiB; lower --kv-budget or --host-budget"
+            ))
         })?;
         let mut tensor = FlexTensor::from_data(TensorData::new(values, [padded]));
         let storage = tensor.storage_mut::<bf16>();

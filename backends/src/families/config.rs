@@ -101,6 +101,9 @@ impl Config {
     /// A number above zero.
     pub fn positive(&self, key: &str, default: Option<f64>) -> Result<f64, Error> {
         match self.get(key)?.or(default) {
+            Some(value) if value > f32::MAX.into() => {
+                Err(refusal(key, format!("{value:e} is too large for an f32")))
+            }
             Some(value) if value > 0.0 => Ok(value),
             Some(value) => Err(refusal(key, format!("{value} is not above 0"))),
             None => Err(refusal(key, "it is missing")),

@@ -45,7 +45,9 @@ impl Config {
         let rotary_share = inherited("partial_rotary_factor", 1.0)?;
         let rotary_dim = (rotary_share * head_dim as f64) as usize;
         let kind = parameters.rope_type()?;
-        if rotary_dim > head_dim || kind != "proportional" && !rotary_dim.is_multiple_of(2) {
+        if !(1..=head_dim).contains(&rotary_dim)
+            || kind != "proportional" && !rotary_dim.is_multiple_of(2)
+        {
             let cause =
                 format!("it gives {rotary_dim}, which is no even part of a head of {head_dim}");
             return Err(refusal("partial_rotary_factor", cause));
@@ -164,8 +166,12 @@ fn scale_as_yarn(
     let pair_that_turns = |rotations: f64| {
         rotary_dim / 2.0 * (yarn.original_context / (rotations * std::f64::consts::TAU)).log(theta)
     };
-    let mut last_kept = pair_that_turns(nonzero("beta_fast")?.unwrap_or(32.0));
-    let mut first_slowed = pair_that_turns(nonzero("beta_slow")?.unwrap_or(1.0));
+    let rotations = |key, default| match nonzero(key)? {
+        Some(_) => parameters.positive(key, None),
+        None => Ok(default),
+    };
+    let mut last_kept = pair_that_turns(rotations("beta_fast", 32.0)?);
+    let mut first_slowed = pair_that_turns(rotations("beta_slow", 1.0)?);
     if parameters.get("truncate")? != Some(false) {
         last_kept = last_kept.floor();
         first_slowed = first_slowed.ceil();

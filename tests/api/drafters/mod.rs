@@ -90,7 +90,34 @@ async fn no_drafter_changes_a_bit(device: Device) {
     }
 }
 
-on_every_device!(no_drafter_changes_a_bit);
+async fn dflash_changes_no_bit_beside_a_recurrent_state_or_sinks(device: Device) {
+    let jobs = || (0..4).map(|seed| (tokens(seed, 30).into(), hot(120, seed)));
+    for (model, layers) in [(DENSE, 4), ("tests/fixtures/gpt-oss-bf16", 2)] {
+        let taps =
+            json!({ "block_size": 16, "mask_token_id": 2, "target_layer_ids": [0, layers - 1] });
+        let drafter = Altered::of("tests/fixtures/dflash-qwen3").set(
+            "config.json",
+            json!({ "hidden_size": 64, "num_target_layers": layers, "dflash_config": taps }),
+        );
+        let plain = || builder(model, device).random_weights(true);
+        let expected = complete_all(&plain().start().await.unwrap(), jobs()).await;
+        let drafting = plain()
+            .speculate(Speculation::Model(drafter.as_ref().into()))
+            .draft_tokens(15);
+        let runtime = drafting.start().await.unwrap();
+        assert_eq!(complete_all(&runtime, jobs()).await, expected, "{model}");
+        let stats = until_quiet(&runtime).await;
+        assert!(
+            (1..stats.drafted_tokens).contains(&stats.accepted_tokens),
+            "{model}: {stats:?}"
+        );
+    }
+}
+
+on_every_device!(
+    no_drafter_changes_a_bit;
+    real weights: dflash_changes_no_bit_beside_a_recurrent_state_or_sinks
+);
 
 #[tokio::test]
 async fn drafts_are_the_same_after_a_fork_a_rewind_a_park_and_a_snapshot_without_the_drafter() {
@@ -207,6 +234,12 @@ async fn a_drafter_for_another_model_is_refused_without_its_weights() {
             "dflash-speculators",
             json!({ "speculators_model_type": "eagle3" }),
             "only dflash and dflash2",
+        ),
+        (
+            TINY,
+            "dflash-speculators",
+            json!({ "draft_vocab_size": 334 }),
+            "draft_vocab_size",
         ),
         (
             QWEN,

@@ -97,6 +97,13 @@ pub(super) fn read_speculators(model: &Program, outer: &Config) -> Result<Dflash
         .get("sliding_window_non_causal")?
         .unwrap_or(is_version_2);
     let draft_vocab_size = config.size("draft_vocab_size", Some(32_000), 1)?;
+    if draft_vocab_size > model.vocab_size {
+        let cause = format!(
+            "{draft_vocab_size} is more than the model's {}",
+            model.vocab_size
+        );
+        return Err(refusal("draft_vocab_size", cause));
+    }
     Ok(DflashConfig {
         draft_vocab_size: (draft_vocab_size != model.vocab_size).then_some(draft_vocab_size),
         ..read(model, config, taps, is_version_2, |slides| {
