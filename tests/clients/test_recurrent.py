@@ -1,5 +1,6 @@
 """What a model with a recurrent state computes again, with Qwen3.5's published template."""
 
+import json
 import os
 from concurrent.futures import ThreadPoolExecutor
 
@@ -17,6 +18,8 @@ SYSTEM = system("You answer in few words, and say so when you do not know. " * 8
 def model(tmp_path_factory):
     folder = tmp_path_factory.mktemp("qwen35")
     make_model(folder, published_template("qwen3_5_think"), "qwen35-dense")
+    end = PreTrainedTokenizerFast.from_pretrained(folder).convert_tokens_to_ids("<|im_end|>")
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": end}))
     return folder
 
 
