@@ -15,7 +15,8 @@ def read_table() -> dict[str, dict[str, list[float]]]:
     """Milliseconds a step, by shape and series. An empty first cell continues the shape above."""
     shapes: dict[str, dict[str, list[float]]] = {}
     shape = ""
-    for first, series, cells in ROW.findall((DOCS / "performance.md").read_text()):
+    first_section = (DOCS / "performance.md").read_text().split("\n## ")[1]
+    for first, series, cells in ROW.findall(first_section):
         shape = first or shape
         steps = cells.split("|")[: len(SESSIONS)]
         shapes.setdefault(shape, {})[series] = [float(cell) for cell in steps if cell.strip()]
