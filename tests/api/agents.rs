@@ -18,7 +18,14 @@ const TEMPLATE: &str = "{% for tool in tools or [] %}{{ tool | tojson }}\n{% end
 
 /// The tiny model, with the last of its merged tokens made into a family's marks.
 fn with_marks(marks: &[&str], special: bool) -> Altered {
-    let mut tokenizer = read_json(format!("{TINY}/tokenizer.json"));
+    // Harmony has a mark with the spelling of the tiny model's end token.
+    let end = if marks.contains(&"<|end|>") {
+        "<|return|>"
+    } else {
+        "<|end|>"
+    };
+    let original = read_json(format!("{TINY}/tokenizer.json")).to_string();
+    let mut tokenizer: Value = serde_json::from_str(&original.replace("<|end|>", end)).unwrap();
     let first = 333 - marks.len();
     tokenizer["model"]["vocab"]
         .as_object_mut()
@@ -40,7 +47,7 @@ fn with_marks(marks: &[&str], special: bool) -> Altered {
     });
     Altered::of(TINY).set("tokenizer.json", tokenizer).set(
         "tokenizer_config.json",
-        json!({ "chat_template": template }),
+        json!({ "chat_template": template, "eos_token": end }),
     )
 }
 
