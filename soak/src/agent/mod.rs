@@ -155,8 +155,14 @@ impl Agent {
     pub async fn leave(&mut self) {
         self.session.clear();
         self.history.clear();
-        self.run.wait_for_recovery().await;
-        let _ = self.close_strays().await;
+        // An outage may cut the calls off, also just after the run has ended.
+        loop {
+            let epoch = self.run.wait_for_recovery().await;
+            let _ = self.close_strays().await;
+            if !self.run.had_outage_since(epoch) {
+                return;
+            }
+        }
     }
 
     /// A call that was cut off may have opened a session that nobody knows of.
