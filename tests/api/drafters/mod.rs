@@ -131,10 +131,16 @@ async fn drafts_are_the_same_after_a_fork_a_rewind_a_park_and_a_snapshot_without
             .await
             .unwrap();
         let accepted = async || until_quiet(&runtime).await.accepted_tokens;
-        let reply = async |session| {
-            let before = accepted().await;
-            let reply = go_on(session, hot(60, 1)).await;
-            (reply.pieces, accepted().await - before)
+        // A draft is cut short where it would run too far ahead of the reader, which is 24 tokens for a recurrent model.
+        // Replies that are shorter than that have the same drafts however slowly they are read.
+        let three_replies = async |session| {
+            let mut replies = Vec::new();
+            for _ in 0..3 {
+                let before = accepted().await;
+                let reply = go_on(session, hot(20, 1)).await;
+                replies.push((reply.pieces, accepted().await - before));
+            }
+            replies
         };
         let prompted = async |runtime: &Runtime| {
             let session = runtime.spawn().await.unwrap();
@@ -143,8 +149,9 @@ async fn drafts_are_the_same_after_a_fork_a_rewind_a_park_and_a_snapshot_without
         };
         let session = prompted(&runtime).await;
         let fork = session.fork().await.unwrap();
-        let expected = reply(&session).await;
-        assert!(expected.1 > 5, "{drafter}: {}", expected.1);
+        let expected = three_replies(&session).await;
+        let total_accepted: u64 = expected.iter().map(|(_, accepted)| accepted).sum();
+        assert!(total_accepted > 5, "{drafter}: {total_accepted}");
 
         runtime.admin().park(fork.id()).await.unwrap();
         session.rewind(130).await.unwrap();
@@ -154,17 +161,15 @@ async fn drafts_are_the_same_after_a_fork_a_rewind_a_park_and_a_snapshot_without
         prompted(&plain).await.save(&file).await.unwrap();
         let loaded = runtime.load(&file).await.unwrap();
         for session in [&fork, &session, &loaded] {
-            assert_eq!(reply(session).await, expected, "{drafter}");
+            assert_eq!(three_replies(session).await, expected, "{drafter}");
         }
 
         session.rewind(130).await.unwrap();
         session.save(&file).await.unwrap();
-        assert_eq!(
-            go_on(&plain.load(&file).await.unwrap(), hot(60, 1))
-                .await
-                .pieces,
-            expected.0
-        );
+        let without_drafter = plain.load(&file).await.unwrap();
+        for (pieces, _) in &expected {
+            assert_eq!(&go_on(&without_drafter, hot(20, 1)).await.pieces, pieces);
+        }
     }
 }
 
