@@ -27,7 +27,7 @@ pub(super) fn fit(
     chat_format: &ChatFormat,
 ) -> Result<(), Error> {
     let messages = &mut variables.messages;
-    if chat_format.calls.markers().has_channels {
+    if chat_format.has_channels() {
         *messages = one_system_message(messages);
         fit_harmony_effort(&mut variables.arguments)?;
     } else {
@@ -56,11 +56,7 @@ pub(super) fn fit(
         shorten_ids(messages);
     }
     if !template.shows_system && messages.iter().any(|message| message.role == Role::System) {
-        let as_user = |message: &Counted<Message>| match message.role {
-            Role::System => with_role(message, Role::User),
-            _ => message.clone(),
-        };
-        *messages = merge_runs(&Vec::from_iter(messages.iter().map(as_user)));
+        *messages = merge_runs(&Vec::from_iter(messages.iter().map(system_as_user)));
     }
     Ok(())
 }
@@ -93,19 +89,21 @@ fn fit_harmony_effort(arguments: &mut Map<String, Value>) -> Result<(), Error> {
 
 /// Joins the opening system messages and makes later ones a user's, as gpt-oss's template would drop all but the first.
 fn one_system_message(messages: &[Counted<Message>]) -> Messages {
-    let is_system = |message: &Counted<Message>| message.role == Role::System;
-    let (opening, rest) = messages.split_at(
-        messages
-            .iter()
-            .take_while(|message| is_system(message))
-            .count(),
-    );
+    let opening_len = messages
+        .iter()
+        .take_while(|message| message.role == Role::System)
+        .count();
+    let (opening, rest) = messages.split_at(opening_len);
     let mut reshaped = merge_runs(opening);
-    reshaped.extend(rest.iter().map(|message| match is_system(message) {
-        true => with_role(message, Role::User),
-        false => message.clone(),
-    }));
+    reshaped.extend(rest.iter().map(system_as_user));
     reshaped
+}
+
+fn system_as_user(message: &Counted<Message>) -> Counted<Message> {
+    match message.role {
+        Role::System => with_role(message, Role::User),
+        _ => message.clone(),
+    }
 }
 
 /// The history in the strictest order that templates ask for: one system message at most, then a user's, and from
