@@ -107,7 +107,9 @@ impl Segments {
 
     /// Closes the segment that is open, if one is.
     pub fn close(&mut self) -> Option<Change> {
-        std::mem::take(&mut self.is_last_open).then(|| Change::Closed(self.all.len() - 1))
+        let index = self.open_index()?;
+        self.is_last_open = false;
+        Some(Change::Closed(index))
     }
 
     fn open(&mut self) -> Option<&mut Segment> {
