@@ -99,9 +99,18 @@ fn add_messages(
     Ok(())
 }
 
+/// A request's turn, with what the fields that shape the prompt also say of the reply.
+pub(crate) struct AnthropicPrompt {
+    pub turn: Turn,
+    /// Whether the reply must have no thinking block, even from a model that always reasons.
+    pub disables_thinking: bool,
+    /// The `format` in `output_config`, or null.
+    pub output_format: Value,
+}
+
 impl Fields<'_> {
     /// Takes every field that shapes the prompt. A last message from the assistant is continued.
-    pub(crate) fn anthropic_turn(&mut self) -> Result<Turn, String> {
+    pub(crate) fn anthropic_prompt(&mut self) -> Result<AnthropicPrompt, String> {
         let mut messages = Vec::new();
         let system: Value = self.take("system", "JSON")?.unwrap_or_default();
         let mut system = text_parts(&system)?;
@@ -134,35 +143,37 @@ impl Fields<'_> {
                 Some(kind) => self.note_ignored(&format!("tools.{kind}")),
             }
         }
+        let mut disables_thinking = false;
         if let Some(thinking) = self.take::<Value>("thinking", "JSON")? {
             let kind = thinking["type"]
                 .as_str()
                 .ok_or("thinking must be an object with a type")?;
-            options = options.template_argument("enable_thinking", kind != "disabled");
+            disables_thinking = kind == "disabled";
+            options = options.template_argument("enable_thinking", !disables_thinking);
         }
-        if let Some(effort) = self.peek_json("output_config")?["effort"].as_str() {
+        let output_config: Value = self.take("output_config", "JSON")?.unwrap_or_default();
+        if let Some(effort) = output_config["effort"].as_str() {
             options = options.template_argument("reasoning_effort", effort);
         }
         let is_prefilled = messages
             .last()
             .is_some_and(|last| last.role == Role::Assistant && last.tool_calls.is_empty());
-        let turn = Turn::whole(self.template_options(options, None)?, messages);
-        Ok(if is_prefilled {
-            turn.continue_final_message()
-        } else {
-            turn
+        let mut turn = Turn::whole(self.template_options(options, None)?, messages);
+        if is_prefilled {
+            turn = turn.continue_final_message();
+        }
+        Ok(AnthropicPrompt {
+            turn,
+            disables_thinking,
+            output_format: output_config["format"].clone(),
         })
     }
 
-    /// Whether the reply must have no thinking block, even from a model that always reasons.
-    pub(crate) fn disables_thinking(&self) -> Result<bool, String> {
-        Ok(self.peek_json("thinking")?["type"] == "disabled")
-    }
-
-    /// Takes every field that changes `sampling`.
+    /// Takes every field that changes `sampling`. A top-level `output_format` overrides the one that is given.
     pub(crate) fn anthropic_sampling(
         &mut self,
         mut sampling: Sampling,
+        output_format: Value,
     ) -> Result<Sampling, String> {
         let stops: Option<Vec<String>> = self.take("stop_sequences", "a list of strings")?;
         sampling = stops.into_iter().flatten().fold(sampling, Sampling::stop);
@@ -182,10 +193,7 @@ impl Fields<'_> {
                     }
                 });
         }
-        let config: Value = self.take("output_config", "JSON")?.unwrap_or_default();
-        let format = self
-            .take("output_format", "JSON")?
-            .unwrap_or_else(|| config["format"].clone());
+        let format = self.take("output_format", "JSON")?.unwrap_or(output_format);
         if !format.is_null() {
             let schema = format
                 .get("schema")

@@ -224,13 +224,6 @@ impl<'a> Fields<'a> {
             .map_err(|cause| format!("{name} must be {kind}: {}", without_position(cause)))
     }
 
-    /// A field that is left for another reader to take, or null.
-    pub(crate) fn peek_json(&self, name: &str) -> Result<serde_json::Value, String> {
-        self.heap_bytes()?;
-        serde_json::from_str(self.peek(name).unwrap_or("null"))
-            .map_err(|cause| format!("{name} must be JSON: {}", without_position(cause)))
-    }
-
     /// The same for a list, with an error that names the element at fault.
     pub(crate) fn take_list<T: DeserializeOwned>(
         &mut self,

@@ -27,17 +27,16 @@ pub(super) fn parse(
     fields: &mut Fields<'_>,
     defaults: Sampling,
 ) -> Result<(Job, ReplyStyle), String> {
-    let hides_thinking = fields.disables_thinking()?;
-    let turn = fields.anthropic_turn()?;
-    let sampling = fields.anthropic_sampling(defaults)?;
+    let prompt = fields.anthropic_prompt()?;
+    let sampling = fields.anthropic_sampling(defaults, prompt.output_format)?;
     sampling.check().map_err(|cause| cause.to_string())?;
-    let job = Job::chat(turn, sampling, SessionChoice::parse(fields)?);
+    let job = Job::chat(prompt.turn, sampling, SessionChoice::parse(fields)?);
     let is_streamed = fields.take("stream", "true or false")? == Some(true);
     Ok((
         job,
         ReplyStyle {
             is_streamed,
-            hides_thinking,
+            hides_thinking: prompt.disables_thinking,
         },
     ))
 }
@@ -74,9 +73,9 @@ pub(super) async fn create(mut request: Incoming) -> Result<Response, ApiError> 
 
 pub(super) async fn count_tokens(request: Incoming) -> Result<Response, ApiError> {
     let caller = request.caller.clone();
-    let (turn, held) = request.parse(|fields, _| fields.anthropic_turn()).await?;
+    let (prompt, held) = request.parse(|fields, _| fields.anthropic_prompt()).await?;
     let _permit = caller.enqueue(1)?;
-    let tokens = caller.runtime.tokenize_chat(turn).await?;
+    let tokens = caller.runtime.tokenize_chat(prompt.turn).await?;
     held.respond(json!({ "input_tokens": tokens.len() }).to_string())
 }
 
