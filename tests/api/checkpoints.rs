@@ -138,6 +138,10 @@ async fn an_unsupported_config_is_refused_by_name() {
             json!({ "rope_scaling": { "rope_type": "llama3" } }),
             ["factor", "missing"],
         ),
+        (
+            json!({ "rope_scaling": { "rope_type": "yarn", "factor": 4, "rope_theta": 1 } }),
+            ["rope_theta", "above 1"],
+        ),
         (json!({ "hidden_act": "gelu" }), ["hidden_act", "gelu"]),
         (
             json!({ "attention_bias": true }),

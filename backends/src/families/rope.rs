@@ -161,6 +161,10 @@ fn scale_as_yarn(
     yarn: Yarn,
     theta: f64,
 ) -> Result<(), Error> {
+    // The ends of the blend are logarithms to the base theta.
+    if theta <= 1.0 {
+        return Err(refusal("rope_theta", "YaRN needs it to be above 1"));
+    }
     let nonzero = |key| Ok::<_, Error>(parameters.get::<f64>(key)?.filter(|value| *value != 0.0));
     let rotary_dim = rope.rotary_dim as f64;
     let pair_that_turns = |rotations: f64| {
