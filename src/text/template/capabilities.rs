@@ -43,23 +43,33 @@ fn render(
     jinja: &Jinja,
     style: &ContentStyle,
     messages: Vec<Message>,
-    tool: Option<Tool>,
+    tool: Option<&str>,
 ) -> Option<String> {
     let variables = Variables {
         messages: messages.into_iter().map(Counted::new).collect(),
-        tools: Vec::from_iter(tool.as_ref().map(tool_json)),
+        tools: Vec::from_iter(tool.map(|name| tool_json(&Tool::new(name, "A tool.", Value::Null)))),
         ..Variables::default()
     };
     render_variables(jinja, style, &variables)
 }
 
-fn accepts_effort(jinja: &Jinja, style: &ContentStyle, effort: &str) -> bool {
-    let variables = Variables {
+/// A conversation of one user's message, with this effort of reasoning.
+fn with_effort(effort: &str) -> Variables {
+    Variables {
         messages: vec![Counted::new(Message::user("Hi"))],
         arguments: Map::from_iter([(EFFORT_ARGUMENT.into(), effort.into())]),
         ..Variables::default()
-    };
-    render_variables(jinja, style, &variables).is_some()
+    }
+}
+
+/// A conversation of one user's message, with a tool whose parameter has choices and this default.
+fn with_default(default: Value) -> Variables {
+    let parameters = json!({ "type": "object", "properties": { "key": { "type": "string", "enum": ["a"], "default": default } } });
+    Variables {
+        messages: vec![Counted::new(Message::user("Hi"))],
+        tools: vec![tool_json(&Tool::new("f", "A tool.", parameters))],
+        ..Variables::default()
+    }
 }
 
 fn render_variables(jinja: &Jinja, style: &ContentStyle, variables: &Variables) -> Option<String> {
@@ -114,24 +124,8 @@ impl Capabilities {
             needs_parts: !shows_user(false) && shows_user(true),
             ..ContentStyle::default()
         };
-        let accepts_default = |default: Value| {
-            let parameters = json!({ "type": "object", "properties": { "key": { "type": "string", "enum": ["a"], "default": default } } });
-            render(
-                jinja,
-                &style,
-                vec![Message::user("Hi")],
-                Some(Tool::new("f", "A tool.", parameters)),
-            )
-            .is_some()
-        };
-        let render = |messages, name: Option<&str>| {
-            render(
-                jinja,
-                &style,
-                messages,
-                name.map(|name| Tool::new(name, "A tool.", Value::Null)),
-            )
-        };
+        let renders = |variables| render_variables(jinja, &style, &variables).is_some();
+        let render = |messages, tool| render(jinja, &style, messages, tool);
         let shows =
             |messages, tool| render(messages, tool).is_some_and(|text| text.contains(SOUGHT));
         let accepts = |messages| render(messages, Some("f")).is_some();
@@ -176,11 +170,12 @@ impl Capabilities {
                 && render(two_calls, Some("f"))
                     .is_none_or(|text| shows_calls && !text.contains(SOUGHT)),
             refuses_text_beside_reasoning: accepts_one_call && !accepts(explained_call),
-            needs_string_defaults: accepts_default("a".into()) && !accepts_default(Value::Null),
+            needs_string_defaults: renders(with_default("a".into()))
+                && !renders(with_default(Value::Null)),
             refuses_long_ids: accepts_one_call && !accepts(tool_round("f", &[LONG_ID])),
             efforts: EFFORTS
                 .into_iter()
-                .filter(|effort| accepts_effort(jinja, &style, effort))
+                .filter(|effort| renders(with_effort(effort)))
                 .collect(),
             content: ContentStyle {
                 roles_with_parts: ROLES.into_iter().filter(takes_parts).collect(),
